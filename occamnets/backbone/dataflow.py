@@ -1,0 +1,72 @@
+"""Watch one forward pass, operator by operator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+from torch.utils.weak import WeakIdKeyDictionary
+
+# torch's counter knows the fused attention of a GPU, but not the CPU's twin.
+_SAME_COST = {
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (
+        torch.ops.aten._scaled_dot_product_flash_attention
+    )
+}
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor computed from the images. An in-place operator makes a new value."""
+
+    made_at: int
+    nbytes: int
+    last_read_at: int = 0
+    reads: int = 0
+
+
+class Dataflow(TorchDispatchMode):
+    """Counts multiply-adds, and records when each value is made and read."""
+
+    def __init__(self, images: Any) -> None:
+        super().__init__()
+        self.step = 0
+        self.macs = 0
+        self.values: list[Value] = []
+        self._current = WeakIdKeyDictionary()
+        self._track(images)
+
+    def values_in(self, nested: Any) -> list[Value]:
+        return [self._current[tensor] for tensor in tensors_in(nested) if tensor in self._current]
+
+    def live_after(self, step: int) -> set[Value]:
+        return {value for value in self.values if value.made_at <= step < value.last_read_at}
+
+    def _track(self, nested: Any) -> None:
+        for tensor in tensors_in(nested):
+            self._current[tensor] = value = Value(self.step, tensor.nbytes)
+            self.values.append(value)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        output = func(*args, **kwargs)
+        self.step += 1
+        read = self.values_in((args, kwargs))
+        for value in read:
+            value.last_read_at = self.step
+            value.reads += 1
+        if read:
+            self._track(output)
+        operator = func.overloadpacket
+        if count_flops := flop_registry.get(_SAME_COST.get(operator, operator)):
+            self.macs += count_flops(*args, **kwargs, out_val=output) // 2
+        return output

@@ -1,0 +1,163 @@
+"""Run a model on made-up images without changing it, and record what its modules do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from occamnets.backbone.dataflow import Dataflow, Value, tensors_in
+
+Shape = tuple[int, ...]
+
+PROBE_ROWS = 2
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of one module."""
+
+    name: str
+    caller: Call | None
+    macs_before: int
+    inputs: list[Value]
+    macs_after: int = 0
+    ends_at: int = 0
+    outputs: list[Value] = field(default_factory=list)
+    shapes: list[Shape] = field(default_factory=list)
+
+    def callers(self) -> Iterator[Call]:
+        """From the innermost out to the model itself."""
+        if self.caller is not None:
+            yield self.caller
+            yield from self.caller.callers()
+
+
+@dataclass(frozen=True)
+class Recording:
+    calls: list[Call]  # in the order in which they return
+    dataflow: Dataflow
+    image_shape: Shape
+    output: Any
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put every submodule in eval mode, then give each its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    for module in modes:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def probing(model: nn.Module) -> Iterator[None]:
+    """Eval mode with no gradients and no autocast, whatever the caller has switched on."""
+    device = placement(model)[0]
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(model))
+        # Inference mode would hide version counters and the operators that we count.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        if torch.amp.is_autocast_available(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """The device and dtype of the images that the model takes."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if tensor.is_floating_point():
+            return tensor.device, tensor.dtype
+    return torch.device("cpu"), torch.float32
+
+
+def noise(model: nn.Module, image_shape: Sequence[int], rows: int = PROBE_ROWS) -> Tensor:
+    """Images for the model, drawn without touching the user's random state."""
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randn(rows, *image_shape, generator=generator, device="cpu")
+    return images.to(*placement(model))
+
+
+def agree(actual: Tensor, expected: Tensor) -> bool:
+    """Whether two results differ by no more than a change of kernel explains."""
+    if actual.shape != expected.shape:
+        return False
+    if expected.is_meta:
+        return True
+    tolerance = max(5e-3, 8 * torch.finfo(expected.dtype).eps)
+    actual, expected = (t.cpu().double().nan_to_num(0, 0, 0) for t in (actual, expected))
+    return bool((actual - expected).norm() <= tolerance * expected.norm())
+
+
+def record(model: nn.Module, image_shape: Shape, rows: int = PROBE_ROWS) -> Recording:
+    finished: list[Call] = []
+    running: list[Call] = []
+
+    def enter(name: str, module: nn.Module, args: Any) -> None:
+        caller = running[-1] if running else None
+        running.append(Call(name, caller, dataflow.macs, dataflow.values_in(args)))
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        call = running.pop()
+        call.macs_after, call.ends_at = dataflow.macs, dataflow.step
+        call.outputs = dataflow.values_in(output)
+        call.shapes = [tuple(tensor.shape) for tensor in tensors_in(output)]
+        finished.append(call)
+
+    with probing(model), ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
+            hooks.enter_context(module.register_forward_hook(leave))
+        images = noise(model, image_shape, rows)
+        with Dataflow(images) as dataflow:
+            output = model(images)
+    return Recording(finished, dataflow, image_shape, output)
+
+
+def record_example(model: nn.Module, example_input: Tensor | None) -> Recording:
+    """Record a pass at the example's size, or else at the first likely size that runs."""
+    if example_input is None:
+        shapes = _likely_image_shapes(model)
+    elif isinstance(example_input, Tensor) and example_input.ndim == 4:
+        shapes = [tuple(example_input.shape[1:])]
+    else:
+        raise ValueError(
+            "example_input must be a batch of images, such as torch.zeros(1, 3, 224, 224)."
+        )
+    failures = []
+    for shape in shapes:
+        try:
+            return record(model, shape)
+        except Exception as failure:  # models refuse a size with any kind of exception
+            failures.append(failure)
+    raise ValueError(
+        f"{model_name(model)} does not run on images of shape {shapes[0]}: {failures[0]}\n"
+        "Pass a batch that it accepts, as in example_input=torch.zeros(1, 3, 224, 224)."
+    ) from failures[0]
+
+
+def _likely_image_shapes(model: nn.Module) -> list[Shape]:
+    channels, *size = getattr(model, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    channel_counts = [channels, getattr(model, "in_chans", channels)]
+    channel_counts += [first.in_channels for first in convolutions[:1]]
+    sizes = [tuple(size)]
+    for module, attribute in product(model.modules(), ("img_size", "image_size")):
+        if declared := getattr(module, attribute, None):
+            sizes.append((declared, declared) if isinstance(declared, int) else tuple(declared))
+    return list(dict.fromkeys((count, *size) for size, count in product(sizes, channel_counts)))
+
+
+def model_name(model: nn.Module) -> str:
+    return str(getattr(model, "pretrained_cfg", {}).get("architecture", type(model).__name__))

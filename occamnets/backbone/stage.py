@@ -1,0 +1,53 @@
+"""The part of a backbone between two cuts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from occamnets.backbone.code import StageCode
+from occamnets.backbone.layout import Layouts, feature_map
+from occamnets.backbone.rows import Kind
+
+Carried = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Stage:
+    code: StageCode
+    layouts: Layouts
+    takes: Kind = ("rows",)
+    gives: Kind = ()
+    writes_to_input: bool = False
+
+    def __call__(
+        self, backbone: nn.Module, carried: Carried, image_size: Sequence[int]
+    ) -> tuple[Tensor, Carried]:
+        """The feature map at the end of this stage, and what the next stage needs."""
+        if self.writes_to_input:  # the map that the last stage gave must stay as it was
+            carried = tree_map_only(Tensor, Tensor.clone, carried)
+        output, carried = self.code.function(backbone, *carried)
+        return feature_map(output, self.layouts, image_size), carried
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A backbone's stages. Its forward may read `self.training`, so each mode has its own."""
+
+    training: tuple[Stage, ...]
+    eval: tuple[Stage, ...]
+    image_shape: tuple[int, ...]
+    checkpoint_switches: tuple[str, ...]
+    """The entered modules whose own `grad_checkpointing` code the stages have replaced."""
+
+    def stages(self, backbone: nn.Module) -> tuple[Stage, ...]:
+        return self.training if backbone.training else self.eval
+
+    def wants_checkpointing(self, backbone: nn.Module) -> bool:
+        return any(
+            backbone.get_submodule(name).grad_checkpointing for name in self.checkpoint_switches
+        )
