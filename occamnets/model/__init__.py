@@ -1,0 +1,1 @@
+"""The OccamNet: its exits, its routing rule, its outputs, and saving it."""

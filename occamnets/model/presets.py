@@ -1,0 +1,50 @@
+"""The paper's three OccamNets, with its exit points (appendix A.7) and fresh weights.
+
+Their heads are as in the authors' code, from which the paper's parameter counts come.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from occamnets.model.net import OccamNet
+from occamnets.model.recipe import Recipe
+from occamnets.model.wrap import wrap
+
+
+def occam_resnet18(
+    num_classes: int = 1000, *, width: int = 48, small_images: bool = False, wide_heads: bool = True
+) -> OccamNet:
+    """OccamResNet-18. At `width=58` it has about as many parameters as ResNet-18.
+
+    `small_images` gives the stem for 64 px images: a 3x3 convolution, no stride and no pooling.
+    """
+    stem, size = ("small_images", 64) if small_images else ("imagenet", 224)
+    return wrap(
+        Recipe("occamnets", "narrow_resnet", {"width": width, "stem": stem}).build(),
+        ["layer1", "layer2", "layer3", "layer4"],
+        num_classes=num_classes,
+        example_input=torch.empty(1, 3, size, size),
+        wide_heads=wide_heads,
+    )
+
+
+def occam_efficientnet_b2(num_classes: int = 1000, *, wide_heads: bool = True) -> OccamNet:
+    """OccamEfficientNet-B2: torchvision's, at a width multiplier of 0.88."""
+    return wrap(
+        Recipe("occamnets", "narrow_efficientnet_b2").build(),
+        ["features.2", "features.4", "features.6", "features.8"],
+        num_classes=num_classes,
+        min_head_width=16,
+        wide_heads=wide_heads,
+    )
+
+
+def occam_mobilenet_v3(num_classes: int = 1000, *, wide_heads: bool = True) -> OccamNet:
+    """OccamMobileNet-v3: torchvision's large one, at a width multiplier of 0.95."""
+    return wrap(
+        Recipe("occamnets", "narrow_mobilenet_v3").build(),
+        ["features.1", "features.6", "features.12", "features.16"],
+        num_classes=num_classes,
+        wide_heads=wide_heads,
+    )

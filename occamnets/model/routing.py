@@ -1,0 +1,39 @@
+"""The rule that decides where each image leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def gate_probability(gate_logits: Tensor) -> Tensor:
+    """In float32, because a bfloat16 sigmoid is 1.0 from a logit of 6.3."""
+    return gate_logits.float().sigmoid()
+
+
+def goes_on(probability: Tensor, threshold: Tensor | float) -> Tensor:
+    return ~(probability >= threshold)  # and not `<`, so that NaN goes on
+
+
+def choose_exits(gate_logits: Tensor, thresholds: Tensor) -> Tensor:
+    """For each row, the first exit after exit 0 whose gate meets its threshold, else the last."""
+    passed = goes_on(gate_probability(gate_logits[:, 1:-1]), thresholds[1:-1])
+    return 1 + passed.long().cumprod(dim=1).sum(dim=1)
+
+
+def exit_rates(exits: Tensor, num_exits: int) -> tuple[float, ...]:
+    """The share of rows that left at each exit."""
+    counts = torch.bincount(exits, minlength=num_exits).tolist()
+    return tuple(count / max(len(exits), 1) for count in counts)
+
+
+def as_thresholds(values: Sequence[float] | Tensor | float, num_exits: int) -> Tensor:
+    thresholds = torch.as_tensor(values, dtype=torch.float32, device="cpu")
+    if thresholds.shape not in ((), (num_exits,)) or thresholds.isnan().any():
+        raise ValueError(
+            f"thresholds must be one number, or one for each of the {num_exits} exits (the "
+            f"first and last are ignored; 2.0 means never), not {thresholds.tolist()}."
+        )
+    return thresholds.expand(num_exits)

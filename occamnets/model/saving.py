@@ -1,0 +1,188 @@
+"""Save an OccamNet as JSON and safetensors, and load it again."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from occamnets.backbone.probe import agree, noise, placement, probing
+from occamnets.model.files import read_json, replacing, reporting_damage, write_json
+from occamnets.model.guess import matching_recipes
+from occamnets.model.head import HeadOptions
+from occamnets.model.hooks import is_active
+from occamnets.model.net import OccamNet, check_occamnet
+from occamnets.model.recipe import Recipe
+from occamnets.model.wrap import wrap
+
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class _Config:
+    backbone: Recipe | None
+    exits: list[str]
+    num_classes: int
+    image_shape: list[int]
+    dtype: str
+    heads: HeadOptions
+    stop_gradient_hooks: list[str]
+
+
+def save(model: OccamNet, folder: str | os.PathLike[str]) -> None:
+    """Write `config.json` and `model.safetensors` to `folder`, replacing any that are there.
+
+    A stock timm or torchvision backbone then loads from the folder alone, offline. For any
+    other this warns, and `load` needs `backbone=`.
+    """
+    check_occamnet(model, "save")
+    recipe = find_recipe(model)
+    write(model, Path(folder), recipe)
+    if recipe is None:
+        warnings.warn(
+            f"{type(model.backbone).__name__} is not a stock timm or torchvision model, so the "
+            "folder cannot rebuild it. Load it with occamnets.load(folder, backbone=...), giving "
+            "a model built as this one was.",
+            stacklevel=2,
+        )
+
+
+def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> OccamNet:
+    """Open what `save` or `occamnets train` wrote, in eval mode. Nothing is unpickled.
+
+    Args:
+        folder: holds `config.json` and `model.safetensors`.
+        backbone: the model as it was before `wrap`, if it is not a stock one. Its weights are
+            not used. The result is on its device, and otherwise on the CPU.
+    """
+    folder = Path(folder)
+    for name in (CONFIG_FILE, WEIGHTS_FILE):
+        if not (folder / name).is_file():
+            raise FileNotFoundError(
+                f"{folder} has no {name}. Give a folder that occamnets.save or `occamnets train` "
+                "wrote."
+            )
+    config = _read_config(folder / CONFIG_FILE)
+    state = _read_weights(folder / WEIGHTS_FILE)
+    with torch.random.fork_rng([]):
+        model = _rebuild(config, _stock_backbone(config, folder) if backbone is None else backbone)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(
+            f"The weights in {folder} do not fit the backbone. Pass backbone=, built exactly as "
+            f"the saved one was.\n{error}"
+        ) from error
+    return model.eval()
+
+
+def find_recipe(model: OccamNet) -> Recipe | None:
+    """A recipe that is seen to rebuild this model, if there is one."""
+    config = _describe(model, None)
+    with torch.random.fork_rng([]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for recipe in matching_recipes(model.backbone, model._cut.image_shape):
+            try:
+                rebuilt = _rebuild(config, recipe.build()).to(placement(model)[0])
+                rebuilt.load_state_dict(model.state_dict())
+            except (ValueError, RuntimeError):
+                continue
+            if _same_behaviour(rebuilt, model):
+                return recipe
+    return None
+
+
+def write(model: OccamNet, folder: Path, recipe: Recipe | None) -> None:
+    # Copies, because safetensors refuses tied and channels-last tensors.
+    state = {
+        key: value.to("cpu", copy=True).contiguous() for key, value in model.state_dict().items()
+    }
+    with replacing(folder / WEIGHTS_FILE) as partial:
+        partial.write_bytes(safetensors.torch.save(state, {"crc32": _checksum(state)}))
+    write_json(folder / CONFIG_FILE, asdict(_describe(model, recipe)), FORMAT_VERSION)
+
+
+def _describe(model: OccamNet, recipe: Recipe | None) -> _Config:
+    return _Config(
+        backbone=recipe,
+        exits=model.exit_names,
+        num_classes=model.num_classes,
+        image_shape=list(model._cut.image_shape),
+        dtype=str(placement(model)[1]).removeprefix("torch."),
+        heads=model._head_options,
+        stop_gradient_hooks=[n for n, hook in model.stop_gradient_hooks.items() if is_active(hook)],
+    )
+
+
+def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
+    model = wrap(
+        backbone,
+        config.exits,
+        num_classes=config.num_classes,
+        example_input=torch.empty(1, *config.image_shape, device="meta"),
+        min_head_width=config.heads.min_width,
+        wide_heads=config.heads.wide,
+        gate_width=config.heads.gate_width,
+    )
+    for name in set(model.stop_gradient_hooks) - set(config.stop_gradient_hooks):
+        model.stop_gradient_hooks.pop(name).remove()
+    model.to(getattr(torch, config.dtype))
+    return model
+
+
+def _same_behaviour(rebuilt: OccamNet, model: OccamNet) -> bool:
+    def fingerprint(net: OccamNet) -> tuple[list[str], tuple[Tensor, ...]]:
+        with probing(net):
+            features = net.forward_exits(noise(net, net._cut.image_shape)).features
+        return [stage.code.source for stage in net._cut.training], features
+
+    (code, features), (own_code, own_features) = fingerprint(rebuilt), fingerprint(model)
+    return code == own_code and all(map(agree, features, own_features))
+
+
+def _stock_backbone(config: _Config, folder: Path) -> nn.Module:
+    remedy = "Pass occamnets.load(folder, backbone=...), giving a model built as the saved one was."
+    if config.backbone is None:
+        raise ValueError(f"{folder} does not hold a stock timm or torchvision backbone. {remedy}")
+    try:
+        return config.backbone.build()
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"The backbone in {folder} cannot be built: {error}. {remedy}") from error
+
+
+def _read_config(path: Path) -> _Config:
+    fields: dict[str, Any] = read_json(path, FORMAT_VERSION)
+    with reporting_damage(path):
+        fields["backbone"] = fields["backbone"] and Recipe(**fields["backbone"])
+        fields["heads"] = HeadOptions(**fields["heads"])
+        fields["num_classes"] = int(fields["num_classes"])
+        fields["image_shape"] = [int(length) for length in fields["image_shape"]]
+        if not getattr(torch, fields["dtype"]).is_floating_point:
+            raise ValueError(f"{fields['dtype']} is no dtype for a model")
+        return _Config(**fields)
+
+
+def _read_weights(path: Path) -> dict[str, Tensor]:
+    with reporting_damage(path), safetensors.safe_open(path, "pt") as file:
+        state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+        recorded = (file.metadata() or {}).get("crc32")
+        if recorded not in (None, _checksum(state)):
+            raise ValueError("its checksum is wrong")
+    return state
+
+
+def _checksum(state: dict[str, Tensor]) -> str:
+    checksum = 0
+    for key in sorted(state):
+        checksum = zlib.crc32(state[key].flatten().view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
