@@ -1,0 +1,1 @@
+"""`OccamLoss` and its three terms."""

@@ -1,0 +1,99 @@
+"""The paper's gate targets, which are remembered for each sample."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from occamnets.loss.labels import Labels
+
+_UNSEEN = -1
+
+
+class GateRecord(nn.Module):
+    """Whether each exit was right on each sample, frozen while the exit is more accurate than tau.
+
+    An exit's accuracy is the mean per class over every sample's latest visit. That is a
+    sliding epoch, so no one has to say when an epoch ends.
+    """
+
+    classes: Tensor  # (N,)
+    right: Tensor  # (N, E), at the latest visit
+    leave: Tensor  # (N, E), the gate targets
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("classes", torch.zeros(0, dtype=torch.long))
+        self.register_buffer("right", torch.zeros(0, 0, dtype=torch.bool))
+        self.register_buffer("leave", torch.zeros(0, 0, dtype=torch.bool))
+
+    @torch.compiler.disable
+    def forward(self, index: Any, right: Tensor, labels: Labels, taus: Tensor) -> Tensor:
+        """The batch's targets. In training mode the batches of all ranks go on record."""
+        index = _checked(index, rows=len(right)).to(right.device)
+        visits = torch.column_stack([index, labels.classes, right])[labels.counted]
+        visits = _from_all_ranks(visits) if self.training else visits[:0]
+        self.to(right.device)
+        self._make_room(torch.cat([index, visits[:, 0]]), num_exits=right.shape[1])
+        frozen = self._accuracy() > taus
+
+        def targets(index: Tensor, right: Tensor) -> Tensor:
+            seen = self.classes[index, None] != _UNSEEN
+            return torch.where(seen & frozen, self.leave[index], right)
+
+        own_targets = targets(index, right)
+        index, classes, right = visits[:, 0], visits[:, 1], visits[:, 2:].bool()
+        self.leave[index] = targets(index, right)
+        self.right[index] = right
+        self.classes[index] = classes
+        return own_targets
+
+    def _accuracy(self) -> Tensor:
+        seen = self.classes != _UNSEEN
+        classes, right = self.classes[seen], self.right[seen].float()
+        counts = torch.bincount(classes)
+        hits = right.new_zeros(len(counts), right.shape[1]).index_add(0, classes, right)
+        present = counts > 0
+        return (hits[present] / counts[present, None]).sum(dim=0) / present.sum().clamp(min=1)
+
+    def _make_room(self, index: Tensor, num_exits: int) -> None:
+        rows, recorded_exits = self.right.shape
+        if rows and recorded_exits != num_exits:
+            raise ValueError(
+                f"This loss has a record for {recorded_exits} exits, but the model has "
+                f"{num_exits}. Give each model its own OccamLoss."
+            )
+        missing = max(0, int(index.max()) + 1 - rows) if len(index) else 0
+        if missing or not rows:
+            blank = self.right.new_zeros(missing, num_exits)
+            self.classes = F.pad(self.classes, (0, missing), value=_UNSEEN)
+            self.right = torch.cat([self.right.reshape(rows, num_exits), blank])
+            self.leave = torch.cat([self.leave.reshape(rows, num_exits), blank])
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        for name, buffer in self.named_buffers():
+            if prefix + name in state_dict:
+                setattr(self, name, buffer.new_empty(state_dict[prefix + name].shape))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _checked(index: Any, rows: int) -> Tensor:
+    index = torch.as_tensor(index)
+    if index.shape != (rows,) or (rows and (index.is_floating_point() or index.min() < 0)):
+        raise ValueError(
+            f"index must hold each sample's position in the data set: {rows} integers from 0 up."
+        )
+    return index.long()
+
+
+def _from_all_ranks(visits: Tensor) -> Tensor:
+    if not (dist.is_available() and dist.is_initialized()):
+        return visits
+    # As objects, because ranks may hold different numbers of rows.
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, visits.cpu())
+    return torch.cat(gathered).to(visits.device)
