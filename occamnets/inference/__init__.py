@@ -1,0 +1,1 @@
+"""Routed inference that skips work, and timing it."""

@@ -1,0 +1,41 @@
+"""Time several functions fairly against each other."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+from tqdm import tqdm
+
+
+def time_in_turn(
+    functions: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    *,
+    warmup: int,
+    repeats: int,
+    progress: bool,
+) -> dict[str, float]:
+    """Median seconds for each. Taking turns spreads any drift of the machine over them all."""
+    samples: dict[str, list[float]] = {name: [] for name in functions}
+    for _ in tqdm(range(warmup + repeats), "Timing", disable=not progress, leave=False):
+        for name, function in functions.items():
+            _wait_for(device)
+            start = time.perf_counter()
+            function()
+            _wait_for(device)
+            samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds[warmup:]) for name, seconds in samples.items()}
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,105 @@
+"""Make a copy of an OccamNet that is good for inference only, and faster at it."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from timm.layers import BatchNormAct2d, Conv2dSame, FrozenBatchNormAct2d, SyncBatchNormAct
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
+from torchvision.ops import FrozenBatchNorm2d
+
+from occamnets.backbone.probe import agree, noise, probing, record
+from occamnets.model.net import OccamNet
+
+# Exact types: a subclass may do anything to its weights, as weight standardisation does.
+_CONVOLUTIONS = (nn.Conv2d, Conv2dSame)
+_NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, FrozenBatchNorm2d)
+_NORMS_WITH_ACTIVATION = (BatchNormAct2d, SyncBatchNormAct, FrozenBatchNormAct2d)
+
+
+def inference_copy(model: OccamNet) -> OccamNet:
+    with torch.inference_mode(False):
+        duplicate = copy.deepcopy(model).eval().requires_grad_(False)
+    vars(duplicate).pop("forward", None)  # Accelerate's autocast wrapper
+    return duplicate
+
+
+def tuned_copy(model: OccamNet) -> tuple[OccamNet, bool]:
+    """The copy, and whether it takes channels-last images.
+
+    Each change is kept only if the features stay as they were: a forward may read a folded
+    layer's weights, or `view` a channels-last tensor.
+    """
+    tuned = inference_copy(model)
+    expected = _features(tuned, torch.contiguous_format)
+
+    def attempt(change: Callable[[OccamNet], object], memory_format: torch.memory_format) -> bool:
+        nonlocal tuned
+        candidate = inference_copy(tuned)
+        with probing(candidate):
+            change(candidate)
+        try:
+            same = all(map(agree, _features(candidate, memory_format), expected))
+        except (RuntimeError, AttributeError):
+            return False
+        tuned = candidate if same else tuned
+        return same
+
+    attempt(_fold_batch_norms, torch.contiguous_format)
+    channels_last = attempt(_to_channels_last, torch.channels_last)
+    return tuned, channels_last
+
+
+def _features(model: OccamNet, memory_format: torch.memory_format) -> tuple[Tensor, ...]:
+    with probing(model):
+        images = noise(model, model._cut.image_shape).contiguous(memory_format=memory_format)
+        return model.forward_exits(images).features
+
+
+def _to_channels_last(model: OccamNet) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _fold_batch_norms(model: OccamNet) -> None:
+    """Fold each BatchNorm that is the only reader of a convolution into that convolution."""
+    calls = record(model, model._cut.image_shape).calls
+    counts = Counter(call.name for call in calls)
+    modules = {call: model.get_submodule(call.name) for call in calls if counts[call.name] == 1}
+    unhooked = {
+        call: module
+        for call, module in modules.items()
+        if not (module._forward_hooks or module._forward_pre_hooks)
+    }
+    convolutions = {
+        call.outputs[0]: module
+        for call, module in unhooked.items()
+        if type(module) in _CONVOLUTIONS and call.outputs and call.outputs[0].reads == 1
+    }
+    for call, norm in unhooked.items():
+        source = convolutions.get(call.inputs[0]) if call.inputs else None
+        if isinstance(source, nn.Conv2d) and type(norm) in _NORMS + _NORMS_WITH_ACTIVATION:
+            _fold(source, norm)
+            rest = norm.act if type(norm) in _NORMS_WITH_ACTIVATION else nn.Identity()
+            parent, _, name = call.name.rpartition(".")
+            setattr(model.get_submodule(parent), name, rest)
+
+
+def _fold(convolution: nn.Conv2d, norm: Any) -> None:
+    dtype = convolution.weight.dtype
+    precise = torch.promote_types(dtype, torch.float32)
+    tensors: list[Any] = [convolution.weight, convolution.bias, norm.running_mean, norm.running_var]
+    weight, bias, mean, variance, scale, shift = (
+        tensor if tensor is None else tensor.to(precise)
+        for tensor in (*tensors, norm.weight, norm.bias)
+    )
+    convolution.weight, convolution.bias = (
+        nn.Parameter(tensor.to(dtype), requires_grad=False)
+        for tensor in fuse_conv_bn_weights(weight, bias, mean, variance, norm.eps, scale, shift)
+    )
