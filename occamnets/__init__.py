@@ -1,0 +1,35 @@
+"""Turn a CNN into an OccamNet: each image uses only the depth and the regions that it needs."""
+
+from occamnets.backbone.survey import Endpoint, endpoints
+from occamnets.inference.benchmark import benchmark
+from occamnets.inference.early_exit import EarlyExit, Prediction
+from occamnets.inference.result import Benchmark
+from occamnets.loss.occam_loss import OccamLoss
+from occamnets.model.hooks import stop_gradient
+from occamnets.model.net import OccamNet
+from occamnets.model.output import OccamOutput
+from occamnets.model.presets import occam_efficientnet_b2, occam_mobilenet_v3, occam_resnet18
+from occamnets.model.saving import load, save
+from occamnets.model.wrap import wrap
+from occamnets.training.run import Run, load_run
+
+__all__ = [
+    "Benchmark",
+    "EarlyExit",
+    "Endpoint",
+    "OccamLoss",
+    "OccamNet",
+    "OccamOutput",
+    "Prediction",
+    "Run",
+    "benchmark",
+    "endpoints",
+    "load",
+    "load_run",
+    "occam_efficientnet_b2",
+    "occam_mobilenet_v3",
+    "occam_resnet18",
+    "save",
+    "stop_gradient",
+    "wrap",
+]

@@ -1,0 +1,42 @@
+"""The list of commands."""
+
+from __future__ import annotations
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from occamnets.cli.bench import bench
+from occamnets.cli.common import with_plain_errors
+from occamnets.cli.demo import demo
+from occamnets.cli.endpoints import endpoints
+from occamnets.cli.evaluate import evaluate
+from occamnets.cli.predict import predict
+from occamnets.cli.train import train
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"occamnets {version('occamnets')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top_level(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train and run CNNs in which each image uses only the depth and the regions it needs."""
+
+
+app.command()(with_plain_errors(demo))
+# `--exits a b c` leaves b and c over.
+app.command(context_settings={"allow_extra_args": True})(with_plain_errors(train))
+app.command()(with_plain_errors(evaluate))
+app.command()(with_plain_errors(predict))
+app.command()(with_plain_errors(bench))
+app.command()(with_plain_errors(endpoints))

@@ -1,0 +1,75 @@
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from occamnets.cli import common
+from occamnets.data.images import find_images
+from occamnets.inference.benchmark import benchmark
+from occamnets.training.devices import parse_device
+from occamnets.training.models import build_occamnet
+
+_PAPER_RATES = (0.598, 0.269, 0.133)
+
+
+def bench(
+    target: Annotated[
+        str, typer.Argument(metavar="RUN|NAME", help=f"A run's folder. Or: {common.MODEL_HELP}")
+    ],
+    images: Annotated[
+        Path | None,
+        typer.Option(help="A folder of images to draw the batch from, for a run's gates to route."),
+    ] = None,
+    exit_rates: Annotated[
+        str | None,
+        typer.Option(
+            help="Shares to impose on the exits after exit 0, as in 0.6,0.3,0.1.",
+            show_default="a run's validation rates; for a name, the paper's",
+        ),
+    ] = None,
+    size: common.Size = None,
+    exits: common.Exits = None,
+    batch_size: common.BatchSize = 64,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed rounds.")] = 7,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Time routed inference against the plain backbone, eager and equally optimised."""
+    rates: Sequence[float] | None = _parse_rates(exit_rates)
+    if Path(target).is_dir():
+        if size or exits:
+            raise ValueError("A run has its own size and exits. Drop --size and --exits.")
+        run = common.open_run(Path(target), device)
+        model, size = run.model, run.preprocessing.size
+        if images is not None:
+            paths = find_images([images])
+            batch = run.read(*random.Random(0).sample(paths, min(batch_size, len(paths))))
+        elif rates is None:
+            common.note("Imposing the run's validation exit rates. --images lets the gates choose.")
+            rates = run.validation["exit_rates"]
+    else:
+        if images is not None:
+            raise ValueError(f"--images needs trained gates, and {target} is no run's folder.")
+        model, preprocessing = build_occamnet(
+            target, 1000, size=size, exits=common.comma_separated(exits)
+        )
+        model, size = model.to(parse_device(device)), preprocessing.size
+        rates = rates or _default_rates(len(model.exits) - 1)
+    if images is None:
+        batch = torch.randn(batch_size, 3, size, size)
+    result = benchmark(model, batch, exit_rates=rates, repeats=repeats, progress=True)
+    common.show(result.to_dict(), result, as_json)
+
+
+def _parse_rates(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(rate) for rate in text.split(",")]
+    except ValueError:
+        raise ValueError(f"--exit-rates takes shares such as 0.6,0.3,0.1, not {text!r}.") from None
+
+
+def _default_rates(count: int) -> Sequence[float]:
+    return _PAPER_RATES if count == len(_PAPER_RATES) else [1 / count] * count

@@ -1,0 +1,85 @@
+"""Options and output that the commands share."""
+
+from __future__ import annotations
+
+import json
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, ParamSpec
+
+import typer
+from tqdm import tqdm
+
+from occamnets.training.devices import parse_device
+from occamnets.training.run import Run, load_run
+
+P = ParamSpec("P")
+
+MODEL_HELP = "A timm model, torchvision/NAME, or a preset such as occam_resnet18."
+
+Data = Annotated[
+    Path,
+    typer.Argument(
+        metavar="DATA",
+        help="Class folders (bare, or under train/, val/, test/), a CSV file with path and label "
+        "columns, or BAR as published.",
+    ),
+]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of train.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="Images in a batch.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random choice.")]
+Size = Annotated[
+    int | None, typer.Option(min=8, help="Image side in pixels.", show_default="the model's own")
+]
+Exits = Annotated[
+    list[str] | None,
+    typer.Option(help="Module names, as in layer1,layer2,layer4.", show_default="chosen by cost"),
+]
+Device = Annotated[
+    str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="a GPU if there is one")
+]
+Workers = Annotated[int, typer.Option(min=0, help="Processes that read images.")]
+
+
+def with_plain_errors(command: Callable[P, None]) -> Callable[P, None]:
+    """Report bad input and warnings as a line of text, without a traceback."""
+
+    @wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: note(f"Warning: {message}")  # type: ignore[assignment,misc]
+            try:
+                command(*args, **kwargs)
+            except (ValueError, OSError) as error:
+                note(f"Error: {error}")
+                raise typer.Exit(1) from error
+
+    return run
+
+
+def note(text: str) -> None:
+    """On standard error, which leaves standard output to the result."""
+    tqdm.write(text, file=sys.stderr)
+
+
+def show(result: Any, text: object, as_json: bool) -> None:
+    typer.echo(json.dumps(result, indent=2) if as_json else str(text))
+
+
+def comma_separated(values: Iterable[str] | None) -> list[str] | None:
+    return [item for value in values or () for item in value.replace(",", " ").split()] or None
+
+
+def open_run(folder: Path, device: str | None) -> Run:
+    target, run = parse_device(device), load_run(folder)
+    run.model.to(target)
+    return run
+
+
+def format_rates(exit_rates: Sequence[float]) -> str:
+    exits = "/".join(map(str, range(1, len(exit_rates))))
+    return f"{'/'.join(f'{100 * rate:.0f}' for rate in exit_rates[1:])}% leave at exits {exits}"

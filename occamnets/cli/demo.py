@@ -1,0 +1,44 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from occamnets.cli import common
+from occamnets.training import demo as job
+
+
+def demo(
+    digits: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="A folder with MNIST's four files.",
+            show_default="digits drawn from fonts",
+        ),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The picture of class maps.")] = Path(
+        "occamnets-demo.png"
+    ),
+    seed: common.Seed = 0,
+    epochs: Annotated[int, typer.Option(min=1, help="For each model.")] = 5,
+    images: Annotated[int, typer.Option(min=10, help="Training images to generate.")] = 50_000,
+    as_json: common.Json = False,
+) -> None:
+    """Train a small ResNet and its OccamNet on biased digits, and compare them on unbiased ones."""
+    if out.suffix.lower() not in (".png", ".jpg", ".pdf", ".svg"):
+        raise ValueError(f"--out names the picture to write, such as maps.png, not {out}.")
+    common.note(
+        f"In training, colour, size, texture and letters each give the digit away {job.P_BIAS:.0%} "
+        "of the time. In the test they do not."
+    )
+    result = job.demo(digits, out, seed=seed, epochs=epochs, images=images)
+    occam = result["occam"]
+    text = (
+        f"Unbiased accuracy, plain ResNet: {result['erm']['accuracy']:.1%}\n"
+        f"Unbiased accuracy, OccamNet:     {occam['accuracy']:.1%}\n"
+        f"Exit rates: {common.format_rates(occam['exit_rates'])}\n"
+        f"Speed-up: {occam['speedup_over_eager']:.2f}x the plain eager model, "
+        f"{occam['speedup']:.2f}x the equally optimised one\n"
+        f"Class maps: {out}"
+    )
+    common.show(result, text, as_json)

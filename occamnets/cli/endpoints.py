@@ -1,0 +1,31 @@
+from dataclasses import asdict
+from typing import Annotated
+
+import torch
+import typer
+
+from occamnets.backbone.defaults import default_sites
+from occamnets.backbone.survey import Survey
+from occamnets.cli import common
+from occamnets.training.models import PRESETS, build_backbone
+
+
+def endpoints(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A timm model or torchvision/NAME.")],
+    size: common.Size = None,
+    as_json: common.Json = False,
+) -> None:
+    """List the modules of a model after which an exit can go."""
+    if name in PRESETS:
+        raise ValueError(f"{name} has the paper's exits already. Name a timm or torchvision model.")
+    backbone, preprocessing = build_backbone(name, size=size)
+    survey = Survey(backbone, torch.empty(1, 3, preprocessing.size, preprocessing.size))
+    defaults = default_sites(survey)
+    rows = [asdict(site.endpoint) | {"default": site in defaults} for site in survey.blocks()]
+    width = max(len(str(row["name"])) for row in rows)
+    lines = [f"{'name':<{width}}  channels  stride  cost"] + [
+        f"{row['name']:<{width}}  {row['channels']:>8}  {row['stride']:>6}  {row['cost']:>4.0%}"
+        + ("  default exit" if row["default"] else "")
+        for row in rows
+    ]
+    common.show(rows, "\n".join(lines), as_json)

@@ -1,0 +1,1 @@
+"""Image files, the lists that name them, and generated benchmark data."""

@@ -1,0 +1,73 @@
+"""Open the DATA that a command is given, and serve its images."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset, StackDataset
+from tqdm import tqdm
+
+from occamnets.data.folders import read_folders
+from occamnets.data.images import check_header, open_image
+from occamnets.data.samples import Sample, Splits
+from occamnets.data.table import read_table
+
+
+def read_splits(data: Path) -> Splits:
+    if not data.exists():
+        raise FileNotFoundError(f"{data} does not exist. Give a folder of images or a CSV file.")
+    return read_folders(data) if data.is_dir() else read_table(data)
+
+
+def check_images_open(paths: Sequence[Path], progress: bool) -> None:
+    """So that a bad file stops a job at its start."""
+    for path in tqdm(paths, "Checking images", disable=not progress, leave=False, delay=1):
+        check_header(path)
+
+
+def labelled_images(
+    samples: Sequence[Sample], classes: Sequence[str], transform: Callable[[Image.Image], Tensor]
+) -> Dataset[Any]:
+    """Pairs of an image and its label's position in `classes`."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    labels = []
+    for sample in samples:
+        if sample.label not in numbers:
+            known = ", ".join(map(repr, classes[:10])) + (", ..." if len(classes) > 10 else "")
+            raise ValueError(
+                f"{sample.path} has the label {sample.label!r}, which is not one of the model's "
+                f"classes ({known}). Rename the label, or leave those images out."
+            )
+        labels.append(numbers[sample.label])
+    return StackDataset(ImageFiles([sample.path for sample in samples], transform), labels)  # type: ignore[arg-type]
+
+
+class ImageFiles(Dataset[Tensor]):
+    """Reads each image when it is asked for."""
+
+    def __init__(self, paths: Sequence[Path], transform: Callable[[Image.Image], Tensor]) -> None:
+        self.paths = paths
+        self.transform = transform
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.transform(open_image(self.paths[index]))
+
+
+class ImageBytes(Dataset[Tensor]):
+    """Serves `(N, 3, H, W)` uint8 images as floats from 0 to 1."""
+
+    def __init__(self, images: Tensor) -> None:
+        self.images = images
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.images[index] / 255

@@ -1,0 +1,77 @@
+"""Read labels from the names of folders or, as in BAR, of files."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from pathlib import Path
+
+from occamnets.data.images import entries, files_under, is_image, only_images
+from occamnets.data.samples import SPLIT_NAMES, UNSPLIT, Sample, Splits, class_names, clean_name
+
+_LABEL_AND_NUMBER = re.compile(r"(.+)_\d+")
+_LAYOUT = "Put each class's images in a folder of its own, or list them in a CSV file."
+
+
+def read_folders(root: Path) -> Splits:
+    folders = _split_folders(root)
+    splits = {name: _read_split(folder) for name, folder in folders.items()}
+    classes = class_names(splits)
+    for name, folder in folders.items():
+        if not splits[name]:
+            raise ValueError(f"{folder} holds no images. {_LAYOUT}")
+        for path in entries(folder):
+            if path.is_dir() and clean_name(path.name) not in classes:
+                raise ValueError(f"The class folder {path} holds no images. Fill or remove it.")
+    return splits
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    subfolders = [path for path in entries(root) if path.is_dir()]
+    named = [path for path in subfolders if path.name.lower() in SPLIT_NAMES]
+    others = [path for path in subfolders if path not in named]
+    # Beside other folders, a split holds class folders. A flat `train` is the class of trains.
+    if not named or (others and not all(map(_looks_like_a_split, named))):
+        return {UNSPLIT: root}
+    for other in others:
+        warnings.warn(f"Skipped {other}: it is not train, val or test.", stacklevel=2)
+    folders: dict[str, Path] = {}
+    for path in named:
+        first = folders.setdefault(SPLIT_NAMES[path.name.lower()], path)
+        if first != path:
+            raise ValueError(f"{first} and {path} are the same split. Merge them.")
+    return folders
+
+
+def _looks_like_a_split(folder: Path) -> bool:
+    inside = entries(folder)
+    labels = {match[1] for path in inside if (match := _LABEL_AND_NUMBER.fullmatch(path.stem))}
+    return len(labels) > 1 or not inside or any(path.is_dir() for path in inside)
+
+
+def _read_split(folder: Path) -> list[Sample]:
+    inside = entries(folder)
+    loose = [path for path in inside if is_image(path)]
+    files = {
+        file: clean_name(path.name)
+        for path in inside
+        if path.is_dir()
+        for file in files_under(path)
+    }
+    if not files:
+        return [Sample(path, _label_in_name(path)) for path in loose]
+    if loose:
+        warnings.warn(
+            f"Skipped {len(loose)} image(s) that are in no class folder, such as {loose[0]}.",
+            stacklevel=2,
+        )
+    return [Sample(path, files[path]) for path in only_images(list(files))]
+
+
+def _label_in_name(path: Path) -> str:
+    if match := _LABEL_AND_NUMBER.fullmatch(path.stem):
+        return clean_name(match[1])
+    raise ValueError(
+        f"{path} has no label: it is in no class folder, and is not named <class>_<number>. "
+        f"{_LAYOUT}"
+    )

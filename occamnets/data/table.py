@@ -1,0 +1,86 @@
+"""Read labels from a CSV file, and write results to one."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from pathlib import Path
+
+from occamnets.data.samples import SPLIT_NAMES, UNSPLIT, Sample, Splits, clean_name
+from occamnets.model.files import replacing
+
+_COLUMNS = ("path", "label", "group", "split")
+_FORMULA = re.compile(r"[=+\-@\t\r](?!\d+(\.\d+)?$)")
+
+
+def read_table(file: Path) -> Splits:
+    splits: Splits = {}
+    for line, row in _rows(file):
+        where = f"{file}, line {line}"
+        for column in ("path", "label", "split"):
+            if row.get(column) == "":
+                raise ValueError(f"{where} has no {column}. Fill it in, or delete the row.")
+        split = SPLIT_NAMES.get(row["split"].lower()) if "split" in row else UNSPLIT
+        if split is None:
+            raise ValueError(f"{where} has the split {row['split']!r}. Use train, val or test.")
+        path = file.parent / row["path"].replace("\\", "/")
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"{where} names {path}, which is not a file. Paths are absolute, or relative to "
+                "the CSV file's folder."
+            )
+        sample = Sample(path, clean_name(row["label"]), clean_name(row.get("group", "")) or None)
+        splits.setdefault(split, []).append(sample)
+    if not splits:
+        raise ValueError(f"{file} lists no images. Add a row for each under the header.")
+    return splits
+
+
+def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+    for delimiter in ",;\t":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        try:
+            if header := _find_header(reader, file):
+                for cells in reader:
+                    cells = [cell.strip() for cell in cells]
+                    if any(cells[len(header) :]):
+                        raise csv.Error(f"more cells than the header; quote any {delimiter!r}")
+                    if any(cells):
+                        yield reader.line_num, dict(zip_longest(header, cells, fillvalue=""))
+                return
+        except csv.Error as error:
+            raise ValueError(f"{file}, line {reader.line_num}: {error}.") from error
+    raise ValueError(
+        f"{file} has no header with the columns 'path' and 'label'. Add one; 'group' and 'split' "
+        "are optional."
+    )
+
+
+def _find_header(rows: Iterator[list[str]], file: Path) -> list[str] | None:
+    for cells in rows:
+        header = [cell.strip().lower() for cell in cells]
+        if "path" in header and "label" in header:
+            for column in _COLUMNS:
+                if header.count(column) > 1:
+                    raise ValueError(f"{file} has two {column!r} columns. Delete or rename one.")
+            return header
+    return None
+
+
+def write_table(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """An earlier file survives a failure. No text cell opens as a formula in a spreadsheet."""
+    with (
+        replacing(file) as partial,
+        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream,
+    ):
+        writer = csv.writer(stream)
+        writer.writerow(header)
+        for row in rows:
+            writer.writerow(f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row)

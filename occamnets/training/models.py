@@ -1,0 +1,105 @@
+"""Build a model from the NAME that a command is given."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import timm
+import torch
+import torchvision
+from torch import nn
+
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.model import presets
+from occamnets.model.net import OccamNet
+from occamnets.model.recipe import torchvision_names
+from occamnets.model.wrap import wrap
+
+PRESETS: dict[str, Callable[[int], OccamNet]] = {
+    "occam_resnet18": presets.occam_resnet18,
+    "occam_resnet18_w58": partial(presets.occam_resnet18, width=58),
+    "occam_resnet18_64px": partial(presets.occam_resnet18, small_images=True),
+    "occam_efficientnet_b2": presets.occam_efficientnet_b2,
+    "occam_mobilenet_v3": presets.occam_mobilenet_v3,
+}
+_TORCHVISION = "torchvision/"
+
+
+def build_occamnet(
+    name: str,
+    num_classes: int,
+    *,
+    pretrained: bool = False,
+    size: int | None = None,
+    exits: Sequence[str] | None = None,
+) -> tuple[OccamNet, Preprocessing]:
+    if name in PRESETS:
+        if pretrained or exits:
+            raise ValueError(
+                f"{name} is the paper's model: its exits are fixed and it has no pretrained "
+                "weights. Drop --exits and --pretrained, or name a timm or torchvision model."
+            )
+        model = PRESETS[name](num_classes)
+        return model, Preprocessing(size or model._cut.image_shape[1])
+    backbone, preprocessing = build_backbone(name, pretrained=pretrained, size=size)
+    example = torch.empty(1, 3, preprocessing.size, preprocessing.size)
+    return wrap(backbone, exits, num_classes=num_classes, example_input=example), preprocessing
+
+
+def build_backbone(
+    name: str, *, pretrained: bool = False, size: int | None = None
+) -> tuple[nn.Module, Preprocessing]:
+    """timm's model of that name or, if it has none or `name` says so, torchvision's."""
+    if timm.is_model(name) and ":" not in name:
+        build = _timm_model
+    elif name.removeprefix(_TORCHVISION) in torchvision_names():
+        build = _torchvision_model
+    else:
+        known = [*timm.list_models(), *(_TORCHVISION + n for n in torchvision_names()), *PRESETS]
+        close = difflib.get_close_matches(name, known, n=1)
+        raise ValueError(
+            f"There is no model {name!r}. {f'Did you mean {close[0]!r}? ' if close else ''}"
+            f"Name one from timm, one from torchvision as in '{_TORCHVISION}resnet18', or one "
+            f"of {', '.join(PRESETS)}."
+        )
+    try:
+        model, preprocessing = build(name, pretrained, size)
+    except Exception as error:  # an unknown tag, or any of the ways in which a download fails
+        remedy = "Check the network, or drop --pretrained." if pretrained else "Check the name."
+        raise ValueError(f"Cannot build {name}: {str(error).rstrip('.')}. {remedy}") from error
+    return model, replace(preprocessing, size=size or preprocessing.size)
+
+
+def _timm_model(name: str, pretrained: bool, size: int | None) -> tuple[nn.Module, Preprocessing]:
+    fixed_size = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
+    arguments: dict[str, Any] = {"img_size": size} if size and fixed_size else {}
+    model = timm.create_model(name, pretrained=pretrained, **arguments)
+    config = timm.data.resolve_model_data_config(model)
+    return model, Preprocessing(
+        config["input_size"][1],
+        config["mean"],
+        config["std"],
+        min(config["crop_pct"], 1.0),
+        config["interpolation"],
+    )
+
+
+def _torchvision_model(
+    name: str, pretrained: bool, size: int | None
+) -> tuple[nn.Module, Preprocessing]:
+    name = name.removeprefix(_TORCHVISION)
+    weights = torchvision.models.get_model_weights(name).DEFAULT
+    config = weights.transforms()
+    return torchvision.models.get_model(
+        name, weights=weights if pretrained else None
+    ), Preprocessing(
+        config.crop_size[0],
+        config.mean,
+        config.std,
+        min(config.crop_size[0] / config.resize_size[0], 1.0),
+        config.interpolation.value,
+    )

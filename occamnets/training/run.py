@@ -1,0 +1,65 @@
+"""The folder that `occamnets train` writes: a saved model, with its classes and preprocessing."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from occamnets.data.images import open_image
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.model.files import read_json, reporting_damage, write_json
+from occamnets.model.net import OccamNet
+from occamnets.model.saving import load
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trained model, and what it takes to use it on pictures."""
+
+    model: OccamNet
+    classes: list[str]
+    """The name of each column of the logits."""
+    preprocessing: Preprocessing
+    """Call it on an RGB `PIL.Image` for the model's input."""
+    options: dict[str, Any]
+    """What `occamnets train` was given."""
+    validation: dict[str, Any]
+    """The kept epoch's `epoch`, `accuracy` and `exit_rates`."""
+
+    def read(self, *paths: str | os.PathLike[str]) -> Tensor:
+        """A batch for the model, from image files."""
+        return torch.stack([self.preprocessing(open_image(Path(path))) for path in paths])
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    """Open a folder that `occamnets train` wrote. `occamnets.load` opens its model alone."""
+    path = Path(folder, RUN_FILE)
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{folder} has no {RUN_FILE}, which holds class names and preprocessing. Give the "
+            "--out folder of `occamnets train`."
+        )
+    fields, model = read_json(path, FORMAT_VERSION), load(folder)
+    with reporting_damage(path):
+        fields["preprocessing"] = Preprocessing(**fields["preprocessing"])
+        if len(fields["classes"]) != model.num_classes:
+            raise ValueError(f"it does not name the model's {model.num_classes} classes")
+        return Run(model, **fields)
+
+
+def write_description(run: Run, folder: Path) -> None:
+    fields = {
+        "classes": run.classes,
+        "preprocessing": asdict(run.preprocessing),
+        "options": run.options,
+        "validation": run.validation,
+    }
+    write_json(folder / RUN_FILE, fields, FORMAT_VERSION)
