@@ -62,6 +62,33 @@ def check_rows_are_independent(
     return checked
 
 
+def check_token_order(model: nn.Module, stages: Sequence[Stage], images: Tensor) -> None:
+    """Raise unless repainting a patch changes the token that we lay at that patch's place."""
+    with_tokens = [i for i, s in enumerate(stages) if any(x and x.axes == "BNC" for x in s.layouts)]
+    if not with_tokens or images.is_meta:
+        return
+
+    def first_token_map(image: Tensor) -> Tensor:
+        carried: Carried = (image[None].clone(),)
+        for stage in stages[: with_tokens[0] + 1]:
+            tokens, carried = stage(model, carried, image.shape[1:])
+        return tokens[0].float()
+
+    before = first_token_map(images[0])
+    (rows, columns), (height, width) = before.shape[1:], images.shape[2:]
+    row, column = rows // 4, 2 * columns // 3  # off the diagonal, which a transpose would keep
+    patch = (
+        slice(None),
+        slice(row * height // rows, (row + 1) * height // rows),
+        slice(column * width // columns, (column + 1) * width // columns),
+    )
+    repainted = images[0].clone()
+    repainted[patch] = images[1][patch]
+    change = (first_token_map(repainted) - before).norm(dim=0) / before.norm(dim=0)
+    if change[row, column] < change.max() / 4:
+        raise ValueError("its tokens are not in row order, so they cannot be laid on their grid")
+
+
 def _own_maps(model: nn.Module, sites: Sequence[Site], images: Tensor) -> dict[str, Tensor]:
     maps = {}
 

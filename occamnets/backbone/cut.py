@@ -10,15 +10,19 @@ from operator import attrgetter
 
 from torch import fx, nn
 
-from occamnets.backbone.check import check_against_model, check_rows_are_independent
+from occamnets.backbone.check import (
+    check_against_model,
+    check_rows_are_independent,
+    check_token_order,
+)
 from occamnets.backbone.code import split
-from occamnets.backbone.probe import Shape, model_name, noise, probing
+from occamnets.backbone.probe import Recording, model_name, noise, probing
 from occamnets.backbone.stage import Cut, Stage
 from occamnets.backbone.survey import Site
 from occamnets.backbone.trace import trace
 
 
-def cut(model: nn.Module, sites: Sequence[Site], image_shape: Shape) -> Cut:
+def cut(model: nn.Module, sites: Sequence[Site], recording: Recording) -> Cut:
     """Cut `model` after each site, and remove from it whatever no stage uses."""
     names = [site.endpoint.name for site in sites]
     entered = {
@@ -27,14 +31,15 @@ def cut(model: nn.Module, sites: Sequence[Site], image_shape: Shape) -> Cut:
         for caller in site.call.callers()
     }
     with probing(model), _explaining_failure(model, names):
-        images = noise(model, image_shape)
-        eval_graph = trace(model, names, entered.values())
+        images = noise(model, recording.image_shape)
+        eval_graph = trace(model, names, entered.values(), recording.calls)
         eval_stages = check_against_model(model, _stages(eval_graph, sites), sites, images)
         eval_stages = check_rows_are_independent(model, eval_stages, images)
+        check_token_order(model, eval_stages, images)
 
         for module in entered.values():  # the rest stay in eval mode and keep their statistics
             module.training = True
-        training_graph = trace(model, names, entered.values())
+        training_graph = trace(model, names, entered.values(), recording.calls)
         training_stages = _stages(training_graph, sites)
         if _sources(training_stages) == _sources(eval_stages):
             training_stages = eval_stages
@@ -46,7 +51,7 @@ def cut(model: nn.Module, sites: Sequence[Site], image_shape: Shape) -> Cut:
     _warn_of_silenced_hooks(entered)
     _prune(model, _targets(eval_graph) | _targets(training_graph))
     switches = [name for name, module in entered.items() if hasattr(module, "grad_checkpointing")]
-    return Cut(tuple(training_stages), tuple(eval_stages), image_shape, tuple(switches))
+    return Cut(tuple(training_stages), tuple(eval_stages), recording.image_shape, tuple(switches))
 
 
 def _stages(graph: fx.Graph, sites: Sequence[Site]) -> list[Stage]:

@@ -17,7 +17,7 @@ _LATEST_COSTS = (0.45, 0.7, 0.97, 1.0)
 def default_sites(survey: Survey) -> list[Site]:
     """Up to four sites: the ends of the last stages or, if those are lopsided, by cost."""
     blocks = [site for site in survey.blocks() if site.endpoint.cost > 0]
-    trunk = [site for site in blocks if site.on_trunk]
+    trunk = [site for site in blocks if site.on_trunk or site is blocks[-1]]
     for candidates in (trunk, blocks):
         for choose in (_stage_ends, _evenly_by_cost):
             if _well_spread(sites := choose(_one_per_cost(candidates))):
@@ -37,7 +37,7 @@ def _one_per_cost(sites: list[Site]) -> list[Site]:
     for site in sites:
         if not kept or site.endpoint.cost > kept[-1].endpoint.cost:
             kept.append(site)
-        elif site.endpoint.stride == kept[-1].endpoint.stride:
+        elif site.endpoint.stride == kept[-1].endpoint.stride and site.depth <= kept[-1].depth:
             kept[-1] = site
     return kept
 
@@ -63,8 +63,7 @@ def _evenly_by_cost(sites: list[Site]) -> list[Site]:
 def _nearest(sites: list[Site], cost: float) -> Site:
     def distance(site: Site) -> float:
         too_fine = site.endpoint.stride < _MIN_STRIDE
-        nesting = len(list(site.call.callers()))
-        return abs(site.endpoint.cost - cost) + 0.15 * too_fine + 0.02 * nesting
+        return abs(site.endpoint.cost - cost) + 0.15 * too_fine + 0.05 * site.depth
 
     return min(sites, key=distance)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, product
@@ -31,6 +31,7 @@ class Call:
     ends_at: int = 0
     outputs: list[Value] = field(default_factory=list)
     shapes: list[Shape] = field(default_factory=list)
+    nesting: Any = None  # the output's lists and tuples, with None for everything in them
 
     def callers(self) -> Iterator[Call]:
         """From the innermost out to the model itself."""
@@ -47,17 +48,21 @@ class Recording:
     output: Any
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> AbstractContextManager[None]:
     """Put every submodule in eval mode, then give each its own mode back."""
-    modes = {module: module.training for module in model.modules()}
-    for module in modes:
-        module.training = False
+    return _switched_off(model, "training")
+
+
+@contextmanager
+def _switched_off(model: nn.Module, switch: str) -> Iterator[None]:
+    before = {module: vars(module)[switch] for module in model.modules() if switch in vars(module)}
+    for module in before:
+        setattr(module, switch, False)
     try:
         yield
     finally:
-        for module, training in modes.items():
-            module.training = training
+        for module, value in before.items():
+            setattr(module, switch, value)
 
 
 @contextmanager
@@ -66,6 +71,8 @@ def probing(model: nn.Module) -> Iterator[None]:
     device = placement(model)[0]
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
+        # timm's checkpointing bypasses containers, and cannot be traced.
+        stack.enter_context(_switched_off(model, "grad_checkpointing"))
         # Inference mode would hide version counters and the operators that we count.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
@@ -113,6 +120,7 @@ def record(model: nn.Module, image_shape: Shape, rows: int = PROBE_ROWS) -> Reco
         call.macs_after, call.ends_at = dataflow.macs, dataflow.step
         call.outputs = dataflow.values_in(output)
         call.shapes = [tuple(tensor.shape) for tensor in tensors_in(output)]
+        call.nesting = _nesting(output)
         finished.append(call)
 
     with probing(model), ExitStack() as hooks:
@@ -123,6 +131,10 @@ def record(model: nn.Module, image_shape: Shape, rows: int = PROBE_ROWS) -> Reco
         with Dataflow(images) as dataflow:
             output = model(images)
     return Recording(finished, dataflow, image_shape, output)
+
+
+def _nesting(value: Any) -> Any:
+    return type(value)(map(_nesting, value)) if type(value) in (list, tuple) else None
 
 
 def record_example(model: nn.Module, example_input: Tensor | None) -> Recording:

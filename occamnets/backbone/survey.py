@@ -45,6 +45,10 @@ class Site:
     call: Call
     on_trunk: bool  # no other tensor goes past it
 
+    @property
+    def depth(self) -> int:
+        return len(list(self.call.callers()))
+
 
 def endpoints(model: nn.Module, example_input: Tensor | None = None) -> list[Endpoint]:
     """List the blocks of a model after which an exit can go, in the order in which they run.
@@ -158,7 +162,9 @@ class Survey:
         return self._share(outer.call) > _CONTAINER_SHARE or len(strides) >= 3
 
     def _is_classifier(self, call: Call) -> bool:
-        """Whether this is a 1x1 convolution to the classes that comes before the pooling."""
+        """Whether this is part of a classifier that comes before the pooling."""
+        if "pre_logits" in call.name.split("."):  # timm's name for a classifier's hidden layers
+            return True
         module, outputs = self.model.get_submodule(call.name), tensors_in(self.recording.output)
         return (
             isinstance(module, nn.Conv2d)

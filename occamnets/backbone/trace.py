@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 from timm.models import get_notrace_functions
 from torch import Tensor, fx, nn
+
+from occamnets.backbone.probe import Call
 
 # While it traces, fx patches nn.Module for the whole process.
 _ONE_TRACE_AT_A_TIME = threading.Lock()
@@ -19,11 +22,13 @@ def mark_cut(output: Any) -> None:
     """Stands in a trace where an endpoint has just returned `output`."""
 
 
-def trace(model: nn.Module, names: Sequence[str], entered: Collection[nn.Module]) -> fx.Graph:
+def trace(
+    model: nn.Module, names: Sequence[str], entered: Collection[nn.Module], calls: Sequence[Call]
+) -> fx.Graph:
     """The graph up to the last of `names`, without the work that none of them needs."""
-    tracer = _Tracer(model, names, entered)
+    tracer = _Tracer(model, names, entered, calls)
     random_state = torch.get_rng_state()
-    with _ONE_TRACE_AT_A_TIME, _traceable(entered), suppress(_LastCut):
+    with _ONE_TRACE_AT_A_TIME, _restoring_attributes(entered), suppress(_LastCut):
         tracer.trace(model)
     if tracer.reached != list(names):
         raise ValueError(f"its forward reaches {tracer.reached}, not {list(names)}")
@@ -46,7 +51,11 @@ class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
     def __init__(
-        self, model: nn.Module, names: Sequence[str], entered: Collection[nn.Module]
+        self,
+        model: nn.Module,
+        names: Sequence[str],
+        entered: Collection[nn.Module],
+        calls: Sequence[Call],
     ) -> None:
         super().__init__(autowrap_functions=tuple(get_notrace_functions()))
         self.reached: list[str] = []
@@ -54,6 +63,8 @@ class _Tracer(fx.Tracer):
         self._cuts = names
         self._entered = entered
         self._names = {module: name for name, module in model.named_modules()}
+        counts = Counter(call.name for call in calls)
+        self._nestings = {call.name: call.nesting for call in calls if counts[call.name] == 1}
         self._thread = threading.get_ident()
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
@@ -81,6 +92,7 @@ class _Tracer(fx.Tracer):
             output = m.forward(*args, **kwargs)  # past its hooks, which must not see a Proxy
         else:
             output = self.create_proxy("call_module", name, args, kwargs)
+            output = _unpacked(output, self._nestings.get(name))
         if name in self._cuts:
             self.create_proxy("call_function", mark_cut, (output,), {})
             self.reached.append(name)
@@ -89,13 +101,17 @@ class _Tracer(fx.Tracer):
         return output
 
 
+def _unpacked(proxy: Any, nesting: Any) -> Any:
+    """A real list or tuple of proxies, on which `len`, `isinstance` and loops work."""
+    if nesting is None:
+        return proxy
+    return type(nesting)(_unpacked(proxy[i], inner) for i, inner in enumerate(nesting))
+
+
 @contextmanager
-def _traceable(entered: Collection[nn.Module]) -> Iterator[None]:
-    """Switch timm's checkpointing off, and afterwards forget any Proxy that a forward stored."""
+def _restoring_attributes(entered: Collection[nn.Module]) -> Iterator[None]:
+    """A forward that stores a result on its module would leave a Proxy there."""
     before = {module: dict(vars(module)) for module in entered}
-    for module in entered:
-        if hasattr(module, "grad_checkpointing"):
-            vars(module)["grad_checkpointing"] = False
     try:
         yield
     finally:

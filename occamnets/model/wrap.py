@@ -63,7 +63,7 @@ def wrap(
             "pass num_classes=2 and use the labels 0 and 1."
         )
 
-    stages = cut(backbone, sites, survey.recording.image_shape)
+    stages = cut(backbone, sites, survey.recording)
     options = HeadOptions(min_head_width, wide_heads, gate_width)
     heads = {
         endpoint.name: ExitHead(endpoint.channels, num_classes, options).to(*placement(backbone))
