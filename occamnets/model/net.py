@@ -15,9 +15,10 @@ from occamnets.backbone.stage import Carried, Cut
 from occamnets.model.head import ExitHead, HeadOptions, HeadOutput
 from occamnets.model.output import OccamOutput
 from occamnets.model.routing import choose_exits
+from occamnets.model.timm_interface import TimmInterface
 
 
-class OccamNet(nn.Module):
+class OccamNet(TimmInterface, nn.Module):
     """A backbone with gated exits, as `wrap` and `load` return it.
 
     In training mode a call gives an `OccamOutput` for `OccamLoss`. In eval mode it gives plain
@@ -33,6 +34,7 @@ class OccamNet(nn.Module):
         stop_gradient_hooks: the handles of the hooks that `wrap` set, by module name.
     """
 
+    backbone: nn.Module
     thresholds: Tensor
 
     def __init__(
@@ -77,7 +79,8 @@ class OccamNet(nn.Module):
         )
 
     def _run_exits(self, images: Tensor) -> list[HeadOutput]:
-        recompute = torch.is_grad_enabled() and self._cut.wants_checkpointing(self.backbone)
+        asked = self.grad_checkpointing or self._cut.wants_checkpointing(self.backbone)
+        recompute = asked and torch.is_grad_enabled()
         outputs = []
         carried: Carried = (images,)
         for stage, head in zip(self._cut.stages(self.backbone), self.exits, strict=True):
