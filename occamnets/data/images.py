@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageOps
 
 MAX_PIXELS = 80_000_000
@@ -65,8 +66,8 @@ def open_image(path: Path) -> Image.Image:
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            image = image.point(lambda value: value / 257 + 0.5)
-        return image.convert("RGB")
+            image = Image.fromarray(np.asarray(image) / 257 + 0.5)
+        return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
 
 
 def check_header(path: Path) -> None:

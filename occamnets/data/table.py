@@ -45,7 +45,9 @@ def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
     for delimiter in ",;\t":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(
+            io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
         try:
             if header := _find_header(reader, file):
                 for cells in reader:

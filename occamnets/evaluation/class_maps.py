@@ -26,14 +26,14 @@ def draw_class_maps(model: OccamNet, images: Tensor, labels: Tensor, file: Path)
     axes = figure.subplots(rows, columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     axes[0, 0].set_ylabel("image")
     for i, image in enumerate(images):
-        axes[0, i].imshow(image.permute(1, 2, 0))
+        axes[0, i].imshow(image.permute(1, 2, 0).numpy())
         axes[0, i].set_title(f"label {labels[i]}", fontsize=10)
     for j, row in enumerate(axes[1:]):
         row[0].set_ylabel(f"exit {j}" if j else "exit 0 (biased)")
-        maps = output.cam(j, answers[:, j]).float().cpu().clamp(min=0)
+        maps = output.cam(j, answers[:, j]).float().cpu().clamp(min=0).numpy()
         for i, axis in enumerate(row):
             box = (0, 1, 0, 1)
-            axis.imshow(images[i].amax(dim=0), cmap="gray", extent=box)
+            axis.imshow(images[i].amax(dim=0).numpy(), cmap="gray", extent=box)
             axis.imshow(maps[i], cmap="inferno", alpha=0.6, interpolation="bilinear", extent=box)
             right = int(answers[i, j]) == int(labels[i])
             title = f"{answers[i, j]}" if right else f"{answers[i, j]}, wrong"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
+from time import perf_counter
 
 import torch
 from tqdm import tqdm
@@ -23,10 +23,10 @@ def time_in_turn(
     for _ in tqdm(range(warmup + repeats), "Timing", disable=not progress, leave=False):
         for name, function in functions.items():
             _wait_for(device)
-            start = time.perf_counter()
+            start = perf_counter()
             function()
             _wait_for(device)
-            samples[name].append(time.perf_counter() - start)
+            samples[name].append(perf_counter() - start)
     return {name: statistics.median(seconds[warmup:]) for name, seconds in samples.items()}
 
 

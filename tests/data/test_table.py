@@ -1,0 +1,79 @@
+import csv
+
+import pytest
+
+from occamnets.data.samples import Sample
+from occamnets.data.table import read_table, write_table
+
+CLEAN = "path,label,group,split\nimg/a b.jpg,café,rock,train\nimg/c.jpg,007,,test\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    (tmp_path / "img").mkdir()
+    for name in ("a b.jpg", "c.jpg"):
+        (tmp_path / "img" / name).touch()
+
+    def read(text, encoding="utf-8"):
+        (tmp_path / "list.csv").write_bytes(text.encode(encoding))
+        return read_table(tmp_path / "list.csv")
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("path,label", "Path,LABEL").replace("train", "Train"),
+        CLEAN.replace("\n", "\n,,,\n\n"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("/", "\\"),
+        "My photos,,,\n\n" + CLEAN,
+    ],
+)
+def test_as_spreadsheets_save_it(text, read, tmp_path):
+    assert read(text) == {
+        "train": [Sample(tmp_path / "img/a b.jpg", "café", "rock")],
+        "test": [Sample(tmp_path / "img/c.jpg", "007", None)],
+    }
+
+
+def test_only_path_and_label_are_needed(read, tmp_path):
+    path = tmp_path / "img/c.jpg"
+    assert read(f'label,path\n"a, b",{path}') == {"all": [Sample(path, "a, b")]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no header with the columns 'path' and 'label'"),
+        ("file,class\nimg/c.jpg,a", "no header with the columns"),
+        ("path,label\n", "lists no images"),
+        ("path,label,label\nimg/c.jpg,a,b", "two 'label' columns"),
+        ("path,label\nimg/c.jpg", "line 2 has no label"),
+        ("path,label\nimg/c.jpg,a,b", "line 2: more cells than the header"),
+        ('path,label\nimg/c.jpg,"a\nimg/c.jpg,b', "line 3: unexpected end"),
+        ("path,label\n\nimg/gone.jpg,a", "line 3 names .*gone.jpg"),
+        (CLEAN.replace("test", "holdout"), "line 3 has the split 'holdout'"),
+    ],
+)
+def test_bad_tables(text, message, read):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        read(text)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_other_encodings_are_not_guessed(encoding, read):
+    with pytest.raises(ValueError, match="Save it as 'CSV UTF-8'"):
+        read(CLEAN, encoding)
+
+
+def test_text_is_never_written_as_a_formula(tmp_path):
+    write_table(tmp_path / "out.csv", ["x"], [["=1+1", "@a", "-b", "-1", 'é,"', -0.5]])
+    rows = list(csv.reader((tmp_path / "out.csv").read_text("utf-8").splitlines()))
+    assert rows[1] == ["'=1+1", "'@a", "'-b", "-1", 'é,"', "-0.5"]

@@ -1,0 +1,117 @@
+"""Small models and data that many tests use."""
+
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from PIL import Image
+from torch import nn
+
+import occamnets
+from occamnets.model.paper_backbones import NarrowResNet
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+LAYERS = ["layer1", "layer2", "layer3", "layer4"]
+CLASSES = 5
+
+
+def needs(relative_path):
+    return pytest.mark.skipif(
+        not (SHARED / relative_path).exists(), reason=f"needs ../shared/{relative_path}"
+    )
+
+
+def images(rows=8, height=48, width=None, channels=3, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(rows, channels, height, width or height, generator=generator)
+    return noise * (0.5 + 2 * torch.rand(rows, 1, 1, 1, generator=generator))
+
+
+def labels(rows=8, seed=0):
+    return torch.randint(CLASSES, (rows,), generator=torch.Generator().manual_seed(seed))
+
+
+def tiny_resnet():
+    return NarrowResNet(CLASSES, width=8, blocks=1, stem="light")
+
+
+def tiny_occamnet(**options):
+    return occamnets.wrap(tiny_resnet(), LAYERS, example_input=images(1), **options)
+
+
+def stock(name, **arguments):
+    if name.startswith("torchvision/"):
+        name = name.removeprefix("torchvision/")
+        if name in ("googlenet", "inception_v3"):
+            arguments["init_weights"] = False
+        return torchvision.models.get_model(name, num_classes=CLASSES, **arguments)
+    return timm.create_model(name, num_classes=CLASSES, **arguments)
+
+
+@torch.no_grad()
+def as_if_trained(model, batch):
+    """Fresh norms are identities or zeros, which would hide a wrong fold or a wrong branch."""
+    momenta = {}
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            momenta[module], module.momentum = module.momentum, 1.0
+            if module.affine:
+                module.weight.uniform_(0.5, 1.0)
+                module.bias.normal_(0, 0.1)
+    model.train()(batch)
+    for module, momentum in momenta.items():
+        module.momentum = momentum
+        module.running_var += 0.01 * module.running_var.mean()
+    return model.eval()
+
+
+@torch.no_grad()
+def spread_over_exits(model, batch):
+    """Sets the gates so that some rows leave at each exit. Returns each row's exit."""
+    last = len(model.exits) - 1
+    gate_logits = model.eval().forward_exits(batch).gate_logits.double()
+    exits = torch.full((len(batch),), last)
+    for j in range(1, last):
+        staying = (exits == last).nonzero()[:, 0]
+        ranked = gate_logits[staying, j].sort(descending=True)
+        leaving = len(staying) // (last - j + 1)
+        above, below = ranked.values[leaving - 1 : leaving + 1]
+        assert above > below, "the gate cannot tell these rows apart"
+        # A logit of 1 and -1 on the two sides of the threshold, so rounding decides nothing.
+        layer = model.exits[j].gate[-1]
+        layer.bias -= (above + below) / 2
+        layer.weight *= 2 / (above - below)
+        layer.bias *= 2 / (above - below)
+        exits[staying[ranked.indices[:leaving]]] = j
+    return exits
+
+
+def gradient_holders(model):
+    return {name for name, p in model.named_parameters() if p.grad is not None and p.grad.any()}
+
+
+def write_photo(path, color, seed=0, size=(40, 36)):
+    noise = np.random.default_rng(seed).integers(-30, 30, (size[1], size[0], 3))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray((noise + color).clip(0, 255).astype(np.uint8)).save(path, "PNG")
+    return path
+
+
+COLORS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
+
+
+def write_class_folders(root, per_class=4, classes=COLORS):
+    for name in classes:
+        for i in range(per_class):
+            write_photo(root / name / f"{i}.png", COLORS[name], seed=i)
+    return root
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -1,0 +1,58 @@
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import occamnets
+from tests.helpers import images, labels, spread_over_exits, stock, tiny_resnet
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def loss_of(model, criterion, batch, target):
+    return criterion(model(batch), target)
+
+
+def assert_compiles(model, backend, sizes):
+    twin, criterion = copy.deepcopy(model), occamnets.OccamLoss(label_smoothing=0.1)
+    compiled = torch.compile(loss_of, fullgraph=True, backend=backend)
+    for size in sizes:
+        arguments = (criterion, images(*size), labels(size[0]))
+        loss, expected = compiled(twin, *arguments), loss_of(model, *arguments)
+        assert_close(loss, expected)
+        assert_close(
+            torch.autograd.grad(loss, list(twin.parameters())),
+            torch.autograd.grad(expected, list(model.parameters())),
+            rtol=1e-3,
+            atol=1e-4,
+        )
+
+
+def test_forward_and_loss_compile_whole_with_inductor():
+    model = occamnets.wrap(tiny_resnet(), ["maxpool", "layer1"], example_input=images(1))
+    assert_compiles(model, "inductor", [(8, 32)])
+
+
+def test_the_batch_and_image_size_may_change(model):
+    assert_compiles(model, "eager", [(8, 48), (6, 64, 40), (1, 64)])
+
+
+def test_tokens_and_checkpointing_compile_whole():
+    model = occamnets.wrap(stock("test_vit", img_size=64))
+    model.set_grad_checkpointing()
+    assert_compiles(model, "aot_eager", [(4, 64)])
+
+
+def test_eval_forward_exports_with_a_dynamic_batch_and_routes(model):
+    batch = images(9)
+    spread_over_exits(model, batch)
+    program = torch.export.export(
+        model, (batch[:2],), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
+    )
+    assert_close(program.module()(batch), model(batch))

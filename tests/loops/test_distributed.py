@@ -1,0 +1,40 @@
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from occamnets import OccamLoss
+from tests.helpers import images, labels, tiny_occamnet
+
+SAMPLES = 23  # odd, so that the sampler repeats one
+
+
+def train_on_rank(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    dataset = TensorDataset(images(SAMPLES), labels(SAMPLES), torch.arange(SAMPLES))
+    results = {}
+    for indexed in (False, True):
+        torch.manual_seed(rank)
+        model, criterion = DistributedDataParallel(tiny_occamnet()), OccamLoss(tau_0=0.1)
+        before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        optimizer, sampler = torch.optim.Adam(model.parameters(), 0.01), DistributedSampler(dataset)
+        for epoch in range(3):
+            sampler.set_epoch(epoch)
+            for x, y, index in DataLoader(dataset, 5, sampler=sampler):
+                optimizer.zero_grad()
+                criterion(model(x), y, index=index if indexed else None).backward()
+                optimizer.step()
+        change = torch.nn.utils.parameters_to_vector(model.parameters()).detach() - before
+        results[indexed] = {"change": change, **criterion.state_dict()}
+    torch.save(results, folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+def test_two_ranks_keep_the_same_weights_and_share_the_record(tmp_path):
+    torch.multiprocessing.spawn(train_on_rank, (tmp_path,), nprocs=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert_close(first, second, rtol=0, atol=0)
+    assert all(result["change"].any() for result in first.values())
+    assert torch.equal(first[True]["record.classes"], labels(SAMPLES))
+    assert len(first[False]["record.classes"]) == 0

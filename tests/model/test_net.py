@@ -1,0 +1,76 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import occamnets
+from occamnets.model.routing import choose_exits
+from tests.helpers import CLASSES, images, labels, spread_over_exits, stock
+
+
+def test_training_gives_every_exit_and_eval_gives_the_routed_logits(model):
+    output = model(images())
+    assert isinstance(output, occamnets.OccamOutput)
+    assert output[0] is output.logits
+    assert (output.exit_logits.shape, output.gate_logits.shape) == ((8, 4, CLASSES), (8, 4))
+
+    exits = spread_over_exits(model, images())
+    assert exits.unique().tolist() == [1, 2, 3]
+    assert_close(model(images()), model.forward_exits(images()).exit_logits[range(8), exits])
+
+
+@given(st.integers(2, 6), st.data())
+def test_a_row_leaves_at_the_first_gate_after_exit_0_that_meets_its_threshold(count, data):
+    def row_of(values):
+        return data.draw(st.lists(st.sampled_from(values), min_size=count, max_size=count))
+
+    gates = torch.tensor(row_of([-50.0, -1.0, 0.0, 1.0, 50.0, torch.nan]))
+    thresholds = torch.tensor(row_of([0.0, 0.5, 0.9, 1.0, 2.0]))
+    passed = [j for j in range(1, count - 1) if gates[j].sigmoid() >= thresholds[j]]
+    assert choose_exits(gates[None], thresholds).item() == min(passed, default=count - 1)
+
+
+def test_thresholds_are_kept_and_compared_in_float32(model):
+    model.thresholds.fill_(0.9995)
+    model.bfloat16()
+    assert_close(model.thresholds, torch.full((4,), 0.9995), rtol=0, atol=0)
+    gates = torch.full((1, 4), 7.0, dtype=torch.bfloat16)  # 0.9991, which bfloat16 rounds to 1
+    assert choose_exits(gates, model.thresholds).item() == 3
+
+
+def test_class_maps_average_to_the_logits_even_after_an_optimiser_step(model):
+    output = model(images())
+    occamnets.OccamLoss()(output, labels()).backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    for j in range(4):
+        assert_close(output.cam(j).mean((2, 3)), output.exit_logits[:, j])
+        assert_close(output.cam(j, labels()), output.cam(j)[range(8), labels()])
+        assert_close(output.cam(j, 2), output.cam(j)[:, 2])
+
+
+def test_an_output_survives_being_gathered_from_replicas(model):
+    parts = [model.eval().forward_exits(batch) for batch in images().split(4)]
+    gathered = torch.utils._pytree.tree_map(lambda *tensors: torch.cat(tensors), *parts)
+    assert_close(gathered.cam(1), model.forward_exits(images()).cam(1))
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+@pytest.mark.parametrize("name", ["resnest14d", "convnext_zepto_rms"])
+def test_batches_of_zero_and_one(name, rows):
+    # ResNeSt fails on an empty batch; ConvNeXt at 32 px leaves a head one cell of one image.
+    model, batch = occamnets.wrap(stock(name), example_input=images(1, 64)), images(rows, 32)
+    assert model.eval()(batch).shape == (rows, CLASSES)
+    assert occamnets.EarlyExit(model)(batch).logits.shape == (rows, CLASSES)
+    if (name, rows) != ("resnest14d", 1):  # its own BatchNorm cannot train on one image
+        loss = occamnets.OccamLoss()(model.train()(batch), labels(rows))
+        loss.backward()
+        assert (loss > 0) == bool(rows)
+        assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_bad_images(model):
+    with pytest.raises(ValueError, match=r"pass image\[None\]"):
+        model(images()[0])
+    with pytest.raises(TypeError, match="floating-point"):
+        model(images().byte())

@@ -1,0 +1,178 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import occamnets
+from occamnets.model.files import replacing
+from occamnets.model.hooks import is_active
+from occamnets.model.saving import FORMAT_VERSION
+from tests.helpers import as_if_trained, images, spread_over_exits, stock, tiny_resnet
+
+SAVED_MODELS = Path(__file__).parent / "saved"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    occamnets.save(occamnets.wrap(stock("test_resnet")), tmp_path)
+    return tmp_path
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("resnet10t", {"in_chans": 1, "output_stride": 16, "drop_path_rate": 0.2}),
+        ("resnet10t", {"act_layer": "silu"}),
+        ("test_efficientnet", {"drop_path_rate": 0.3, "drop_rate": 0.2}),
+        ("test_vit", {"img_size": 64}),
+        ("torchvision/regnet_y_400mf", {}),
+        ("torchvision/googlenet", {"transform_input": True}),
+    ],
+)
+def test_a_stock_model_loads_from_the_folder_alone(name, arguments, tmp_path):
+    batch = images(6, 64, channels=arguments.get("in_chans", 3))
+    model = occamnets.wrap(stock(name, **arguments), example_input=batch, wide_heads=True)
+    spread_over_exits(as_if_trained(model, batch), batch)
+    model.thresholds[1] = 0.75
+    occamnets.save(model, tmp_path)
+    loaded = occamnets.load(tmp_path)
+
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+    assert not any(module.training for module in loaded.modules())
+    assert repr(loaded) == repr(model)
+    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert_close(loaded(batch), model(batch))
+
+
+def test_both_libraries_load_in_a_new_process_without_the_cli_packages(tmp_path):
+    names, expected = ["test_resnet", "torchvision/squeezenet1_1"], []
+    for i, name in enumerate(names):
+        model = occamnets.wrap(stock(name)).eval()
+        occamnets.save(model, tmp_path / str(i))
+        expected.append(model(torch.ones(1, 3, 64, 64)).tolist())
+    script = (
+        "import sys; sys.modules.update(accelerate=None, matplotlib=None, typer=None)\n"
+        "import occamnets, torch\n"
+        "print([occamnets.load(i)(torch.ones(1, 3, 64, 64)).tolist() for i in '01'])"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+    assert_close(json.loads(printed), expected, rtol=1e-5, atol=1e-6)
+
+
+def swap_activation(model):
+    model.layer2[0].act1 = nn.Tanh()
+
+
+def change_stride(model):
+    model.conv1[0].stride = (1, 1)
+
+
+def change_momentum(model):
+    model.bn1.momentum = 0.5
+
+
+def hook_changes_output(model):
+    model.layer1.register_forward_hook(lambda module, args, output: output + 1)
+
+
+@pytest.mark.parametrize(
+    "edit", [swap_activation, change_stride, change_momentum, hook_changes_output]
+)
+def test_an_edited_backbone_must_be_given(edit, tmp_path):
+    def build():
+        edit(backbone := stock("test_resnet"))
+        return backbone
+
+    model = occamnets.wrap(build()).eval()
+    with pytest.warns(UserWarning, match="backbone="):
+        occamnets.save(model, tmp_path)
+    with pytest.raises(ValueError, match="backbone="):
+        occamnets.load(tmp_path)
+    assert_close(occamnets.load(tmp_path, backbone=build())(images()), model(images()))
+
+
+def test_the_wrong_backbone(folder):
+    with pytest.raises(ValueError, match=r"do not fit the backbone|no module"):
+        occamnets.load(folder, backbone=tiny_resnet())
+
+
+def test_dtype_and_removed_hooks_are_kept_and_the_random_state_is_not_used(tmp_path):
+    model = occamnets.wrap(stock("test_resnet")).to(
+        torch.bfloat16, memory_format=torch.channels_last
+    )
+    model.stop_gradient_hooks["exits.1.gate"].remove()
+    random_state = torch.get_rng_state()
+    occamnets.save(model, tmp_path)
+    loaded = occamnets.load(tmp_path)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert [len(head.gate._forward_pre_hooks) for head in loaded.exits] == [1, 0, 1, 1]
+    assert all(map(is_active, loaded.stop_gradient_hooks.values()))
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_format_version_still_opens(version):
+    folder = SAVED_MODELS / f"v{version}"
+    expected = safetensors.torch.load_file(folder / "expected.safetensors")
+    model = occamnets.load(folder)
+    output = model.forward_exits(expected.pop("images"))
+    assert_close({name: getattr(output, name) for name in expected}, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:-9] + b"\xff" * 9]
+)
+def test_a_damaged_file_is_named(folder, name, damage):
+    (folder / name).write_bytes(damage((folder / name).read_bytes()))
+    with pytest.raises(ValueError, match=f"{name} is damaged"):
+        occamnets.load(folder)
+
+
+def test_a_missing_file_is_named(folder):
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"has no model\.safetensors"):
+        occamnets.load(folder)
+
+
+def test_a_newer_format(folder):
+    edit_config(folder, format_version=FORMAT_VERSION + 1)
+    with pytest.raises(ValueError, match=r"newer occamnets.*Upgrade"):
+        occamnets.load(folder)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"library": "os", "name": "system", "arguments": {}},
+        {"library": "timm", "name": "local-dir:resnet18", "arguments": {}},
+        {"library": "timm", "name": "resnet18", "arguments": {"checkpoint_path": "other.pt"}},
+    ],
+)
+def test_a_config_can_only_name_a_registered_model(folder, recipe):
+    edit_config(folder, backbone=recipe)
+    with pytest.raises(ValueError, match=r"cannot be built.*(has no model|not arguments)"):
+        occamnets.load(folder)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    def fail_halfway(path):
+        with replacing(path) as partial:
+            partial.write_text("ne")
+            raise KeyboardInterrupt
+
+    (tmp_path / "file").write_text("old")
+    with pytest.raises(KeyboardInterrupt):
+        fail_halfway(tmp_path / "file")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
