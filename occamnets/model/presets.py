@@ -1,6 +1,6 @@
 """The paper's three OccamNets, with its exit points (appendix A.7) and fresh weights.
 
-Their heads are as in the authors' code, from which the paper's parameter counts come.
+Each has the heads that give the paper's parameter count: wide ones for the ResNet only.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def occam_resnet18(
     )
 
 
-def occam_efficientnet_b2(num_classes: int = 1000, *, wide_heads: bool = True) -> OccamNet:
+def occam_efficientnet_b2(num_classes: int = 1000, *, wide_heads: bool = False) -> OccamNet:
     """OccamEfficientNet-B2: torchvision's, at a width multiplier of 0.88."""
     return wrap(
         Recipe("occamnets", "narrow_efficientnet_b2").build(),
@@ -40,7 +40,7 @@ def occam_efficientnet_b2(num_classes: int = 1000, *, wide_heads: bool = True) -
     )
 
 
-def occam_mobilenet_v3(num_classes: int = 1000, *, wide_heads: bool = True) -> OccamNet:
+def occam_mobilenet_v3(num_classes: int = 1000, *, wide_heads: bool = False) -> OccamNet:
     """OccamMobileNet-v3: torchvision's large one, at a width multiplier of 0.95."""
     return wrap(
         Recipe("occamnets", "narrow_mobilenet_v3").build(),

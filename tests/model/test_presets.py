@@ -5,10 +5,17 @@ import occamnets
 from tests.helpers import images
 
 
-@pytest.mark.parametrize(("width", "millions"), [(48, 7.9), (58, 11.4)])
-def test_resnet_parameter_counts_are_the_authors(width, millions):
-    model = occamnets.occam_resnet18(width=width)
-    assert round(sum(p.numel() for p in model.parameters()) / 1e6, 1) == millions
+@pytest.mark.parametrize(
+    ("build", "millions"),
+    [
+        (occamnets.occam_resnet18, 7.9),
+        (lambda: occamnets.occam_resnet18(width=58), 11.4),
+        (occamnets.occam_efficientnet_b2, 9.0),
+        (occamnets.occam_mobilenet_v3, 5.5),
+    ],
+)
+def test_parameter_counts_are_the_authors(build, millions):
+    assert round(sum(p.numel() for p in build().parameters()) / 1e6, 1) == millions
 
 
 @pytest.mark.parametrize(
