@@ -26,7 +26,10 @@ P_BIAS = 0.75
 _SIZE = 64
 _TEST_IMAGES = 5000
 _BATCH_SIZE = 128
-_LEARNING_RATE = 8e-3
+# Chosen for both models on unbiased validation images; docs/results.md has the search.
+_LEARNING_RATE = 0.05
+_TAU_0 = 0.85  # on this task the first usable exit is the best one
+_HEAD_WIDTH = 16  # the default would outweigh so small a backbone
 _EXITS = ("layer1", "layer2", "layer3", "layer4")
 
 
@@ -42,11 +45,11 @@ def demo(
 
     torch.manual_seed(seed)
     plain = NarrowResNet(num_classes=10, width=16, blocks=1, stem="light")
-    occam = wrap(plain, _EXITS, example_input=test_images)
+    occam = wrap(plain, _EXITS, example_input=test_images, min_head_width=_HEAD_WIDTH)
     schedule = Schedule(epochs, _BATCH_SIZE, _LEARNING_RATE, weight_decay=0.0, seed=seed)
     for title, model, criterion in (
         ("Plain ResNet, epoch", plain, nn.CrossEntropyLoss()),
-        ("OccamNet, epoch", occam, OccamLoss()),
+        ("OccamNet, epoch", occam, OccamLoss(tau_0=_TAU_0)),
     ):
         trainer = Trainer(model, criterion, dataset, schedule, make_accelerator())
         for _ in range(epochs):
