@@ -18,7 +18,7 @@ from occamnets.model.net import OccamNet
 
 # On a CPU, rows go through a segment in chunks whose largest activation is about this size.
 # Larger ones fall out of the cache, and the allocator returns them to the system after each use.
-_CHUNK_BYTES = 12 * 2**20
+_CHUNK_BYTES = 16 * 2**20
 
 
 class Batch(NamedTuple):
@@ -68,7 +68,8 @@ class Segment:
         count = 1
         if batch.device.type == "cpu":
             row_bytes = self.bytes_per_pixel * math.prod(batch.image_size)
-            fitting = max(int(_CHUNK_BYTES / row_bytes), torch.get_num_threads())
+            threads = torch.get_num_threads()
+            fitting = threads * max(1, int(_CHUNK_BYTES / row_bytes / threads))
             count = math.ceil(batch.rows / fitting)
         return [range(batch.rows * i // count, batch.rows * (i + 1) // count) for i in range(count)]
 

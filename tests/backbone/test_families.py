@@ -29,7 +29,14 @@ TRAPS = {
     "prefix tokens": ("deit_tiny_distilled_patch16_224", 224, ["blocks.0", "blocks.1", "blocks.2"]),
     "windows": ("swin_tiny_patch4_window7_224", 224, ["patch_embed", "layers.0.blocks.0", "layers.0"]),
 }  # fmt: skip
-REFUSED = {}
+REFUSED = {
+    "crossvit_tiny_240": "nowhere to cut",
+    "gemma4_vit_167m": "control flow",
+    "hiera_tiny_224": "not in row order",
+    "mobilenetv5_base": "control flow",
+    "tnt_s_legacy_patch16_224": "one row for each image",
+    "vit_tiny_patch16_dinov3_qkvb": "control flow",
+}
 
 
 def assert_trains_and_routes(backbone, exits, batch):
@@ -97,8 +104,11 @@ def test_every_family(name):
         with pytest.raises(ValueError, match=REFUSED[name]):
             occamnets.wrap(backbone)
         return
-    channels, size, _ = record_example(backbone, None).image_shape
-    batch = images(3, size, channels=channels)
+    batch = images(3, 96)
+    try:
+        backbone.eval()(batch[:1])
+    except (AssertionError, RuntimeError, ValueError):  # it takes only its own size
+        batch = images(3, record_example(backbone, None).image_shape[1])
     assert_trains_and_routes(backbone, None, batch)
-    names = [endpoint.name for endpoint in occamnets.endpoints(backbone)]
+    names = [endpoint.name for endpoint in occamnets.endpoints(backbone, batch)]
     assert_trains_and_routes(backbone, [names[len(names) * i // 6] for i in (1, 2, 3)], batch)
