@@ -9,12 +9,12 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, StackDataset
-from tqdm import tqdm
 
 from occamnets.data.folders import read_folders
 from occamnets.data.images import check_header, open_image
 from occamnets.data.samples import Sample, Splits
 from occamnets.data.table import read_table
+from occamnets.progress import with_progress
 
 
 def read_splits(data: Path) -> Splits:
@@ -25,7 +25,7 @@ def read_splits(data: Path) -> Splits:
 
 def check_images_open(paths: Sequence[Path], progress: bool) -> None:
     """So that a bad file stops a job at its start."""
-    for path in tqdm(paths, "Checking images", disable=not progress, leave=False, delay=1):
+    for path in with_progress(paths, "Checking images", show=progress):
         check_header(path)
 
 

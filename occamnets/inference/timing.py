@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 
 import torch
-from tqdm import tqdm
+
+from occamnets.progress import with_progress
 
 
 def time_in_turn(
@@ -20,7 +21,7 @@ def time_in_turn(
 ) -> dict[str, float]:
     """Median seconds for each. Taking turns spreads any drift of the machine over them all."""
     samples: dict[str, list[float]] = {name: [] for name in functions}
-    for _ in tqdm(range(warmup + repeats), "Timing", disable=not progress, leave=False):
+    for _ in with_progress(range(warmup + repeats), "Timing", show=progress):
         for name, function in functions.items():
             _wait_for(device)
             start = perf_counter()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from timm.layers import BatchNormAct2d, Conv2dSame, FrozenBatchNormAct2d, SyncBatchNormAct
@@ -22,6 +22,11 @@ _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, FrozenBatchNorm2d)
 _NORMS_WITH_ACTIVATION = (BatchNormAct2d, SyncBatchNormAct, FrozenBatchNormAct2d)
 
 
+class Tuned(NamedTuple):
+    model: OccamNet
+    channels_last: bool
+
+
 def inference_copy(model: OccamNet) -> OccamNet:
     with torch.inference_mode(False):
         duplicate = copy.deepcopy(model).eval().requires_grad_(False)
@@ -29,8 +34,8 @@ def inference_copy(model: OccamNet) -> OccamNet:
     return duplicate
 
 
-def tuned_copy(model: OccamNet) -> tuple[OccamNet, bool]:
-    """The copy, and whether it takes channels-last images.
+def tuned_copy(model: OccamNet) -> Tuned:
+    """A copy with BatchNorm folded, in channels-last memory.
 
     Each change is kept only if the features stay as they were: a forward may read a folded
     layer's weights, or `view` a channels-last tensor.
@@ -52,7 +57,7 @@ def tuned_copy(model: OccamNet) -> tuple[OccamNet, bool]:
 
     attempt(_fold_batch_norms, torch.contiguous_format)
     channels_last = attempt(_to_channels_last, torch.channels_last)
-    return tuned, channels_last
+    return Tuned(tuned, channels_last)
 
 
 def _features(model: OccamNet, memory_format: torch.memory_format) -> tuple[Tensor, ...]:
@@ -93,13 +98,16 @@ def _fold_batch_norms(model: OccamNet) -> None:
 
 def _fold(convolution: nn.Conv2d, norm: Any) -> None:
     dtype = convolution.weight.dtype
-    precise = torch.promote_types(dtype, torch.float32)
-    tensors: list[Any] = [convolution.weight, convolution.bias, norm.running_mean, norm.running_var]
-    weight, bias, mean, variance, scale, shift = (
-        tensor if tensor is None else tensor.to(precise)
-        for tensor in (*tensors, norm.weight, norm.bias)
+    for layer in (convolution, norm):  # round to 16 bits once, at the end
+        layer.to(torch.promote_types(dtype, torch.float32))
+    convolution.weight, convolution.bias = fuse_conv_bn_weights(
+        convolution.weight,
+        convolution.bias,
+        norm.running_mean,
+        norm.running_var,
+        norm.eps,
+        norm.weight,
+        norm.bias,
     )
-    convolution.weight, convolution.bias = (
-        nn.Parameter(tensor.to(dtype), requires_grad=False)
-        for tensor in fuse_conv_bn_weights(weight, bias, mean, variance, norm.eps, scale, shift)
-    )
+    for layer in (convolution, norm):
+        layer.to(dtype)

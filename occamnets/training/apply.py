@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torch.utils.data import DataLoader
-from tqdm import tqdm
 
 from occamnets.data.dataset import ImageFiles, check_images_open, labelled_images, read_splits
 from occamnets.data.samples import UNSPLIT, Sample, with_validation
 from occamnets.evaluation.metrics import Evaluation, observe, summarize
 from occamnets.inference.early_exit import EarlyExit
+from occamnets.progress import with_progress
 from occamnets.training.run import Run
 
 PREDICTION_COLUMNS = ("path", "label", "confidence", "exit")
@@ -33,7 +33,7 @@ def choose_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Samp
 def evaluate(run: Run, samples: Sequence[Sample], batch_size: int, workers: int) -> Evaluation:
     dataset = labelled_images(samples, run.classes, run.preprocessing)
     check_images_open([sample.path for sample in samples], progress=True)
-    batches = tqdm(DataLoader(dataset, batch_size, num_workers=workers), "Evaluating", leave=False)
+    batches = with_progress(DataLoader(dataset, batch_size, num_workers=workers), "Evaluating")
     return summarize(
         observe(run.model, batches),
         classes=[sample.label for sample in samples],
@@ -49,7 +49,7 @@ def predict(
     router = EarlyExit(run.model)
     loader = DataLoader(ImageFiles(paths, run.preprocessing), batch_size, num_workers=workers)
     remaining = iter(paths)
-    for images in tqdm(loader, "Predicting", leave=False):
+    for images in with_progress(loader, "Predicting"):
         prediction = router(images)
         confidences, classes = prediction.logits.float().softmax(dim=1).max(dim=1)
         for number, confidence, exit in zip(

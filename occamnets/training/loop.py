@@ -10,7 +10,8 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast, set_seed
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
-from tqdm import tqdm
+
+from occamnets.progress import with_progress
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,11 @@ class Trainer:
         schedule: Schedule,
         accelerator: Accelerator,
         workers: int = 0,
+        channels_last: bool = True,
     ) -> None:
         self.epochs_done = 0
-        self._model = model.to(accelerator.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._memory_format = torch.channels_last if channels_last else torch.preserve_format
+        self._model = model.to(accelerator.device, memory_format=self._memory_format)  # type: ignore[call-overload]
         self._criterion = criterion
         self._schedule = schedule
         self._accelerator = accelerator
@@ -74,11 +77,11 @@ class Trainer:
         model.train()
         total = torch.zeros((), device=accelerator.device)
         title = f"{title} {epoch + 1}/{schedule.epochs}"
-        for images, labels in tqdm(
-            self._loader, title, leave=False, disable=not accelerator.is_local_main_process
+        for images, labels in with_progress(
+            self._loader, title, show=accelerator.is_local_main_process
         ):
             images = images.to(
-                accelerator.device, memory_format=torch.channels_last, non_blocking=True
+                accelerator.device, memory_format=self._memory_format, non_blocking=True
             )
             loss = self._criterion(model(images), labels.to(accelerator.device, non_blocking=True))
             accelerator.backward(loss)

@@ -15,13 +15,14 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
-from tqdm import tqdm
 
 from occamnets.data.dataset import check_images_open, labelled_images, read_splits
 from occamnets.data.samples import Sample, Splits, class_names, with_validation
 from occamnets.evaluation.metrics import Evaluation, Outcomes, observe, summarize
+from occamnets.inference.tuning import tuned_copy
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model import saving
+from occamnets.progress import with_progress
 from occamnets.training.checkpoint import CHECKPOINT_FILE, read_checkpoint, write_checkpoint
 from occamnets.training.loop import Schedule, Trainer
 from occamnets.training.models import build_occamnet
@@ -93,6 +94,7 @@ def train(
         ),
         accelerator,
         workers,
+        channels_last=tuned_copy(model).channels_last,
     )
     history: list[dict[str, Any]] = []
     if checkpoint:
@@ -198,10 +200,9 @@ def _validate(
 ) -> Evaluation:
     share = samples[accelerator.process_index :: accelerator.num_processes]
     dataset = labelled_images(share, run.classes, run.preprocessing)
-    batches = tqdm(
+    batches = with_progress(
         DataLoader(dataset, batch_size, num_workers=workers),
         "Validating",
-        leave=False,
-        disable=not accelerator.is_local_main_process,
+        show=accelerator.is_local_main_process,
     )
     return summarize(Outcomes.join(gather_object([observe(run.model, batches)])))

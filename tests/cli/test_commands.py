@@ -1,12 +1,14 @@
 import csv
 import subprocess
 import sys
+import weakref
 
 import pytest
 from PIL import Image
 
 import occamnets
-from tests.cli import error, figures, invoke
+from occamnets.data.dataset import ImageFiles
+from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, LAYERS, write_photo
 
 ONCE = ["--batch-size", 4, "--repeats", 1]
@@ -52,6 +54,26 @@ def test_a_failed_predict_keeps_the_earlier_file(run, tmp_path):
     out.write_text("earlier")
     assert "cut.png" in error("predict", run, photo, "--out", out)
     assert out.read_text() == "earlier"
+
+
+@pytest.mark.parametrize("command", ["train", "evaluate", "predict"])
+def test_images_are_held_one_batch_at_a_time(command, run, data, tmp_path, monkeypatch):
+    made, counts, read = [], [], ImageFiles.__getitem__
+
+    def counting_read(dataset, index):
+        made.append(weakref.ref(image := read(dataset, index)))
+        counts.append(sum(reference() is not None for reference in made))
+        return image
+
+    monkeypatch.setattr(ImageFiles, "__getitem__", counting_read)
+    arguments = {
+        "train": [data, "--out", tmp_path, "--epochs", 1, *QUICK],
+        "evaluate": [run, data, "--split", "all"],
+        "predict": [run, data, "--out", tmp_path / "out.csv"],
+    }
+    figures(command, *arguments[command], "--batch-size", 4, "--workers", 0)
+    assert len(counts) >= 35
+    assert max(counts) <= 4
 
 
 def test_bench_a_run(run, data):
