@@ -46,10 +46,10 @@ def cut(model: nn.Module, sites: Sequence[Site], recording: Recording) -> Cut:
         else:
             training_stages = check_against_model(model, training_stages, sites, images)
 
-    if any(_drops_in_place(module) for module in model.modules()):
-        training_stages = [replace(stage, writes_to_input=True) for stage in training_stages]
     _warn_of_silenced_hooks(entered)
     _prune(model, _targets(eval_graph) | _targets(training_graph))
+    if any(_drops_in_place(module) for module in model.modules()):
+        training_stages = [replace(stage, writes_to_input=True) for stage in training_stages]
     switches = [name for name, module in entered.items() if hasattr(module, "grad_checkpointing")]
     return Cut(tuple(training_stages), tuple(eval_stages), recording.image_shape, tuple(switches))
 

@@ -84,18 +84,21 @@ def infer_layout(
     if len(shape) != 4:
         return None
     grids = {Layout("BCHW"): shape[2:], Layout("BHWC"): shape[1:3]}
-    fitting = [layout for layout, grid in grids.items() if _is_grid(grid, image_size)]
+    fitting = [layout for layout, grid in grids.items() if _misfit(grid, image_size) < 1]
     return previous if previous in fitting else next(iter(fitting), None)
 
 
 def _token_layout(tokens: int, image_size: Sequence[int]) -> Layout | None:
-    for prefix in range(min(_MAX_PREFIX_TOKENS + 1, tokens)):
-        if _is_grid(token_grid(tokens - prefix, image_size), image_size):
-            return Layout("BNC", prefix)
-    return None
+    """With the prefix that leaves the best-fitting grid."""
+    prefixes = range(min(_MAX_PREFIX_TOKENS + 1, tokens))
+    misfits = [_misfit(token_grid(tokens - prefix, image_size), image_size) for prefix in prefixes]
+    best = min(misfits, default=math.inf)
+    return Layout("BNC", misfits.index(best)) if best < 1 else None
 
 
-def _is_grid(grid: Sequence[int], image_size: Sequence[int]) -> bool:
-    """Whether one stride, give or take rounding, leads from the image to this grid."""
+def _misfit(grid: Sequence[int], image_size: Sequence[int]) -> float:
+    """By how many cells a grid misses the image's proportions. Rounding explains less than 1."""
     (rows, columns), (height, width) = grid, image_size
-    return math.prod(grid) > 1 and abs(rows * width - columns * height) < max(height, width)
+    if rows * columns == 1:
+        return math.inf
+    return abs(rows * width - columns * height) / max(height, width)

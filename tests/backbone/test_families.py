@@ -18,7 +18,11 @@ TRAPS = {
     "several tensors cross": ("selecsls42", 64, ["features.0", "features.2", "features.4"]),
     "two cells cross": ("nasnetalarge", 64, ["cell_stem_1", "cell_0", "cell_1"]),
     "graph follows the mode": ("ghostnet_050", 64, ["blocks.1", "blocks.4.0", "blocks.8"]),
-    "in-place ReLU": ("torchvision/densenet121", 64, ["features.norm0", "features.transition1.norm", "features.norm5"]),
+    "in-place ReLU": (
+        "torchvision/densenet121",
+        64,
+        ["features.norm0", "features.transition1.norm", "features.norm5"],
+    ),
     "auxiliary heads": ("torchvision/googlenet", 64, ["conv2", "inception4b", "inception5a"]),
     "large auxiliary head": ("torchvision/inception_v3", 96, ["Mixed_5b", "Mixed_6e", "Mixed_7a"]),
     "channels last": ("mambaout_femto", 64, ["stem", "stages.1.blocks.0", "stages.2"]),
@@ -27,8 +31,12 @@ TRAPS = {
     "convolutions in the classifier": ("vgg11", 32, ["features.3", "features.8", "features.13"]),
     "standardised weights": ("test_nfnet", 64, ["stages.0", "stages.1", "stages.3"]),
     "prefix tokens": ("deit_tiny_distilled_patch16_224", 224, ["blocks.0", "blocks.1", "blocks.2"]),
-    "windows": ("swin_tiny_patch4_window7_224", 224, ["patch_embed", "layers.0.blocks.0", "layers.0"]),
-}  # fmt: skip
+    "windows": (
+        "swin_tiny_patch4_window7_224",
+        224,
+        ["patch_embed", "layers.0.blocks.0", "layers.0"],
+    ),
+}
 REFUSED = {
     "crossvit_tiny_240": "nowhere to cut",
     "gemma4_vit_167m": "control flow",
@@ -73,9 +81,10 @@ def test_default_exits_are_spread_by_cost(name):
     assert all(4 <= endpoint.stride <= 64 for endpoint in chosen)
 
 
-def test_patch_tokens_are_laid_on_their_grid_without_the_prefix():
+@pytest.mark.parametrize("example", [None, images(1, 48, 80)], ids=["square", "wide"])
+def test_patch_tokens_are_laid_on_their_grid_without_the_prefix(example):
     backbone = stock("test_vit", dynamic_img_size=True, reg_tokens=3)
-    model, seen = occamnets.wrap(backbone, ["blocks.0", "blocks.1"]), {}
+    model, seen = occamnets.wrap(backbone, ["blocks.0", "blocks.1"], example_input=example), {}
     model.backbone.blocks[1].register_forward_hook(lambda m, args, out: seen.update(tokens=out))
     model.exits[1].register_forward_pre_hook(lambda m, args: seen.update(grid=args[0]))
     model(images(2, 48, 80))
