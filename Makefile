@@ -1,23 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed
 
 .PHONY: demo test lint
 
-demo: $(INSTALLED)
+demo: $(VENV)/.cli-installed
 	$(BIN)/occamnets demo $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 2 $(ARGS)
 
-lint: $(INSTALLED)
+lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-$(INSTALLED): setup.cfg
+$(VENV)/.%-installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev]"
+	$(BIN)/python -m pip install --editable ".[$*]"
 	touch $@

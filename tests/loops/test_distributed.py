@@ -10,23 +10,36 @@ from tests.helpers import images, labels, tiny_occamnet
 SAMPLES = 23  # odd, so that the sampler repeats one
 
 
+class ModelWithLoss(torch.nn.Module):
+    """As Lightning holds them, so that DDP also sees the record's growing buffers."""
+
+    def __init__(self, criterion):
+        super().__init__()
+        self.model, self.criterion = tiny_occamnet(), criterion
+
+    def forward(self, x, y, index):
+        return self.criterion(self.model(x), y, index=index)
+
+
 def train_on_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     dataset = TensorDataset(images(SAMPLES), labels(SAMPLES), torch.arange(SAMPLES))
     results = {}
-    for indexed in (False, True):
+    for variant in ("no index", "index", "loss inside"):
         torch.manual_seed(rank)
-        model, criterion = DistributedDataParallel(tiny_occamnet()), OccamLoss(tau_0=0.1)
+        criterion, inside = OccamLoss(tau_0=0.1), variant == "loss inside"
+        model = DistributedDataParallel(ModelWithLoss(criterion) if inside else tiny_occamnet())
         before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
         optimizer, sampler = torch.optim.Adam(model.parameters(), 0.01), DistributedSampler(dataset)
         for epoch in range(3):
             sampler.set_epoch(epoch)
             for x, y, index in DataLoader(dataset, 5, sampler=sampler):
                 optimizer.zero_grad()
-                criterion(model(x), y, index=index if indexed else None).backward()
+                index = None if variant == "no index" else index
+                (model(x, y, index) if inside else criterion(model(x), y, index=index)).backward()
                 optimizer.step()
         change = torch.nn.utils.parameters_to_vector(model.parameters()).detach() - before
-        results[indexed] = {"change": change, **criterion.state_dict()}
+        results[variant] = {"change": change, **criterion.state_dict()}
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -36,5 +49,6 @@ def test_two_ranks_keep_the_same_weights_and_share_the_record(tmp_path):
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second, rtol=0, atol=0)
     assert all(result["change"].any() for result in first.values())
-    assert torch.equal(first[True]["record.classes"], labels(SAMPLES))
-    assert len(first[False]["record.classes"]) == 0
+    assert torch.equal(first["index"]["record.classes"], labels(SAMPLES))
+    assert_close(first["loss inside"], first["index"])
+    assert len(first["no index"]["record.classes"]) == 0

@@ -102,6 +102,12 @@ def test_an_edited_backbone_must_be_given(edit, tmp_path):
     assert_close(occamnets.load(tmp_path, backbone=build())(images()), model(images()))
 
 
+def test_a_server_may_load_in_inference_mode(folder):
+    with torch.inference_mode():
+        logits = occamnets.EarlyExit(occamnets.load(folder))(images()).logits
+    assert_close(logits, occamnets.load(folder)(images()))
+
+
 def test_the_wrong_backbone(folder):
     with pytest.raises(ValueError, match=r"do not fit the backbone|no module"):
         occamnets.load(folder, backbone=tiny_resnet())
