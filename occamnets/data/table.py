@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -26,7 +27,7 @@ def read_table(file: Path) -> Splits:
         split = SPLIT_NAMES.get(row["split"].lower()) if "split" in row else UNSPLIT
         if split is None:
             raise ValueError(f"{where} has the split {row['split']!r}. Use train, val or test.")
-        path = file.parent / row["path"].replace("\\", "/")
+        path = _locate(file.parent, row["path"].replace("\\", "/"))
         if not path.is_file():
             raise FileNotFoundError(
                 f"{where} names {path}, which is not a file. Paths are absolute, or relative to "
@@ -37,6 +38,12 @@ def read_table(file: Path) -> Splits:
     if not splits:
         raise ValueError(f"{file} lists no images. Add a row for each under the header.")
     return splits
+
+
+def _locate(folder: Path, name: str) -> Path:
+    """Files that came from macOS spell their accents differently from a typed list."""
+    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    return next((folder / s for s in spellings if (folder / s).is_file()), folder / name)
 
 
 def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:

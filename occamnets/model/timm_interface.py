@@ -28,7 +28,7 @@ class TimmInterface:
         return {f"backbone.{name}" for name in getattr(self.backbone, "no_weight_decay", set)()}
 
     def group_matcher(self, coarse: bool = False) -> Callable[[str], int]:
-        """Each parameter's depth, for layer-wise rate decay. The exits are new, so they are last."""
+        """Each parameter's depth, for layer-wise rate decay. The exits are new, and come last."""
         if hasattr(self.backbone, "group_matcher"):
             depths = group_parameters(
                 self.backbone, self.backbone.group_matcher(coarse), reverse=True

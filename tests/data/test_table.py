@@ -43,6 +43,14 @@ def test_as_spreadsheets_save_it(text, read, tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("on_disk", "typed"), [("e\u0301.jpg", "\xe9.jpg"), ("\xe9.jpg", "e\u0301.jpg")]
+)
+def test_a_file_is_found_however_its_accents_are_spelled(on_disk, typed, read, tmp_path):
+    (tmp_path / on_disk).touch()
+    assert read(f"path,label\n{typed},a")["all"][0].path.samefile(tmp_path / on_disk)
+
+
 def test_only_path_and_label_are_needed(read, tmp_path):
     path = tmp_path / "img/c.jpg"
     assert read(f'label,path\n"a, b",{path}') == {"all": [Sample(path, "a, b")]}
