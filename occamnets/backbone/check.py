@@ -65,6 +65,8 @@ def check_rows_are_independent(
 def check_token_order(model: nn.Module, stages: Sequence[Stage], images: Tensor) -> None:
     """Raise unless repainting a patch changes the token that we lay at that patch's place."""
     with_tokens = [i for i, s in enumerate(stages) if any(x and x.axes == "BNC" for x in s.layouts)]
+    if any(type(m).__name__.startswith("PatchDropout") and m.prob for m in model.modules()):
+        raise ValueError("patch dropout leaves its tokens on no grid; set patch_drop_rate=0")
     if not with_tokens or images.is_meta:
         return
 

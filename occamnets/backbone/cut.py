@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
-from operator import attrgetter
+from pathlib import Path
 
+import torch
 from torch import fx, nn
 
 from occamnets.backbone.check import (
@@ -17,6 +19,7 @@ from occamnets.backbone.check import (
 )
 from occamnets.backbone.code import split
 from occamnets.backbone.probe import Recording, model_name, noise, probing
+from occamnets.backbone.prune import prune
 from occamnets.backbone.stage import Cut, Stage
 from occamnets.backbone.survey import Site
 from occamnets.backbone.trace import trace
@@ -30,28 +33,61 @@ def cut(model: nn.Module, sites: Sequence[Site], recording: Recording) -> Cut:
         for site in sites
         for caller in site.call.callers()
     }
+    traceable = _traceable_modules(model, entered, recording)
+
+    def traced(training: Collection[str]) -> fx.Graph:
+        for (
+            name,
+            module,
+        ) in traceable.items():  # the rest stay in eval mode and keep their statistics
+            module.training = name in training
+        return trace(model, names, entered.values(), recording.calls)
+
     with probing(model), _explaining_failure(model, names):
         images = noise(model, recording.image_shape)
-        eval_graph = trace(model, names, entered.values(), recording.calls)
+        eval_graph = traced(training=())
         eval_stages = check_against_model(model, _stages(eval_graph, sites), sites, images)
         eval_stages = check_rows_are_independent(model, eval_stages, images)
         check_token_order(model, eval_stages, images)
 
-        for module in entered.values():  # the rest stay in eval mode and keep their statistics
-            module.training = True
-        training_graph = trace(model, names, entered.values(), recording.calls)
+        training_graph = traced(training=traceable)
         training_stages = _stages(training_graph, sites)
+        mode_switches = []
         if _sources(training_stages) == _sources(eval_stages):
             training_stages = eval_stages
         else:
             training_stages = check_against_model(model, training_stages, sites, images)
+            for name in traceable:
+                without = _stages(traced(training=set(traceable) - {name}), sites)
+                if _sources(without) != _sources(training_stages):
+                    mode_switches.append(name)
 
     _warn_of_silenced_hooks(entered)
-    _prune(model, _targets(eval_graph) | _targets(training_graph))
+    flags = {f"{name}.training" for name in mode_switches if name}
+    prune(model, _targets(eval_graph) | _targets(training_graph) | flags)
     if any(_drops_in_place(module) for module in model.modules()):
         training_stages = [replace(stage, writes_to_input=True) for stage in training_stages]
-    switches = [name for name, module in entered.items() if hasattr(module, "grad_checkpointing")]
-    return Cut(tuple(training_stages), tuple(eval_stages), recording.image_shape, tuple(switches))
+    return Cut(
+        tuple(training_stages),
+        tuple(eval_stages),
+        recording.image_shape,
+        mode_switches=tuple(mode_switches or [""]),
+        checkpoint_switches=tuple(
+            n for n, m in entered.items() if hasattr(m, "grad_checkpointing")
+        ),
+    )
+
+
+def _traceable_modules(
+    model: nn.Module, entered: Collection[str], recording: Recording
+) -> dict[str, nn.Module]:
+    """Those whose code a trace may hold: all but the ones that it calls whole.
+
+    Besides the entered ones, that is any whose methods are used directly, as `forward_features` is.
+    """
+    whole = {call.name for call in recording.calls} - set(entered)
+    inside = {module for name in whole for module in model.get_submodule(name).modules()}
+    return {name: module for name, module in model.named_modules() if module not in inside}
 
 
 def _stages(graph: fx.Graph, sites: Sequence[Site]) -> list[Stage]:
@@ -71,17 +107,26 @@ def _drops_in_place(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.dropout._DropoutNd) and module.inplace
 
 
-@contextmanager
+@contextlib.contextmanager
 def _explaining_failure(model: nn.Module, names: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except Exception as failure:  # a forward can fail on a Proxy in any way
         raise ValueError(
             f"{model_name(model)} cannot be cut at {list(names)}: {str(failure).rstrip('.')}. "
-            "The forward of each module that holds an exit must be traceable by torch.fx and "
-            "treat images separately. Choose exits nearer the top level, or move that code into "
-            "a submodule that holds no exit."
+            f"{_culprit(failure)}The forward of each module that holds an exit must be traceable "
+            "by torch.fx and treat images separately. Choose exits nearer the top level, or move "
+            "that code into a submodule that holds no exit."
         ) from failure
+
+
+def _culprit(failure: Exception) -> str:
+    """The last line of the model's own code that ran."""
+    not_the_model = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
+    for frame in reversed(traceback.extract_tb(failure.__traceback__)):
+        if not frame.filename.startswith(not_the_model) and frame.filename != contextlib.__file__:
+            return f"See {frame.filename}, line {frame.lineno}. "
+    return ""
 
 
 def _warn_of_silenced_hooks(entered: dict[str, nn.Module]) -> None:
@@ -92,22 +137,3 @@ def _warn_of_silenced_hooks(entered: dict[str, nn.Module]) -> None:
                 "an exit, so it runs in pieces. Register them on one of its children.",
                 stacklevel=4,
             )
-
-
-def _prune(model: nn.Module, targets: Collection[str]) -> None:
-    """Delete the modules and parameters that no target is, holds or lies within."""
-    used = {id(attrgetter(target)(model)) for target in targets}
-    holders = {id(model)} | {
-        id(model.get_submodule(target[:dot]))
-        for target in targets
-        for dot, character in enumerate(target)
-        if character == "."
-    }
-    whole = {
-        id(inner) for module in model.modules() if id(module) in used for inner in module.modules()
-    }
-    for module in list(model.modules()):
-        if id(module) in holders - whole:
-            for name, member in [*module._modules.items(), *module._parameters.items()]:
-                if member is not None and id(member) not in used | holders:
-                    delattr(module, name)

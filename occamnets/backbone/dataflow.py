@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -48,8 +49,14 @@ class Dataflow(TorchDispatchMode):
     def values_in(self, nested: Any) -> list[Value]:
         return [self._current[tensor] for tensor in tensors_in(nested) if tensor in self._current]
 
-    def live_after(self, step: int) -> set[Value]:
-        return {value for value in self.values if value.made_at <= step < value.last_read_at}
+    def live_counts(self) -> list[int]:
+        """For each step, how many of the values made by then are read later."""
+        changes = [0] * (self.step + 1)
+        for value in self.values:
+            if value.reads:
+                changes[value.made_at] += 1
+                changes[value.last_read_at] -= 1
+        return list(accumulate(changes))
 
     def _track(self, nested: Any) -> None:
         for tensor in tensors_in(nested):

@@ -24,9 +24,9 @@ def default_sites(survey: Survey) -> list[Site]:
                 return sites
     if len(sites) < 2:
         raise ValueError(
-            f"{model_name(survey.model)} has fewer than two modules that run once and give a "
-            "feature map, so there is nowhere to cut it. Group its layers into modules, or name "
-            "the exits."
+            f"{model_name(survey.model)} has fewer than two blocks that run one after the other "
+            "and give a feature map, so there is nowhere to cut it by default. Name the exits, or "
+            "group its layers into modules."
         )
     return sites
 

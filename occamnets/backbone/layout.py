@@ -14,7 +14,7 @@ from torch import Tensor
 from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.probe import Shape
 
-_MAX_PREFIX_TOKENS = 8
+_MAX_PREFIX_TOKENS = 16
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,8 @@ def record_example(model: nn.Module, example_input: Tensor | None) -> Recording:
             failures.append(failure)
     raise ValueError(
         f"{model_name(model)} does not run on images of shape {shapes[0]}: {failures[0]}\n"
-        "Pass a batch that it accepts, as in example_input=torch.zeros(1, 3, 224, 224)."
+        "It must take a batch of images alone. Choose a size that it accepts; in Python, pass "
+        "such a batch, as in example_input=torch.zeros(1, 3, 224, 224)."
     ) from failures[0]
 
 

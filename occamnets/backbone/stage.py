@@ -41,11 +41,19 @@ class Cut:
     training: tuple[Stage, ...]
     eval: tuple[Stage, ...]
     image_shape: tuple[int, ...]
+    mode_switches: tuple[str, ...]
+    """The modules whose mode chooses between the two."""
     checkpoint_switches: tuple[str, ...]
     """The entered modules whose own `grad_checkpointing` code the stages have replaced."""
 
     def stages(self, backbone: nn.Module) -> tuple[Stage, ...]:
-        return self.training if backbone.training else self.eval
+        modes = [backbone.get_submodule(name).training for name in self.mode_switches]
+        if any(modes) and not all(modes):
+            raise RuntimeError(
+                f"The backbone modules {self.mode_switches} were traced together, so they must all "
+                "be in training mode or all in eval mode. Their children may differ."
+            )
+        return self.training if modes[0] else self.eval
 
     def wants_checkpointing(self, backbone: nn.Module) -> bool:
         return any(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import difflib
 import math
 from collections import Counter
@@ -10,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
-import torch
 from torch import Tensor, nn
 
+from occamnets.backbone.copying import private_copy
 from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.layout import Layout, Layouts, infer_layout
 from occamnets.backbone.probe import PROBE_ROWS, Call, Recording, model_name, record, record_example
@@ -63,31 +62,16 @@ def endpoints(model: nn.Module, example_input: Tensor | None = None) -> list[End
     return [site.endpoint for site in Survey(private_copy(model), example_input).blocks()]
 
 
-def private_copy(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"Expected a torch.nn.Module, not {type(model).__name__}. "
-            "Build the model first, as in timm.create_model('resnet18')."
-        )
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or any(
-        hasattr(module, "_orig_mod") or isinstance(module, torch.jit.ScriptModule)
-        for module in model.modules()
-    ):
-        raise TypeError(
-            "This model is compiled, scripted or parallelised, which hides its modules. "
-            "Pass the plain model, and compile or parallelise the result."
-        )
-    return copy.deepcopy(model)
-
-
 class Survey:
     """Every module of a model that runs once and gives a feature map."""
 
     def __init__(self, model: nn.Module, example_input: Tensor | None) -> None:
         self.model = model
         self.recording = record_example(model, example_input)
+        self._live_counts = self.recording.dataflow.live_counts()
         self._call_counts = Counter(call.name for call in self.recording.calls)
-        maps = self._feature_maps()
+        # In a model that resizes its input, no map grows with the image.
+        maps = self._feature_maps(self._record_larger()) or self._feature_maps(None)
         self._macs = max([1, *(call.macs_after for call in maps)])
         self._sites = {call.name: self._site(call, layouts) for call, layouts in maps.items()}
 
@@ -108,7 +92,7 @@ class Survey:
 
     def named(self, names: Sequence[str]) -> list[Site]:
         """The sites of these modules, or an error that says why one of them will not do."""
-        if isinstance(names, str) or len(names) < 2:
+        if isinstance(names, str | int) or len(names) < 2:
             raise ValueError(
                 f"An OccamNet needs a list of at least two exits, not {names!r}: the first only "
                 f"serves training. {_SEE_ENDPOINTS}"
@@ -136,10 +120,14 @@ class Survey:
         if name in self._sites:
             return self._sites[name]
         owner, calls = model_name(self.model), self._call_counts[name]
-        if name not in dict(self.model.named_modules()):
+        modules = dict(self.model.named_modules(remove_duplicate=False))
+        first_name = next((n for n, m in modules.items() if m is modules.get(name)), None)
+        if first_name is None:
             close = difflib.get_close_matches(name, self._sites, n=1)
             problem = f"{owner} has no module {name!r}."
             problem += f" Did you mean {close[0]!r}?" if close else ""
+        elif first_name != name:
+            problem = f"{name!r} is a second name for {first_name!r}. Use that one."
         elif calls == 0:
             problem = f"{owner} never calls {name!r} in eval mode. Name a module that runs."
         elif calls > 1:
@@ -175,8 +163,7 @@ class Survey:
             and getattr(self.model, "num_classes", None) != 0
         )
 
-    def _feature_maps(self) -> dict[Call, Layouts]:
-        larger = self._record_larger()
+    def _feature_maps(self, larger: Recording | None) -> dict[Call, Layouts]:
         larger_shapes = {call.name: call.shapes for call in larger.calls} if larger else {}
         image_size = self.recording.image_shape[1:]
         maps: dict[Call, Layouts] = {}
@@ -216,7 +203,8 @@ class Survey:
             stride=_stride(image_size[0], min(height for _, height, _ in shapes)),
             cost=call.macs_after / self._macs,
         )
-        on_trunk = self.recording.dataflow.live_after(call.ends_at) <= set(call.outputs)
+        needed_later = sum(value.last_read_at > call.ends_at for value in set(call.outputs))
+        on_trunk = self._live_counts[call.ends_at] == needed_later
         return Site(endpoint, layouts, call, on_trunk)
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from timm.models import get_notrace_functions
 from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_map_only
 
+from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.probe import Call
+from occamnets.backbone.untraceable import autocast_depth, check_context, without_side_effects
 
 # While it traces, fx patches nn.Module for the whole process.
 _ONE_TRACE_AT_A_TIME = threading.Lock()
@@ -22,18 +25,20 @@ def mark_cut(output: Any) -> None:
     """Stands in a trace where an endpoint has just returned `output`."""
 
 
+def detached(value: Any) -> Any:
+    """Follows each step that the model takes under `torch.no_grad()`."""
+    return tree_map_only(Tensor, Tensor.detach, value) if tensors_in(value) else value
+
+
 def trace(
     model: nn.Module, names: Sequence[str], entered: Collection[nn.Module], calls: Sequence[Call]
 ) -> fx.Graph:
     """The graph up to the last of `names`, without the work that none of them needs."""
     tracer = _Tracer(model, names, entered, calls)
-    random_state = torch.get_rng_state()
-    with _ONE_TRACE_AT_A_TIME, _restoring_attributes(entered), suppress(_LastCut):
+    with _ONE_TRACE_AT_A_TIME, torch.enable_grad(), without_side_effects(model), suppress(_LastCut):
         tracer.trace(model)
     if tracer.reached != list(names):
         raise ValueError(f"its forward reaches {tracer.reached}, not {list(names)}")
-    if not torch.equal(random_state, torch.get_rng_state()):
-        raise ValueError("its forward draws a random number that a trace would freeze")
     graph = tracer.graph
     for node in reversed(graph.nodes):
         if not node.users and not _has_effect(model, node):
@@ -41,6 +46,15 @@ def trace(
     for name, constant in tracer.constants.items():
         model.register_buffer(name, constant, persistent=False)  # so that `.to()` moves it
     return graph
+
+
+class _Images(fx.Proxy):
+    """Lets a forward check that it was given a batch."""
+
+    ndim = 4
+
+    def dim(self) -> int:
+        return self.ndim
 
 
 class _LastCut(Exception):
@@ -65,11 +79,22 @@ class _Tracer(fx.Tracer):
         self._names = {module: name for name, module in model.named_modules()}
         counts = Counter(call.name for call in calls)
         self._nestings = {call.name: call.nesting for call in calls if counts[call.name] == 1}
+        self._autocast_depth = autocast_depth()
         self._thread = threading.get_ident()
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         # Arguments after the images keep their defaults.
-        return root_fn, [self.root, self.create_proxy("placeholder", "images", (), {})]
+        return root_fn, [
+            self.root,
+            _Images(self.create_node("placeholder", "images", (), {}), self),
+        ]
+
+    def create_proxy(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> Any:
+        check_context(self._autocast_depth)
+        proxy = super().create_proxy(kind, target, *args, **kwargs)
+        if torch.is_grad_enabled() or kind == "get_attr":
+            return proxy
+        return super().create_proxy("call_function", detached, (proxy,), {})
 
     def create_arg(self, a: Any) -> Any:
         argument = super().create_arg(a)
@@ -108,19 +133,7 @@ def _unpacked(proxy: Any, nesting: Any) -> Any:
     return type(nesting)(_unpacked(proxy[i], inner) for i, inner in enumerate(nesting))
 
 
-@contextmanager
-def _restoring_attributes(entered: Collection[nn.Module]) -> Iterator[None]:
-    """A forward that stores a result on its module would leave a Proxy there."""
-    before = {module: dict(vars(module)) for module in entered}
-    try:
-        yield
-    finally:
-        for module, attributes in before.items():
-            vars(module).clear()
-            vars(module).update(attributes)
-
-
-def works_in_place(model: nn.Module, node: fx.Node) -> bool:
+def _works_in_place(model: nn.Module, node: fx.Node) -> bool:
     if node.op == "call_module":
         return bool(getattr(model.get_submodule(str(node.target)), "inplace", False))
     name = getattr(node.target, "__name__", str(node.target))
@@ -133,5 +146,5 @@ def _has_effect(model: nn.Module, node: fx.Node) -> bool:
     return (
         node.op == "placeholder"
         or node.target in (mark_cut, torch._assert)
-        or works_in_place(model, node)
+        or _works_in_place(model, node)
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 from torchvision.ops import FrozenBatchNorm2d
 
+from occamnets.backbone.copying import deep_copy
 from occamnets.backbone.probe import agree, noise, probing, record
 from occamnets.model.net import OccamNet
 
@@ -29,7 +29,7 @@ class Tuned(NamedTuple):
 
 def inference_copy(model: OccamNet) -> OccamNet:
     with torch.inference_mode(False):
-        duplicate = copy.deepcopy(model).eval().requires_grad_(False)
+        duplicate = deep_copy(model).eval().requires_grad_(False)
     vars(duplicate).pop("forward", None)  # Accelerate's autocast wrapper
     return duplicate
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from occamnets.backbone.copying import private_copy
 from occamnets.backbone.cut import cut
 from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.defaults import default_sites
 from occamnets.backbone.probe import model_name, placement
-from occamnets.backbone.survey import Survey, private_copy
+from occamnets.backbone.survey import Survey
 from occamnets.model.head import ExitHead, HeadOptions
 from occamnets.model.hooks import stop_gradient
 from occamnets.model.net import OccamNet
@@ -50,8 +51,6 @@ def wrap(
         gate_width: the hidden units of each gate.
     """
     backbone = private_copy(model)
-    if any(isinstance(module, OccamNet) for module in backbone.modules()):
-        raise ValueError("This model is already wrapped. Wrap the original model, once.")
     if min(min_head_width, gate_width) < 1:
         raise ValueError("min_head_width and gate_width must be at least 1.")
     survey = Survey(backbone, example_input)
@@ -80,11 +79,11 @@ def wrap(
 
 
 def _class_count(survey: Survey) -> int:
-    outputs = tensors_in(survey.recording.output)
+    widths = {out.shape[1] for out in tensors_in(survey.recording.output) if out.ndim == 2}
     headless = getattr(survey.model, "num_classes", None) == 0
-    if headless or not outputs or outputs[0].ndim != 2:
+    if headless or len(widths) != 1:
         raise ValueError(
-            f"{model_name(survey.model)} does not return (batch, classes) logits, so its class "
-            "count is unknown. Pass num_classes=."
+            f"{model_name(survey.model)} does not return just (batch, classes) logits, so its "
+            "class count is unknown. Pass num_classes=."
         )
-    return outputs[0].shape[1]
+    return widths.pop()

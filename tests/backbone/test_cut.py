@@ -1,11 +1,13 @@
 """Cutting a user's own module: it comes out right, or is refused with the reason."""
 
+import random
 import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import occamnets
@@ -68,6 +70,7 @@ class InPlace(Net):
 
 class Remembers(Net):
     def features(self, x):
+        assert x.dim() == x.ndim == 4
         self.last = self.a(x)
         return self.c(self.b(self.last))
 
@@ -118,14 +121,79 @@ def test_in_place_dropout_after_an_exit_trains():
     assert model.exits[1].conv1.weight.grad.any()
 
 
-def test_functional_dropout_follows_the_mode():
-    class Drops(Net):
-        def features(self, x):
-            return self.c(F.dropout(self.b(self.a(x)), training=self.training))
+class Drops(Net):
+    def features(self, x):
+        return self.c(F.dropout(self.b(self.a(x)), training=self.training))
 
-    model, batch = occamnets.wrap(Drops().eval(), EXITS, example_input=images(1, 8)), images(2, 8)
-    assert not torch.equal(model.train()(batch).exit_logits, model(batch).exit_logits)
-    assert torch.equal(model.eval().forward_exits(batch)[1], model.forward_exits(batch)[1])
+
+class Holder(nn.Module):
+    def __init__(self, method):
+        super().__init__()
+        self.inner, self.method = Drops(), method
+
+    def forward(self, x):
+        return getattr(self.inner, self.method)(x)
+
+
+def is_random(model):
+    return not torch.equal(*(model.forward_exits(images(2, 8)).exit_logits for _ in range(2)))
+
+
+@pytest.mark.parametrize("method", ["__call__", "features"])
+def test_functional_dropout_follows_its_own_modules_mode(method):
+    exits = ["inner.a", "inner.c"]
+    model = occamnets.wrap(Holder(method).eval(), exits, num_classes=2, example_input=images(1, 8))
+    assert not is_random(model)
+    assert is_random(model.train())
+    model.backbone.inner.eval()
+    assert not is_random(model)
+
+
+def test_modules_traced_together_must_share_a_mode():
+    original = nn.Sequential(Holder("features"), nn.Conv2d(8, 3, 1), Holder("features"))
+    model = occamnets.wrap(
+        original, ["0.inner.a", "2.inner.c"], num_classes=2, example_input=images(1, 8)
+    )
+    model.backbone[0].eval()
+    with pytest.raises(RuntimeError, match="must all be in training mode"):
+        model(images(2, 8))
+
+
+def test_layers_under_no_grad_stay_frozen():
+    class FrozenStart(Net):
+        def features(self, x):
+            with torch.no_grad():
+                x = self.b(self.a(x))
+            return self.c(x)
+
+    model = occamnets.wrap(FrozenStart(), EXITS, example_input=images(1, 8))
+    occamnets.OccamLoss()(model(images(2, 8)), labels(2)).backward()
+    for name, parameter in model.named_parameters():
+        assert (parameter.grad is None) == name.startswith(("backbone.a", "backbone.b"))
+
+
+def test_a_train_method_may_name_the_dropped_classifier():
+    class OnlyHeadTrains(Net):
+        def train(self, mode=True):
+            super().train(False).fc.train(mode)
+            return self
+
+    model = occamnets.wrap(OnlyHeadTrains(), EXITS, example_input=images(1, 8)).train()
+    assert not model.backbone.a.training
+    assert not any("fc" in key for key in model.state_dict())
+
+
+def test_a_model_that_resizes_its_input():
+    model = occamnets.wrap(nn.Sequential(nn.Upsample(16), Net()), example_input=images(1, 8))
+    assert model(images(2, 40)).cam(0).shape == (2, CLASSES, 16, 16)
+
+
+def test_a_pruned_model():
+    original, batch = Net(), images(4, 8)
+    prune.l1_unstructured(original.b[0], "weight", 0.5)
+    model = occamnets.wrap(original, EXITS, example_input=batch)
+    model(batch)
+    assert_close(occamnets.EarlyExit(model)(batch).logits, model.eval()(batch))
 
 
 def test_a_buffer_that_forward_reads_is_not_frozen_into_the_trace():
@@ -159,10 +227,48 @@ class AsksForType(Net):
         return self.c(self.b(x * 2 if isinstance(x, torch.Tensor) else x))
 
 
+class FlipsAtRandom(Net):
+    def features(self, x):
+        return super().features(x.flip(3) if self.training and random.random() < 0.5 else x)
+
+
+class KeepsFloat32(Net):
+    def features(self, x):
+        with torch.autocast("cpu", enabled=False):
+            x = self.a(x)
+        return self.c(self.b(x))
+
+
+class ReverseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 1
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+class HasOwnBackward(Net):
+    def features(self, x):
+        return self.c(self.b(ReverseGradient.apply(self.a(x))))
+
+
+class CountsSteps(OwnTensors):
+    def features(self, x):
+        if self.training:
+            self.mean += 1
+        return super().features(x)
+
+
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        (Branches, "control flow"),
+        (Branches, r"control flow. See .*test_cut\.py, line"),
+        (FlipsAtRandom, "random number"),
+        (KeepsFloat32, "autocast"),
+        (HasOwnBackward, "autograd.Function"),
+        (CountsSteps, "assigns to the buffer 'mean'"),
         (MixesRows, "depend on the rest of its batch"),
         (SkipsAtRandom, "random number"),
         (AsksForType, "do not reproduce its own output"),

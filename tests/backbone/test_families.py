@@ -97,6 +97,11 @@ def test_tokens_in_another_order_are_refused():
         occamnets.wrap(stock("hiera_tiny_224"), ["blocks.0", "blocks.1"])
 
 
+def test_patch_dropout_is_refused():
+    with pytest.raises(ValueError, match="patch_drop_rate=0"):
+        occamnets.wrap(stock("test_vit", patch_drop_rate=0.5))
+
+
 def every_family():
     table = SHARED / "backbones.tsv"
     rows = csv.DictReader(table.read_text().splitlines(), delimiter="\t") if table.exists() else []

@@ -98,6 +98,17 @@ def test_one_class():
         occamnets.wrap(tiny_resnet(), num_classes=1)
 
 
+def test_features_returned_beside_the_logits_are_not_taken_for_classes():
+    class AlsoFeatures(nn.Linear):
+        def forward(self, x):
+            return x, super().forward(x)
+
+    original = tiny_resnet()
+    original.fc = AlsoFeatures(64, CLASSES)
+    with pytest.raises(ValueError, match="Pass num_classes="):
+        occamnets.wrap(original)
+
+
 def test_a_model_without_a_classifier_needs_a_class_count():
     headless = stock("resnet10t")
     headless.reset_classifier(0)

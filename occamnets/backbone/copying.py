@@ -1,0 +1,45 @@
+"""Copy a user's model, so that nothing we do reaches theirs."""
+
+from __future__ import annotations
+
+import copy
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from occamnets.backbone.stage import Cut
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"Expected a torch.nn.Module, not {type(model).__name__}. "
+            "Build the model first, as in timm.create_model('resnet18')."
+        )
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or any(
+        hasattr(module, "_orig_mod") or isinstance(module, torch.jit.ScriptModule)
+        for module in model.modules()
+    ):
+        raise TypeError(
+            "This model is compiled, scripted or parallelised, which hides its modules. "
+            "Pass the plain model, and compile or parallelise the result."
+        )
+    if any(isinstance(getattr(module, "_cut", None), Cut) for module in model.modules()):
+        raise ValueError(
+            "This model is already wrapped. Pass the original model, and wrap it once."
+        )
+    return deep_copy(model)
+
+
+def deep_copy(model: Model) -> Model:
+    """Even of a model that holds a computed tensor, as a pruned one does."""
+    computed = {
+        id(tensor): tensor.detach().clone()
+        for module in model.modules()
+        for tensor in vars(module).values()
+        if isinstance(tensor, Tensor) and not tensor.is_leaf
+    }
+    return copy.deepcopy(model, computed)
