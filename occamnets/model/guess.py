@@ -10,13 +10,17 @@ from typing import Any
 
 import torch
 import torchvision
-from timm.layers import DropPath, get_act_layer
+from timm.layers import BatchNormAct2d, DropPath, SyncBatchNormAct, get_act_layer
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from occamnets.model.recipe import Recipe, torchvision_names
 
 _ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hard_swish")
+_UNSYNCHRONIZED: dict[type, type] = {
+    nn.SyncBatchNorm: nn.BatchNorm2d,
+    SyncBatchNormAct: BatchNormAct2d,
+}
 _RUN_TIME_SWITCHES = {"training", "grad_checkpointing", "fused_attn"}
 
 # For each argument, the values to try besides its default.
@@ -108,9 +112,14 @@ def _contains(whole: nn.Module, pruned: nn.Module) -> bool:
     )
 
 
+def layer_type(module: nn.Module) -> type:
+    """A layer converted for distributed training loads as the one that it was made from."""
+    return _UNSYNCHRONIZED.get(type(module), type(module))
+
+
 def _same_settings(built: nn.Module | None, module: nn.Module) -> bool:
     """Outputs cannot tell: a wrong drop rate changes nothing in eval mode."""
-    if built is None or type(built) is not type(module):
+    if built is None or type(built) is not layer_type(module) or "forward" in vars(module):
         return False
     numbers = [
         (value, vars(module).get(name))

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
-import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from occamnets.backbone.probe import agree, noise, placement, probing
-from occamnets.model.files import read_json, replacing, reporting_damage, write_json
-from occamnets.model.guess import matching_recipes
-from occamnets.model.head import HeadOptions
+from occamnets.backbone.probe import agree, placement, probing
+from occamnets.model.files import read_json, reporting_damage, write_json
+from occamnets.model.guess import layer_type, matching_recipes
+from occamnets.model.head import ExitHead, HeadOptions
 from occamnets.model.hooks import is_active
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.model.recipe import Recipe
+from occamnets.model.weights import read_weights, write_weights
 from occamnets.model.wrap import wrap
 
 FORMAT_VERSION = 1
@@ -48,6 +47,12 @@ def save(model: OccamNet, folder: str | os.PathLike[str]) -> None:
     check_occamnet(model, "save")
     recipe = find_recipe(model)
     write(model, Path(folder), recipe)
+    if not _has_stock_exits(model):
+        warnings.warn(
+            "The exits have been edited, and load builds stock ones. To keep the edit, wrap and "
+            "edit a model again, then load model.safetensors into it.",
+            stacklevel=2,
+        )
     if recipe is None:
         warnings.warn(
             f"{type(model.backbone).__name__} is not a stock timm or torchvision model, so the "
@@ -73,7 +78,7 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> O
                 "wrote."
             )
     config = _read_config(folder / CONFIG_FILE)
-    state = _read_weights(folder / WEIGHTS_FILE)
+    state, signature = read_weights(folder / WEIGHTS_FILE)
     with torch.random.fork_rng([]):
         model = _rebuild(config, _stock_backbone(config, folder) if backbone is None else backbone)
     try:
@@ -83,6 +88,11 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> O
             f"The weights in {folder} do not fit the backbone. Pass backbone=, built exactly as "
             f"the saved one was.\n{error}"
         ) from error
+    if backbone is not None and signature is not None and not agree(signature, _signature(model)):
+        raise ValueError(
+            f"This backbone takes the weights in {folder}, but computes something else with them. "
+            "Build it exactly as the saved one was, with every edit and hook."
+        )
     return model.eval()
 
 
@@ -103,12 +113,7 @@ def find_recipe(model: OccamNet) -> Recipe | None:
 
 
 def write(model: OccamNet, folder: Path, recipe: Recipe | None) -> None:
-    # Copies, because safetensors refuses tied and channels-last tensors.
-    state = {
-        key: value.to("cpu", copy=True).contiguous() for key, value in model.state_dict().items()
-    }
-    with replacing(folder / WEIGHTS_FILE) as partial:
-        partial.write_bytes(safetensors.torch.save(state, {"crc32": _checksum(state)}))
+    write_weights(folder / WEIGHTS_FILE, model.state_dict(), _signature(model))
     write_json(folder / CONFIG_FILE, asdict(_describe(model, recipe)), FORMAT_VERSION)
 
 
@@ -141,13 +146,23 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
 
 
 def _same_behaviour(rebuilt: OccamNet, model: OccamNet) -> bool:
-    def fingerprint(net: OccamNet) -> tuple[list[str], tuple[Tensor, ...]]:
-        with probing(net):
-            features = net.forward_exits(noise(net, net._cut.image_shape)).features
-        return [stage.code.source for stage in net._cut.training], features
+    code, own_code = ([stage.code.source for stage in m._cut.training] for m in (rebuilt, model))
+    return code == own_code and agree(_signature(rebuilt), _signature(model))
 
-    (code, features), (own_code, own_features) = fingerprint(rebuilt), fingerprint(model)
-    return code == own_code and all(map(agree, features, own_features))
+
+def _signature(model: OccamNet) -> Tensor:
+    """The last exit's pooled features on a fixed pattern, which no random generator can change."""
+    shape = model._cut.image_shape
+    pattern = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu").square().sin()
+    with probing(model):
+        output = model.forward_exits(pattern.reshape(1, *shape).to(*placement(model)))
+    return output.features[-1].mean(dim=(0, 2, 3))
+
+
+def _has_stock_exits(model: OccamNet) -> bool:
+    with torch.device("meta"):
+        stock = [type(layer) for layer in ExitHead(1, 2, HeadOptions()).modules()]
+    return all([layer_type(layer) for layer in head.modules()] == stock for head in model.exits)
 
 
 def _stock_backbone(config: _Config, folder: Path) -> nn.Module:
@@ -170,19 +185,3 @@ def _read_config(path: Path) -> _Config:
         if not getattr(torch, fields["dtype"]).is_floating_point:
             raise ValueError(f"{fields['dtype']} is no dtype for a model")
         return _Config(**fields)
-
-
-def _read_weights(path: Path) -> dict[str, Tensor]:
-    with reporting_damage(path), safetensors.safe_open(path, "pt") as file:
-        state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-        recorded = (file.metadata() or {}).get("crc32")
-        if recorded not in (None, _checksum(state)):
-            raise ValueError("its checksum is wrong")
-    return state
-
-
-def _checksum(state: dict[str, Tensor]) -> str:
-    checksum = 0
-    for key in sorted(state):
-        checksum = zlib.crc32(state[key].flatten().view(torch.uint8).numpy().data, checksum)
-    return f"{checksum:08x}"

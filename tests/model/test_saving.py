@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from timm.layers import convert_sync_batchnorm
 from torch import nn
 from torch.testing import assert_close
 
@@ -20,7 +21,7 @@ SAVED_MODELS = Path(__file__).parent / "saved"
 
 @pytest.fixture
 def folder(tmp_path):
-    occamnets.save(occamnets.wrap(stock("test_resnet")), tmp_path)
+    occamnets.save(as_if_trained(occamnets.wrap(stock("test_resnet")), images()), tmp_path)
     return tmp_path
 
 
@@ -82,12 +83,16 @@ def change_momentum(model):
     model.bn1.momentum = 0.5
 
 
+def patch_forward(model):
+    model.act1.forward = lambda x: nn.functional.dropout(x.relu(), training=False)
+
+
 def hook_changes_output(model):
     model.layer1.register_forward_hook(lambda module, args, output: output + 1)
 
 
 @pytest.mark.parametrize(
-    "edit", [swap_activation, change_stride, change_momentum, hook_changes_output]
+    "edit", [swap_activation, change_stride, change_momentum, patch_forward, hook_changes_output]
 )
 def test_an_edited_backbone_must_be_given(edit, tmp_path):
     def build():
@@ -100,6 +105,27 @@ def test_an_edited_backbone_must_be_given(edit, tmp_path):
     with pytest.raises(ValueError, match="backbone="):
         occamnets.load(tmp_path)
     assert_close(occamnets.load(tmp_path, backbone=build())(images()), model(images()))
+
+
+@pytest.mark.parametrize("edit", [swap_activation, hook_changes_output])
+def test_a_backbone_that_fits_but_computes_something_else_is_refused(edit, folder):
+    edit(backbone := stock("test_resnet"))
+    with pytest.raises(ValueError, match="computes something else"):
+        occamnets.load(folder, backbone=backbone)
+
+
+def test_edited_exits_are_reported(tmp_path):
+    model = occamnets.wrap(stock("test_resnet"))
+    model.exits[1].gate[1] = nn.Tanh()
+    with pytest.warns(UserWarning, match="exits have been edited"):
+        occamnets.save(model, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet"])
+def test_synchronised_batch_norm_is_still_stock(name, tmp_path):
+    model = convert_sync_batchnorm(as_if_trained(occamnets.wrap(stock(name)), images())).eval()
+    occamnets.save(model, tmp_path)
+    assert_close(occamnets.load(tmp_path)(images()), model(images()))
 
 
 def test_a_server_may_load_in_inference_mode(folder):

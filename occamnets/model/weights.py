@@ -1,0 +1,41 @@
+"""A safetensors file that can tell when it is damaged, or given to the wrong model."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from occamnets.model.files import replacing, reporting_damage
+
+
+def write_weights(path: Path, state: dict[str, Tensor], signature: Tensor) -> None:
+    # Copies, because safetensors refuses tied and channels-last tensors.
+    state = {key: value.to("cpu", copy=True).contiguous() for key, value in state.items()}
+    metadata = {"crc32": _checksum(state), "signature": json.dumps(signature.tolist())}
+    with replacing(path) as partial:
+        partial.write_bytes(safetensors.torch.save(state, metadata))
+
+
+def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
+    """The state and the signature. A file that another tool wrote has no metadata to check."""
+    with reporting_damage(path), safetensors.safe_open(path, "pt") as file:
+        state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+        metadata = file.metadata() or {}
+        if "crc32" not in metadata:
+            return state, None
+        if metadata["crc32"] != _checksum(state):
+            raise ValueError("its checksum is wrong")
+        return state, torch.tensor(json.loads(metadata["signature"]))
+
+
+def _checksum(state: dict[str, Tensor]) -> str:
+    checksum = 0
+    for key in sorted(state):
+        checksum = zlib.crc32(state[key].flatten().view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
