@@ -50,6 +50,8 @@ def bench(
         elif rates is None:
             common.note("Imposing the run's validation exit rates. --images lets the gates choose.")
             rates = run.validation["exit_rates"]
+    elif len(Path(target.removeprefix("torchvision/")).parts) > 1:
+        raise FileNotFoundError(f"There is no folder {target}. Give the --out folder of train.")
     else:
         if images is not None:
             raise ValueError(f"--images needs trained gates, and {target} is no run's folder.")

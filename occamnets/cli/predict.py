@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from occamnets.cli import common
-from occamnets.data.images import find_images, is_image
+from occamnets.data.images import find_images
 from occamnets.data.table import write_table
 from occamnets.training import apply
 from occamnets.training.devices import default_workers
@@ -22,8 +22,8 @@ def predict(
     as_json: common.Json = False,
 ) -> None:
     """Classify images with early exits, and write each one's path, label, confidence and exit."""
-    if out.is_dir() or is_image(out):
-        raise ValueError(f"--out names the CSV file to write, so it cannot be {out}.")
+    if out.is_dir() or out.suffix.lower() != ".csv":
+        raise ValueError(f"--out names the CSV file to write, such as predictions.csv, not {out}.")
     images = find_images(paths)
     run = common.open_run(run_folder, device)
     write_table(out, apply.PREDICTION_COLUMNS, apply.predict(run, images, batch_size, workers))

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from occamnets.cli import common
+from occamnets.data.samples import abridged
 from occamnets.training import train as job
 from occamnets.training.devices import default_workers, make_accelerator
 
@@ -63,11 +64,20 @@ def train(
         resume=resume,
         overwrite=overwrite,
         workers=workers,
-        report=lambda epoch: common.note(f"Epoch {_describe(epoch)}"),
+        on_start=lambda overview: common.note(_introduce(overview)),
+        on_epoch=lambda epoch: common.note(f"Epoch {_describe(epoch)}"),
     )
     if accelerator.is_main_process:
         common.show(result, f"{out} holds epoch {_describe(result['validation'])}", as_json)
     accelerator.end_training()
+
+
+def _introduce(overview: dict[str, Any]) -> str:
+    return (
+        f"Training on {overview['train_images']:,} images and validating on "
+        f"{overview['validation_images']:,}, with exits at {', '.join(overview['exits'])}.\n"
+        f"{len(overview['classes']):,} classes: {abridged(overview['classes'])}"
+    )
 
 
 def _describe(epoch: dict[str, Any]) -> str:

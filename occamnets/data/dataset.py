@@ -12,15 +12,16 @@ from torch.utils.data import Dataset, StackDataset
 
 from occamnets.data.folders import read_folders
 from occamnets.data.images import check_header, open_image
-from occamnets.data.samples import Sample, Splits
+from occamnets.data.samples import Sample, Splits, abridged
 from occamnets.data.table import read_table
 from occamnets.progress import with_progress
 
 
-def read_splits(data: Path) -> Splits:
+def read_splits(data: Path, with_test: bool = True) -> Splits:
+    """Without the test split, that one may be unlabelled."""
     if not data.exists():
         raise FileNotFoundError(f"{data} does not exist. Give a folder of images or a CSV file.")
-    return read_folders(data) if data.is_dir() else read_table(data)
+    return (read_folders if data.is_dir() else read_table)(data, with_test)
 
 
 def check_images_open(paths: Sequence[Path], progress: bool) -> None:
@@ -37,10 +38,9 @@ def labelled_images(
     labels = []
     for sample in samples:
         if sample.label not in numbers:
-            known = ", ".join(map(repr, classes[:10])) + (", ..." if len(classes) > 10 else "")
             raise ValueError(
                 f"{sample.path} has the label {sample.label!r}, which is not one of the model's "
-                f"classes ({known}). Rename the label, or leave those images out."
+                f"classes ({abridged(classes)}). Rename the label, or leave those images out."
             )
         labels.append(numbers[sample.label])
     return StackDataset(ImageFiles([sample.path for sample in samples], transform), labels)  # type: ignore[arg-type]

@@ -9,12 +9,13 @@ from pathlib import Path
 from occamnets.data.images import entries, files_under, is_image, only_images
 from occamnets.data.samples import SPLIT_NAMES, UNSPLIT, Sample, Splits, class_names, clean_name
 
-_LABEL_AND_NUMBER = re.compile(r"(.+)_\d+")
+# What cameras and scripts put before the number is no class.
+_LABEL_AND_NUMBER = re.compile(r"(?!(?:img|image|dsc[nf]?|pxl|photo)_)(.+)_\d+", re.IGNORECASE)
 _LAYOUT = "Put each class's images in a folder of its own, or list them in a CSV file."
 
 
-def read_folders(root: Path) -> Splits:
-    folders = _split_folders(root)
+def read_folders(root: Path, with_test: bool) -> Splits:
+    folders = {name: f for name, f in _split_folders(root).items() if with_test or name != "test"}
     splits = {name: _read_split(folder) for name, folder in folders.items()}
     classes = class_names(splits)
     for name, folder in folders.items():
@@ -30,8 +31,9 @@ def _split_folders(root: Path) -> dict[str, Path]:
     subfolders = [path for path in entries(root) if path.is_dir()]
     named = [path for path in subfolders if path.name.lower() in SPLIT_NAMES]
     others = [path for path in subfolders if path not in named]
-    # Beside other folders, a split holds class folders. A flat `train` is the class of trains.
-    if not named or (others and not all(map(_looks_like_a_split, named))):
+    # Beside `bus` and `car`, a lone `train` with no folders in it is the class of trains.
+    is_a_class = len(named) == 1 and others and not any(p.is_dir() for p in entries(named[0]))
+    if not named or is_a_class:
         return {UNSPLIT: root}
     for other in others:
         warnings.warn(f"Skipped {other}: it is not train, val or test.", stacklevel=2)
@@ -41,12 +43,6 @@ def _split_folders(root: Path) -> dict[str, Path]:
         if first != path:
             raise ValueError(f"{first} and {path} are the same split. Merge them.")
     return folders
-
-
-def _looks_like_a_split(folder: Path) -> bool:
-    inside = entries(folder)
-    labels = {match[1] for path in inside if (match := _LABEL_AND_NUMBER.fullmatch(path.stem))}
-    return len(labels) > 1 or not inside or any(path.is_dir() for path in inside)
 
 
 def _read_split(folder: Path) -> list[Sample]:

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 MAX_PIXELS = 80_000_000
 _SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"}
 _SUFFIXES |= {".tif", ".tiff", ".webp"}
+_RUN_FILES = ("run.json", "checkpoint.pt")
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 
 
@@ -27,11 +28,23 @@ def is_image(path: Path) -> bool:
 
 
 def entries(folder: Path) -> list[Path]:
-    """Sorted, without hidden files and those that operating systems leave behind."""
+    """Sorted, without hidden files, those that operating systems leave behind, and our runs."""
     return sorted(
         path
         for path in folder.iterdir()
-        if not path.name.startswith(".") and path.name.lower() not in _SYSTEM_FILES
+        if not (
+            path.name.startswith(".") or path.name.lower() in _SYSTEM_FILES or _holds_runs(path)
+        )
+    )
+
+
+def _holds_runs(path: Path) -> bool:
+    """Such as `runs` after `occamnets train . --out runs/first`."""
+    if not path.is_dir():
+        return False
+    inside = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
+    return any(entry.name in _RUN_FILES for entry in inside) or (
+        bool(inside) and all(map(_holds_runs, inside))
     )
 
 
@@ -83,6 +96,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if image.mode in ("F", "I") and image.format != "PPM":
+                raise ValueError("its 32-bit pixels have no set range, as 8-bit and 16-bit ones do")
             yield image
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise UnreadableImageError(

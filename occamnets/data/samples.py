@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import random
 import unicodedata
+import zlib
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +43,10 @@ def class_names(splits: Splits) -> list[str]:
     return sorted({sample.label for samples in splits.values() for sample in samples})
 
 
+def abridged(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
+
+
 def with_validation(splits: Splits, seed: int) -> Splits:
     """If there is no validation split, hold out a tenth of each class of the training images."""
     training = splits.get("train") or splits.get(UNSPLIT)
@@ -64,3 +70,9 @@ def with_validation(splits: Splits, seed: int) -> Splits:
         "train": [sample for sample in training if sample.path not in held_out],
         "val": [sample for sample in training if sample.path in held_out],
     }
+
+
+def fingerprint(splits: Splits) -> int:
+    """Of the names and labels that training uses, so that the data may move."""
+    used = [sorted((s.label, s.path.name) for s in splits[name]) for name in ("train", "val")]
+    return zlib.crc32(ascii(used).encode())

@@ -7,24 +7,28 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
+from typing import Any
 
 from occamnets.data.samples import SPLIT_NAMES, UNSPLIT, Sample, Splits, clean_name
 from occamnets.model.files import replacing
 
 _COLUMNS = ("path", "label", "group", "split")
+_MAX_TITLE_ROWS = 20
 _FORMULA = re.compile(r"[=+\-@\t\r](?!\d+(\.\d+)?$)")
 
 
-def read_table(file: Path) -> Splits:
+def read_table(file: Path, with_test: bool = True) -> Splits:
     splits: Splits = {}
     for line, row in _rows(file):
+        split = SPLIT_NAMES.get(row["split"].lower()) if "split" in row else UNSPLIT
+        if split == "test" and not with_test:
+            continue
         where = f"{file}, line {line}"
         for column in ("path", "label", "split"):
             if row.get(column) == "":
                 raise ValueError(f"{where} has no {column}. Fill it in, or delete the row.")
-        split = SPLIT_NAMES.get(row["split"].lower()) if "split" in row else UNSPLIT
         if split is None:
             raise ValueError(f"{where} has the split {row['split']!r}. Use train, val or test.")
         path = _locate(file.parent, row["path"].replace("\\", "/"))
@@ -36,7 +40,7 @@ def read_table(file: Path) -> Splits:
         sample = Sample(path, clean_name(row["label"]), clean_name(row.get("group", "")) or None)
         splits.setdefault(split, []).append(sample)
     if not splits:
-        raise ValueError(f"{file} lists no images. Add a row for each under the header.")
+        raise ValueError(f"{file} lists no images to use. Add a row for each under the header.")
     return splits
 
 
@@ -51,36 +55,36 @@ def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-    for delimiter in ",;\t":
-        reader = csv.reader(
-            io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
+    delimiter = next((d for d in ",;\t" if _find_header(_reader(text, d, strict=False))), None)
+    if delimiter is None:
+        raise ValueError(
+            f"{file} has no header with the columns 'path' and 'label'. Add one; 'group' and "
+            "'split' are optional."
         )
-        try:
-            if header := _find_header(reader, file):
-                for cells in reader:
-                    cells = [cell.strip() for cell in cells]
-                    if any(cells[len(header) :]):
-                        raise csv.Error(f"more cells than the header; quote any {delimiter!r}")
-                    if any(cells):
-                        yield reader.line_num, dict(zip_longest(header, cells, fillvalue=""))
-                return
-        except csv.Error as error:
-            raise ValueError(f"{file}, line {reader.line_num}: {error}.") from error
-    raise ValueError(
-        f"{file} has no header with the columns 'path' and 'label'. Add one; 'group' and 'split' "
-        "are optional."
-    )
+    reader = _reader(text, delimiter, strict=True)
+    try:
+        header = _find_header(reader)
+        for column in _COLUMNS:
+            if header.count(column) > 1:
+                raise csv.Error(f"there are two {column!r} columns; delete or rename one")
+        for cells in reader:
+            cells = [cell.strip() for cell in cells]
+            if any(cells[len(header) :]):
+                raise csv.Error(f"more cells than the header; quote any {delimiter!r}")
+            if any(cells):
+                yield reader.line_num, dict(zip_longest(header, cells, fillvalue=""))
+    except csv.Error as error:
+        raise ValueError(f"{file}, line {reader.line_num}: {error}.") from error
 
 
-def _find_header(rows: Iterator[list[str]], file: Path) -> list[str] | None:
-    for cells in rows:
-        header = [cell.strip().lower() for cell in cells]
-        if "path" in header and "label" in header:
-            for column in _COLUMNS:
-                if header.count(column) > 1:
-                    raise ValueError(f"{file} has two {column!r} columns. Delete or rename one.")
-            return header
-    return None
+def _reader(text: str, delimiter: str, strict: bool) -> Any:
+    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _find_header(rows: Iterator[list[str]]) -> list[str]:
+    """Under any title rows. Empty if there is none."""
+    headers = ([cell.strip().lower() for cell in cells] for cells in islice(rows, _MAX_TITLE_ROWS))
+    return next((header for header in headers if "path" in header and "label" in header), [])
 
 
 def write_table(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch.utils.data import DataLoader
 
 from occamnets.data.dataset import ImageFiles, check_images_open, labelled_images, read_splits
-from occamnets.data.samples import UNSPLIT, Sample, with_validation
+from occamnets.data.samples import UNSPLIT, Sample, fingerprint, with_validation
 from occamnets.evaluation.metrics import Evaluation, observe, summarize
 from occamnets.inference.early_exit import EarlyExit
 from occamnets.progress import with_progress
@@ -19,9 +19,14 @@ PREDICTION_COLUMNS = ("path", "label", "confidence", "exit")
 
 def choose_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Sample]]:
     """By default the test split, else the validation split, else everything."""
-    splits = read_splits(data)
-    if name in ("train", "val"):  # as training divided them
-        splits = with_validation(splits, run.options["seed"])
+    splits = read_splits(data, with_test=name not in ("train", "val"))
+    if name in ("train", "val") and splits.keys() in ({"train"}, {UNSPLIT}):
+        splits = with_validation(splits, run.options["seed"])  # as training divided them
+        if fingerprint(splits) != run.data_fingerprint:
+            raise ValueError(
+                f"{data} has no val split, and does not hold just the images that this run was "
+                "trained on, so those held out cannot be told. Use --split all, or that data."
+            )
     name = name or next(n for n in ("test", "val", UNSPLIT, "train") if n in splits)
     if name == UNSPLIT:
         return name, [sample for samples in splits.values() for sample in samples]

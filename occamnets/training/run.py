@@ -33,6 +33,7 @@ class Run:
     """What `occamnets train` was given."""
     validation: dict[str, Any]
     """The kept epoch's `epoch`, `accuracy` and `exit_rates`."""
+    data_fingerprint: int
 
     def read(self, *paths: str | os.PathLike[str]) -> Tensor:
         """A batch for the model, from image files."""
@@ -61,5 +62,6 @@ def write_description(run: Run, folder: Path) -> None:
         "preprocessing": asdict(run.preprocessing),
         "options": run.options,
         "validation": run.validation,
+        "data_fingerprint": run.data_fingerprint,
     }
     write_json(folder / RUN_FILE, fields, FORMAT_VERSION)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import warnings
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 
 from occamnets.data.dataset import check_images_open, labelled_images, read_splits
-from occamnets.data.samples import Sample, Splits, class_names, with_validation
+from occamnets.data.samples import Sample, Splits, class_names, fingerprint, with_validation
 from occamnets.evaluation.metrics import Evaluation, Outcomes, observe, summarize
 from occamnets.inference.tuning import tuned_copy
 from occamnets.loss.occam_loss import OccamLoss
@@ -57,14 +56,15 @@ def train(
     resume: bool,
     overwrite: bool,
     workers: int,
-    report: Callable[[dict[str, Any]], None],
+    on_start: Callable[[dict[str, Any]], None],
+    on_epoch: Callable[[dict[str, Any]], None],
 ) -> dict[str, Any]:
     """Keep in `out` the epoch that is best on validation data, and the state after the latest."""
     checkpoint = _checkpoint_to_resume(out, resume, overwrite)
     splits = _training_splits(data, options.seed)
-    classes, fingerprint = class_names(splits), _fingerprint(splits)
+    classes, data_fingerprint = class_names(splits), fingerprint(splits)
     if checkpoint:
-        _check_same_run(checkpoint, options, fingerprint, out)
+        _check_same_run(checkpoint, options, data_fingerprint, out)
     paths = [sample.path for sample in splits["train"] + splits["val"]]
     check_images_open(paths, progress=accelerator.is_local_main_process)
 
@@ -83,7 +83,7 @@ def train(
             f"A saved {options.model} could not be rebuilt from its name, so the run would not "
             "open. Choose another model, or train this one in Python."
         )
-    run = Run(model, classes, preprocessing, asdict(options), validation={})
+    run = Run(model, classes, preprocessing, asdict(options), {}, data_fingerprint)
     transform = preprocessing.augmented if options.augment else preprocessing
     trainer = Trainer(
         model,
@@ -100,6 +100,16 @@ def train(
     if checkpoint:
         trainer.load_state_dict(checkpoint["trainer"])
         history = checkpoint["history"]
+
+    overview = {
+        "run": str(out),
+        "classes": classes,
+        "exits": model.exit_names,
+        "train_images": len(splits["train"]),
+        "validation_images": len(splits["val"]),
+    }
+    if accelerator.is_main_process:
+        on_start(overview)
 
     def keep_if_best() -> None:
         if accelerator.is_main_process and history and history[-1] is _best(history):
@@ -121,20 +131,12 @@ def train(
             }
         )
         if accelerator.is_main_process:
-            state = {"options": run.options, "data": fingerprint, "history": history}
+            state = {"options": run.options, "data": data_fingerprint, "history": history}
             write_checkpoint(out, state | {"trainer": trainer.state_dict()})
             keep_if_best()
-            report(history[-1])
+            on_epoch(history[-1])
     accelerator.wait_for_everyone()
-    return {
-        "run": str(out),
-        "classes": classes,
-        "exits": model.exit_names,
-        "train_images": len(splits["train"]),
-        "validation_images": len(splits["val"]),
-        "validation": _best(history),
-        "history": history,
-    }
+    return overview | {"validation": _best(history), "history": history}
 
 
 def _best(history: list[dict[str, Any]]) -> dict[str, Any]:
@@ -161,9 +163,9 @@ def _checkpoint_to_resume(out: Path, resume: bool, overwrite: bool) -> dict[str,
 
 
 def _training_splits(data: Path, seed: int) -> Splits:
-    splits = with_validation(read_splits(data), seed)
+    splits = with_validation(read_splits(data, with_test=False), seed)
     if "train" not in splits:
-        raise ValueError(f"{data} has no train split, only {' and '.join(splits)}. Add one.")
+        raise ValueError(f"{data} has no train split. Add one.")
     trained = class_names({"train": splits["train"]})
     if len(trained) < 2:
         raise ValueError(
@@ -172,13 +174,13 @@ def _training_splits(data: Path, seed: int) -> Splits:
         )
     if untrained := sorted(set(class_names(splits)) - set(trained)):
         warnings.warn(f"These classes have no training images: {untrained}.", stacklevel=2)
+    if both := {s.path for s in splits["train"]} & {s.path for s in splits["val"]}:
+        warnings.warn(
+            f"{len(both)} image(s) are listed under both train and val, such as {min(both)}, so "
+            "validation accuracy will be too high.",
+            stacklevel=2,
+        )
     return splits
-
-
-def _fingerprint(splits: Splits) -> int:
-    """Of names and labels, so that the data may move between a run and its resumption."""
-    used = [sorted((s.label, s.path.name) for s in splits[name]) for name in ("train", "val")]
-    return zlib.crc32(ascii([class_names(splits), used]).encode())
 
 
 def _check_same_run(checkpoint: dict[str, Any], options: Options, data: int, out: Path) -> None:

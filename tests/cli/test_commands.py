@@ -90,6 +90,7 @@ def test_bench_a_name():
     assert (result["exit_rates"], result["batch_shape"]) == ([0, 0.5, 0, 0.5], [4, 3, 16, 16])
     assert "imposed" in invoke("bench", "test_resnet", *ONCE).stdout
     assert "--exit-rates takes" in error("bench", "test_resnet", "--exit-rates", "most")
+    assert "no folder runs/typo" in error("bench", "runs/typo")
     assert "no device 'abacus'" in error("bench", "test_resnet", "--device", "abacus")
 
 

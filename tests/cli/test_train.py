@@ -13,7 +13,7 @@ from occamnets.model import saving
 from occamnets.training.checkpoint import read_checkpoint, write_checkpoint
 from occamnets.training.loop import Trainer
 from tests.cli import QUICK, error, figures, invoke
-from tests.helpers import free_port, write_class_folders
+from tests.helpers import free_port, write_class_folders, write_photo
 
 
 def contents(folder):
@@ -62,6 +62,28 @@ def test_a_killed_run_resumes_to_the_unbroken_result(owner, step, data, tmp_path
     assert figures(*arguments, tmp_path / "killed")["history"] == unbroken["history"]
     states = [occamnets.load(tmp_path / name).state_dict() for name in ("killed", "unbroken")]
     assert_close(*states, rtol=0, atol=0)
+
+
+def test_the_test_split_is_not_read_and_a_changed_holdout_is_not_guessed(tmp_path):
+    write_class_folders(tmp_path / "train")
+    write_photo(tmp_path / "test/unlabelled.png", (0, 0, 0))
+    result = invoke("train", tmp_path, "--out", tmp_path / "run", "--epochs", 1, *QUICK)
+    assert "3 classes: 'blue', 'green', 'red'" in result.stderr
+    arguments = ["evaluate", tmp_path / "run", tmp_path, "--split", "val"]
+    assert figures(*arguments)["images"] == 3
+    write_photo(tmp_path / "train/red/new.png", (0, 0, 0))
+    assert "held out cannot be told" in error(*arguments)
+
+
+@pytest.mark.filterwarnings("default:.*both train and val")
+def test_validating_on_training_images_is_reported(data, tmp_path):
+    rows = [f"{data}/train/{c}/0.png,{c},{s}" for c in ("red", "blue") for s in ("train", "val")]
+    (tmp_path / "list.csv").write_text("\n".join(["path,label,split", *rows]))
+    result = invoke(
+        "train", tmp_path / "list.csv", "--out", tmp_path / "run", "--epochs", 1, *QUICK
+    )
+    assert result.exit_code == 0
+    assert "Warning: 2 image(s) are listed under both train and val" in result.stderr
 
 
 def test_a_finished_run_can_be_extended(run, data, tmp_path):

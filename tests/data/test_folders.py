@@ -23,6 +23,7 @@ def labels_of(root):
 def test_bare_class_folders_with_clutter(tmp_path):
     touch(tmp_path, "cat/1.JPG", "cat/more/2.jpeg", "pole vault/a b.png")
     touch(tmp_path, "cat/._1.JPG", "cat/Thumbs.db", ".git/x.png", "__MACOSX/cat/1.jpg", "notes.txt")
+    touch(tmp_path, "runs/first/run.json", "runs/first/config.json", "killed/checkpoint.pt")
     assert labels_of(tmp_path) == {"all": ["cat", "cat", "pole vault"]}
 
 
@@ -32,8 +33,8 @@ def test_split_folders_by_their_usual_names(tmp_path):
 
 
 def test_a_class_may_be_called_train(tmp_path):
-    touch(tmp_path, "bus/bus_1.jpg", "train/train_1.jpg")
-    assert labels_of(tmp_path) == {"all": ["bus", "train"]}
+    touch(tmp_path, "bus/bus_1.jpg", "train/front_1.jpg", "train/side_1.jpg")
+    assert labels_of(tmp_path) == {"all": ["bus", "train", "train"]}
 
 
 def test_accents_spelled_two_ways_are_one_class(tmp_path):
@@ -76,6 +77,7 @@ def test_nothing_is_skipped_in_silence(stray, tmp_path):
         ([".keep"], "holds no images"),
         (["train/a/1.jpg", "val/.keep"], "val holds no images"),
         (["a/1.jpg", "b/.keep"], "class folder .*b holds no images"),
+        (["IMG_1.jpg", "DSC_1.jpg"], "DSC_1.jpg has no label"),
         (["holiday.jpg"], "holiday.jpg has no label"),
         (["val/a/1.jpg", "valid/a/1.jpg"], "are the same split"),
     ],

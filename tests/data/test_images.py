@@ -77,6 +77,13 @@ def test_a_huge_image_is_refused_from_its_header(side, tmp_path):
         check_header(tmp_path / "huge.pgm")
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pixels_of_unknown_range_are_refused(dtype, tmp_path):
+    Image.fromarray(GREY.astype(dtype)).save(tmp_path / "scan.tif")
+    with pytest.raises(ValueError, match=r"scan\.tif: its 32-bit pixels"):
+        check_header(tmp_path / "scan.tif")
+
+
 def test_find_images(tmp_path):
     paths = [write_photo(tmp_path / name, (0, 0, 0)) for name in ("a/deep/1.PNG", "b.dat")]
     assert find_images([tmp_path / "a", tmp_path / "b.dat"]) == paths

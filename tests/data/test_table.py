@@ -28,6 +28,7 @@ def read(tmp_path):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t"),
+        '"' + CLEAN.replace(",", '";"').replace("\n", '"\n"')[:-1],
         CLEAN.replace(",", " , "),
         CLEAN.replace("path,label", "Path,LABEL").replace("train", "Train"),
         CLEAN.replace("\n", "\n,,,\n\n"),
