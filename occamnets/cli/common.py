@@ -37,7 +37,7 @@ Size = Annotated[
 ]
 Exits = Annotated[
     list[str] | None,
-    typer.Option(help="Module names, as in layer1,layer2,layer4.", show_default="chosen by cost"),
+    typer.Option(help="Module names, with commas between.", show_default="chosen by cost"),
 ]
 Device = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="a GPU if there is one")
