@@ -25,7 +25,7 @@ def train(
     weight_decay: Annotated[float, typer.Option(min=0, help="AdamW's.")] = 0.01,
     tau: Annotated[
         float, typer.Option(min=0, max=1, help="The loss's tau_0. Lower makes gates stricter.")
-    ] = 0.5,
+    ] = 0.1,
     augment: Annotated[bool, typer.Option(help="Crop and mirror training images.")] = True,
     seed: common.Seed = 0,
     precision: Annotated[
