@@ -31,6 +31,7 @@ class Value:
 
     made_at: int
     nbytes: int
+    first_read_at: int = 0
     last_read_at: int = 0
     reads: int = 0
 
@@ -69,6 +70,7 @@ class Dataflow(TorchDispatchMode):
         self.step += 1
         read = self.values_in((args, kwargs))
         for value in read:
+            value.first_read_at = value.first_read_at or self.step
             value.last_read_at = self.step
             value.reads += 1
         if read:

@@ -17,7 +17,9 @@ _LATEST_COSTS = (0.45, 0.7, 0.97, 1.0)
 def default_sites(survey: Survey) -> list[Site]:
     """Up to four sites: the ends of the last stages or, if those are lopsided, by cost."""
     blocks = [site for site in survey.blocks() if site.endpoint.cost > 0]
-    trunk = [site for site in blocks if site.on_trunk or site is blocks[-1]]
+    trunk = [site for site in blocks if site.on_trunk]
+    if trunk and trunk[-1].endpoint.cost < blocks[-1].endpoint.cost:  # drop none of the work
+        trunk.append(blocks[-1])
     for candidates in (trunk, blocks):
         for choose in (_stage_ends, _evenly_by_cost):
             if _well_spread(sites := choose(_one_per_cost(candidates))):

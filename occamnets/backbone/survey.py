@@ -72,6 +72,9 @@ class Survey:
         self._call_counts = Counter(call.name for call in self.recording.calls)
         # In a model that resizes its input, no map grows with the image.
         maps = self._feature_maps(self._record_larger()) or self._feature_maps(None)
+        self._branching_calls = [
+            call for call, layouts in maps.items() if sum(map(bool, layouts)) > 1
+        ]
         self._macs = max([1, *(call.macs_after for call in maps)])
         self._sites = {call.name: self._site(call, layouts) for call, layouts in maps.items()}
 
@@ -80,7 +83,7 @@ class Survey:
         by_output: dict[object, Site] = {}
         for site in self._sites.values():
             *inner_callers, _ = site.call.callers()
-            if inner_callers and not site.on_trunk:
+            if not site.on_trunk and (inner_callers or self._unread_branches(site)):
                 continue
             if any(self._share(caller) <= _BLOCK_SHARE for caller in inner_callers):
                 continue
@@ -112,6 +115,11 @@ class Survey:
                     f"{earlier.endpoint.name!r} and {later.endpoint.name!r} return the same "
                     "tensor. Keep one of them."
                 )
+        if branching := self._unread_branches(sites[-1]):
+            raise ValueError(
+                f"The last exit, {names[-1]!r}, reads only some branches of {branching!r}, so the "
+                f"others would get no gradient. End at {branching!r}, or where they have joined."
+            )
         return sites
 
     def _named(self, name: str) -> Site:
@@ -141,6 +149,15 @@ class Survey:
 
     def _share(self, call: Call) -> float:
         return (call.macs_after - call.macs_before) / self._macs
+
+    def _unread_branches(self, site: Site) -> str | None:
+        """An earlier module with several outputs, one of which nothing has read by this site."""
+        now = site.call.ends_at
+        for call in reversed(self._branching_calls):
+            others = set(call.outputs) - set(site.call.outputs)
+            if call.ends_at < now and any(value.first_read_at > now for value in others):
+                return call.name
+        return None
 
     def _is_container(self, outer: Site) -> bool:
         """Such as `features`, whose output is better known as that of its last child."""

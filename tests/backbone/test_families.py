@@ -38,7 +38,6 @@ TRAPS = {
     ),
 }
 REFUSED = {
-    "crossvit_tiny_240": "nowhere to cut",
     "gemma4_vit_167m": "control flow",
     "hiera_tiny_224": "not in row order",
     "mobilenetv5_base": "control flow",
@@ -97,6 +96,14 @@ def test_tokens_in_another_order_are_refused():
         occamnets.wrap(stock("hiera_tiny_224"), ["blocks.0", "blocks.1"])
 
 
+def test_the_last_exit_must_read_every_branch():
+    with torch.device("meta"):
+        backbone = stock("hrnet_w18_small")
+    assert "incre_modules.0" not in [endpoint.name for endpoint in occamnets.endpoints(backbone)]
+    with pytest.raises(ValueError, match="only some branches of 'stage4'"):
+        occamnets.wrap(backbone, ["layer1", "incre_modules.0"])
+
+
 def test_patch_dropout_is_refused():
     with pytest.raises(ValueError, match="patch_drop_rate=0"):
         occamnets.wrap(stock("test_vit", patch_drop_rate=0.5))
@@ -118,7 +125,8 @@ def test_every_family(name):
         with pytest.raises(ValueError, match=REFUSED[name]):
             occamnets.wrap(backbone)
         return
-    batch = images(3, 96)
+    # At 96 px Inception ends in one cell, and statistics over three values magnify rounding.
+    batch = images(3, 160 if "inception_v" in name else 96)
     try:
         backbone.eval()(batch[:1])
     except (AssertionError, RuntimeError, ValueError):  # it takes only its own size
