@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -31,9 +31,19 @@ class Value:
 
     made_at: int
     nbytes: int
-    first_read_at: int = 0
+    made_from: list[Value] = field(repr=False)
     last_read_at: int = 0
     reads: int = 0
+
+
+def lineage(values: list[Value]) -> set[Value]:
+    """These values, and all that they were computed from."""
+    found, pending = set(), list(values)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += value.made_from
+    return found
 
 
 class Dataflow(TorchDispatchMode):
@@ -45,7 +55,7 @@ class Dataflow(TorchDispatchMode):
         self.macs = 0
         self.values: list[Value] = []
         self._current = WeakIdKeyDictionary()
-        self._track(images)
+        self._track(images, made_from=[])
 
     def values_in(self, nested: Any) -> list[Value]:
         return [self._current[tensor] for tensor in tensors_in(nested) if tensor in self._current]
@@ -59,9 +69,9 @@ class Dataflow(TorchDispatchMode):
                 changes[value.last_read_at] -= 1
         return list(accumulate(changes))
 
-    def _track(self, nested: Any) -> None:
+    def _track(self, nested: Any, made_from: list[Value]) -> None:
         for tensor in tensors_in(nested):
-            self._current[tensor] = value = Value(self.step, tensor.nbytes)
+            self._current[tensor] = value = Value(self.step, tensor.nbytes, made_from)
             self.values.append(value)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -70,11 +80,10 @@ class Dataflow(TorchDispatchMode):
         self.step += 1
         read = self.values_in((args, kwargs))
         for value in read:
-            value.first_read_at = value.first_read_at or self.step
             value.last_read_at = self.step
             value.reads += 1
         if read:
-            self._track(output)
+            self._track(output, made_from=read)
         operator = func.overloadpacket
         if count_flops := flop_registry.get(_SAME_COST.get(operator, operator)):
             self.macs += count_flops(*args, **kwargs, out_val=output) // 2

@@ -12,7 +12,7 @@ from itertools import pairwise, takewhile
 from torch import Tensor, nn
 
 from occamnets.backbone.copying import private_copy
-from occamnets.backbone.dataflow import tensors_in
+from occamnets.backbone.dataflow import lineage, tensors_in
 from occamnets.backbone.layout import Layout, Layouts, infer_layout
 from occamnets.backbone.probe import PROBE_ROWS, Call, Recording, model_name, record, record_example
 
@@ -151,13 +151,10 @@ class Survey:
         return (call.macs_after - call.macs_before) / self._macs
 
     def _unread_branches(self, site: Site) -> str | None:
-        """An earlier module with several outputs, one of which nothing has read by this site."""
-        now = site.call.ends_at
-        for call in reversed(self._branching_calls):
-            others = set(call.outputs) - set(site.call.outputs)
-            if call.ends_at < now and any(value.first_read_at > now for value in others):
-                return call.name
-        return None
+        """An earlier module with several outputs, one of which does not lead to this site."""
+        earlier = [call for call in self._branching_calls if call.ends_at < site.call.ends_at]
+        sources = lineage(site.call.outputs) if earlier else set()
+        return next((call.name for call in earlier[::-1] if set(call.outputs) - sources), None)
 
     def _is_container(self, outer: Site) -> bool:
         """Such as `features`, whose output is better known as that of its last child."""

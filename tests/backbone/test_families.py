@@ -10,7 +10,7 @@ import occamnets
 from occamnets.backbone.probe import record_example
 from tests.helpers import SHARED, as_if_trained, images, labels, spread_over_exits, stock
 
-# Model, image size, and the exits to name besides the default ones.
+# Model, image size, and exits.
 TRAPS = {
     "one stride throughout": ("convmixer_768_32", 28, ["stem", "blocks.0", "blocks.1"]),
     "lists of branches": ("hrnet_w18_small", 64, ["layer1", "stage2", "stage3", "stage4"]),
@@ -31,6 +31,7 @@ TRAPS = {
     "convolutions in the classifier": ("vgg11", 32, ["features.3", "features.8", "features.13"]),
     "standardised weights": ("test_nfnet", 64, ["stages.0", "stages.1", "stages.3"]),
     "prefix tokens": ("deit_tiny_distilled_patch16_224", 224, ["blocks.0", "blocks.1", "blocks.2"]),
+    "two sets of tokens": ("crossvit_tiny_240", 240, None),
     "windows": (
         "swin_tiny_patch4_window7_224",
         224,
