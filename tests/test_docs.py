@@ -1,0 +1,54 @@
+"""The examples in the README and the docs run as they are written."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def run(script, folder):
+    (folder / "example.py").write_text(script, "utf-8")
+    result = subprocess.run(
+        [sys.executable, "example.py"], cwd=folder, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_readme(tmp_path):
+    printed = run("\n".join(examples(ROOT / "README.md")), tmp_path)
+    assert "Speed-up over the equally optimised model" in printed
+
+
+def test_each_loop_trains_the_gates(tmp_path):
+    setup, *loops = examples(ROOT / "docs/loops.md")
+    remember_first_gate = """
+wrap, first_gates = occamnets.wrap, []
+def remembering_wrap(backbone):
+    wrapped = wrap(backbone)
+    first_gates.append(wrapped.exits[1].gate[-1].bias.item())
+    return wrapped
+occamnets.wrap = remembering_wrap
+"""
+    report = "print('\\ntrained:', model.exits[1].gate[-1].bias.item() not in first_gates)\n"
+    printed = run(setup + remember_first_gate + "".join(loop + report for loop in loops), tmp_path)
+    assert re.findall(r"^trained: (\w+)", printed, re.MULTILINE) == ["True"] * 4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
