@@ -36,10 +36,8 @@ def cut(model: nn.Module, sites: Sequence[Site], recording: Recording) -> Cut:
     traceable = _traceable_modules(model, entered, recording)
 
     def traced(training: Collection[str]) -> fx.Graph:
-        for (
-            name,
-            module,
-        ) in traceable.items():  # the rest stay in eval mode and keep their statistics
+        # The other modules stay in eval mode, and so keep their statistics.
+        for name, module in traceable.items():
             module.training = name in training
         return trace(model, names, entered.values(), recording.calls)
 
