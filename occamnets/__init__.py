@@ -2,7 +2,8 @@
 
 from occamnets.backbone.survey import Endpoint, endpoints
 from occamnets.inference.benchmark import benchmark
-from occamnets.inference.early_exit import EarlyExit, Prediction
+from occamnets.inference.early_exit import EarlyExit
+from occamnets.inference.prediction import Prediction
 from occamnets.inference.result import Benchmark
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.hooks import stop_gradient

@@ -24,16 +24,17 @@ def check_against_model(
 ) -> list[Stage]:
     """Raise unless the stages give the model's own maps. Returns them, with in-place ones noted."""
     with _same_randomness(images.device):
-        expected = _own_maps(model, sites, images.clone())
+        expected = _own_results(model, sites, images.clone())
+    names = [*(repr(site.endpoint.name) for site in sites), "the classifier"]
     checked = []
     carried: Carried = (images.clone(),)
     with _same_randomness(images.device):
-        for stage, site in zip(stages, sites, strict=True):
+        for stage, name, own in zip(stages, names, expected, strict=False):
             versions = [(tensor, tensor._version) for tensor in tensors_in(carried)]
             actual, carried = stage(model, carried, images.shape[2:])
-            if not agree(actual, expected[site.endpoint.name]):
+            if not agree(actual, own):
                 raise ValueError(
-                    f"its stages do not reproduce its own output at {site.endpoint.name!r}, as "
+                    f"its stages do not reproduce its own output at {name}, as "
                     "happens when its forward is random, keeps state or relies on a hook"
                 )
             written = any(tensor._version != version for tensor, version in versions)
@@ -91,7 +92,8 @@ def check_token_order(model: nn.Module, stages: Sequence[Stage], images: Tensor)
         raise ValueError("its tokens are not in row order, so they cannot be laid on their grid")
 
 
-def _own_maps(model: nn.Module, sites: Sequence[Site], images: Tensor) -> dict[str, Tensor]:
+def _own_results(model: nn.Module, sites: Sequence[Site], images: Tensor) -> list[Tensor]:
+    """The map at each site, then the logits."""
     maps = {}
 
     def keep(site: Site, module: nn.Module, args: Any, output: Any) -> None:
@@ -101,8 +103,8 @@ def _own_maps(model: nn.Module, sites: Sequence[Site], images: Tensor) -> dict[s
         for site in sites:
             module = model.get_submodule(site.endpoint.name)
             hooks.enter_context(module.register_forward_hook(partial(keep, site)))
-        model(images)
-    return maps
+        output = model(images)
+    return [*(maps[site.endpoint.name] for site in sites), *tensors_in(output)[:1]]
 
 
 @contextmanager

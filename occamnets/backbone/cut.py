@@ -18,6 +18,7 @@ from occamnets.backbone.check import (
     check_token_order,
 )
 from occamnets.backbone.code import split
+from occamnets.backbone.layout import Layout
 from occamnets.backbone.probe import Recording, model_name, noise, probing
 from occamnets.backbone.prune import prune
 from occamnets.backbone.stage import Cut, Stage
@@ -25,7 +26,9 @@ from occamnets.backbone.survey import Site
 from occamnets.backbone.trace import trace
 
 
-def cut(model: nn.Module, sites: Sequence[Site], recording: Recording) -> Cut:
+def cut(
+    model: nn.Module, sites: Sequence[Site], recording: Recording, keep_classifier: bool = False
+) -> Cut:
     """Cut `model` after each site, and remove from it whatever no stage uses."""
     names = [site.endpoint.name for site in sites]
     entered = {
@@ -39,7 +42,7 @@ def cut(model: nn.Module, sites: Sequence[Site], recording: Recording) -> Cut:
         # The other modules stay in eval mode, and so keep their statistics.
         for name, module in traceable.items():
             module.training = name in training
-        return trace(model, names, entered.values(), recording.calls)
+        return trace(model, names, entered.values(), recording.calls, keep_classifier)
 
     with probing(model), _explaining_failure(model, names):
         images = noise(model, recording.image_shape)
@@ -65,6 +68,8 @@ def cut(model: nn.Module, sites: Sequence[Site], recording: Recording) -> Cut:
     prune(model, _targets(eval_graph) | _targets(training_graph) | flags)
     if any(_drops_in_place(module) for module in model.modules()):
         training_stages = [replace(stage, writes_to_input=True) for stage in training_stages]
+    if keep_classifier:
+        training_stages, eval_stages = _joined_at_end(training_stages), _joined_at_end(eval_stages)
     return Cut(
         tuple(training_stages),
         tuple(eval_stages),
@@ -89,7 +94,13 @@ def _traceable_modules(
 
 
 def _stages(graph: fx.Graph, sites: Sequence[Site]) -> list[Stage]:
-    return [Stage(code, site.layouts) for code, site in zip(split(graph), sites, strict=True)]
+    layouts = [*(site.layouts for site in sites), (Layout("BCHW"),)]  # which passes logits as is
+    return list(map(Stage, split(graph), layouts))
+
+
+def _joined_at_end(stages: list[Stage]) -> list[Stage]:
+    *earlier, last, classifier = stages
+    return [*earlier, replace(last, classifier=classifier, gives=("rows",))]
 
 
 def _sources(stages: Sequence[Stage]) -> list[str]:

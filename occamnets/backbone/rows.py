@@ -48,5 +48,21 @@ def join_rows(values: Sequence[Any], kind: Kind) -> Any:
     return torch.cat(list(values)) if kind == "rows" else sum(values)
 
 
+def row_tensors(value: Any, kind: Kind) -> list[Tensor]:
+    if isinstance(kind, tuple):
+        return [tensor for v, k in zip(value, kind, strict=True) for tensor in row_tensors(v, k)]
+    return [value] if kind == "rows" else []
+
+
+def with_row_tensors(value: Any, kind: Kind, tensors: list[Tensor], rows: int) -> Any:
+    """`value` for another batch, whose `row_tensors` are taken off the front of `tensors`."""
+    if isinstance(kind, tuple):
+        pairs = zip(value, kind, strict=True)
+        return _like(value, [with_row_tensors(v, k, tensors, rows) for v, k in pairs])
+    if kind == "rows":
+        return tensors.pop(0)
+    return rows if kind == "count" else value
+
+
 def _like(sequence: Any, items: list[Any]) -> Any:
     return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)

@@ -23,6 +23,8 @@ class Stage:
     takes: Kind = ("rows",)
     gives: Kind = ()
     writes_to_input: bool = False
+    classifier: Stage | None = None
+    """The rest of the model, if the last stage keeps it. The logits are then what is carried."""
 
     def __call__(
         self, backbone: nn.Module, carried: Carried, image_size: Sequence[int]
@@ -31,6 +33,8 @@ class Stage:
         if self.writes_to_input:  # the map that the last stage gave must stay as it was
             carried = tree_map_only(Tensor, Tensor.clone, carried)
         output, carried = self.code.function(backbone, *carried)
+        if self.classifier is not None:
+            carried = (self.classifier(backbone, carried, image_size)[0],)
         return feature_map(output, self.layouts, image_size), carried
 
 
@@ -45,6 +49,10 @@ class Cut:
     """The modules whose mode chooses between the two."""
     checkpoint_switches: tuple[str, ...]
     """The entered modules whose own `grad_checkpointing` code the stages have replaced."""
+
+    @property
+    def keeps_classifier(self) -> bool:
+        return self.eval[-1].classifier is not None
 
     def stages(self, backbone: nn.Module) -> tuple[Stage, ...]:
         modes = [backbone.get_submodule(name).training for name in self.mode_switches]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from timm.models import get_notrace_functions
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.probe import Call
@@ -31,10 +31,14 @@ def detached(value: Any) -> Any:
 
 
 def trace(
-    model: nn.Module, names: Sequence[str], entered: Collection[nn.Module], calls: Sequence[Call]
+    model: nn.Module,
+    names: Sequence[str],
+    entered: Collection[nn.Module],
+    calls: Sequence[Call],
+    to_the_end: bool,
 ) -> fx.Graph:
-    """The graph up to the last of `names`, without the work that none of them needs."""
-    tracer = _Tracer(model, names, entered, calls)
+    """The graph up to the last of `names`, or on to the logits, without work that none needs."""
+    tracer = _Tracer(model, names, entered, calls, to_the_end)
     with _ONE_TRACE_AT_A_TIME, torch.enable_grad(), without_side_effects(model), suppress(_LastCut):
         tracer.trace(model)
     if tracer.reached != list(names):
@@ -70,11 +74,13 @@ class _Tracer(fx.Tracer):
         names: Sequence[str],
         entered: Collection[nn.Module],
         calls: Sequence[Call],
+        to_the_end: bool,
     ) -> None:
         super().__init__(autowrap_functions=tuple(get_notrace_functions()))
         self.reached: list[str] = []
         self.constants: dict[str, Tensor] = {}
         self._cuts = names
+        self._to_the_end = to_the_end
         self._entered = entered
         self._names = {module: name for name, module in model.named_modules()}
         counts = Counter(call.name for call in calls)
@@ -83,8 +89,12 @@ class _Tracer(fx.Tracer):
         self._thread = threading.get_ident()
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        # Arguments after the images keep their defaults.
-        return root_fn, [
+        def forward(model: nn.Module, images: Any) -> None:
+            # Arguments after the images keep their defaults. Any aux outputs follow the logits.
+            logits = tree_leaves(root_fn(model, images))[:1]
+            self.create_proxy("call_function", mark_cut, tuple(logits), {})
+
+        return forward, [
             self.root,
             _Images(self.create_node("placeholder", "images", (), {}), self),
         ]
@@ -121,7 +131,7 @@ class _Tracer(fx.Tracer):
         if name in self._cuts:
             self.create_proxy("call_function", mark_cut, (output,), {})
             self.reached.append(name)
-            if name == self._cuts[-1]:
+            if name == self._cuts[-1] and not self._to_the_end:
                 raise _LastCut
         return output
 

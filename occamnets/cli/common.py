@@ -39,6 +39,14 @@ Exits = Annotated[
     list[str] | None,
     typer.Option(help="Module names, with commas between.", show_default="chosen by cost"),
 ]
+MaxHeadWidth = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        help="Caps the heads' channels, which makes exits cheaper.",
+        show_default="a quarter of the channels that they read",
+    ),
+]
 Device = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="a GPU if there is one")
 ]

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate, pairwise
+from functools import cache, partial
+from itertools import accumulate, pairwise, repeat
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from occamnets.backbone.dataflow import Dataflow
 from occamnets.backbone.probe import placement, probing
-from occamnets.backbone.stage import Carried
-from occamnets.inference.early_exit import EarlyExit, Rule
+from occamnets.inference.batch import Batch
+from occamnets.inference.early_exit import DEFAULT_WAIT
+from occamnets.inference.engine import Engine, Options, routed_engine
+from occamnets.inference.plain import eager_plain, optimized_plain
 from occamnets.inference.result import Benchmark
-from occamnets.inference.segment import Batch
+from occamnets.inference.rules import by_thresholds, imposing, open_exits
+from occamnets.inference.stream import stream
 from occamnets.inference.timing import describe_device, time_in_turn
-from occamnets.inference.tuning import inference_copy
+from occamnets.inference.tuning import tuned_copy
 from occamnets.model import routing
 from occamnets.model.net import OccamNet, check_images, check_occamnet
 
@@ -28,6 +31,10 @@ def benchmark(
     images: Tensor,
     *,
     exit_rates: Sequence[float] | None = None,
+    compile: bool = False,
+    dtype: torch.dtype | None = None,
+    cuda_graphs: bool = False,
+    stream_batches: int = 0,
     warmup: int = 2,
     repeats: int = 7,
     progress: bool = False,
@@ -40,119 +47,108 @@ def benchmark(
     >>> result.exit_rates
     (0.0, 0.5, 0.25, 0.25)
 
-    The plain model is the backbone up to the last exit, then pooling and one linear layer.
+    The plain model is the backbone up to the last exit, then its own classifier if `wrap` kept
+    that, and otherwise pooling and one linear layer.
 
     Args:
         model: left as it is.
         images: one batch. Unless rates are imposed, use real images: they decide the exits.
         exit_rates: shares that sum to 1, to impose on exits 1 to E - 1 (a leading 0 for exit 0
             is optional). They are rounded to whole rows.
+        compile, dtype, cuda_graphs: as in `EarlyExit`. The optimised plain model gets all three,
+            and the eager one the dtype.
+        stream_batches: also time `stream`, over this many repeats of the batch.
         warmup: rounds that are run and not counted.
         repeats: rounds of which the median is taken.
         progress: show a progress bar.
     """
     check_occamnet(model, "benchmark")
     check_images(images)
-    if len(images) == 0 or repeats < 1 or warmup < 0:
-        raise ValueError("benchmark needs at least one image, repeats >= 1 and warmup >= 0.")
-    num_exits = len(model.exits)
-    counts = None if exit_rates is None else _whole_rows(exit_rates, num_exits, len(images))
-    device, dtype = placement(model)
-    images = images.to(device, dtype)
-    router = EarlyExit(model, thresholds=None if counts is None else 0.5)
-    rule = router._by_threshold if counts is None else _imposing(counts)
-    plain = _PlainModel(model, router)
+    if len(images) == 0 or repeats < 1 or min(warmup, stream_batches) < 0:
+        raise ValueError(
+            "benchmark needs at least one image, repeats >= 1, and no negative warmup or "
+            "stream_batches."
+        )
+    num_exits, thresholds = len(model.exits), model.thresholds.tolist()
+    rule, exits = by_thresholds(thresholds), open_exits(thresholds)
+    if exit_rates is not None:
+        counts = _whole_rows(exit_rates, num_exits, len(images))
+        rule, exits = imposing(counts), [j for j, n in enumerate(counts) if n or j in exits]
+    options = Options(compile, cuda_graphs).check(placement(model)[0])
+    tuned = tuned_copy(model, dtype)
+    engine_for = cache(lambda exits: routed_engine(tuned, exits, options))
+    routed, all_exits = engine_for(tuple(exits)), engine_for(tuple(range(1, num_exits)))
+    eager, plain = eager_plain(model, routed.dtype), optimized_plain(tuned, options)
+    images = images.to(routed.device, routed.dtype)
 
     with torch.inference_mode():
-        rates = routing.exit_rates(router._route(images, rule).exit, num_exits)
-        segments = _segment_runs(router, images)
+        rates = routing.exit_rates(routed.route(images, rule).exit, num_exits)
         variants: dict[str, Callable[[], object]] = {
-            "eager": partial(plain.eager, images),
-            "optimized": partial(plain.optimized, images),
-            "all_exits": partial(router._route, images, _imposing([0] * num_exits)),
-            "routed": partial(router._route, images, rule),
+            "eager": partial(eager, Batch.of(images)),
+            "optimized": partial(plain.steps[0], plain.enter(images)),
+            "all_exits": partial(all_exits.route, images, imposing([0] * num_exits)),
+            "routed": partial(routed.route, images, rule),
         }
-        timed = variants | {f"segment {exit}": run for exit, run in segments.items()}
-        seconds = time_in_turn(timed, device, warmup=warmup, repeats=repeats, progress=progress)
+        all_exits.enter(images)  # so that no timed round compiles
+        if stream_batches:
+            variants["stream"] = lambda: deque(
+                stream(routed, rule, repeat(images, stream_batches), DEFAULT_WAIT), maxlen=0
+            )
+        steps = _step_runs(routed, images)
+        timed = variants | {f"step {exit}": run for exit, run in steps.items()}
+        seconds = time_in_turn(
+            timed, routed.device, warmup=warmup, repeats=repeats, progress=progress
+        )
 
-    reaching = {exit: sum(rates[exit:]) for exit in segments}
-    ideal_seconds = sum(share * seconds[f"segment {exit}"] for exit, share in reaching.items())
-    plain_macs, segment_macs = _count_macs(plain, router, images[:1])
+    reaching = {exit: sum(rates[exit:]) for exit in steps}
+    ideal_seconds = sum(share * seconds[f"step {exit}"] for exit, share in reaching.items())
+    plain_macs, step_macs = _count_macs([eager], images)[0], _step_macs(routed, images)
+    macs = {
+        "eager": plain_macs,
+        "optimized": plain_macs,
+        "all_exits": sum(_step_macs(all_exits, images).values()),
+        "routed": sum(share * step_macs[exit] for exit, share in reaching.items()),
+    }
+    if stream_batches:
+        seconds["stream"] /= stream_batches
+        macs["stream"] = macs["routed"]
     return Benchmark(
         seconds={name: seconds[name] for name in variants},
-        macs={
-            "eager": plain_macs,
-            "optimized": plain_macs,
-            "all_exits": sum(segment_macs.values()),
-            "routed": sum(share * segment_macs[exit] for exit, share in reaching.items()),
-        },
+        macs=macs,
         exit_rates=rates,
-        imposed=counts is not None,
+        imposed=exit_rates is not None,
         ceiling=seconds["optimized"] / ideal_seconds,
         batch_shape=tuple(images.shape),
-        dtype=str(dtype).removeprefix("torch."),
-        device=describe_device(device),
+        dtype=str(routed.dtype).removeprefix("torch."),
+        device=describe_device(routed.device, options),
     )
 
 
-class _PlainModel:
-    """The backbone with no exits. `wrap` dropped its classifier, so a linear one stands in."""
-
-    def __init__(self, model: OccamNet, router: EarlyExit) -> None:
-        self._untuned = inference_copy(model)
-        self._router = router
-        first_layer = router._head(len(model.exits) - 1).conv1
-        self._weight = first_layer.weight.new_ones(model.num_classes, first_layer.in_channels)
-
-    def eager(self, images: Tensor) -> Tensor:
-        carried: Carried = (images,)
-        for stage in self._untuned._cut.eval:
-            feature_map, carried = stage(self._untuned.backbone, carried, images.shape[2:])
-        return self._classify(feature_map)[0]
-
-    def optimized(self, images: Tensor) -> Tensor:
-        *earlier, last = self._router._segments
-        backbone, batch = self._router._model.backbone, Batch.of(images)
-        for segment in earlier:
-            _, batch = segment.run(backbone, batch, lambda feature_map: ())
-        return last.run(backbone, batch, self._classify)[0][0]
-
-    def _classify(self, feature_map: Tensor) -> tuple[Tensor]:
-        return (F.linear(feature_map.mean(dim=(2, 3)), self._weight),)
-
-
-def _segment_runs(router: EarlyExit, images: Tensor) -> dict[int, Callable[[], object]]:
+def _step_runs(engine: Engine, images: Tensor) -> dict[int, Callable[[], object]]:
     """For each exit, a call that takes the whole batch there from the exit before."""
     runs: dict[int, Callable[[], object]] = {}
-    batch = Batch.of(images)
-    for segment in router._segments:
-        run = partial(
-            segment.run, router._model.backbone, batch, router._head(segment.exit).predict
-        )
-        runs[segment.exit] = run
-        _, batch = run()
+    batch = engine.enter(images)
+    for step in engine.steps:
+        runs[step.exit] = partial(step, batch)
+        _, batch = step(batch)
     return runs
 
 
-def _count_macs(plain: _PlainModel, router: EarlyExit, image: Tensor) -> tuple[int, dict[int, int]]:
-    def count(function: Callable[[], object]) -> int:
-        with Dataflow(()) as dataflow:
-            function()
-        return dataflow.macs
-
-    with probing(router):
-        image = image.clone()
-        runs = _segment_runs(router, image)
-        return count(partial(plain.eager, image)), {exit: count(run) for exit, run in runs.items()}
+def _step_macs(engine: Engine, images: Tensor) -> dict[int, float]:
+    counts = iter(_count_macs([p.segment for step in engine.steps for p in step.parts], images))
+    return {step.exit: sum(next(counts) for _ in step.parts) for step in engine.steps}
 
 
-def _imposing(counts: Sequence[int]) -> Rule:
-    """The gates still run, and the rows that they are surest of leave."""
-
-    def rule(exit: int, probability: Tensor) -> Tensor:
-        return probability.argsort(descending=True)[counts[exit] :]
-
-    return rule
+def _count_macs(segments: Sequence[nn.Module], images: Tensor) -> list[float]:
+    """Of one image, in each segment of a chain."""
+    counts: list[float] = []
+    with probing(segments[0]):
+        batch = Batch.of(images[:1].clone())
+        for segment in segments:
+            with Dataflow(()) as dataflow:
+                _, batch = segment(batch)
+            counts.append(dataflow.macs)
+    return counts
 
 
 def _whole_rows(rates: Sequence[float], num_exits: int, rows: int) -> list[int]:

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from occamnets.backbone.probe import placement
-from occamnets.inference.segment import Batch, plan_segments
-from occamnets.inference.tuning import tuned_copy
-from occamnets.model.head import ExitHead
-from occamnets.model.net import OccamNet, check_images, check_occamnet
-from occamnets.model.routing import as_thresholds, gate_probability, goes_on
+from occamnets.inference.engine import Options, routed_engine
+from occamnets.inference.inputs import check_batches
+from occamnets.inference.prediction import Prediction
+from occamnets.inference.rules import by_thresholds, open_exits
+from occamnets.inference.stream import stream
+from occamnets.inference.tuning import Tuned, tuned_copy
+from occamnets.model.net import OccamNet, check_occamnet
+from occamnets.model.routing import as_thresholds
 
-# Given an exit and its gate's probabilities, the positions of the rows that go on.
-Rule = Callable[[int, Tensor], Tensor]
-
-
-class Prediction(NamedTuple):
-    """One answer for each image, in input order."""
-
-    logits: Tensor
-    """`(B, C)`."""
-    exit: Tensor
-    """`(B,)`, the exit that each row took: from 1 to E - 1."""
-    gate_probability: Tensor
-    """`(B,)` float32, from that exit's gate."""
+DEFAULT_WAIT = 8
 
 
 class EarlyExit(nn.Module):
@@ -40,68 +31,81 @@ class EarlyExit(nn.Module):
     tensor([1, 1, 1])
 
     It answers as `model.eval()(images)` does, with the weights and thresholds that the model has
-    now. Images are moved to its device and dtype. Calls keep no state, so threads may share it.
+    now. Images are moved to its device and dtype. Threads may share it, and each result is the
+    caller's own.
 
     Args:
         model: left as it is.
         thresholds: one for each exit, or one for all, in place of `model.thresholds`.
+        compile: compile every stage at the first call, once for all row counts.
+        dtype: to run in, such as `torch.bfloat16`. By default, the model's.
+        cuda_graphs: replay a CUDA graph for each stage and bucket. Each is checked against the
+            eager result when it is recorded.
+        buckets: the row counts that survivors are padded to. By default a ladder up to 512 on
+            CUDA, and no padding elsewhere.
     """
 
     def __init__(
-        self, model: OccamNet, *, thresholds: Sequence[float] | Tensor | float | None = None
+        self,
+        model: OccamNet,
+        *,
+        thresholds: Sequence[float] | Tensor | float | None = None,
+        compile: bool = False,
+        dtype: torch.dtype | None = None,
+        cuda_graphs: bool = False,
+        buckets: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         check_occamnet(model, "EarlyExit")
-        last = len(model.exits) - 1
-        chosen = as_thresholds(model.thresholds if thresholds is None else thresholds, last + 1)
-        self._thresholds = tuple(chosen.tolist())
-        self._model, channels_last = tuned_copy(model)
-        reachable = [j for j in range(1, last) if self._thresholds[j] <= 1]
-        self._segments = plan_segments(self._model, [*reachable, last], channels_last)
+        given = model.thresholds if thresholds is None else thresholds
+        self._thresholds = tuple(as_thresholds(given, len(model.exits)).tolist())
+        options = Options(compile, cuda_graphs, None if buckets is None else tuple(buckets))
+        self._options = options.check(placement(model)[0])
+        self._model, self._channels_last = tuned_copy(model, dtype)
+        self._start_engine()
         self.eval()
 
     @property
     def thresholds(self) -> tuple[float, ...]:
         return self._thresholds
 
+    def forward(self, images: Tensor) -> Prediction:
+        return self._engine.route(images, by_thresholds(self._thresholds))
+
+    def stream(
+        self, batches: Iterable[Any], *, max_wait: int = DEFAULT_WAIT
+    ) -> Iterator[Prediction]:
+        """One `Prediction` for each batch, in order. Survivors wait to fill the deep stages.
+
+        Args:
+            batches: of images, or of `(images, ...)` as a DataLoader gives them.
+            max_wait: a batch's result comes before more than this many later batches have been
+                read. It counts batches, not seconds, so give 0 where the source can stall.
+        """
+        check_batches(batches)
+        if not isinstance(max_wait, int) or max_wait < 0:
+            raise ValueError(f"max_wait is a number of batches, 0 or more, not {max_wait!r}.")
+        return stream(self._engine, by_thresholds(self._thresholds), batches, max_wait)
+
     def train(self, mode: bool = True) -> EarlyExit:
         """Stays in eval mode, even inside a module that trains."""
         return super().train(False)
 
-    def forward(self, images: Tensor) -> Prediction:
-        return self._route(images, self._by_threshold)
+    # Compiled code and graphs point at the weights, so a move or a copy starts afresh.
 
-    def _by_threshold(self, exit: int, probability: Tensor) -> Tensor:
-        return goes_on(probability, self._thresholds[exit]).nonzero()[:, 0]
+    def _start_engine(self) -> None:
+        tuned = Tuned(self._model, self._channels_last)
+        self._engine = routed_engine(tuned, open_exits(self._thresholds), self._options)
 
-    def _head(self, exit: int) -> ExitHead:
-        return cast(ExitHead, self._model.exits[exit])
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        with torch.inference_mode(False):
+            super()._apply(fn, recurse)
+        self._start_engine()
+        return self
 
-    def _route(self, images: Tensor, rule: Rule) -> Prediction:
-        check_images(images)
-        device, dtype = placement(self._model)
-        # Made outside inference mode, so that the caller may change them in place.
-        result = Prediction(
-            torch.empty(len(images), self._model.num_classes, device=device, dtype=dtype),
-            torch.empty(len(images), device=device, dtype=torch.long),
-            torch.empty(len(images), device=device, dtype=torch.float32),
-        )
-        with torch.inference_mode():
-            batch = Batch.of(images.to(device, dtype))
-            rows = torch.arange(len(images), device=device)
-            for segment in self._segments:
-                if batch.rows == 0:
-                    break
-                (logits, gate_logit), batch = segment.run(
-                    self._model.backbone, batch, self._head(segment.exit).predict
-                )
-                # Every row writes its answer, and those that go on overwrite it.
-                probability = gate_probability(gate_logit)
-                result.logits[rows] = logits.to(dtype)
-                result.exit.index_fill_(0, rows, segment.exit)
-                result.gate_probability[rows] = probability
-                if segment is not self._segments[-1]:
-                    survivors = rule(segment.exit, probability)
-                    if len(survivors) < batch.rows:
-                        batch, rows = batch.take(survivors), rows[survivors]
-        return result
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_engine"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_engine()

@@ -10,6 +10,7 @@ _LABELS = {
     "optimized": "plain, optimised",
     "all_exits": "all exits, no routing",
     "routed": "routed",
+    "stream": "routed, in a stream",
 }
 
 
@@ -18,7 +19,8 @@ class Benchmark:
     """Times and work for one batch. Prints as a table.
 
     The variants are `eager` (the plain backbone as it was given), `optimized` (the plain
-    backbone with `EarlyExit`'s optimisations), `all_exits` (nobody leaves early) and `routed`.
+    backbone with `EarlyExit`'s optimisations), `all_exits` (nobody leaves early), `routed` and,
+    if it was asked for, `stream`.
     """
 
     seconds: dict[str, float]
@@ -58,6 +60,7 @@ class Benchmark:
             f"{label:<22}{self.seconds[name] * 1e3:>10.1f}"
             f"{self.batch_shape[0] / self.seconds[name]:>10.0f}{self.macs[name] / 1e6:>14.1f}"
             for name, label in _LABELS.items()
+            if name in self.seconds
         ]
         return "\n".join(
             [

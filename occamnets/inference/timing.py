@@ -8,6 +8,7 @@ from time import perf_counter
 
 import torch
 
+from occamnets.inference.engine import Options
 from occamnets.progress import with_progress
 
 
@@ -31,10 +32,10 @@ def time_in_turn(
     return {name: statistics.median(seconds[warmup:]) for name, seconds in samples.items()}
 
 
-def describe_device(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
+def describe_device(device: torch.device, options: Options) -> str:
+    name = f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else name
+    return name + ", compiled" * options.compile + ", with CUDA graphs" * options.cuda_graphs
 
 
 def _wait_for(device: torch.device) -> None:

@@ -34,12 +34,16 @@ def inference_copy(model: OccamNet) -> OccamNet:
     return duplicate
 
 
-def tuned_copy(model: OccamNet) -> Tuned:
+def tuned_copy(model: OccamNet, dtype: torch.dtype | None = None) -> Tuned:
     """A copy with BatchNorm folded, in channels-last memory.
 
     Each change is kept only if the features stay as they were: a forward may read a folded
     layer's weights, or `view` a channels-last tensor.
     """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise ValueError(
+            f"dtype must be a floating-point one, as torch.bfloat16 is, not {dtype!r}."
+        )
     tuned = inference_copy(model)
     expected = _features(tuned, torch.contiguous_format)
 
@@ -57,13 +61,15 @@ def tuned_copy(model: OccamNet) -> Tuned:
 
     attempt(_fold_batch_norms, torch.contiguous_format)
     channels_last = attempt(_to_channels_last, torch.channels_last)
-    return Tuned(tuned, channels_last)
+    with torch.inference_mode(False):
+        return Tuned(tuned.to(dtype), channels_last)
 
 
 def _features(model: OccamNet, memory_format: torch.memory_format) -> tuple[Tensor, ...]:
     with probing(model):
         images = noise(model, model._cut.image_shape).contiguous(memory_format=memory_format)
-        return model.forward_exits(images).features
+        output = model.forward_exits(images)
+    return (*output.features, output.exit_logits)
 
 
 def _to_channels_last(model: OccamNet) -> None:

@@ -20,6 +20,8 @@ def suppression(output: OccamOutput, exit: int, labels: Labels) -> Tensor:
     features = output.features[exit]
     weight, bias = output.class_weights[exit][0], output.class_biases[exit][0]
     rows, _, height, width = features.shape
+    if weight.shape[0] == 0:  # a kept classifier that has no class maps
+        return torch.zeros_like(labels.counted, dtype=torch.float32)
     chunk_rows = max(1, _CHUNK_SIZE // (weight.shape[0] * height * width))
     if rows <= chunk_rows:
         return _suppression(features, weight, bias, *labels)

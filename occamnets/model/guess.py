@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -27,9 +28,12 @@ _RUN_TIME_SWITCHES = {"training", "grad_checkpointing", "fused_attn"}
 Guesses = dict[str, list[Any]]
 
 
-def matching_recipes(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[Recipe]:
+def matching_recipes(
+    backbone: nn.Module, image_shape: tuple[int, ...], known: dict[str, Any]
+) -> Iterator[Recipe]:
     """Recipes that build every module of `backbone` with the same settings and shapes."""
-    for recipe in _candidates(backbone, image_shape):
+    for guess in _candidates(backbone, image_shape):
+        recipe = replace(guess, arguments=guess.arguments | known)
         try:
             with _WeightlessLayers(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -77,6 +81,7 @@ def _timm_guesses(backbone: nn.Module, image_shape: tuple[int, ...]) -> Guesses:
         guesses["output_stride"] = [16, 8]
     if image_shape[1:] != tuple(getattr(backbone, "pretrained_cfg", {}).get("input_size", ()))[1:]:
         guesses["img_size"] = [image_shape[1], list(image_shape[1:])]
+    guesses["drop_rate"] = _classifier_dropout(modules)
     for name in ("drop_rate", "dynamic_img_size"):
         if value := getattr(backbone, name, None):
             guesses[name] = [value]
@@ -87,11 +92,16 @@ def _torchvision_guesses(backbone: nn.Module) -> Guesses:
     modules = list(backbone.modules())
     rates = [module.p for module in modules if isinstance(module, torchvision.ops.StochasticDepth)]
     guesses: Guesses = {"stochastic_depth_prob": _top_rates(rates)}
+    guesses["dropout"] = _classifier_dropout(modules)
     if any(isinstance(module, nn.Conv2d) and max(module.dilation) > 1 for module in modules):
         guesses["replace_stride_with_dilation"] = [[False, False, True], [False, True, True]]
     if size := getattr(backbone, "image_size", None):
         guesses["image_size"] = [size]
     return guesses
+
+
+def _classifier_dropout(modules: list[nn.Module]) -> list[float]:
+    return [module.p for module in modules if isinstance(module, nn.Dropout)][-1:]
 
 
 def _top_rates(rates: list[float]) -> list[float]:

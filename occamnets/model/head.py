@@ -8,12 +8,15 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from occamnets.backbone.stage import Carried
+
 
 @dataclass(frozen=True)
 class HeadOptions:
     min_width: int = 32
     wide: bool = False
     gate_width: int = 16
+    max_width: int | None = None
 
 
 class HeadOutput(NamedTuple):
@@ -22,6 +25,12 @@ class HeadOutput(NamedTuple):
     features: Tensor
     class_weight: Tensor
     class_bias: Tensor
+
+
+def make_gate(width: int, options: HeadOptions) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(width, options.gate_width), nn.ReLU(), nn.Linear(options.gate_width, 1)
+    )
 
 
 class ExitHead(nn.Module):
@@ -34,14 +43,13 @@ class ExitHead(nn.Module):
     def __init__(self, channels: int, num_classes: int, options: HeadOptions) -> None:
         super().__init__()
         hidden = max(channels // 4, options.min_width)
+        hidden = min(hidden, options.max_width or hidden)
         width = channels if options.wide else hidden
         self.conv1 = nn.Conv2d(channels, hidden, 3, padding=1, bias=False)
         self.norm = nn.BatchNorm2d(hidden)
         self.conv2 = nn.Conv2d(hidden, width, 3, padding=1)
         self.classifier = nn.Linear(width, num_classes)
-        self.gate = nn.Sequential(
-            nn.Linear(width, options.gate_width), nn.ReLU(), nn.Linear(options.gate_width, 1)
-        )
+        self.gate = make_gate(width, options)
 
     def forward(self, feature_map: Tensor) -> HeadOutput:
         features = self._features(feature_map)
@@ -51,7 +59,7 @@ class ExitHead(nn.Module):
         weight, bias = self.classifier.weight[None].clone(), self.classifier.bias[None].clone()
         return HeadOutput(logits, gate_logit, features, weight, bias)
 
-    def predict(self, feature_map: Tensor) -> tuple[Tensor, Tensor]:
+    def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
         """Only the logits and the gate's logit."""
         return self._decide(self._features(feature_map))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from occamnets.backbone.probe import evaluating
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.model.head import ExitHead, HeadOptions, HeadOutput
+from occamnets.model.kept_head import KeptHead
 from occamnets.model.output import OccamOutput
 from occamnets.model.routing import choose_exits
 from occamnets.model.timm_interface import TimmInterface
@@ -41,7 +42,7 @@ class OccamNet(TimmInterface, nn.Module):
         self,
         backbone: nn.Module,
         cut: Cut,
-        exits: dict[str, ExitHead],
+        exits: Mapping[str, nn.Module],
         head_options: HeadOptions,
     ) -> None:
         super().__init__()
@@ -49,7 +50,7 @@ class OccamNet(TimmInterface, nn.Module):
         self.exits = nn.ModuleList(exits.values())
         self.exit_names = list(exits)
         self.stop_gradient_hooks: dict[str, RemovableHandle] = {}
-        classifier = exits[self.exit_names[0]].classifier
+        classifier = cast(ExitHead, self.exits[0]).classifier
         self.num_classes = classifier.out_features
         self.register_buffer(
             "thresholds",
@@ -89,7 +90,8 @@ class OccamNet(TimmInterface, nn.Module):
                 feature_map, carried = checkpoint(stage, *arguments, use_reentrant=False)
             else:
                 feature_map, carried = stage(*arguments)
-            outputs.append(head(feature_map))
+            kept = (carried, self.backbone) if isinstance(head, KeptHead) else ()
+            outputs.append(head(feature_map, *kept))
         return outputs
 
     def _run_on_nothing(self, images: Tensor) -> list[HeadOutput]:

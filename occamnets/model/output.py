@@ -33,6 +33,11 @@ class OccamOutput(NamedTuple):
         """
         features = self.features[exit]
         weight, bias = self.class_weights[exit][0], self.class_biases[exit][0]
+        if weight.shape[0] == 0:
+            raise ValueError(
+                "The last exit is the model's own classifier, which is more than average pooling "
+                "and a linear layer, so it has no class maps. Take an earlier exit's."
+            )
         if classes is None:
             return class_maps(features, weight, bias)
         classes = torch.as_tensor(classes, device=features.device).expand(features.shape[0])

@@ -17,6 +17,7 @@ from occamnets.model.files import read_json, reporting_damage, write_json
 from occamnets.model.guess import layer_type, matching_recipes
 from occamnets.model.head import ExitHead, HeadOptions
 from occamnets.model.hooks import is_active
+from occamnets.model.kept_head import KeptHead
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.model.recipe import Recipe
 from occamnets.model.weights import read_weights, write_weights
@@ -36,6 +37,7 @@ class _Config:
     dtype: str
     heads: HeadOptions
     stop_gradient_hooks: list[str]
+    keep_head: bool = False
 
 
 def save(model: OccamNet, folder: str | os.PathLike[str]) -> None:
@@ -99,9 +101,10 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> O
 def find_recipe(model: OccamNet) -> Recipe | None:
     """A recipe that is seen to rebuild this model, if there is one."""
     config = _describe(model, None)
+    known = {"num_classes": config.num_classes} if config.keep_head else {}
     with torch.random.fork_rng([]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for recipe in matching_recipes(model.backbone, model._cut.image_shape):
+        for recipe in matching_recipes(model.backbone, model._cut.image_shape, known):
             try:
                 rebuilt = _rebuild(config, recipe.build()).to(placement(model)[0])
                 rebuilt.load_state_dict(model.state_dict())
@@ -126,6 +129,7 @@ def _describe(model: OccamNet, recipe: Recipe | None) -> _Config:
         dtype=str(placement(model)[1]).removeprefix("torch."),
         heads=model._head_options,
         stop_gradient_hooks=[n for n, hook in model.stop_gradient_hooks.items() if is_active(hook)],
+        keep_head=model._cut.keeps_classifier,
     )
 
 
@@ -135,7 +139,9 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
         config.exits,
         num_classes=config.num_classes,
         example_input=torch.empty(1, *config.image_shape, device="meta"),
+        keep_head=config.keep_head,
         min_head_width=config.heads.min_width,
+        max_head_width=config.heads.max_width,
         wide_heads=config.heads.wide,
         gate_width=config.heads.gate_width,
     )
@@ -146,23 +152,29 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
 
 
 def _same_behaviour(rebuilt: OccamNet, model: OccamNet) -> bool:
-    code, own_code = ([stage.code.source for stage in m._cut.training] for m in (rebuilt, model))
-    return code == own_code and agree(_signature(rebuilt), _signature(model))
+    return _code(rebuilt) == _code(model) and agree(_signature(rebuilt), _signature(model))
+
+
+def _code(model: OccamNet) -> list[str]:
+    stages = model._cut.training
+    return [stage.code.source for stage in (*stages, stages[-1].classifier) if stage]
 
 
 def _signature(model: OccamNet) -> Tensor:
-    """The last exit's pooled features on a fixed pattern, which no random generator can change."""
+    """What the last exit makes of a fixed pattern, which no random generator can change."""
     shape = model._cut.image_shape
     pattern = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu").square().sin()
     with probing(model):
         output = model.forward_exits(pattern.reshape(1, *shape).to(*placement(model)))
-    return output.features[-1].mean(dim=(0, 2, 3))
+    pooled = output.features[-1].mean(dim=(0, 2, 3))
+    return torch.cat([pooled, output.exit_logits[0, -1]]) if model._cut.keeps_classifier else pooled
 
 
 def _has_stock_exits(model: OccamNet) -> bool:
     with torch.device("meta"):
-        stock = [type(layer) for layer in ExitHead(1, 2, HeadOptions()).modules()]
-    return all([layer_type(layer) for layer in head.modules()] == stock for head in model.exits)
+        heads = (ExitHead(1, 2, HeadOptions()), KeptHead(1, HeadOptions(), None))
+    stock = [[type(layer) for layer in head.modules()] for head in heads]
+    return all([layer_type(layer) for layer in head.modules()] in stock for head in model.exits)
 
 
 def _stock_backbone(config: _Config, folder: Path) -> nn.Module:

@@ -14,6 +14,7 @@ from occamnets.backbone.probe import model_name, placement
 from occamnets.backbone.survey import Survey
 from occamnets.model.head import ExitHead, HeadOptions
 from occamnets.model.hooks import stop_gradient
+from occamnets.model.kept_head import KeptHead, find_linear_layer
 from occamnets.model.net import OccamNet
 
 
@@ -23,9 +24,11 @@ def wrap(
     *,
     num_classes: int | None = None,
     example_input: Tensor | None = None,
+    keep_head: bool = False,
     detach_gates: bool = True,
     detach_first_exit: bool = True,
     min_head_width: int = 32,
+    max_head_width: int | None = None,
     wide_heads: bool = False,
     gate_width: int = 16,
 ) -> OccamNet:
@@ -44,17 +47,22 @@ def wrap(
         num_classes: by default, the width of the model's output.
         example_input: a batch that the model accepts, if its size cannot be guessed. Only its
             shape is used.
+        keep_head: make the model's own classifier the last exit, in place of a new head. With
+            early exits off, the result then answers as `model` does.
         detach_gates: keep the gates' loss from training the features that they read.
         detach_first_exit: keep exit 0, which is trained to be biased, from training the backbone.
         min_head_width: a head on d channels is `max(d // 4, min_head_width)` wide.
+        max_head_width: but no wider than this. Narrow heads make exits cheap on a wide backbone.
         wide_heads: widen each head's second convolution back to d, as the authors' code does.
         gate_width: the hidden units of each gate.
     """
     backbone = private_copy(model)
-    if min(min_head_width, gate_width) < 1:
-        raise ValueError("min_head_width and gate_width must be at least 1.")
+    if min(min_head_width, gate_width) < 1 or (max_head_width is not None and max_head_width < 1):
+        raise ValueError("min_head_width, max_head_width and gate_width must be at least 1.")
     survey = Survey(backbone, example_input)
     sites = default_sites(survey) if exits is None else survey.named(exits)
+    if keep_head:
+        _check_own_classifier(survey, num_classes)
     num_classes = _class_count(survey) if num_classes is None else num_classes
     if num_classes < 2:
         raise ValueError(
@@ -62,12 +70,16 @@ def wrap(
             "pass num_classes=2 and use the labels 0 and 1."
         )
 
-    stages = cut(backbone, sites, survey.recording)
-    options = HeadOptions(min_head_width, wide_heads, gate_width)
-    heads = {
-        endpoint.name: ExitHead(endpoint.channels, num_classes, options).to(*placement(backbone))
-        for endpoint in (site.endpoint for site in sites)
-    }
+    stages = cut(backbone, sites, survey.recording, keep_head)
+    options = HeadOptions(min_head_width, wide_heads, gate_width, max_head_width)
+    heads = {}
+    for site in sites:
+        head: nn.Module
+        if keep_head and site is sites[-1]:
+            head = KeptHead(site.endpoint.channels, options, find_linear_layer(backbone, stages))
+        else:
+            head = ExitHead(site.endpoint.channels, num_classes, options)
+        heads[site.endpoint.name] = head.to(*placement(backbone))
     net = OccamNet(backbone, stages, heads, options)
     net.training = model.training
     net.exits.train(model.training)
@@ -78,10 +90,27 @@ def wrap(
     return net
 
 
+def _check_own_classifier(survey: Survey, num_classes: int | None) -> None:
+    name, output = model_name(survey.model), survey.recording.output
+    if not isinstance(output, Tensor) or output.ndim != 2 or _is_headless(survey.model):
+        raise ValueError(
+            f"{name} does not return just (batch, classes) logits, so it has no classifier to "
+            "keep. Drop keep_head=True."
+        )
+    if num_classes not in (None, output.shape[1]):
+        raise ValueError(
+            f"{name}'s own classifier has {output.shape[1]} classes, not {num_classes}. Drop "
+            "num_classes= to keep it, or keep_head=True to replace it."
+        )
+
+
+def _is_headless(model: nn.Module) -> bool:
+    return getattr(model, "num_classes", None) == 0
+
+
 def _class_count(survey: Survey) -> int:
     widths = {out.shape[1] for out in tensors_in(survey.recording.output) if out.ndim == 2}
-    headless = getattr(survey.model, "num_classes", None) == 0
-    if headless or len(widths) != 1:
+    if _is_headless(survey.model) or len(widths) != 1:
         raise ValueError(
             f"{model_name(survey.model)} does not return just (batch, classes) logits, so its "
             "class count is unknown. Pass num_classes=."

@@ -36,18 +36,27 @@ def build_occamnet(
     pretrained: bool = False,
     size: int | None = None,
     exits: Sequence[str] | None = None,
+    max_head_width: int | None = None,
 ) -> tuple[OccamNet, Preprocessing]:
     if name in PRESETS:
-        if pretrained or exits:
+        if pretrained or exits or max_head_width:
             raise ValueError(
                 f"{name} is the paper's model: its exits are fixed and it has no pretrained "
-                "weights. Drop --exits and --pretrained, or name a timm or torchvision model."
+                "weights. Drop --exits, --max-head-width and --pretrained, or name a timm or "
+                "torchvision model."
             )
         model = PRESETS[name](num_classes)
         return model, Preprocessing(size or model._cut.image_shape[1])
     backbone, preprocessing = build_backbone(name, pretrained=pretrained, size=size)
     example = torch.empty(1, 3, preprocessing.size, preprocessing.size)
-    return wrap(backbone, exits, num_classes=num_classes, example_input=example), preprocessing
+    model = wrap(
+        backbone,
+        exits,
+        num_classes=num_classes,
+        example_input=example,
+        max_head_width=max_head_width,
+    )
+    return model, preprocessing
 
 
 def build_backbone(

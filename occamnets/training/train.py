@@ -38,6 +38,7 @@ class Options:
     pretrained: bool
     size: int | None
     exits: list[str] | None
+    max_head_width: int | None
     epochs: int
     batch_size: int
     lr: float
@@ -76,6 +77,7 @@ def train(
             pretrained=options.pretrained,
             size=options.size,
             exits=options.exits,
+            max_head_width=options.max_head_width,
         )
     recipe = saving.find_recipe(model)
     if recipe is None:

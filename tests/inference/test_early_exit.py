@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import EarlyExit
-from occamnets.inference import segment
+from occamnets.inference import runner
 from tests.helpers import CLASSES, LAYERS, as_if_trained, images, spread_over_exits
 
 BATCH = images(12)
@@ -34,7 +34,7 @@ def model(model):
 def test_equals_eval_forward_and_one_row_at_a_time(
     model, thresholds, counts, chunk_bytes, monkeypatch
 ):
-    monkeypatch.setattr(segment, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(runner, "_CHUNK_BYTES", chunk_bytes)
     model.thresholds.copy_(torch.tensor(thresholds))
     router = EarlyExit(model)
     prediction = router(BATCH)

@@ -1,0 +1,61 @@
+"""The rows that are still in the network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from occamnets.backbone.rows import Kind, join_rows, row_tensors, take_rows, with_row_tensors
+from occamnets.backbone.stage import Carried
+
+
+class Batch(NamedTuple):
+    carried: Carried
+    kind: Kind
+    rows: int
+    image_size: tuple[int, ...]
+    device: torch.device
+
+    @classmethod
+    def of(cls, images: Tensor) -> Batch:
+        return cls((images,), ("rows",), len(images), tuple(images.shape[2:]), images.device)
+
+    @classmethod
+    def join(cls, batches: Sequence[Batch]) -> Batch:
+        carried = join_rows([batch.carried for batch in batches], batches[0].kind)
+        return batches[0]._replace(carried=carried, rows=sum(batch.rows for batch in batches))
+
+    def take(self, rows: Tensor | range) -> Batch:
+        """A range gives a view, and a tensor of positions a copy."""
+        if isinstance(rows, Tensor):
+            rows = rows.to(self.device, non_blocking=True)
+        return self._replace(carried=take_rows(self.carried, self.kind, rows), rows=len(rows))
+
+    def resized(self, rows: int) -> Batch:
+        """Cut short, or filled up with repeats of its rows."""
+        if rows <= self.rows:
+            return self.take(range(rows))
+        return self.take(torch.arange(rows, device=self.device) % self.rows)
+
+    def tensors(self) -> list[Tensor]:
+        """Those of the carried values that have a row for each image."""
+        return row_tensors(self.carried, self.kind)
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Batch:
+        rows = tensors[0].shape[0] if tensors else self.rows
+        carried = with_row_tensors(self.carried, self.kind, list(tensors), rows)
+        return self._replace(carried=carried, rows=rows)
+
+    def setting(self) -> tuple[Any, ...]:
+        """What decides, besides the number of rows, which kernels a segment runs on it."""
+        autocast = torch.is_autocast_enabled(self.device.type)
+        return self.image_size, autocast and torch.get_autocast_dtype(self.device.type)
+
+
+# What a head makes of a batch, with a row for each image: its logits and its gate's logit.
+Readings = tuple[Tensor, ...]
+# Takes a batch one part further through the network.
+Work = Callable[[Batch], tuple[Readings, Batch]]

@@ -1,0 +1,25 @@
+"""Read the batches that a user gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from occamnets.model.net import check_images
+
+
+def check_batches(batches: object) -> None:
+    if not isinstance(batches, Iterable) or (isinstance(batches, Tensor) and batches.ndim != 5):
+        raise TypeError(
+            f"Expected batches to loop over, such as a DataLoader, not one "
+            f"{type(batches).__name__}. For a tensor of images, pass images.split(64)."
+        )
+
+
+def images_and_labels(batch: Any) -> tuple[Tensor, Any]:
+    """From images alone, or from a sequence that starts with them, as a DataLoader gives."""
+    images, labels, *_ = (*batch, None, None) if isinstance(batch, tuple | list) else (batch, None)
+    check_images(images)
+    return images, labels

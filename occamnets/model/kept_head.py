@@ -1,0 +1,53 @@
+"""The last exit of a model that keeps its own classifier."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from occamnets.backbone.probe import agree, noise, probing
+from occamnets.backbone.stage import Carried, Cut
+from occamnets.model.head import HeadOptions, HeadOutput, make_gate
+
+
+class KeptHead(nn.Module):
+    """Only a gate. The classifier stays in the backbone, whose last stage carries its logits."""
+
+    def __init__(self, channels: int, options: HeadOptions, linear_layer: str | None) -> None:
+        super().__init__()
+        self.gate = make_gate(channels, options)
+        self.linear_layer = linear_layer
+
+    def forward(self, feature_map: Tensor, carried: Carried, backbone: nn.Module) -> HeadOutput:
+        # Weights for no class at all say that there are no class maps.
+        weight, bias = feature_map.new_zeros(0, feature_map.shape[1]), feature_map.new_zeros(0)
+        if self.linear_layer is not None:
+            layer: Any = backbone.get_submodule(self.linear_layer)
+            weight = layer.weight
+            bias = torch.zeros_like(weight[:, 0]) if layer.bias is None else layer.bias
+        logits, gate_logit = self.predict(feature_map, carried)
+        return HeadOutput(logits, gate_logit, feature_map, weight[None].clone(), bias[None].clone())
+
+    def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
+        return carried[0], self.gate(feature_map.mean(dim=(2, 3))).squeeze(1)
+
+
+def find_linear_layer(backbone: nn.Module, cut: Cut) -> str | None:
+    """The layer that is the whole classifier but for average pooling. Only that has class maps."""
+    layers = [(name, m) for name, m in backbone.named_modules() if isinstance(m, nn.Linear)]
+    if not layers:
+        return None
+    name, layer = layers[-1]
+    calls: list[tuple[Tensor, Tensor]] = []
+
+    def keep(module: nn.Module, args: Any, output: Tensor) -> None:
+        calls.append((args[0], output.clone()))
+
+    with probing(backbone), layer.register_forward_hook(keep):
+        carried: Carried = (noise(backbone, cut.image_shape),)
+        for stage in cut.eval:
+            feature_map, carried = stage(backbone, carried, cut.image_shape[1:])
+    expected = (feature_map.mean(dim=(2, 3)), carried[0])
+    return name if calls and all(map(agree, calls[-1], expected)) else None
