@@ -2,7 +2,10 @@
 
 from occamnets.backbone.survey import Endpoint, endpoints
 from occamnets.inference.benchmark import benchmark
+from occamnets.inference.calibration.calibrate import calibrate
+from occamnets.inference.calibration.result import OperatingPoint
 from occamnets.inference.early_exit import EarlyExit
+from occamnets.inference.export.export import export_onnx
 from occamnets.inference.prediction import Prediction
 from occamnets.inference.result import Benchmark
 from occamnets.loss.occam_loss import OccamLoss
@@ -12,6 +15,7 @@ from occamnets.model.output import OccamOutput
 from occamnets.model.presets import occam_efficientnet_b2, occam_mobilenet_v3, occam_resnet18
 from occamnets.model.saving import load, save
 from occamnets.model.wrap import wrap
+from occamnets.training.distill import distill
 from occamnets.training.run import Run, load_run
 
 __all__ = [
@@ -21,10 +25,14 @@ __all__ = [
     "OccamLoss",
     "OccamNet",
     "OccamOutput",
+    "OperatingPoint",
     "Prediction",
     "Run",
     "benchmark",
+    "calibrate",
+    "distill",
     "endpoints",
+    "export_onnx",
     "load",
     "load_run",
     "occam_efficientnet_b2",

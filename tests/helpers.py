@@ -10,6 +10,7 @@ import torch
 import torchvision
 from PIL import Image
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import occamnets
 from occamnets.model.paper_backbones import NarrowResNet
@@ -93,6 +94,21 @@ def spread_over_exits(model, batch):
 
 def gradient_holders(model):
     return {name for name, p in model.named_parameters() if p.grad is not None and p.grad.any()}
+
+
+class HostReads(TorchDispatchMode):
+    """Lists the operators that, on a GPU, would make the host wait for their result."""
+
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        if func is torch.ops.aten.index.Tensor:  # only with a mask
+            reads = any(index is not None and index.dtype == torch.bool for index in args[1])
+        self.operators += [func] * bool(reads or func is torch.ops.aten.is_nonzero.default)
+        return func(*args, **(kwargs or {}))
 
 
 def write_photo(path, color, seed=0, size=(40, 36)):

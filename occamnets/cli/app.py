@@ -8,10 +8,12 @@ from typing import Annotated
 import typer
 
 from occamnets.cli.bench import bench
+from occamnets.cli.calibrate import calibrate
 from occamnets.cli.common import with_plain_errors
 from occamnets.cli.demo import demo
 from occamnets.cli.endpoints import endpoints
 from occamnets.cli.evaluate import evaluate
+from occamnets.cli.export import export
 from occamnets.cli.predict import predict
 from occamnets.cli.train import train
 
@@ -37,6 +39,8 @@ app.command()(with_plain_errors(demo))
 # `--exits a b c` leaves b and c over.
 app.command(context_settings={"allow_extra_args": True})(with_plain_errors(train))
 app.command()(with_plain_errors(evaluate))
+app.command()(with_plain_errors(calibrate))
 app.command()(with_plain_errors(predict))
+app.command()(with_plain_errors(export))
 app.command()(with_plain_errors(bench))
 app.command()(with_plain_errors(endpoints))

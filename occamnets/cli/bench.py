@@ -27,12 +27,19 @@ def bench(
         str | None,
         typer.Option(
             help="Shares to impose on the exits after exit 0, as in 0.6,0.3,0.1.",
-            show_default="a run's validation rates; for a name, the paper's",
+            show_default="a run's calibrated or validation rates; for a name, the paper's",
         ),
     ] = None,
     size: common.Size = None,
     exits: common.Exits = None,
+    max_head_width: common.MaxHeadWidth = None,
     batch_size: common.BatchSize = 64,
+    compile: common.Compile = False,
+    dtype: common.Dtype = None,
+    cuda_graphs: common.CudaGraphs = False,
+    stream_batches: Annotated[
+        int, typer.Option(min=0, help="Also time a stream of this many batches.")
+    ] = 0,
     repeats: Annotated[int, typer.Option(min=1, help="Timed rounds.")] = 7,
     device: common.Device = None,
     as_json: common.Json = False,
@@ -40,29 +47,46 @@ def bench(
     """Time routed inference against the plain backbone, eager and equally optimised."""
     rates: Sequence[float] | None = _parse_rates(exit_rates)
     if Path(target).is_dir():
-        if size or exits:
-            raise ValueError("A run has its own size and exits. Drop --size and --exits.")
+        if size or exits or max_head_width:
+            raise ValueError(
+                "A run has its own size and exits. Drop --size, --exits and --max-head-width."
+            )
         run = common.open_run(Path(target), device)
         model, size = run.model, run.preprocessing.size
         if images is not None:
             paths = find_images([images])
             batch = run.read(*random.Random(0).sample(paths, min(batch_size, len(paths))))
         elif rates is None:
-            common.note("Imposing the run's validation exit rates. --images lets the gates choose.")
-            rates = run.validation["exit_rates"]
+            source = "calibrated" if run.calibration else "validation"
+            common.note(f"Imposing the run's {source} exit rates. --images lets the gates choose.")
+            rates = (run.calibration or run.validation)["exit_rates"]
     elif len(Path(target.removeprefix("torchvision/")).parts) > 1:
         raise FileNotFoundError(f"There is no folder {target}. Give the --out folder of train.")
     else:
         if images is not None:
             raise ValueError(f"--images needs trained gates, and {target} is no run's folder.")
         model, preprocessing = build_occamnet(
-            target, 1000, size=size, exits=common.comma_separated(exits)
+            target,
+            1000,
+            size=size,
+            exits=common.comma_separated(exits),
+            max_head_width=max_head_width,
         )
         model, size = model.to(parse_device(device)), preprocessing.size
         rates = rates or _default_rates(len(model.exits) - 1)
     if images is None:
         batch = torch.randn(batch_size, 3, size, size)
-    result = benchmark(model, batch, exit_rates=rates, repeats=repeats, progress=True)
+    result = benchmark(
+        model,
+        batch,
+        exit_rates=rates,
+        compile=compile,
+        dtype=common.parse_dtype(dtype),
+        cuda_graphs=cuda_graphs,
+        stream_batches=stream_batches,
+        repeats=repeats,
+        progress=True,
+    )
     common.show(result.to_dict(), result, as_json)
 
 

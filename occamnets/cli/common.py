@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, ParamSpec
+from typing import Annotated, Any, Literal, ParamSpec
 
+import torch
 import typer
 from tqdm import tqdm
 
@@ -50,6 +51,12 @@ MaxHeadWidth = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="a GPU if there is one")
 ]
+Compile = Annotated[bool, typer.Option("--compile", help="Compile the stages first.")]
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"] | None,
+    typer.Option(help="To run in.", show_default="the model's own"),
+]
+CudaGraphs = Annotated[bool, typer.Option("--cuda-graphs", help="Replay CUDA graphs.")]
 Workers = Annotated[int, typer.Option(min=0, help="Processes that read images.")]
 
 
@@ -62,7 +69,7 @@ def with_plain_errors(command: Callable[P, None]) -> Callable[P, None]:
             warnings.showwarning = lambda message, *_: note(f"Warning: {message}")  # type: ignore[assignment,misc]
             try:
                 command(*args, **kwargs)
-            except (ValueError, OSError) as error:
+            except (ValueError, OSError, ImportError) as error:
                 note(f"Error: {error}")
                 raise typer.Exit(1) from error
 
@@ -80,6 +87,15 @@ def show(result: Any, text: object, as_json: bool) -> None:
 
 def comma_separated(values: Iterable[str] | None) -> list[str] | None:
     return [item for value in values or () for item in value.replace(",", " ").split()] or None
+
+
+def parse_dtype(name: str | None) -> torch.dtype | None:
+    return None if name is None else getattr(torch, name)
+
+
+def check_picture(file: Path, option: str) -> None:
+    if file.is_dir() or file.suffix.lower() not in (".png", ".jpg", ".pdf", ".svg"):
+        raise ValueError(f"{option} names the picture to write, such as picture.png, not {file}.")
 
 
 def open_run(folder: Path, device: str | None) -> Run:

@@ -25,8 +25,7 @@ def demo(
     as_json: common.Json = False,
 ) -> None:
     """Train a small ResNet and its OccamNet on biased digits, and compare them on unbiased ones."""
-    if out.suffix.lower() not in (".png", ".jpg", ".pdf", ".svg"):
-        raise ValueError(f"--out names the picture to write, such as maps.png, not {out}.")
+    common.check_picture(out, "--out")
     common.note(
         f"In training, colour, size, texture and letters each give the digit away {job.P_BIAS:.0%} "
         "of the time. In the test they do not."

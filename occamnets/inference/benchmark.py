@@ -94,7 +94,7 @@ def benchmark(
             variants["stream"] = lambda: deque(
                 stream(routed, rule, repeat(images, stream_batches), DEFAULT_WAIT), maxlen=0
             )
-        steps = _step_runs(routed, images)
+        steps = step_runs(routed, images)
         timed = variants | {f"step {exit}": run for exit, run in steps.items()}
         seconds = time_in_turn(
             timed, routed.device, warmup=warmup, repeats=repeats, progress=progress
@@ -124,7 +124,7 @@ def benchmark(
     )
 
 
-def _step_runs(engine: Engine, images: Tensor) -> dict[int, Callable[[], object]]:
+def step_runs(engine: Engine, images: Tensor) -> dict[int, Callable[[], object]]:
     """For each exit, a call that takes the whole batch there from the exit before."""
     runs: dict[int, Callable[[], object]] = {}
     batch = engine.enter(images)

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from occamnets.inference.batch import Batch, Readings, Work
 from occamnets.inference.segment import FlatSegment
 
+# From 16 rows torch chooses a CPU's convolutions by another rule, and so would compile again.
+MAX_CPU_ROWS = 15
+
 
 def version_key(batch: Batch) -> tuple[Any, ...]:
     """torch compiles a batch of one apart from all others."""
@@ -28,9 +31,8 @@ class Compiled:
 
     def prepare(self, example: Batch) -> Batch:
         version = _compile(FlatSegment(self._segment, example))
-        # Freezing lets the compiler lay the weights out once. NNPACK's rule for when it applies
-        # would cost a second compilation at 16 rows.
-        with torch._inductor.config.patch(freezing=True), torch.backends.nnpack.flags(False):
+        # Freezing lets the compiler lay the weights out once.
+        with torch._inductor.config.patch(freezing=True):
             _, batch = version(example)
         self._versions[version_key(example)] = version
         return batch

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from occamnets.backbone.dataflow import Dataflow
 from occamnets.backbone.probe import noise, placement, probing
 from occamnets.inference.batch import Batch, Readings, Work
-from occamnets.inference.compiled import Compiled, version_key
+from occamnets.inference.compiled import MAX_CPU_ROWS, Compiled, version_key
 from occamnets.inference.cuda import CudaRecorder
 from occamnets.inference.graphs import Graphs, Recorder
 from occamnets.inference.prediction import Prediction
@@ -54,12 +54,20 @@ class Options:
 
 
 class Part(NamedTuple):
-    segment: nn.Module
+    segment: Any
     runner: Runner
     compiled: Compiled
 
+    def compile_for(self, batch: Batch) -> Batch:
+        """Returns as many rows for the next part."""
+        # The compiler tunes its loops to the size that it first sees.
+        rows = max(map(len, self.runner.pieces(batch)))
+        example = batch.resized(max(rows, min(batch.rows, 2)))
+        return self.compiled.prepare(example).resized(batch.rows)
 
-class Step(NamedTuple):
+
+@dataclass(frozen=True)
+class Step:
     """The work between one routing decision and the next."""
 
     exit: int
@@ -80,7 +88,7 @@ class Engine:
         model = tuned.model
         self.device, self.dtype = placement(model)
         self.num_classes = model.num_classes
-        self._options = options
+        self.options = options
         recorder = _recorder(self.device) if options.cuda_graphs else None
         self.graphs = None if recorder is None else Graphs(recorder)
         self._prepared: set[tuple[Any, ...]] = set()
@@ -111,32 +119,32 @@ class Engine:
             _, after = segment(row)
         bytes_per_pixel = max(v.nbytes for v in dataflow.values) / math.prod(row.image_size)
         compiled = Compiled(segment)
-        work: Work = compiled if self._options.compile else segment
+        work: Work = compiled if self.options.compile else segment
         work = work if self.graphs is None else self.graphs.replaying(work)
-        return Part(segment, Runner(work, bytes_per_pixel, self._buckets(first)), compiled), after
+        max_chunk = MAX_CPU_ROWS if self.options.compile else None
+        runner = Runner(work, bytes_per_pixel, self._buckets(first), max_chunk)
+        return Part(segment, runner, compiled), after
 
     def _buckets(self, first: bool) -> Sequence[int]:
         if first and self.graphs is None:  # a caller's batches seldom change size
             return ()
-        if self._options.buckets is not None:
-            return sorted(self._options.buckets)
+        if self.options.buckets is not None:
+            return sorted(self.options.buckets)
         return GPU_BUCKETS if self.device.type == "cuda" else ()
 
     def enter(self, images: Tensor) -> Batch:
         """Call in inference mode. The first batch of a kind compiles every step, reached or not."""
         batch = Batch.of(images.detach().to(self.device, self.dtype))
-        if self._options.compile and batch.rows and version_key(batch) not in self._prepared:
+        if self.options.compile and batch.rows and version_key(batch) not in self._prepared:
             with self._preparing:
                 self._compile_for(batch)
         return batch
 
     def _compile_for(self, batch: Batch) -> None:
-        key, example = version_key(batch), batch
+        key = version_key(batch)
         if key not in self._prepared and len(self._prepared) < MAX_COMPILED_VERSIONS:
             for part in (part for step in self.steps for part in step.parts):
-                # The compiler tunes its loops to the size that it first sees.
-                rows = max(map(len, part.runner.pieces(example._replace(rows=batch.rows))))
-                example = part.compiled.prepare(example.resized(max(rows, min(batch.rows, 2))))
+                batch = part.compile_for(batch)
             self._prepared.add(key)
 
     def blank(self, rows: int) -> Prediction:

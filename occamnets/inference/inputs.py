@@ -20,6 +20,6 @@ def check_batches(batches: object) -> None:
 
 def images_and_labels(batch: Any) -> tuple[Tensor, Any]:
     """From images alone, or from a sequence that starts with them, as a DataLoader gives."""
-    images, labels, *_ = (*batch, None, None) if isinstance(batch, tuple | list) else (batch, None)
-    check_images(images)
-    return images, labels
+    parts = batch if isinstance(batch, tuple | list) and batch else [batch]
+    check_images(parts[0])
+    return parts[0], parts[1] if len(parts) > 1 else None

@@ -30,10 +30,13 @@ GPU_BUCKETS = (
 class Runner:
     """Pads to a bucket, so that `work` sees few sizes, or else splits to fit a CPU's cache."""
 
-    def __init__(self, work: Work, bytes_per_pixel: float, buckets: Sequence[int]) -> None:
+    def __init__(
+        self, work: Work, bytes_per_pixel: float, buckets: Sequence[int], max_chunk: int | None
+    ) -> None:
         self._work = work
         self._bytes_per_pixel = bytes_per_pixel  # of the largest activation, for one image
         self._buckets = buckets
+        self._max_chunk = max_chunk
 
     def __call__(self, batch: Batch) -> tuple[Readings, Batch]:
         readings, batches = zip(
@@ -55,7 +58,8 @@ class Runner:
             return batch.rows
         row_bytes = self._bytes_per_pixel * math.prod(batch.image_size)
         threads = torch.get_num_threads()
-        return max(2, threads, threads * int(_CHUNK_BYTES / row_bytes / threads))
+        fitting = max(2, threads, threads * int(_CHUNK_BYTES / row_bytes / threads))
+        return min(fitting, self._max_chunk or fitting)
 
     def _run(self, piece: Batch) -> tuple[Readings, Batch]:
         size = next((bucket for bucket in self._buckets if bucket >= piece.rows), piece.rows)

@@ -27,6 +27,9 @@ class Segment(nn.Module):
         self.channels_last_images = channels_last_images
         self.training = False
 
+    def with_head(self, head: nn.Module) -> Segment:
+        return Segment(self.backbone, self.stages, head, self.channels_last_images)
+
     def forward(self, batch: Batch) -> tuple[Readings, Batch]:
         carried = batch.carried
         if self.channels_last_images:  # here, where a chunk's copy stays in the cache

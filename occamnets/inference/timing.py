@@ -5,23 +5,26 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Mapping
 from time import perf_counter
+from typing import TypeVar
 
 import torch
 
 from occamnets.inference.engine import Options
 from occamnets.progress import with_progress
 
+Name = TypeVar("Name")
+
 
 def time_in_turn(
-    functions: Mapping[str, Callable[[], object]],
+    functions: Mapping[Name, Callable[[], object]],
     device: torch.device,
     *,
     warmup: int,
     repeats: int,
     progress: bool,
-) -> dict[str, float]:
+) -> dict[Name, float]:
     """Median seconds for each. Taking turns spreads any drift of the machine over them all."""
-    samples: dict[str, list[float]] = {name: [] for name in functions}
+    samples: dict[Name, list[float]] = {name: [] for name in functions}
     for _ in with_progress(range(warmup + repeats), "Timing", show=progress):
         for name, function in functions.items():
             _wait_for(device)

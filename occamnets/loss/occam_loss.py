@@ -149,7 +149,9 @@ class OccamLoss(nn.Module):
             eps=self.weight_eps,
         )
         losses = torch.stack([self._losses(each, labels) for each in logits.unbind(1)], dim=1)
-        cam = torch.stack([suppression(output, j, labels) for j in range(num_exits)], dim=1)
+        cam = torch.zeros_like(losses)
+        if self.cam_weight:  # at many classes the maps are most of the loss's work
+            cam = torch.stack([suppression(output, j, labels) for j in range(num_exits)], dim=1)
         gate = balanced_gate_loss(gate_logits, leave, labels, self.beta)
         return {
             "output": self._weighted_mean((weights * losses).sum(dim=1), labels, sample_weight),

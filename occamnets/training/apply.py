@@ -54,8 +54,7 @@ def predict(
     router = EarlyExit(run.model)
     loader = DataLoader(ImageFiles(paths, run.preprocessing), batch_size, num_workers=workers)
     remaining = iter(paths)
-    for images in with_progress(loader, "Predicting"):
-        prediction = router(images)
+    for prediction in router.stream(with_progress(loader, "Predicting")):
         confidences, classes = prediction.logits.float().softmax(dim=1).max(dim=1)
         for number, confidence, exit in zip(
             classes.tolist(), confidences.tolist(), prediction.exit.tolist(), strict=True

@@ -34,6 +34,8 @@ class Run:
     validation: dict[str, Any]
     """The kept epoch's `epoch`, `accuracy` and `exit_rates`."""
     data_fingerprint: int
+    calibration: dict[str, Any] | None = None
+    """What `occamnets calibrate` chose, if it has been run."""
 
     def read(self, *paths: str | os.PathLike[str]) -> Tensor:
         """A batch for the model, from image files."""
@@ -56,6 +58,14 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         return Run(model, **fields)
 
 
+def described_epoch(folder: Path) -> dict[str, Any] | None:
+    """The `validation` figures in a run's description, if it has one that can be read."""
+    try:
+        return read_json(folder / RUN_FILE, FORMAT_VERSION).get("validation")
+    except (OSError, ValueError):
+        return None
+
+
 def write_description(run: Run, folder: Path) -> None:
     fields = {
         "classes": run.classes,
@@ -63,5 +73,6 @@ def write_description(run: Run, folder: Path) -> None:
         "options": run.options,
         "validation": run.validation,
         "data_fingerprint": run.data_fingerprint,
+        "calibration": run.calibration,
     }
     write_json(folder / RUN_FILE, fields, FORMAT_VERSION)

@@ -25,7 +25,7 @@ from occamnets.progress import with_progress
 from occamnets.training.checkpoint import CHECKPOINT_FILE, read_checkpoint, write_checkpoint
 from occamnets.training.loop import Schedule, Trainer
 from occamnets.training.models import build_occamnet
-from occamnets.training.run import RUN_FILE, Run, write_description
+from occamnets.training.run import RUN_FILE, Run, described_epoch, write_description
 
 _RUN_FILES = (CHECKPOINT_FILE, RUN_FILE, saving.CONFIG_FILE, saving.WEIGHTS_FILE)
 
@@ -118,7 +118,9 @@ def train(
             saving.write(model, out, recipe)
             write_description(replace(run, validation=history[-1]), out)
 
-    keep_if_best()  # in case the run was killed between its checkpoint and its model
+    # Killed between its checkpoint and its model? Else leave the model, which may be calibrated.
+    if history and described_epoch(out) != history[-1]:
+        keep_if_best()
     while trainer.epochs_done < options.epochs:
         loss = trainer.train_epoch()
         if not math.isfinite(loss):

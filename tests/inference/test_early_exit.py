@@ -9,16 +9,10 @@ from torch.testing import assert_close
 import occamnets
 from occamnets import EarlyExit
 from occamnets.inference import runner
-from tests.helpers import CLASSES, LAYERS, as_if_trained, images, spread_over_exits
+from tests.helpers import CLASSES, LAYERS, as_if_trained
+from tests.inference import BATCH
 
-BATCH = images(12)
 SOME_LEAVE, ALL_LEAVE, NONE_LEAVE = [0.5] * 4, [0.0] * 4, [2.0] * 4
-
-
-@pytest.fixture
-def model(model):
-    spread_over_exits(as_if_trained(model, BATCH), BATCH)
-    return model
 
 
 @pytest.mark.parametrize(
@@ -129,7 +123,12 @@ def test_it_is_a_snapshot_and_leaves_the_model_alone(model):
 def test_other_dtypes(model, dtype, tolerance):
     model.thresholds.fill_(2)
     expected = model(BATCH)
-    for router in (EarlyExit(model).to(dtype), EarlyExit(model.to(dtype))):
+    routers = [
+        EarlyExit(model).to(dtype),
+        EarlyExit(model, dtype=dtype),
+        EarlyExit(model.to(dtype)),
+    ]
+    for router in routers:
         prediction = router(BATCH)
         assert [part.dtype for part in prediction] == [dtype, torch.long, torch.float32]
         assert_close(prediction.logits.float(), expected, rtol=0, atol=tolerance)

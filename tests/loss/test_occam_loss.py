@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from occamnets import OccamLoss
 from occamnets.loss import cam_term
-from tests.helpers import SHARED, needs
+from tests.helpers import CLASSES, SHARED, HostReads, images, labels, needs
 from tests.loss.outputs import output_of, random_output, rows_of
 
 TARGET = torch.tensor([0, 1, 2, 1, 0, 2, 2, 1])
@@ -169,3 +169,14 @@ def test_large_class_maps_are_built_in_chunks_with_the_same_result(monkeypatch):
 def test_bad_arguments(target, arguments, message):
     with pytest.raises(ValueError, match=message):
         OccamLoss()(random_output(8), target, **arguments)
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_training_step_never_reads_a_value_from_the_device(model, soft):
+    """On the meta device there is none to read, so any such step would raise."""
+    model, batch = model.to("meta"), images().to("meta")
+    target = (torch.eye(CLASSES)[labels()] if soft else labels()).to("meta")
+    criterion = OccamLoss(weight=torch.ones(CLASSES), label_smoothing=0.1).to("meta")
+    with HostReads() as reads:
+        criterion(model(batch), target, sample_weight=torch.ones(8, device="meta")).backward()
+    assert reads.operators == []

@@ -1,0 +1,86 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from occamnets.cli import common
+from occamnets.inference.calibration.calibrate import calibrate as choose_thresholds
+from occamnets.training import serving
+from occamnets.training.devices import default_workers
+
+
+def calibrate(
+    run_folder: common.RunFolder,
+    data: common.Data,
+    max_accuracy_drop: Annotated[
+        float | None,
+        typer.Option(
+            help="Take the fastest thresholds within this of the last exit; 0.01 is one point.",
+            show_default="0, unless --speedup is given",
+        ),
+    ] = None,
+    speedup: Annotated[
+        float | None,
+        typer.Option(help="Take the most accurate that are this much faster than the plain model."),
+    ] = None,
+    confidence: Annotated[
+        float | None,
+        typer.Option(help="Such as 0.95: the chance that the drop holds on images like DATA's."),
+    ] = None,
+    labels: Annotated[
+        bool, typer.Option(help="Without labels, the last exit's answers stand in for them.")
+    ] = True,
+    split: Annotated[
+        Literal["train", "val", "test", "all"] | None,
+        typer.Option(help="Which images to use.", show_default="val, else all"),
+    ] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.png", help="The picture of the curve.", show_default="RUN/calibration.png"
+        ),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Leave RUN as it is.")] = False,
+    batch_size: Annotated[int, typer.Option(min=1, help="The size that you will serve.")] = 64,
+    compile: common.Compile = False,
+    dtype: common.Dtype = None,
+    cuda_graphs: common.CudaGraphs = False,
+    workers: common.Workers = default_workers(),
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Set a run's thresholds from validation images and the stage times on this device."""
+    if plot is not None:
+        common.check_picture(plot, "--plot")
+    run = common.open_run(run_folder, device)
+    if labels or split or not data.is_dir():
+        name, samples = serving.calibration_split(run, data, split)
+        paths = [sample.path for sample in samples]
+    else:
+        name, paths = "all", [data]
+    if name in ("all", "train"):
+        common.note(f"Using {name} images. Any that the run was trained on will flatter the exits.")
+    point = choose_thresholds(
+        run.model,
+        serving.labelled_batches(run, samples, batch_size, workers)
+        if labels
+        else serving.unlabelled_batches(run, paths, batch_size, workers),
+        max_accuracy_drop=max_accuracy_drop,
+        speedup=speedup,
+        confidence=confidence,
+        batch_size=batch_size,
+        compile=compile,
+        dtype=common.parse_dtype(dtype),
+        cuda_graphs=cuda_graphs,
+        progress=True,
+    )
+    lines = [f"Split: {name}", str(point), ""]
+    if not dry_run:
+        plot = plot or run_folder / "calibration.png"
+    if plot is not None:
+        point.plot(plot)
+        lines.append(f"Curve: {plot}")
+    if not dry_run:
+        serving.save_calibration(run, point, run_folder)
+    lines.append(f"{run_folder} {'is unchanged' if dry_run else 'now has these thresholds'}.")
+    common.show({"split": name, **point.to_dict()}, "\n".join(lines), as_json)

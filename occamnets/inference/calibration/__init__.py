@@ -1,0 +1,1 @@
+"""Choose thresholds from validation data and measured stage times."""

@@ -1,0 +1,126 @@
+"""How long a batch takes on this device, given the share of it that reaches each exit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Binomial
+
+from occamnets.backbone.probe import probing
+from occamnets.inference.batch import Batch, Readings
+from occamnets.inference.engine import Engine, Options, Part, Step
+from occamnets.inference.plain import PlainHead
+from occamnets.inference.timing import time_in_turn
+from occamnets.inference.tuning import Tuned
+from occamnets.model.routing import gate_probability
+
+SHARES = torch.linspace(0, 1, 257, dtype=torch.float64, device="cpu")
+_REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Mean seconds for a batch. A table has a row for each exit and a column for each of SHARES."""
+
+    stages: Tensor  # from the exit before
+    heads: Tensor  # with the routing that follows them
+    plain: float
+
+    def seconds(self, reaching: Tensor, is_open: Tensor) -> Tensor:
+        """`(K,)`, from `(K, E)` shares that reach each exit, and whether its head runs."""
+
+        def read(table: Tensor) -> Tensor:
+            columns = [np.interp(reaching[:, j], SHARES, row) for j, row in enumerate(table)]
+            return torch.from_numpy(np.stack(columns, axis=1))
+
+        return (read(self.stages) + is_open * read(self.heads)).sum(dim=1)
+
+
+@torch.inference_mode()
+def measure_costs(tuned: Tuned, options: Options, images: Tensor, progress: bool) -> Costs:
+    """Times a few row counts, because a few survivors take longer for each row than many."""
+    model, last = tuned.model, len(tuned.model.exits) - 1
+    # Some head must read the last stage, or a compiler would drop it.
+    bare = Engine(tuned, {**dict.fromkeys(range(1, last)), last: _Pooled()}, options)
+    counts = sorted({1, max(1, len(images) // 4), len(images)})
+    runs: dict[Any, Callable[[], object]] = {}
+    batch = bare.enter(images)
+    for step in bare.steps:
+        before, batch = batch, step(batch)[1]
+        at_head = _with_feature_map(step, before)
+        head = _head_part(bare, model.exits[step.exit], at_head)
+        for rows in counts if step.exit > 1 else counts[-1:]:
+            runs["stage", step.exit, rows] = partial(step, before.resized(rows))
+            runs["head", step.exit, rows] = partial(
+                _decide, head, at_head.resized(rows), batch.resized(rows), step.exit < last
+            )
+    runs["plain"] = partial(_head_part(bare, PlainHead(model), at_head).runner, at_head)
+    seconds = time_in_turn(runs, bare.device, warmup=1, repeats=_REPEATS, progress=progress)
+
+    def table(kind: str) -> Tensor:
+        rows = [torch.zeros_like(SHARES)]  # exit 0's stage is timed with exit 1's
+        for exit in range(1, last + 1):
+            timed = [count for count in counts if (kind, exit, count) in seconds]
+            rows.append(mean_seconds(timed, [seconds[kind, exit, count] for count in timed]))
+        return torch.stack(rows)
+
+    stages = table("stage")
+    return Costs(stages, table("head"), float(stages[:, -1].sum()) + seconds["plain"])
+
+
+def mean_seconds(counts: Sequence[int], seconds: Sequence[float]) -> Tensor:
+    """For each of SHARES, over batches of `counts[-1]` in which each row arrives by that chance."""
+    arrivals = torch.arange(counts[-1] + 1, dtype=torch.float64, device="cpu")
+    chances = Binomial(counts[-1], SHARES[:, None]).log_prob(arrivals).exp()
+    rising = np.maximum.accumulate([0, *seconds])
+    return chances @ torch.from_numpy(np.interp(arrivals, [0, *counts], rising))
+
+
+class _FeatureMap(nn.Module):
+    def predict(self, feature_map: Tensor, carried: Any) -> Readings:
+        return (feature_map,)
+
+
+class _Pooled(nn.Module):
+    def predict(self, feature_map: Tensor, carried: Any) -> Readings:
+        return (feature_map.mean(dim=(2, 3)),)
+
+
+class _HeadAlone(nn.Module):
+    """Takes a batch that carries a feature map, and then what its stage carried."""
+
+    def __init__(self, head: Any) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, batch: Batch) -> tuple[Readings, Batch]:
+        feature_map, carried = batch.carried
+        return self.head.predict(feature_map, carried), batch._replace(carried=(), kind=())
+
+
+def _with_feature_map(step: Step, batch: Batch) -> Batch:
+    """One row's, repeated: a head takes as long on any numbers."""
+    (feature_map,), after = step.parts[0].segment.with_head(_FeatureMap())(batch.resized(1))
+    row = after._replace(carried=(feature_map, after.carried), kind=("rows", after.kind))
+    return row.resized(batch.rows)
+
+
+def _head_part(engine: Engine, head: nn.Module, batch: Batch) -> Part:
+    with probing(head):
+        part, _ = engine.make_part(_HeadAlone(head), batch.take(torch.tensor([0])), first=False)
+    if engine.options.compile:
+        part.compile_for(batch)
+    return part
+
+
+def _decide(head: Part, at_head: Batch, after: Batch, routes: bool) -> None:
+    (_, gate_logit), _ = head.runner(at_head)
+    if routes:
+        gate_probability(gate_logit).cpu()
+        after.take(torch.arange(0, after.rows, 2))

@@ -1,0 +1,92 @@
+"""What `calibrate` chose, and what else it could have."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    thresholds: tuple[float, ...]
+    """One for each exit; 2.0 closes it."""
+    accuracy: float
+    """On the calibration images. Without labels, the agreement with the last exit."""
+    exit_rates: tuple[float, ...]
+    speedup: float
+    """Over the equally optimised plain model, from the measured times of stages and heads."""
+
+
+@dataclass(frozen=True)
+class OperatingPoint(CurvePoint):
+    """The thresholds that `calibrate` set. Prints as a summary."""
+
+    curve: tuple[CurvePoint, ...] = field(repr=False)
+    """The choices that no other beats in both accuracy and speed, slowest first."""
+    last_exit_accuracy: float
+    labelled: bool
+    images: int
+    drop_bound: float | None
+    """With `confidence`, the most that accuracy drops on data like the calibration data."""
+    confidence: float | None
+    batch_size: int
+    dtype: str
+    device: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        lines = ["exit  threshold  leaving"]
+        for exit, rate in enumerate(self.exit_rates[1:], start=1):
+            threshold = f"{self.thresholds[exit]:.4g}" if self.thresholds[exit] <= 1 else "off"
+            threshold = "" if exit == len(self.exit_rates) - 1 else threshold
+            lines.append(f"{exit:>4}  {threshold:>9}  {rate:>7.1%}")
+        baseline = f"; the last exit alone has {self.last_exit_accuracy:.1%}" * self.labelled
+        lines += [
+            "",
+            f"{self._measure}: {self.accuracy:.1%} of {self.images:,} images{baseline}",
+            f"Speed-up over the equally optimised plain model: {self.speedup:.2f}x",
+            f"  for batches of {self.batch_size}, {self.dtype}, on {self.device}",
+        ]
+        if self.drop_bound is None or self.confidence is None:
+            lines.append("These images chose the thresholds, so expect a larger drop on others.")
+        else:
+            lines.append(
+                f"With {100 * self.confidence:g}% confidence the drop is at most "
+                f"{100 * self.drop_bound:g} point(s). That holds only for data like these images."
+            )
+        return "\n".join(lines)
+
+    def plot(self, file: str | os.PathLike[str] | None = None) -> Figure:
+        """Draw the curve, and save it to `file` if there is one. Needs matplotlib."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError as error:
+            raise ImportError("plot needs matplotlib: pip install matplotlib") from error
+        figure = Figure(figsize=(6, 4), layout="constrained")
+        axes = figure.subplots()
+        speedups = [point.speedup for point in self.curve]
+        accuracies = [100 * point.accuracy for point in self.curve]
+        axes.plot(speedups, accuracies, ".-", drawstyle="steps-pre", label="best trade-offs")
+        chosen = f"chosen: {self.speedup:.2f}x at {self.accuracy:.1%}"
+        axes.plot(self.speedup, 100 * self.accuracy, "*", markersize=14, label=chosen)
+        axes.axhline(100 * self.last_exit_accuracy, color="gray", ls="--", label="last exit alone")
+        axes.axvline(1, color="gray", ls=":", label="plain model's speed")
+        axes.set_xlabel("Speed-up over the equally optimised plain model")
+        axes.set_ylabel(f"{self._measure} (%)")
+        axes.set_title(f"{self.images:,} images; batches of {self.batch_size} on {self.device}")
+        axes.legend(loc="lower left")
+        if file is not None:
+            Path(file).parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(file, dpi=120)
+        return figure
+
+    @property
+    def _measure(self) -> str:
+        return "Accuracy" if self.labelled else "Agreement with the last exit"

@@ -1,0 +1,136 @@
+"""Find the sets of thresholds that no other set beats in both time and score."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from occamnets.inference.calibration.costs import Costs
+from occamnets.model.routing import goes_on
+
+NEVER = 2.0
+_CUTS = 128  # thresholds tried at each exit
+_BEAM = 512  # sets carried from one exit to the next; up to four exits, that is all of them
+
+
+class Outcomes(NamedTuple):
+    """For each of K sets of thresholds."""
+
+    score: Tensor  # (K,), summed over the images
+    leaving: Tensor  # (K, E), counts
+    seconds: Tensor  # (K,)
+
+
+class Search:
+    """`probability` and `score` are `(N, E)`: what an image's gate says, and what leaving earns."""
+
+    def __init__(self, probability: Tensor, score: Tensor, costs: Costs) -> None:
+        self._probability = probability.nan_to_num(-1.0)  # NaN goes on
+        self._score = score.double()
+        self._costs = costs
+        self._rows, self._num_exits = probability.shape
+
+    def frontier(self) -> Tensor:
+        """`(K, E)` thresholds, from the best score to the least time. Every open exit pays."""
+        closed = torch.full((1, self._num_exits), NEVER, dtype=torch.float32, device="cpu")
+        thresholds, outcomes = closed, self.outcomes(closed)
+        for exit in range(1, self._num_exits - 1):
+            kept = _best_layers(outcomes, _BEAM)
+            thresholds, outcomes = self._open(exit, thresholds[kept])
+        thresholds = self._without_waste(thresholds[_best_layers(outcomes, _BEAM)])
+        thresholds = torch.cat([closed, thresholds])
+        return thresholds[_undominated(self.outcomes(thresholds))]
+
+    def outcomes(self, thresholds: Tensor) -> Outcomes:
+        exits = [self._exits(each) for each in thresholds]
+        score = torch.stack([self._score.gather(1, each[:, None]).sum() for each in exits])
+        leaving = torch.stack([each.bincount(minlength=self._num_exits) for each in exits])
+        return Outcomes(score, leaving, self._seconds(thresholds, leaving))
+
+    def _exits(self, thresholds: Tensor) -> Tensor:
+        passed = goes_on(self._probability[:, 1:-1], thresholds[1:-1])
+        return 1 + passed.long().cumprod(dim=1).sum(dim=1)
+
+    def _seconds(self, thresholds: Tensor, leaving: Tensor) -> Tensor:
+        reaching = leaving.flip(1).cumsum(dim=1).flip(1).double() / self._rows
+        is_open = thresholds < NEVER
+        is_open[:, -1] = True
+        return self._costs.seconds(reaching, is_open)
+
+    def _open(self, exit: int, thresholds: Tensor) -> tuple[Tensor, Outcomes]:
+        """Each set with every threshold for `exit`, which takes its rows from the last exit."""
+        ranked, order = self._probability[:, exit].sort(descending=True)
+        cuts, taken = _cuts(ranked)
+        gains = (self._score[:, exit] - self._score[:, -1])[order]
+        before = self.outcomes(thresholds)
+        gained, moved = [], []
+        for each in thresholds:
+            waiting = (self._exits(each) == self._num_exits - 1)[order]
+            gained.append(_prefix_sums(gains * waiting)[taken])
+            moved.append(_prefix_sums(waiting.long())[taken])
+
+        opened = thresholds.repeat_interleave(len(cuts), dim=0)
+        opened[:, exit] = cuts.repeat(len(thresholds))
+        score = before.score.repeat_interleave(len(cuts)) + torch.cat(gained)
+        leaving = before.leaving.repeat_interleave(len(cuts), dim=0)
+        leaving[:, exit] += torch.cat(moved)
+        leaving[:, -1] -= torch.cat(moved)
+        useful = (leaving[:, exit] > 0) | (opened[:, exit] == NEVER)
+        opened, score, leaving = opened[useful], score[useful], leaving[useful]
+        return opened, Outcomes(score, leaving, self._seconds(opened, leaving))
+
+    def _without_waste(self, thresholds: Tensor) -> Tensor:
+        """Close each exit that costs more time than it saves.
+
+        That only sends more rows to later exits, but may make an earlier one save less.
+        """
+        while True:
+            start = thresholds
+            for exit in range(self._num_exits - 2, 0, -1):
+                closed = thresholds.index_fill(1, torch.tensor(exit), NEVER)
+                wasteful = self.outcomes(closed).seconds <= self.outcomes(thresholds).seconds
+                thresholds = torch.where(wasteful[:, None], closed, thresholds)
+            if thresholds.equal(start):
+                return thresholds
+
+
+def _cuts(ranked: Tensor) -> tuple[Tensor, Tensor]:
+    """Thresholds for descending probabilities, and how many of those meet each.
+
+    Each lies midway between two that were seen, so that rounding moves no image across it.
+    """
+    values = ranked[ranked >= 0]
+    taken = (values[:-1] > values[1:]).nonzero()[:, 0] + 1
+    if len(taken) > _CUTS:
+        taken = taken[torch.linspace(0, len(taken) - 1, _CUTS).round().long()]
+    middles = (values[taken - 1] + values[taken]) / 2
+    middles = torch.where(middles > values[taken], middles, values[taken - 1])
+    return (
+        torch.cat([middles.new_tensor([NEVER]), middles, middles.new_zeros(1)]),
+        torch.cat([taken.new_zeros(1), taken, taken.new_tensor([len(values)])]),
+    )
+
+
+def _prefix_sums(values: Tensor) -> Tensor:
+    return torch.cat([values.new_zeros(1), values.cumsum(dim=0)])
+
+
+def _undominated(outcomes: Outcomes) -> Tensor:
+    """Positions, from the slowest to the fastest."""
+    order = outcomes.score.argsort(descending=True, stable=True)
+    order = order[outcomes.seconds[order].argsort(stable=True)]
+    scores = outcomes.score[order]
+    best_so_far = torch.cat([scores.new_tensor([-torch.inf]), scores.cummax(dim=0).values[:-1]])
+    return order[scores > best_so_far].flip(0)
+
+
+def _best_layers(outcomes: Outcomes, count: int) -> Tensor:
+    """The undominated sets, then those that only they dominate, and so on up to about `count`."""
+    remaining = torch.arange(len(outcomes.score), device="cpu")
+    kept: list[Tensor] = []
+    while len(remaining) and sum(map(len, kept)) < count:
+        kept.append(remaining[_undominated(Outcomes(*(field[remaining] for field in outcomes)))])
+        remaining = remaining[~torch.isin(remaining, kept[-1])]
+    return torch.cat(kept)

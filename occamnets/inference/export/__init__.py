@@ -1,0 +1,1 @@
+"""Write an OccamNet as one ONNX graph with the routing inside."""

@@ -1,0 +1,64 @@
+"""`occamnets calibrate` and `occamnets export`: make a finished run ready to serve."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from occamnets.data.dataset import ImageFiles, check_images_open, labelled_images, read_splits
+from occamnets.data.images import find_images
+from occamnets.data.samples import UNSPLIT, Sample, fingerprint, with_validation
+from occamnets.inference.calibration.result import OperatingPoint
+from occamnets.inference.export.export import export_onnx
+from occamnets.model.saving import save
+from occamnets.training.apply import choose_split
+from occamnets.training.run import Run, write_description
+
+
+def calibration_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Sample]]:
+    """By default the validation split, or all of an unsplit set that training did not use."""
+    if name is None:
+        splits = read_splits(data, with_test=False)
+        other_images = splits.keys() == {UNSPLIT} and not _was_trained_on(run, splits[UNSPLIT])
+        name = UNSPLIT if other_images else "val"
+    return choose_split(run, data, name)
+
+
+def _was_trained_on(run: Run, samples: list[Sample]) -> bool:
+    if len({sample.label for sample in samples}) == len({sample.path for sample in samples}):
+        return False  # training would have had no image to hold out
+    splits = with_validation({UNSPLIT: samples}, run.options["seed"])
+    return fingerprint(splits) == run.data_fingerprint
+
+
+def labelled_batches(run: Run, samples: list[Sample], batch_size: int, workers: int) -> Any:
+    dataset = labelled_images(samples, run.classes, run.preprocessing)
+    check_images_open([sample.path for sample in samples], progress=True)
+    return DataLoader(dataset, batch_size, num_workers=workers)
+
+
+def unlabelled_batches(run: Run, paths: list[Path], batch_size: int, workers: int) -> Any:
+    paths = find_images(paths)
+    check_images_open(paths, progress=True)
+    return DataLoader(ImageFiles(paths, run.preprocessing), batch_size, num_workers=workers)
+
+
+def save_calibration(run: Run, point: OperatingPoint, folder: Path) -> None:
+    """The thresholds go with the weights, and how they were chosen into the description."""
+    save(run.model, folder)
+    summary = {name: value for name, value in point.to_dict().items() if name != "curve"}
+    write_description(replace(run, calibration=summary), folder)
+
+
+def export_run(run: Run, file: Path) -> None:
+    size = run.preprocessing.size
+    export_onnx(
+        run.model,
+        file,
+        example_input=torch.empty(1, 3, size, size),
+        metadata={"classes": run.classes, "preprocessing": asdict(run.preprocessing)},
+    )

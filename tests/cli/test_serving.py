@@ -1,0 +1,67 @@
+import json
+import shutil
+
+import onnxruntime
+import pytest
+import torch
+
+import occamnets
+from tests.cli import QUICK, error, figures, invoke
+from tests.helpers import write_class_folders
+
+# Real times decide whether so small a model is slower than the plain one.
+pytestmark = pytest.mark.filterwarnings("ignore:At these thresholds")
+
+
+@pytest.fixture
+def run(run, tmp_path):
+    return shutil.copytree(run, tmp_path / "run")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_calibrate_sets_the_thresholds_that_later_commands_use(run, data):
+    result = figures("calibrate", run, data, "--max-accuracy-drop", 0.5, "--batch-size", 4)
+    assert (result["split"], result["images"], result["labelled"]) == ("val", 3, True)
+    assert occamnets.load(run).thresholds.tolist() == result["thresholds"] != [0.5] * 4
+    assert figures("evaluate", run, data, "--split", "val")["exit_rates"] == result["exit_rates"]
+    bench = figures("bench", run, "--batch-size", 3, "--repeats", 1, "--stream-batches", 2)
+    assert bench["exit_rates"] == result["exit_rates"]
+    assert "stream" in bench["seconds"]
+    assert (run / "calibration.png").is_file()
+
+    calibrated = contents(run)
+    figures("train", data, "--out", run, "--epochs", 12, "--resume", *QUICK)
+    assert contents(run) == calibrated
+
+
+def test_a_dry_run_on_other_images_with_or_without_labels(run, tmp_path):
+    before, photos = contents(run), write_class_folders(tmp_path / "photos", 2)
+    result = figures("calibrate", run, photos, "--dry-run", "--batch-size", 4)
+    assert (result["split"], result["images"]) == ("all", 6)
+    arguments = [photos / "red", "--no-labels", "--dry-run", "--plot", tmp_path / "curve.svg"]
+    assert "last exit: 100.0% of 2 images" in invoke("calibrate", run, *arguments).stdout
+    assert (tmp_path / "curve.svg").is_file()
+    assert contents(run) == before
+
+
+def test_a_refused_target_changes_nothing(run, data):
+    before = contents(run)
+    assert "out of reach" in error("calibrate", run, data, "--speedup", 1000, "--batch-size", 4)
+    assert "--plot names the picture" in error("calibrate", run, data, "--plot", "curve")
+    assert "--out names the file" in error("export", run, "--out", run / "run.json")
+    assert contents(run) == before
+
+
+def test_export_holds_the_classes_and_the_preprocessing(run, data):
+    opened = occamnets.load_run(run)
+    opened.model.thresholds.fill_(2)
+    occamnets.save(opened.model, run)
+    session = onnxruntime.InferenceSession(figures("export", run)["out"])
+    stored = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+    assert (stored["classes"], stored["preprocessing"]["size"]) == (["blue", "green", "red"], 32)
+    batch = opened.read(*data.glob("test/*/*"))
+    logits = session.run(["logits"], {"images": batch.numpy()})[0]
+    torch.testing.assert_close(torch.from_numpy(logits), opened.model(batch))

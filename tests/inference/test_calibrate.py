@@ -1,0 +1,208 @@
+"""With made-up times wherever the answer depends on them."""
+
+from itertools import pairwise, product
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import occamnets
+from occamnets import EarlyExit
+from occamnets.inference.calibration import calibrate as calibration
+from occamnets.inference.calibration import costs
+from occamnets.inference.calibration.guarantee import certified
+from occamnets.inference.calibration.search import Search
+from tests.helpers import as_if_trained, images, labels, spread_over_exits, tiny_occamnet
+
+PHOTOS = images(60)
+
+
+def linear_costs(stages, heads):
+    tables = (torch.tensor(times).double()[:, None] * costs.SHARES for times in (stages, heads))
+    return costs.Costs(*tables, plain=sum(stages))
+
+
+def fix_times(monkeypatch, heads=(0, 0.1, 0.1, 0)):
+    monkeypatch.setattr(calibration, "measure_costs", lambda *_: linear_costs([0, 2, 2, 2], heads))
+
+
+@pytest.fixture
+def model(monkeypatch):
+    fix_times(monkeypatch)
+    model = tiny_occamnet()
+    spread_over_exits(as_if_trained(model, PHOTOS), PHOTOS)
+    spreads = model.forward_exits(PHOTOS).gate_logits.detach().std(dim=0)
+    for head, spread in zip(model.exits, spreads, strict=True):  # so that no gate saturates
+        for parameter in head.gate[-1].parameters():
+            parameter.data /= spread
+    return model
+
+
+@pytest.fixture
+def truth(model):
+    """Exit 1 is right on the 20 images that its gate is surest of, the last on the rest."""
+    for j, head in enumerate(model.exits):
+        head.classifier.bias.data[j] = 100
+    return torch.where(EarlyExit(model)(PHOTOS).exit == 1, 1, 3)
+
+
+def batches(*tensors):
+    return zip(*(tensor.split(16) for tensor in tensors), strict=True)
+
+
+def test_the_fastest_within_a_drop(model, truth):
+    point = occamnets.calibrate(model, batches(PHOTOS, truth), max_accuracy_drop=0.05)
+    # 20 are gained, and then 23 more may be lost.
+    assert point.last_exit_accuracy == 40 / 60
+    assert (point.accuracy, point.exit_rates) == (37 / 60, (0, 43 / 60, 0, 17 / 60))
+    assert point.speedup == pytest.approx(6 / (2.1 + 4 * 17 / 60))
+    assert tuple(model.thresholds.tolist()) == point.thresholds
+    assert point.thresholds[2] == 2
+    assert (model(PHOTOS).argmax(dim=1) == truth).sum() == 37
+
+
+def test_the_most_accurate_at_a_speed_up(model, truth):
+    point = occamnets.calibrate(model, batches(PHOTOS, truth), speedup=1.5)
+    assert (point.accuracy, point.exit_rates) == (48 / 60, (0, 32 / 60, 0, 28 / 60))
+    assert point.speedup >= 1.5
+
+
+def test_every_point_of_the_curve_is_what_the_router_then_does(model, tmp_path):
+    truth = labels(60)
+    point = occamnets.calibrate(model, batches(PHOTOS, truth), speedup=1.1)
+    assert all(a.speedup < b.speedup and a.accuracy > b.accuracy for a, b in pairwise(point.curve))
+    for each in point.curve:
+        prediction = EarlyExit(model, thresholds=each.thresholds)(PHOTOS)
+        assert each.accuracy == int((prediction.logits.argmax(dim=1) == truth).sum()) / 60
+        assert each.exit_rates == tuple(
+            n / 60 for n in prediction.exit.bincount(minlength=4).tolist()
+        )
+    curve_line = point.plot(tmp_path / "new/curve.png").axes[0].lines[0]
+    assert list(curve_line.get_xdata()) == [each.speedup for each in point.curve]
+    with Image.open(tmp_path / "new/curve.png") as picture:
+        assert picture.width == 720
+
+
+@pytest.mark.usefixtures("truth")
+def test_without_labels_the_last_exit_is_the_truth(model):
+    point = occamnets.calibrate(model.train(), PHOTOS.split(16), max_accuracy_drop=0.25)
+    assert (point.labelled, point.last_exit_accuracy, point.accuracy) == (False, 1, 0.75)
+    assert "Agreement with the last exit: 75.0% of 60 images" in str(point)
+    assert model.training
+
+
+def test_soft_and_ignored_labels(model, truth):
+    soft = occamnets.calibrate(model, batches(PHOTOS, torch.eye(5)[truth]))
+    assert soft.thresholds == occamnets.calibrate(model, batches(PHOTOS, truth)).thresholds
+    truth[:7] = -100
+    assert occamnets.calibrate(model, batches(PHOTOS, truth)).images == 53
+
+
+def test_an_exit_that_costs_more_than_it_saves_is_closed(model, truth, monkeypatch):
+    fix_times(monkeypatch, heads=(0, 5, 3, 0.5))
+    with pytest.warns(UserWarning, match="slower than the plain one: 0.923x"):
+        point = occamnets.calibrate(model, batches(PHOTOS, truth), speedup=0.1)
+    assert [each.thresholds for each in point.curve] == [(2, 2, 2, 2)]
+
+
+def test_an_impossible_speed_up_names_the_best_and_changes_nothing(model, truth):
+    with pytest.raises(
+        ValueError, match=r"best on this device is 2\.85x, at an accuracy of 33\.3%"
+    ):
+        occamnets.calibrate(model, batches(PHOTOS, truth), speedup=3)
+    assert model.thresholds.tolist() == [0.5] * 4
+
+
+@given(st.integers(0, 1000), st.integers(2, 5))
+def test_no_thresholds_beat_the_frontier(seed, num_exits):
+    generator = torch.Generator().manual_seed(seed)
+    levels = [0.0, 0.3, 0.6, 1.0]  # few, so there are ties
+    probability = torch.tensor([*levels, torch.nan])[
+        torch.randint(5, (20, num_exits), generator=generator)
+    ]
+    right = torch.rand(20, num_exits, generator=generator) < torch.linspace(0.4, 0.9, num_exits)
+    times = linear_costs([0] + [1] * (num_exits - 1), [0] * num_exits)
+    search = Search(probability, right, times)
+    found = search.outcomes(search.frontier())
+    for middle in product([*levels, 2.0], repeat=num_exits - 2):
+        exits = [
+            next((j for j, t in enumerate(middle, 1) if row[j] >= t), num_exits - 1)
+            for row in probability
+        ]
+        score, seconds = right[range(20), exits].sum(), sum(exits) / 20
+        assert ((found.score >= score) & (found.seconds <= seconds + 1e-9)).any()
+
+
+def test_the_bound_holds_as_often_as_promised_where_the_plain_choice_does_not():
+    times, broken, plainly_broken, leaving = linear_costs([0, 1, 1], [0, 0, 0]), 0, 0, []
+    for _ in range(60):
+        # Exit 1 is right with the chance that its gate gives, so a threshold t loses (1 - t)² / 2.
+        probability = torch.rand(600, 3)
+        right = torch.rand(600, 3) < probability
+        right[:, 2] = True
+        threshold = certified(probability, right, times, 0.05, confidence=0.9)[:, 1].min()
+        broken += (1 - threshold.clamp(max=1)) ** 2 / 2 > 0.05
+        leaving.append(1 - threshold)
+        search = Search(probability, right, times)
+        frontier = search.frontier()
+        threshold = frontier[search.outcomes(frontier).score >= 570][-1, 1]
+        plainly_broken += (1 - threshold) ** 2 / 2 > 0.05
+    # At a true rate of 10%, 60 trials give more than 14 less than once in a thousand.
+    assert broken <= 14 < plainly_broken
+    assert torch.stack(leaving).mean() > 0.2  # of the 0.32 that could
+
+
+def test_a_bound_says_where_it_holds_and_what_it_needs(model, truth):
+    point = occamnets.calibrate(
+        model, batches(PHOTOS, truth), max_accuracy_drop=0.3, confidence=0.9
+    )
+    assert (point.drop_bound, point.confidence) == (0.3, 0.9)
+    assert 0 < point.exit_rates[1] < 20 / 60 + 0.3
+    assert "at most 30 point(s). That holds only for data like these" in str(point)
+    with pytest.raises(
+        ValueError, match=r"at least 449\. The least that they could show is 0\.0722"
+    ):
+        occamnets.calibrate(model, [PHOTOS], max_accuracy_drop=0.01, confidence=0.95)
+
+
+def test_a_stage_is_paid_for_whenever_any_row_reaches_it():
+    fixed, linear = costs.mean_seconds([1, 4], [3, 3]), costs.mean_seconds([1, 4], [1, 4])
+    assert fixed[[0, 128, 256]].tolist() == pytest.approx([0, 3 * (1 - 0.5**4), 3], abs=1e-9)
+    assert linear.tolist() == pytest.approx((4 * costs.SHARES).tolist(), abs=1e-9)
+
+
+def test_stages_and_heads_are_timed_apart_at_the_size_to_serve(model, truth, monkeypatch):
+    def clock(runs, device, **_):
+        for run in runs.values():
+            run()
+        prices = {"stage": 1.0, "head": 0.05}
+        return {key: 1.0 if key == "plain" else prices[key[0]] * key[2] for key in runs}
+
+    monkeypatch.setattr(calibration, "measure_costs", costs.measure_costs)
+    monkeypatch.setattr(costs, "time_in_turn", clock)
+    point = occamnets.calibrate(model, batches(PHOTOS, truth), speedup=1, batch_size=20)
+    assert point.exit_rates == (0, 1 / 3, 0, 2 / 3)
+    assert point.speedup == pytest.approx(61 / (21 + 41 * 2 / 3))
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ([PHOTOS], {"max_accuracy_drop": 0.01, "speedup": 2}, "not both"),
+        ([PHOTOS], {"max_accuracy_drop": 1}, "0.01 is one point"),
+        ([PHOTOS], {"speedup": float("nan")}, "a ratio"),
+        ([PHOTOS], {"speedup": 2, "confidence": 0.9}, "needs a max_accuracy_drop"),
+        ([PHOTOS[:0]], {}, "no image"),
+        ([PHOTOS * torch.nan], {}, "NaN"),
+        ([PHOTOS, (PHOTOS, labels(60))], {}, "Only some batches"),
+        ([(PHOTOS, labels(60) + 1)], {}, "label 5 is out of range"),
+        ([(PHOTOS, labels(59))], {}, r"of shape \(60,\)"),
+        ([(PHOTOS, ["cat"] * 60)], {}, "class numbers"),
+    ],
+)
+def test_bad_input(model, data, options, message):
+    with pytest.raises(ValueError, match=message):
+        occamnets.calibrate(model, data, **options)
+    assert model.thresholds.tolist() == [0.5] * 4

@@ -1,0 +1,169 @@
+"""Buckets, graphs and syncs, on the CPU. tests/test_gpu.py runs the same on CUDA."""
+
+import contextlib
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+
+import occamnets
+from occamnets import EarlyExit
+from occamnets.backbone.dataflow import tensors_in
+from occamnets.inference import engine, graphs
+from occamnets.inference.runner import GPU_BUCKETS
+from tests.helpers import CLASSES, HostReads, images, spread_over_exits
+from tests.inference import BATCH, CarriesEverything, assert_answers_as, watched
+
+
+class SharedPool:
+    """Behaves as CUDA graphs in one pool may: a replay spoils the outputs of all the others."""
+
+    def __init__(self):
+        self.outputs, self.replays = [], 0
+
+    def record(self, function):
+        outputs = function()
+        own = [t for t in tensors_in(outputs) if not any(t is x for x in tensors_in(function.args))]
+        self.outputs += own
+
+        def replay():
+            self.replays += 1
+            fresh = [tensor.clone() for tensor in tensors_in(function())]
+            for tensor in self.outputs:
+                tensor.fill_(torch.nan)
+            for slot, tensor in zip(tensors_in(outputs), fresh, strict=True):
+                slot.copy_(tensor)
+
+        return replay, outputs
+
+    def in_order(self):
+        return contextlib.nullcontext()
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    recorder = SharedPool()
+    monkeypatch.setattr(engine, "_recorder", lambda device: recorder)
+    monkeypatch.setattr(engine.Options, "check", lambda options, device: options)
+    return recorder
+
+
+with_graphs = partial(EarlyExit, cuda_graphs=True, buckets=[2, 4, 8])
+
+
+def test_survivors_are_padded_to_a_bucket_or_split_at_the_largest(model):
+    router, rows = watched(model, partial(EarlyExit, buckets=[5, 3]))
+    prediction = router(BATCH)
+    assert [rows[name] for name in ("layer2", "layer3", "layer4")] == [[12], [5, 3], [5]]
+    assert_answers_as(model, BATCH, prediction)
+
+
+def test_the_default_buckets_waste_less_than_a_quarter():
+    assert all(above <= 1.25 * below for below, above in pairwise(GPU_BUCKETS) if below >= 32)
+    assert {1, 32, 64, 128, 256} < set(GPU_BUCKETS)
+
+
+def test_graphs_are_recorded_once_and_results_outlive_later_replays(model, recorder):
+    router, batches = with_graphs(model), [BATCH[:n] for n in range(13)]
+    first = list(map(router, batches))
+    recorded, recorder.replays = len(router._engine.graphs), 0
+    with ThreadPoolExecutor(3) as threads:
+        again = list(threads.map(router, batches))
+    assert 3 < recorded == len(router._engine.graphs) <= 3 * 3
+    assert recorder.replays > 2 * len(batches)
+    for batch, *results in zip(batches, first, again, router.stream(batches), strict=True):
+        for result in results:
+            assert_answers_as(model, batch, result)
+
+
+@pytest.mark.usefixtures("recorder")
+def test_graphs_carry_counts_and_shared_tensors():
+    exits = ["first", "second", "third", "last"]
+    model = occamnets.wrap(CarriesEverything(), exits, num_classes=CLASSES, example_input=BATCH)
+    spread_over_exits(model, BATCH)
+    router = with_graphs(model)
+    for batch in (BATCH, BATCH[:7], BATCH.flip(0)):
+        assert_answers_as(model, batch, router(batch))
+
+
+@pytest.mark.usefixtures("recorder")
+def test_the_number_of_graphs_is_bounded(model, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 4)
+    router = with_graphs(model)
+    for size in range(32, 40):
+        assert_answers_as(model, images(3, size), router(images(3, size)))
+    assert len(router._engine.graphs) == 4
+
+
+def refuse(function):
+    raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (lambda function: (lambda: None, function()), "did not give the eager"),
+        (refuse, "permitted"),
+    ],
+)
+def test_a_stage_whose_graph_fails_runs_eagerly(model, recorder, record, cause):
+    recorder.record = record
+    router = with_graphs(model)
+    with pytest.warns(UserWarning, match=cause) as warnings:
+        assert_answers_as(model, BATCH, router(BATCH))
+    assert len(warnings) == 3
+    assert_answers_as(model, BATCH[:5], router(BATCH[:5]))
+    assert len(router._engine.graphs) == 0
+
+
+@pytest.mark.usefixtures("recorder")
+def test_a_moved_or_copied_router_records_anew(model):
+    router = with_graphs(model)
+    expected = router(BATCH).logits
+    for other in (copy.deepcopy(router), pickle.loads(pickle.dumps(router)), router.double()):
+        assert len(other._engine.graphs) == 0
+        other(BATCH)
+        assert_close(other(BATCH).logits.float(), expected)
+
+
+class SyncCounter(TorchFunctionMode):
+    """Treats what comes from the model as if it were on a GPU, until `.cpu()` fetches it."""
+
+    def __init__(self):
+        super().__init__()
+        self.on_device, self.syncs = [], 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        inputs = tensors_in((args, kwargs))
+        remote = func is torch.conv2d or any(a is b for a in inputs for b in self.on_device)
+        with HostReads() as reads:
+            result = func(*args, **(kwargs or {}))
+        if remote and (reads.operators or func in (torch.Tensor.cpu, torch.Tensor.tolist)):
+            self.syncs += 1
+            return result.clone() if func is torch.Tensor.cpu else result
+        self.on_device += tensors_in(result) if remote else []
+        return result
+
+
+@pytest.mark.parametrize(("thresholds", "syncs"), [(0.5, 2), ([2, 2, 0.5, 2], 1), (2.0, 0)])
+def test_one_sync_for_each_open_exit_but_the_last(model, thresholds, syncs):
+    router = EarlyExit(model, thresholds=thresholds, buckets=[5, 12])
+    for run in (lambda: router(BATCH), lambda: list(router.stream([BATCH]))):
+        with SyncCounter() as counter:
+            run()
+        assert counter.syncs == syncs
+
+
+def test_bad_options(model):
+    with pytest.raises(ValueError, match="need a model on a CUDA device"):
+        EarlyExit(model, cuda_graphs=True)
+    with pytest.raises(ValueError, match="buckets must be row counts"):
+        EarlyExit(model, buckets=[0, 8])
+    with pytest.raises(ValueError, match="dtype must be a floating-point one"):
+        EarlyExit(model, dtype="bf16")

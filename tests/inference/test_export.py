@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import occamnets
+from tests.helpers import CLASSES, ROOT, as_if_trained, images, spread_over_exits, tiny_occamnet
+from tests.inference import BATCH, CarriesEverything, assert_answers_as
+
+
+def run(session, batch):
+    outputs = session.run(None, {"images": batch.numpy()})
+    return occamnets.Prediction(*map(torch.from_numpy, outputs))
+
+
+def test_one_graph_matches_at_any_size_and_mix_and_skips_work(tmp_path):
+    model = as_if_trained(tiny_occamnet(), BATCH)
+    exits, file = spread_over_exits(model, BATCH), tmp_path / "model.onnx"
+    occamnets.export_onnx(model.train(), file, metadata={"classes": ["é"]})
+    assert model.training
+    model.eval()
+    assert str(ROOT).encode() not in file.read_bytes()
+
+    session = onnxruntime.InferenceSession(file)
+    spoiled = BATCH.clone()
+    spoiled[exits == 1] = BATCH[exits == 3]
+    mixes = [BATCH[exits == j] for j in (1, 2, 3)] + [BATCH[exits != 2], spoiled]
+    for batch in (*mixes, *BATCH.split(1), BATCH.repeat(3, 1, 1, 1), BATCH[:0]):
+        assert_answers_as(model, batch, run(session, batch))
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["é"]
+
+    def convolution_rows(batch):
+        options = onnxruntime.SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+        session = onnxruntime.InferenceSession(file, options)
+        run(session, batch)
+        events = [e["args"] for e in json.loads(Path(session.end_profiling()).read_text())]
+        shapes = [e["output_type_shape"][0] for e in events if "Conv" in e.get("op_name", "")]
+        return Counter(shape["float"][0] for shape in shapes)
+
+    # The stem and two stages, then a stage each; every exit has two convolutions of its own.
+    assert convolution_rows(BATCH) == {12: 8, 8: 5, 4: 5}
+    assert convolution_rows(BATCH[exits == 1]) == {4: 8}
+
+    script = (
+        "import sys, numpy, onnxruntime; session = onnxruntime.InferenceSession('model.onnx'); "
+        "outputs = session.run(None, {'images': numpy.ones((5, 3, 48, 48), 'float32')}); "
+        "print(outputs[0].shape, 'torch' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert printed == f"(5, {CLASSES}) False\n"
+
+
+def test_a_kept_head_a_closed_exit_and_all_that_can_cross_a_cut(tmp_path):
+    tail = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, CLASSES)]
+    exits = [f"0.{name}" for name in ("first", "second", "third", "last")]
+    backbone = nn.Sequential(CarriesEverything(), *tail)
+    model = occamnets.wrap(backbone, exits, keep_head=True, example_input=images(1, 16))
+    spread_over_exits(model, BATCH)
+    model.thresholds[2] = 2
+    occamnets.export_onnx(model, tmp_path / "model.onnx", example_input=BATCH)
+    prediction = run(onnxruntime.InferenceSession(tmp_path / "model.onnx"), BATCH)
+    assert prediction.exit.bincount().tolist() == [0, 4, 0, 8]
+    assert_answers_as(model, BATCH, prediction)
+
+
+class BranchesOnData(nn.Module):
+    def forward(self, x):
+        return x.relu() if x.isfinite().all() else x
+
+
+def test_what_cannot_be_exported_is_named_and_the_old_file_stays(tmp_path):
+    backbone = nn.Sequential(nn.Conv2d(3, 4, 3), BranchesOnData(), nn.Conv2d(4, 4, 3))
+    model = occamnets.wrap(backbone, ["0", "2"], num_classes=CLASSES, example_input=BATCH)
+    (file := tmp_path / "model.onnx").write_text("earlier")
+    with pytest.raises(ValueError, match="stages up to '2' cannot be exported"):
+        occamnets.export_onnx(model, file)
+    assert file.read_text() == "earlier"
+
+
+def test_without_the_extra(model, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(ImportError, match=r"occamnets\[onnx\]"):
+        occamnets.export_onnx(model, tmp_path / "model.onnx")

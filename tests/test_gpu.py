@@ -1,0 +1,120 @@
+"""What only CUDA can show. `make gpu` runs these, and then the benchmark."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
+
+import pytest
+import torch
+
+import occamnets
+from occamnets import EarlyExit
+from tests.helpers import as_if_trained, images, labels, spread_over_exits, tiny_occamnet
+from tests.inference import assert_answers_as
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning:torch"),
+    pytest.mark.filterwarnings("ignore:TensorFloat32", "ignore:Synchronization debug mode"),
+]
+BATCH = images(30)
+CLOSE = {"rtol": 1e-3, "atol": 1e-3}
+
+
+@pytest.fixture
+def model():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # or gates would flip
+        model = as_if_trained(tiny_occamnet(), BATCH)
+        spread_over_exits(model, BATCH)
+        yield model.cuda()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"cuda_graphs": True}, {"compile": True}, {"compile": True, "cuda_graphs": True}],
+    ids=str,
+)
+def test_calls_and_streams_match_the_model(model, options):
+    router = EarlyExit(model, **options)
+    batches = [BATCH[:rows] for rows in (30, 2, 17, 9, 30, 0, 24)] * 2
+    called = list(map(router, batches))
+    pinned = [batch.pin_memory() for batch in batches]
+    streams = [list(router.stream(b)) for b in (batches, pinned, [b.cuda() for b in batches])]
+    for batch, *results in zip(batches, called, *streams, strict=True):
+        for result in results:
+            assert_answers_as(model, batch.cuda(), result, **CLOSE)
+    if "cuda_graphs" in options:
+        assert len(router._engine.graphs) > 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_graphs_in_16_bits(model, dtype):
+    model.thresholds.fill_(2)
+    router = EarlyExit(model, dtype=dtype, cuda_graphs=True)
+    for batch in (BATCH, BATCH.flip(0)):
+        logits = router(batch).logits
+        assert logits.dtype == dtype
+        torch.testing.assert_close(logits.float(), model(batch.cuda()), rtol=0, atol=5e-2)
+
+
+def test_threads_on_their_own_streams_share_the_graphs(model):
+    router, batches = EarlyExit(model, cuda_graphs=True), [BATCH.roll(i, 0) for i in range(24)]
+    router(BATCH)
+
+    def serve(batch):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            result = router(batch)
+        stream.synchronize()
+        return result
+
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(serve, batches))
+    for batch, result in zip(batches, results, strict=True):
+        assert_answers_as(model, batch.cuda(), result, **CLOSE)
+
+
+def test_the_source_may_reuse_a_pinned_buffer(model):
+    buffer, batches = BATCH.pin_memory(), [BATCH.roll(i, 0) for i in range(12)]
+    results = list(EarlyExit(model).stream(buffer.copy_(batch) for batch in batches))
+    for batch, result in zip(batches, results, strict=True):
+        assert_answers_as(model, batch.cuda(), result, **CLOSE)
+
+
+@pytest.fixture
+def set_sync_mode():
+    yield torch.cuda.set_sync_debug_mode
+    torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_one_sync_for_each_early_exit(model, cuda_graphs, set_sync_mode):
+    router, batch = EarlyExit(model, cuda_graphs=cuda_graphs), BATCH.cuda()
+    router(batch)
+    set_sync_mode("warn")
+    with pytest.warns(UserWarning, match="synchronizing") as syncs:
+        router(batch)
+    assert len(syncs) == 2
+
+
+def test_no_sync_in_a_training_step(model, set_sync_mode):
+    batch, target, criterion = BATCH.cuda(), labels(30).cuda(), occamnets.OccamLoss()
+    set_sync_mode("error")
+    criterion(model.train()(batch), target).backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_a_longer_stream_takes_no_more_memory(model):
+    router, peaks = EarlyExit(model, cuda_graphs=True), []
+    for count in (20, 20, 200):  # the first records the graphs
+        torch.cuda.reset_peak_memory_stats()
+        for _ in router.stream(repeat(BATCH, count)):
+            pass
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[2] <= 1.05 * peaks[1]
+
+
+@pytest.mark.filterwarnings("ignore:At these thresholds")
+def test_calibration_times_the_graphs(model):
+    point = occamnets.calibrate(model, BATCH.split(10), max_accuracy_drop=0.5, cuda_graphs=True)
+    exits = EarlyExit(model)(BATCH).exit
+    assert point.exit_rates == tuple(n / 30 for n in exits.bincount(minlength=4).tolist())
+    assert "CUDA graphs" in point.device
