@@ -1,34 +1,78 @@
-"""Time routed ResNet-18 at the paper's exit rates. Fails if it misses the speed that we promise.
+"""Time ResNet-18 at batch 64 and the paper's exit rates, in each way that we can serve it.
 
     python benchmarks/speed.py
 
-Run it on an otherwise idle machine.
+Run it on an idle machine. It prints each target, and fails if one is missed.
 """
 
-import json
 import sys
-from pathlib import Path
+from functools import partial
 
-import timm
+import peers
 import torch
+from common import PAPER_RATES, print_table, write_results
+from workload import Workload, gate_probabilities, thresholds_for
 
 import occamnets
-
-RESULTS = Path(__file__).parent / "results/speed.json"
-PAPER_RATES = (0.598, 0.269, 0.133)
-OVER_EAGER, OVER_OPTIMIZED = 2.2, 1.3
+from occamnets.inference.benchmark import step_runs
+from occamnets.inference.engine import Options
+from occamnets.inference.plain import optimized_plain
+from occamnets.inference.timing import time_in_turn
+from occamnets.inference.tuning import tuned_copy
+from occamnets.model.routing import exit_rates
 
 
 def main() -> None:
-    model = occamnets.wrap(timm.create_model("resnet18"))
-    images = torch.randn(64, 3, 224, 224)
-    result = occamnets.benchmark(model, images, exit_rates=PAPER_RATES, progress=True)
-    print(result)
-    RESULTS.write_text(
-        json.dumps({"torch": torch.__version__, **result.to_dict()}, indent=1) + "\n"
+    work = Workload.of("resnet18", 64)
+    model, images = work.wrap(), work.images
+    nobody_leaves = occamnets.EarlyExit(model, thresholds=1.0)
+    tuned = tuned_copy(work.wrap(keep_head=True))
+    plain, plain_compiled = (optimized_plain(tuned, Options(compile)) for compile in (False, True))
+    with torch.inference_mode():
+        gates = gate_probabilities(nobody_leaves._engine, images)
+        steps = step_runs(nobody_leaves._engine, images)
+    model.thresholds.copy_(torch.tensor(thresholds_for(gates, PAPER_RATES)))
+    router = occamnets.EarlyExit(model)
+    exits = router(images).exit
+    runs = {
+        "plain, eager": partial(work.plain, images),
+        "plain, optimised": lambda: plain.steps[0](plain.enter(images)),
+        "plain, optimised and compiled": lambda: plain_compiled.steps[0](
+            plain_compiled.enter(images)
+        ),
+        "plain, ONNX Runtime": peers.onnx_plain(work.plain, [images]),
+        "earlyon": peers.earlyon(work.plain, model.exit_names, [images], [exits]),
+        "nobody leaves": partial(nobody_leaves, images),
+        "routed": partial(router, images),
+        "routed, compiled": partial(occamnets.EarlyExit(model, compile=True), images),
+        "routed, ONNX Runtime": peers.onnx_routed(model, [images]),
+    }
+    with torch.inference_mode():
+        seconds = time_in_turn(runs | steps, images.device, warmup=1, repeats=9, progress=True)
+    rates = exit_rates(exits, 4)
+    ideal = sum(sum(rates[exit:]) * seconds.pop(exit) for exit in steps)
+    eager, fastest = seconds["plain, eager"], min(s for n, s in seconds.items() if "routed" in n)
+    print_table(
+        [
+            {"Variant": name, "ms": f"{1000 * each:,.0f}", "Over eager": f"{eager / each:.2f}x"}
+            for name, each in seconds.items()
+        ]
     )
-    if result.speedup_over_eager < OVER_EAGER or result.speedup < OVER_OPTIMIZED:
-        sys.exit(f"Below the targets of {OVER_EAGER}x and {OVER_OPTIMIZED}x.")
+    checks = {
+        "default options, over eager": (eager / seconds["routed"], 2.7),
+        "fastest options, over eager": (eager / fastest, 3.5),
+        "default options, over optimised": (seconds["plain, optimised"] / seconds["routed"], 1.3),
+        "share of the ceiling": (ideal / seconds["routed"], 0.95),
+        "nobody leaves, over optimised": (
+            seconds["plain, optimised"] / seconds["nobody leaves"],
+            1 / 1.1,
+        ),
+    }
+    for name, (value, target) in checks.items():
+        print(f"{name}: {value:.2f}, for a target of {target:.2f}")
+    write_results("speed", {"exit_rates": rates, "seconds": seconds | {"ideal": ideal}})
+    if missed := [name for name, (value, target) in checks.items() if value < target]:
+        sys.exit(f"Missed: {'; '.join(missed)}")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,12 @@ def test_the_readme(tmp_path):
     assert "Speed-up over the equally optimised model" in printed
 
 
+def test_serving(tmp_path):
+    printed = run("\n".join(examples(ROOT / "docs/serving.md")), tmp_path)
+    assert "Agreement with the last exit" in printed
+    assert (tmp_path / "curve.png").is_file()
+
+
 def test_each_loop_trains_the_gates(tmp_path):
     setup, *loops = examples(ROOT / "docs/loops.md")
     remember_first_gate = """

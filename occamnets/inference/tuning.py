@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 from torchvision.ops import FrozenBatchNorm2d
 
-from occamnets.backbone.copying import deep_copy
+from occamnets.backbone.copying import Model, deep_copy
 from occamnets.backbone.probe import agree, noise, probing, record
 from occamnets.model.net import OccamNet
 
@@ -27,7 +27,7 @@ class Tuned(NamedTuple):
     channels_last: bool
 
 
-def inference_copy(model: OccamNet) -> OccamNet:
+def inference_copy(model: Model) -> Model:
     with torch.inference_mode(False):
         duplicate = deep_copy(model).eval().requires_grad_(False)
     vars(duplicate).pop("forward", None)  # Accelerate's autocast wrapper
