@@ -8,7 +8,7 @@ import torch
 
 import occamnets
 from occamnets import EarlyExit
-from tests.helpers import as_if_trained, images, labels, spread_over_exits, tiny_occamnet
+from tests.helpers import as_if_trained, images, labels, spread_over_exits, stock, tiny_occamnet
 from tests.inference import assert_answers_as
 
 pytestmark = [
@@ -79,6 +79,20 @@ def test_the_source_may_reuse_a_pinned_buffer(model):
         assert_answers_as(model, batch.cuda(), result, **CLOSE)
 
 
+def test_expanded_images(model):
+    gray = BATCH[:, :1].expand(-1, 3, -1, -1)
+    model.thresholds.fill_(2)
+    (result,) = EarlyExit(model).stream([gray])
+    assert_answers_as(model, gray.cuda(), result, **CLOSE)
+
+
+def test_a_deep_model_is_tuned_at_the_default_precision():
+    model = occamnets.wrap(as_if_trained(stock("resnet50"), images(8, 128)).cuda())
+    router = EarlyExit(model)
+    assert router._channels_last
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in router.modules())
+
+
 @pytest.fixture
 def set_sync_mode():
     yield torch.cuda.set_sync_debug_mode
@@ -118,3 +132,14 @@ def test_calibration_times_the_graphs(model):
     exits = EarlyExit(model)(BATCH).exit
     assert point.exit_rates == tuple(n / 30 for n in exits.bincount(minlength=4).tolist())
     assert "CUDA graphs" in point.device
+
+
+def test_a_stage_that_cannot_be_captured_spoils_nothing(model):
+    """Last, since a failed capture is the likeliest to leave CUDA unusable."""
+    model.backbone.layer3.register_forward_hook(lambda m, args, out: out.sum().item() and None)
+    router = EarlyExit(model, cuda_graphs=True)
+    with pytest.warns(UserWarning, match="without a CUDA graph"):
+        router(BATCH)
+    assert_answers_as(model, BATCH.cuda(), router(BATCH), **CLOSE)
+    assert len(router._engine.graphs) == 2
+    assert torch.rand(2, device="cuda").isfinite().all()

@@ -94,7 +94,7 @@ def _traceable_modules(
 
 
 def _stages(graph: fx.Graph, sites: Sequence[Site]) -> list[Stage]:
-    layouts = [*(site.layouts for site in sites), (Layout("BCHW"),)]  # which passes logits as is
+    layouts = [*(site.layouts for site in sites), (Layout("logits"),)]
     return list(map(Stage, split(graph), layouts))
 
 

@@ -19,12 +19,14 @@ _MAX_PREFIX_TOKENS = 16
 
 @dataclass(frozen=True)
 class Layout:
-    axes: Literal["BCHW", "BHWC", "BNC"]
+    axes: Literal["BCHW", "BHWC", "BNC", "logits"]
     prefix_tokens: int = 0
 
     def to_map(self, tensor: Tensor, image_size: Sequence[int]) -> Tensor:
         if self.axes == "BCHW":
             return tensor
+        if self.axes == "logits":  # a classifier's `squeeze()` takes the batch axis of one image
+            return tensor.reshape(-1, tensor.shape[-1])
         if self.axes == "BNC":
             patches = tensor[:, self.prefix_tokens :]
             tensor = patches.unflatten(1, token_grid(patches.shape[1], image_size))

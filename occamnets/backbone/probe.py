@@ -102,7 +102,8 @@ def agree(actual: Tensor, expected: Tensor) -> bool:
         return False
     if expected.is_meta:
         return True
-    tolerance = max(5e-3, 8 * torch.finfo(expected.dtype).eps)
+    least = 2e-2 if expected.is_cuda else 5e-3  # cuDNN rounds float32 to 10 bits by default
+    tolerance = max(least, 8 * torch.finfo(expected.dtype).eps)
     actual, expected = (t.cpu().double().nan_to_num(0, 0, 0) for t in (actual, expected))
     return bool((actual - expected).norm() <= tolerance * expected.norm())
 

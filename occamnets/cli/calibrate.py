@@ -7,6 +7,7 @@ from occamnets.cli import common
 from occamnets.inference.calibration.calibrate import calibrate as choose_thresholds
 from occamnets.training import serving
 from occamnets.training.devices import default_workers
+from occamnets.training.run import CURVE_FILE
 
 
 def calibrate(
@@ -36,9 +37,7 @@ def calibrate(
     ] = None,
     plot: Annotated[
         Path | None,
-        typer.Option(
-            metavar="FILE.png", help="The picture of the curve.", show_default="RUN/calibration.png"
-        ),
+        typer.Option(metavar="FILE.png", help="Draw the curve here, as well as in RUN."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Leave RUN as it is.")] = False,
     batch_size: Annotated[int, typer.Option(min=1, help="The size that you will serve.")] = 64,
@@ -53,18 +52,17 @@ def calibrate(
     if plot is not None:
         common.check_picture(plot, "--plot")
     run = common.open_run(run_folder, device)
-    if labels or split or not data.is_dir():
+    if labels:
         name, samples = serving.calibration_split(run, data, split)
-        paths = [sample.path for sample in samples]
+        batches = serving.labelled_batches(run, samples, batch_size, workers)
     else:
-        name, paths = "all", [data]
+        name, paths = serving.unlabelled_split(run, data, split)
+        batches = serving.unlabelled_batches(run, paths, batch_size, workers)
     if name in ("all", "train"):
         common.note(f"Using {name} images. Any that the run was trained on will flatter the exits.")
     point = choose_thresholds(
         run.model,
-        serving.labelled_batches(run, samples, batch_size, workers)
-        if labels
-        else serving.unlabelled_batches(run, paths, batch_size, workers),
+        batches,
         max_accuracy_drop=max_accuracy_drop,
         speedup=speedup,
         confidence=confidence,
@@ -75,11 +73,10 @@ def calibrate(
         progress=True,
     )
     lines = [f"Split: {name}", str(point), ""]
-    if not dry_run:
-        plot = plot or run_folder / "calibration.png"
-    if plot is not None:
-        point.plot(plot)
-        lines.append(f"Curve: {plot}")
+    pictures = [plot] * (plot is not None) + [run_folder / CURVE_FILE] * (not dry_run)
+    for picture in pictures:
+        point.plot(picture)
+        lines.append(f"Curve: {picture}")
     if not dry_run:
         serving.save_calibration(run, point, run_folder)
     lines.append(f"{run_folder} {'is unchanged' if dry_run else 'now has these thresholds'}.")

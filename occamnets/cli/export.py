@@ -5,6 +5,7 @@ import typer
 
 from occamnets.cli import common
 from occamnets.training import serving
+from occamnets.training.run import ONNX_FILE
 
 
 def export(
@@ -16,7 +17,7 @@ def export(
     as_json: common.Json = False,
 ) -> None:
     """Write a run as one ONNX graph that routes each image and skips the rest of the work."""
-    out = out or run_folder / "model.onnx"
+    out = out or run_folder / ONNX_FILE
     if out.is_dir() or out.suffix.lower() != ".onnx":
         raise ValueError(f"--out names the file to write, such as model.onnx, not {out}.")
     run = common.open_run(run_folder, "cpu")

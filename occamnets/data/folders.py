@@ -15,7 +15,7 @@ _LAYOUT = "Put each class's images in a folder of its own, or list them in a CSV
 
 
 def read_folders(root: Path, with_test: bool) -> Splits:
-    folders = {name: f for name, f in _split_folders(root).items() if with_test or name != "test"}
+    folders = {name: f for name, f in split_folders(root).items() if with_test or name != "test"}
     splits = {name: _read_split(folder) for name, folder in folders.items()}
     classes = class_names(splits)
     for name, folder in folders.items():
@@ -27,7 +27,7 @@ def read_folders(root: Path, with_test: bool) -> Splits:
     return splits
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
+def split_folders(root: Path) -> dict[str, Path]:
     subfolders = [path for path in entries(root) if path.is_dir()]
     named = [path for path in subfolders if path.name.lower() in SPLIT_NAMES]
     others = [path for path in subfolders if path not in named]

@@ -30,6 +30,8 @@ class Compiled:
         return self._versions.get(version_key(batch), self._segment)(batch)
 
     def prepare(self, example: Batch) -> Batch:
+        if version_key(example) in self._versions:
+            return self(example)[1]
         version = _compile(FlatSegment(self._segment, example))
         # Freezing lets the compiler lay the weights out once.
         with torch._inductor.config.patch(freezing=True):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_ONE_CAPTURE_AT_A_TIME = threading.Lock()  # torch allows a process no more
 
 
 class CudaRecorder:
@@ -20,6 +23,14 @@ class CudaRecorder:
         self._last_use = torch.cuda.Event()
 
     def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        try:
+            with _ONE_CAPTURE_AT_A_TIME:
+                return self._capture(function)
+        except RuntimeError:
+            self._pool = torch.cuda.graph_pool_handle()  # the old one may count as still in use
+            raise
+
+    def _capture(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         # The outer block also gives the caller's stream back if a capture fails.
@@ -56,8 +67,11 @@ class CudaUploader:
         if images.is_cuda:
             copy = images.detach().to(self._device, copy=True)
             return lambda: copy
+        pinned = images.detach()
+        if not pinned.is_pinned():  # `pin_memory()` would keep an expanded tensor's strides
+            pinned = torch.empty_like(pinned, pin_memory=True).copy_(pinned)
         with torch.cuda.stream(self._stream):
-            copy = images.detach().pin_memory().to(self._device, non_blocking=True)
+            copy = pinned.to(self._device, non_blocking=True)
         copied = self._stream.record_event()
 
         def wait() -> Tensor:

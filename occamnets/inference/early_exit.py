@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class EarlyExit(nn.Module):
         check_occamnet(model, "EarlyExit")
         given = model.thresholds if thresholds is None else thresholds
         self._thresholds = tuple(as_thresholds(given, len(model.exits)).tolist())
-        options = Options(compile, cuda_graphs, None if buckets is None else tuple(buckets))
+        options = Options(compile, cuda_graphs, copy(buckets))
         self._options = options.check(placement(model)[0])
         self._model, self._channels_last = tuned_copy(model, dtype)
         self._start_engine()
@@ -91,7 +92,7 @@ class EarlyExit(nn.Module):
         """Stays in eval mode, even inside a module that trains."""
         return super().train(False)
 
-    # Compiled code and graphs point at the weights, so a move or a copy starts afresh.
+    # Compiled code and graphs point at the weights, so a move, a load or a copy starts afresh.
 
     def _start_engine(self) -> None:
         tuned = Tuned(self._model, self._channels_last)
@@ -102,6 +103,13 @@ class EarlyExit(nn.Module):
             super()._apply(fn, recurse)
         self._start_engine()
         return self
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self._thresholds)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._thresholds = tuple(as_thresholds(state, len(self._thresholds)).tolist())
+        self._start_engine()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_engine"}

@@ -34,7 +34,7 @@ class Options:
 
     compile: bool = False
     cuda_graphs: bool = False
-    buckets: tuple[int, ...] | None = None
+    buckets: Sequence[int] | None = None
 
     def check(self, device: torch.device) -> Options:
         if self.cuda_graphs and device.type != "cuda":
@@ -43,12 +43,13 @@ class Options:
                 "first, or do without them."
             )
         if self.buckets is not None and not (
-            all(isinstance(size, int) and size > 0 for size in self.buckets)
+            isinstance(self.buckets, Sequence)
+            and all(isinstance(size, int) and size > 0 for size in self.buckets)
             and (self.buckets or not self.cuda_graphs)
         ):
             raise ValueError(
                 f"buckets must be row counts of 1 or more, such as [8, 32, 100], not "
-                f"{list(self.buckets)}. With no CUDA graphs, [] switches padding off."
+                f"{self.buckets!r}. With no CUDA graphs, [] switches padding off."
             )
         return self
 
@@ -61,7 +62,7 @@ class Part(NamedTuple):
     def compile_for(self, batch: Batch) -> Batch:
         """Returns as many rows for the next part."""
         # The compiler tunes its loops to the size that it first sees.
-        rows = max(map(len, self.runner.pieces(batch)))
+        rows = self.runner.padded(max(map(len, self.runner.pieces(batch))))
         example = batch.resized(max(rows, min(batch.rows, 2)))
         return self.compiled.prepare(example).resized(batch.rows)
 
@@ -121,7 +122,7 @@ class Engine:
         compiled = Compiled(segment)
         work: Work = compiled if self.options.compile else segment
         work = work if self.graphs is None else self.graphs.replaying(work)
-        max_chunk = MAX_CPU_ROWS if self.options.compile else None
+        max_chunk = MAX_CPU_ROWS if self.options.compile and self.device.type == "cpu" else None
         runner = Runner(work, bytes_per_pixel, self._buckets(first), max_chunk)
         return Part(segment, runner, compiled), after
 

@@ -16,6 +16,8 @@ def check_batches(batches: object) -> None:
             f"Expected batches to loop over, such as a DataLoader, not one "
             f"{type(batches).__name__}. For a tensor of images, pass images.split(64)."
         )
+    if isinstance(batches, tuple | list) and [getattr(x, "ndim", 0) for x in batches] == [4, 1]:
+        raise TypeError("Expected batches to loop over, not one batch. Pass [(images, labels)].")
 
 
 def images_and_labels(batch: Any) -> tuple[Tensor, Any]:

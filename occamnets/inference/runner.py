@@ -35,7 +35,7 @@ class Runner:
     ) -> None:
         self._work = work
         self._bytes_per_pixel = bytes_per_pixel  # of the largest activation, for one image
-        self._buckets = buckets
+        self._buckets = [size for size in buckets if size <= (max_chunk or size)]
         self._max_chunk = max_chunk
 
     def __call__(self, batch: Batch) -> tuple[Readings, Batch]:
@@ -53,6 +53,9 @@ class Runner:
             edges = [batch.rows * i // count for i in range(count + 1)]
         return [range(start, stop) for start, stop in pairwise(edges)]
 
+    def padded(self, rows: int) -> int:
+        return next((bucket for bucket in self._buckets if bucket >= rows), rows)
+
     def _rows_at_once(self, batch: Batch) -> int:
         if batch.device.type != "cpu":
             return batch.rows
@@ -62,7 +65,7 @@ class Runner:
         return min(fitting, self._max_chunk or fitting)
 
     def _run(self, piece: Batch) -> tuple[Readings, Batch]:
-        size = next((bucket for bucket in self._buckets if bucket >= piece.rows), piece.rows)
+        size = self.padded(piece.rows)
         if size == piece.rows:
             return self._work(piece)
         readings, batch = self._work(piece.resized(size))

@@ -36,7 +36,8 @@ def time_in_turn(
 
 
 def describe_device(device: torch.device, options: Options) -> str:
-    name = f"CPU, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
+    threads = torch.get_num_threads()
+    name = f"CPU, {threads} thread{'s' * (threads > 1)}" if device.type == "cpu" else str(device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else name
     return name + ", compiled" * options.compile + ", with CUDA graphs" * options.cuda_graphs
 

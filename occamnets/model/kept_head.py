@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.probe import agree, noise, probing
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.model.head import HeadOptions, HeadOutput, make_gate
@@ -42,10 +43,10 @@ def find_linear_layer(backbone: nn.Module, cut: Cut) -> str | None:
     name, layer = layers[-1]
     calls: list[tuple[Tensor, Tensor]] = []
 
-    def keep(module: nn.Module, args: Any, output: Tensor) -> None:
-        calls.append((args[0], output.clone()))
+    def keep(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+        calls.append((tensors_in((args, kwargs))[0], output.clone()))
 
-    with probing(backbone), layer.register_forward_hook(keep):
+    with probing(backbone), layer.register_forward_hook(keep, with_kwargs=True):
         carried: Carried = (noise(backbone, cut.image_shape),)
         for stage in cut.eval:
             feature_map, carried = stage(backbone, carried, cut.image_shape[1:])

@@ -97,6 +97,11 @@ def _check_own_classifier(survey: Survey, num_classes: int | None) -> None:
             f"{name} does not return just (batch, classes) logits, so it has no classifier to "
             "keep. Drop keep_head=True."
         )
+    if not output.is_meta and output.min() >= 0 and (output.float().sum(1) - 1).abs().max() < 0.01:
+        raise ValueError(
+            f"{name} returns probabilities, and the exits give logits. Take the softmax off its "
+            "end, or make that a log_softmax."
+        )
     if num_classes not in (None, output.shape[1]):
         raise ValueError(
             f"{name}'s own classifier has {output.shape[1]} classes, not {num_classes}. Drop "

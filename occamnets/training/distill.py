@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,11 +42,7 @@ def distill(
     check_batches(batches)
     if not model._cut.keeps_classifier:
         raise ValueError("distill needs the model's own classifier. Wrap it with keep_head=True.")
-    if not hasattr(batches, "__len__") or hasattr(batches, "__next__"):
-        raise TypeError(
-            "distill goes over the batches in every epoch. Pass a DataLoader or a list."
-        )
-    if len(batches) == 0 or epochs < 1:
+    if _count(batches) == 0 or epochs < 1:
         raise ValueError("distill needs at least one batch and one epoch.")
 
     optimizer = torch.optim.AdamW(model.exits.parameters(), lr)
@@ -65,25 +62,40 @@ def distill(
                 optimizer.step()
                 optimizer.zero_grad()
                 schedule.step()
+                torch.clear_autocast_cache()  # or a caller's autocast would keep the first weights
                 total += loss.detach()
             losses.append(float(total) / len(batches))
             if not math.isfinite(losses[-1]):
                 raise ValueError(
-                    f"The loss became {losses[-1]}. Wrap the model again, in float32, and check "
-                    "the images or lower lr."
+                    f"The loss became {losses[-1]}, so the exits are back as they were. Check the "
+                    "images for NaN, lower lr, or keep the model in float32."
                 )
     return losses
 
 
+def _count(batches: Any) -> int:
+    try:
+        return len(batches)
+    except TypeError as error:
+        raise TypeError(
+            "distill goes over the batches in every epoch, and must know how many there are. Pass "
+            "a DataLoader or a list that has a length."
+        ) from error
+
+
 @contextmanager
 def _only_exits_learning(model: OccamNet) -> Iterator[None]:
-    trainable = [parameter for parameter in model.backbone.parameters() if parameter.requires_grad]
+    flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    before = copy.deepcopy(model.exits.state_dict())
     model.backbone.requires_grad_(False)
-    model.exits.zero_grad()
+    model.exits.requires_grad_().zero_grad()
     try:
-        with evaluating(model), torch.enable_grad():
+        with evaluating(model), torch.inference_mode(False), torch.enable_grad():
             model.exits.train()
             yield
+    except Exception:
+        model.exits.load_state_dict(before)
+        raise
     finally:
-        for parameter in trainable:
-            parameter.requires_grad_()
+        for parameter, flag in flags.items():
+            parameter.requires_grad_(flag)

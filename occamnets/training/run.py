@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from occamnets.model.saving import load
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
+CURVE_FILE = "calibration.png"
+ONNX_FILE = "model.onnx"
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,12 @@ def described_epoch(folder: Path) -> dict[str, Any] | None:
         return read_json(folder / RUN_FILE, FORMAT_VERSION).get("validation")
     except (OSError, ValueError):
         return None
+
+
+def warn_if_exported(folder: Path) -> None:
+    """For whatever has just changed the run's model."""
+    if (folder / ONNX_FILE).exists():
+        warnings.warn(f"{folder / ONNX_FILE} is now out of date. Export it again.", stacklevel=2)
 
 
 def write_description(run: Run, folder: Path) -> None:

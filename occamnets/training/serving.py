@@ -10,13 +10,14 @@ import torch
 from torch.utils.data import DataLoader
 
 from occamnets.data.dataset import ImageFiles, check_images_open, labelled_images, read_splits
+from occamnets.data.folders import split_folders
 from occamnets.data.images import find_images
 from occamnets.data.samples import UNSPLIT, Sample, fingerprint, with_validation
 from occamnets.inference.calibration.result import OperatingPoint
 from occamnets.inference.export.export import export_onnx
 from occamnets.model.saving import save
 from occamnets.training.apply import choose_split
-from occamnets.training.run import Run, write_description
+from occamnets.training.run import Run, warn_if_exported, write_description
 
 
 def calibration_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Sample]]:
@@ -26,6 +27,15 @@ def calibration_split(run: Run, data: Path, name: str | None) -> tuple[str, list
         other_images = splits.keys() == {UNSPLIT} and not _was_trained_on(run, splits[UNSPLIT])
         name = UNSPLIT if other_images else "val"
     return choose_split(run, data, name)
+
+
+def unlabelled_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Path]]:
+    """The same choice, of files or of folders to search, where there need be no labels."""
+    folders = split_folders(data) if data.is_dir() and name is None else {}
+    for whole in folders.keys() & {"val", UNSPLIT}:
+        return whole, [folders[whole]]
+    name, samples = calibration_split(run, data, name)
+    return name, [sample.path for sample in samples]
 
 
 def _was_trained_on(run: Run, samples: list[Sample]) -> bool:
@@ -52,6 +62,7 @@ def save_calibration(run: Run, point: OperatingPoint, folder: Path) -> None:
     save(run.model, folder)
     summary = {name: value for name, value in point.to_dict().items() if name != "curve"}
     write_description(replace(run, calibration=summary), folder)
+    warn_if_exported(folder)
 
 
 def export_run(run: Run, file: Path) -> None:

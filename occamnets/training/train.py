@@ -25,7 +25,14 @@ from occamnets.progress import with_progress
 from occamnets.training.checkpoint import CHECKPOINT_FILE, read_checkpoint, write_checkpoint
 from occamnets.training.loop import Schedule, Trainer
 from occamnets.training.models import build_occamnet
-from occamnets.training.run import RUN_FILE, Run, described_epoch, write_description
+from occamnets.training.run import (
+    CURVE_FILE,
+    RUN_FILE,
+    Run,
+    described_epoch,
+    warn_if_exported,
+    write_description,
+)
 
 _RUN_FILES = (CHECKPOINT_FILE, RUN_FILE, saving.CONFIG_FILE, saving.WEIGHTS_FILE)
 
@@ -117,6 +124,10 @@ def train(
         if accelerator.is_main_process and history and history[-1] is _best(history):
             saving.write(model, out, recipe)
             write_description(replace(run, validation=history[-1]), out)
+            warn_if_exported(out)
+            if (out / CURVE_FILE).exists():
+                (out / CURVE_FILE).unlink()
+                warnings.warn("The new weights are not calibrated. Calibrate again.", stacklevel=2)
 
     # Killed between its checkpoint and its model? Else leave the model, which may be calibrated.
     if history and described_epoch(out) != history[-1]:

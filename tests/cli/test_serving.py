@@ -1,13 +1,15 @@
 import json
 import shutil
+import warnings
 
 import onnxruntime
 import pytest
 import torch
 
 import occamnets
+from occamnets.training import serving
 from tests.cli import QUICK, error, figures, invoke
-from tests.helpers import write_class_folders
+from tests.helpers import COLORS, write_class_folders, write_photo
 
 # Real times decide whether so small a model is slower than the plain one.
 pytestmark = pytest.mark.filterwarnings("ignore:At these thresholds")
@@ -45,6 +47,33 @@ def test_a_dry_run_on_other_images_with_or_without_labels(run, tmp_path):
     assert "last exit: 100.0% of 2 images" in invoke("calibrate", run, *arguments).stdout
     assert (tmp_path / "curve.svg").is_file()
     assert contents(run) == before
+
+
+def test_without_labels_the_split_is_still_validation(run, data, tmp_path):
+    options = ["--no-labels", "--dry-run", "--batch-size", 4]
+    assert figures("calibrate", run, data, *options)["images"] == 3
+    for split, count in (("train", 3), ("val", 2), ("test", 1)):
+        for i in range(count):
+            write_photo(tmp_path / f"photos/{split}/{i}.png", COLORS["red"])
+    assert figures("calibrate", run, tmp_path / "photos", *options)["images"] == 2
+
+
+def test_what_a_new_model_outdates_is_named(run, data):
+    (run / "model.onnx").touch()
+    with pytest.warns(UserWarning, match="model.onnx is now out of date"):
+        serving.save_calibration(*calibrated(run), run)
+    (run / "model.onnx").replace(run / "calibration.png")
+    with warnings.catch_warnings():
+        warnings.simplefilter("default")
+        result = invoke("train", data, "--out", run, "--epochs", 1, "--overwrite", *QUICK)
+    assert "Calibrate again" in result.stderr
+    assert occamnets.load_run(run).calibration is None
+    assert not (run / "calibration.png").exists()
+
+
+def calibrated(folder):
+    run = occamnets.load_run(folder)
+    return run, occamnets.calibrate(run.model, [torch.randn(2, 3, 32, 32)], speedup=1e-3)
 
 
 def test_a_refused_target_changes_nothing(run, data):

@@ -195,6 +195,7 @@ def test_stages_and_heads_are_timed_apart_at_the_size_to_serve(model, truth, mon
         ([PHOTOS], {"speedup": float("nan")}, "a ratio"),
         ([PHOTOS], {"speedup": 2, "confidence": 0.9}, "needs a max_accuracy_drop"),
         ([PHOTOS[:0]], {}, "no image"),
+        ([(PHOTOS, torch.full((60,), -100))], {}, "Every label is -100"),
         ([PHOTOS * torch.nan], {}, "NaN"),
         ([PHOTOS, (PHOTOS, labels(60))], {}, "Only some batches"),
         ([(PHOTOS, labels(60) + 1)], {}, "label 5 is out of range"),

@@ -51,6 +51,15 @@ def test_only_a_new_image_size_or_a_batch_of_one_compiles_again(model, monkeypat
         assert counter.frame_count == frames
 
 
+def test_with_buckets_a_batch_of_one_runs_what_was_compiled_for_it(model, monkeypatch):
+    counter = counting(monkeypatch, "eager")
+    router = EarlyExit(model, thresholds=1.0, compile=True, buckets=[8, 32])
+    router(BATCH[:1])
+    assert counter.frame_count == 3
+    router(BATCH.repeat(3, 1, 1, 1))
+    assert counter.frame_count == 4  # only the first stage is not padded
+
+
 def test_a_carried_batch_size_does_not_recompile(monkeypatch):
     counter = counting(monkeypatch, "eager")
     exits = ["first", "second", "last"]

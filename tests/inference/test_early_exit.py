@@ -134,6 +134,12 @@ def test_other_dtypes(model, dtype, tolerance):
         assert_close(prediction.logits.float(), expected, rtol=0, atol=tolerance)
 
 
+def test_its_state_holds_the_thresholds(model):
+    router = EarlyExit(model, thresholds=2.0)
+    router.load_state_dict(EarlyExit(model).state_dict())
+    assert_close(router(BATCH).logits, model(BATCH))
+
+
 def test_it_can_be_built_and_called_in_inference_mode(model):
     with torch.inference_mode():
         logits = EarlyExit(model)(BATCH).logits

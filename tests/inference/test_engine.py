@@ -163,7 +163,8 @@ def test_one_sync_for_each_open_exit_but_the_last(model, thresholds, syncs):
 def test_bad_options(model):
     with pytest.raises(ValueError, match="need a model on a CUDA device"):
         EarlyExit(model, cuda_graphs=True)
-    with pytest.raises(ValueError, match="buckets must be row counts"):
-        EarlyExit(model, buckets=[0, 8])
+    for buckets in ([0, 8], 8):
+        with pytest.raises(ValueError, match="buckets must be row counts"):
+            EarlyExit(model, buckets=buckets)
     with pytest.raises(ValueError, match="dtype must be a floating-point one"):
         EarlyExit(model, dtype="bf16")

@@ -60,6 +60,22 @@ def test_an_in_place_classifier_does_not_change_what_the_gate_read():
     assert torch.equal(output.logits, backbone(BATCH))
 
 
+class Squeezes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)
+        self.fc = nn.Linear(4, CLASSES)
+
+    def forward(self, x):
+        return self.fc(input=self.second(self.first(x)).mean((2, 3), keepdim=True).squeeze())
+
+
+def test_a_classifier_that_squeezes_serves_one_image():
+    backbone = Squeezes()
+    router = occamnets.EarlyExit(kept(backbone, ["first", "second"]))
+    assert_close(router(BATCH[:1]).logits, backbone(BATCH)[:1])
+
+
 def test_the_layers_after_the_last_name_are_kept_too():
     backbone = tiny_resnet().eval()
     model = kept(backbone, LAYERS[:3])
@@ -88,6 +104,8 @@ def test_a_backbone_with_another_classifier_is_refused_at_load(tmp_path):
 def test_there_must_be_a_classifier_for_these_classes():
     with pytest.raises(ValueError, match="has 5 classes, not 3"):
         kept(tiny_resnet(), num_classes=3)
+    with pytest.raises(ValueError, match="returns probabilities"):
+        kept(nn.Sequential(tiny_resnet(), nn.Softmax(dim=1)))
     backbone = stock("test_resnet")
     backbone.reset_classifier(0)
     with pytest.raises(ValueError, match="no classifier to keep"):

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -44,5 +46,19 @@ def test_bad_arguments(model):
         occamnets.distill(model, iter([images()]))
     with pytest.raises(ValueError, match="at least one batch"):
         occamnets.distill(model, [])
+    before = copy.deepcopy(model.state_dict())
     with pytest.raises(ValueError, match="The loss became nan"):
-        occamnets.distill(model, [images() * torch.nan])
+        occamnets.distill(model, [images(), images() * torch.nan])
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_it_learns_the_same_whatever_the_caller_has_switched_on():
+    model = occamnets.wrap(tiny_resnet(), LAYERS, keep_head=True, example_input=images(1))
+
+    def losses(context):
+        frozen = copy.deepcopy(model).requires_grad_(False)
+        with context:
+            return occamnets.distill(frozen, [images(4, 16)], epochs=4)
+
+    assert losses(torch.autocast("cpu")) == losses(torch.autocast("cpu", cache_enabled=False))
+    assert losses(torch.inference_mode()) == losses(torch.enable_grad())

@@ -103,8 +103,7 @@ def calibrate(
     if chosen.speedup < 1:
         warnings.warn(
             f"At these thresholds the model is slower than the plain one: {chosen.speedup:.3f}x. "
-            "Allow a larger drop, serve larger batches, or wrap with cheaper heads "
-            "(max_head_width=, keep_head=True).",
+            "Allow a larger drop, serve larger batches, or train with a lower max head width.",
             stacklevel=2,
         )
     return OperatingPoint(

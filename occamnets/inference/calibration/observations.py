@@ -47,11 +47,13 @@ def observe(engine: Engine, batches: Iterable[Any]) -> Observations:
         counted = truth != _IGNORED
         rights.append((torch.stack(answers, dim=1).cpu() == truth[:, None])[counted])
         probabilities.append(gate_probability(torch.stack(gate_logits, dim=1)).cpu()[counted])
-    if first_batch is None or not any(map(len, rights)):
+    if first_batch is None:
         raise ValueError(
             "The batches hold no image to calibrate on. If they are an iterator that has been used "
             "up, make it again."
         )
+    if not any(map(len, rights)):
+        raise ValueError(f"Every label is {_IGNORED}, which means ignored. Give the images alone.")
     if len(labelled) > 1:
         raise ValueError("Only some batches have labels. Give them with all, or with none.")
     probability, right = (F.pad(torch.cat(parts), (1, 0)) for parts in (probabilities, rights))

@@ -54,13 +54,13 @@ class OperatingPoint(CurvePoint):
             f"Speed-up over the equally optimised plain model: {self.speedup:.2f}x",
             f"  for batches of {self.batch_size}, {self.dtype}, on {self.device}",
         ]
-        if self.drop_bound is None or self.confidence is None:
-            lines.append("These images chose the thresholds, so expect a larger drop on others.")
-        else:
+        if self.drop_bound is not None and self.confidence is not None:
             lines.append(
                 f"With {100 * self.confidence:g}% confidence the drop is at most "
                 f"{100 * self.drop_bound:g} point(s). That holds only for data like these images."
             )
+        elif self.exit_rates[-1] < 1:
+            lines.append("These images chose the thresholds, so expect a larger drop on others.")
         return "\n".join(lines)
 
     def plot(self, file: str | os.PathLike[str] | None = None) -> Figure:
@@ -69,7 +69,7 @@ class OperatingPoint(CurvePoint):
             from matplotlib.figure import Figure
         except ImportError as error:
             raise ImportError("plot needs matplotlib: pip install matplotlib") from error
-        figure = Figure(figsize=(6, 4), layout="constrained")
+        figure = Figure(figsize=(6, 4.4), layout="constrained")
         axes = figure.subplots()
         speedups = [point.speedup for point in self.curve]
         accuracies = [100 * point.accuracy for point in self.curve]
@@ -81,7 +81,7 @@ class OperatingPoint(CurvePoint):
         axes.set_xlabel("Speed-up over the equally optimised plain model")
         axes.set_ylabel(f"{self._measure} (%)")
         axes.set_title(f"{self.images:,} images; batches of {self.batch_size} on {self.device}")
-        axes.legend(loc="lower left")
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)
         if file is not None:
             Path(file).parent.mkdir(parents=True, exist_ok=True)
             figure.savefig(file, dpi=120)
