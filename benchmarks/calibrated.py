@@ -2,10 +2,11 @@
 
     python benchmarks/calibrated.py runs/bar-resnet50 runs/bar.csv
 
-Run it on an idle machine. It fails below 1.4x the equally optimised plain model, or above one
-point lost.
+Run it on an idle machine. It fails unless allowing one point gives 1.4x the equally optimised plain
+model, and loses at most that point.
 """
 
+import statistics
 import sys
 import warnings
 from functools import partial
@@ -18,13 +19,19 @@ from torch.utils.data import DataLoader
 
 import occamnets
 from occamnets.data.dataset import labelled_images, read_splits
-from occamnets.inference.engine import Options
+from occamnets.inference.calibration.choice import Target, choose, points
+from occamnets.inference.calibration.costs import measure_costs
+from occamnets.inference.calibration.observations import observe
+from occamnets.inference.calibration.search import Search
+from occamnets.inference.engine import Options, routed_engine
 from occamnets.inference.plain import optimized_plain
 from occamnets.inference.timing import time_in_turn
 from occamnets.inference.tuning import tuned_copy
 
 BATCH_SIZE = 32
+SPLITS = 20
 TARGETS = {
+    "1.4x": {"speedup": 1.4},
     "no drop": {"max_accuracy_drop": 0.0},
     "1 point": {"max_accuracy_drop": 0.01},
     "5 points": {"max_accuracy_drop": 0.05},
@@ -47,14 +54,22 @@ def at_each_target(model: occamnets.OccamNet, validation: Tensors, held_out: Ten
     plain = optimized_plain(tuned_copy(model), Options())
     runs = {"plain": lambda: [plain.steps[0](plain.enter(images)) for images in served]}
     results: dict[str, Any] = {}
+    losses = _losses_over_splits(
+        model, [*batches, *zip(*(t.split(BATCH_SIZE) for t in held_out), strict=True)]
+    )
     for name, target in TARGETS.items():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the table shows what is slower than plain
-            point = occamnets.calibrate(model, batches, **target)
+            try:
+                point = occamnets.calibrate(model, batches, **target)
+            except ValueError as refusal:
+                print(f"{name}: {refusal}")
+                continue
         runs[name] = partial(serve, occamnets.EarlyExit(model))
         answers, exits = runs[name]()
         results[name] = {
             "calibration": {k: v for k, v in point.to_dict().items() if k != "curve"},
+            "losses_over_splits": losses(Target(**target)),
             "accuracy": float((answers == truth).double().mean()),
             "last_exit_accuracy": float((last_answers == truth).double().mean()),
             "exit_rates": (exits.bincount(minlength=len(model.exits)) / len(exits)).tolist(),
@@ -67,13 +82,35 @@ def at_each_target(model: occamnets.OccamNet, validation: Tensors, held_out: Ten
     return results
 
 
+def _losses_over_splits(model: occamnets.OccamNet, batches: list[Tensors]) -> Any:
+    """One split of a few hundred photos is noisy, so also pool them and halve them at random."""
+    tuned = tuned_copy(model)
+    seen = observe(routed_engine(tuned, range(1, len(model.exits)), Options()), batches)
+    costs = measure_costs(tuned, Options(), seen.first_batch, progress=False)
+
+    def losses(target: Target) -> dict[str, float]:
+        generator, found = torch.Generator().manual_seed(0), []
+        for _ in range(SPLITS):
+            choosing, scoring = torch.randperm(len(seen.right), generator=generator).chunk(2)
+            point, _ = choose(seen.probability[choosing], seen.right[choosing], costs, target)
+            search = Search(seen.probability[scoring], seen.right[scoring], costs)
+            (scored,) = points(search, torch.tensor([point.thresholds]))
+            found.append(float(seen.right[scoring, -1].double().mean()) - scored.accuracy)
+        return {"mean": statistics.mean(found), "deviation": statistics.stdev(found)}
+
+    return losses
+
+
 def _row(name: str, result: Any) -> dict[str, str]:
     return {
-        "Allowed": name,
+        "Target": name,
         "Predicted": f"{result['calibration']['speedup']:.2f}x",
         "Measured": f"{result['speedup']:.2f}x",
         "Routed": f"{result['accuracy']:.1%}",
         "Last exit": f"{result['last_exit_accuracy']:.1%}",
+        "Points lost over splits": "{:.1f} ± {:.1f}".format(
+            *(100 * x for x in result["losses_over_splits"].values())
+        ),
         "Leaving": "/".join(f"{100 * rate:.0f}" for rate in result["exit_rates"][1:]) + "%",
     }
 

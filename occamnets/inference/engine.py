@@ -19,7 +19,7 @@ from occamnets.inference.cuda import CudaRecorder
 from occamnets.inference.graphs import Graphs, Recorder
 from occamnets.inference.prediction import Prediction
 from occamnets.inference.rules import Rule
-from occamnets.inference.runner import GPU_BUCKETS, Runner
+from occamnets.inference.runner import GPU_BUCKETS, Runner, keep_freed_memory
 from occamnets.inference.segment import Segment
 from occamnets.inference.tuning import Tuned
 from occamnets.model.net import check_images
@@ -94,6 +94,7 @@ class Engine:
         self.graphs = None if recorder is None else Graphs(recorder)
         self._prepared: set[tuple[Any, ...]] = set()
         self._preparing = threading.Lock()
+        keep_freed_memory()
 
         # On a CPU the deeper stages run best in larger chunks, so it cuts at closed exits too.
         ends = range(1, max(heads) + 1) if self.device.type == "cpu" else sorted(heads)

@@ -27,6 +27,14 @@ GPU_BUCKETS = (
 )
 
 
+def keep_freed_memory() -> None:
+    """Make glibc reuse a chunk's memory for the next, and not hand it back to the system.
+
+    It keeps up to twice the largest block that it has freed, counting blocks below 32 MiB.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 class Runner:
     """Pads to a bucket, so that `work` sees few sizes, or else splits to fit a CPU's cache."""
 

@@ -29,7 +29,7 @@ class Search:
     def __init__(self, probability: Tensor, score: Tensor, costs: Costs) -> None:
         self._probability = probability.nan_to_num(-1.0)  # NaN goes on
         self._score = score.double()
-        self._costs = costs
+        self.costs = costs
         self._rows, self._num_exits = probability.shape
 
     def frontier(self) -> Tensor:
@@ -57,7 +57,7 @@ class Search:
         reaching = leaving.flip(1).cumsum(dim=1).flip(1).double() / self._rows
         is_open = thresholds < NEVER
         is_open[:, -1] = True
-        return self._costs.seconds(reaching, is_open)
+        return self.costs.seconds(reaching, is_open)
 
     def _open(self, exit: int, thresholds: Tensor) -> tuple[Tensor, Outcomes]:
         """Each set with every threshold for `exit`, which takes its rows from the last exit."""

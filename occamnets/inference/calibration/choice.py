@@ -1,0 +1,76 @@
+"""Pick the thresholds that meet a target."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from occamnets.inference.calibration.costs import Costs
+from occamnets.inference.calibration.guarantee import certified
+from occamnets.inference.calibration.result import CurvePoint
+from occamnets.inference.calibration.search import Search
+
+
+@dataclass(frozen=True)
+class Target:
+    """`calibrate`'s arguments of these names."""
+
+    max_accuracy_drop: float | None = None
+    speedup: float | None = None
+    confidence: float | None = None
+
+    def __post_init__(self) -> None:
+        drop = self.max_accuracy_drop
+        if drop is not None and self.speedup is not None:
+            raise ValueError("Give max_accuracy_drop or speedup, not both: each decides the other.")
+        if drop is not None and not 0 <= drop < 1:
+            raise ValueError(
+                f"max_accuracy_drop is a fraction from 0 to below 1, not {drop}: 0.01 is one point."
+            )
+        if self.speedup is not None and not self.speedup > 0:
+            raise ValueError(f"speedup is a ratio such as 1.5, not {self.speedup}.")
+        if self.confidence is not None and not (0 < self.confidence < 1 and drop):
+            raise ValueError(
+                "confidence is a probability such as 0.95, and needs a max_accuracy_drop above 0."
+            )
+
+
+def choose(
+    probability: Tensor, right: Tensor, costs: Costs, target: Target
+) -> tuple[CurvePoint, list[CurvePoint]]:
+    """The point that meets the target, and the whole curve."""
+    search, drop = Search(probability, right, costs), target.max_accuracy_drop or 0.0
+    curve = points(search, search.frontier())
+    if target.speedup is not None:
+        return _most_accurate(curve, target.speedup), curve
+    if target.confidence is not None:
+        allowed = points(search, certified(probability, right, costs, drop, target.confidence))
+    else:
+        least = float(right[:, -1].double().mean()) - drop - 1e-9
+        allowed = [point for point in curve if point.accuracy >= least]
+    return max(allowed, key=lambda point: point.speedup), curve
+
+
+def points(search: Search, thresholds: Tensor) -> list[CurvePoint]:
+    columns = (column.tolist() for column in (thresholds, *search.outcomes(thresholds)))
+    return [
+        CurvePoint(
+            thresholds=tuple(each),
+            accuracy=right / sum(leaving),
+            exit_rates=tuple(count / sum(leaving) for count in leaving),
+            speedup=search.costs.plain / seconds,
+        )
+        for each, right, leaving, seconds in zip(*columns, strict=True)
+    ]
+
+
+def _most_accurate(curve: list[CurvePoint], speedup: float) -> CurvePoint:
+    if (fastest := curve[-1]).speedup < speedup:
+        raise ValueError(
+            f"A speed-up of {speedup:g}x is out of reach. The best on this device is "
+            f"{math.floor(100 * fastest.speedup) / 100:.2f}x, at an accuracy of "
+            f"{fastest.accuracy:.1%}. Ask for less, or train with earlier exits or cheaper heads."
+        )
+    return next(point for point in curve if point.speedup >= speedup)
