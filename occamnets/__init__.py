@@ -1,5 +1,6 @@
 """Turn a CNN into an OccamNet: each image uses only the depth and the regions that it needs."""
 
+from occamnets import debias
 from occamnets.backbone.survey import Endpoint, endpoints
 from occamnets.inference.benchmark import benchmark
 from occamnets.inference.calibration.calibrate import calibrate
@@ -30,6 +31,7 @@ __all__ = [
     "Run",
     "benchmark",
     "calibrate",
+    "debias",
     "distill",
     "endpoints",
     "export_onnx",

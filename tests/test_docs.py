@@ -35,6 +35,12 @@ def test_serving(tmp_path):
     assert (tmp_path / "curve.png").is_file()
 
 
+def test_debias():
+    (example,) = examples(ROOT / "docs/debias.md")
+    exec(example, names := {})
+    assert names["criterion"].log_weights.any()
+
+
 def test_each_loop_trains_the_gates(tmp_path):
     setup, *loops = examples(ROOT / "docs/loops.md")
     remember_first_gate = """

@@ -16,6 +16,9 @@ from occamnets.loss.labels import Labels, read_labels
 from occamnets.loss.output_term import exit_weights
 from occamnets.model.output import OccamOutput
 
+# From `(B, E)` cross-entropies and `(B, E, C)` logits, the losses to use in their place.
+Adjust = Callable[[Tensor, Tensor, Labels], Tensor]
+
 
 class OccamLoss(nn.Module):
     """Takes the place of `nn.CrossEntropyLoss` in the loop that trains an OccamNet.
@@ -117,8 +120,20 @@ class OccamLoss(nn.Module):
         sample_weight: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """The weighted terms `output`, `cam` and `gate`, which sum to the loss."""
+        if isinstance(output, Tensor) and output.requires_grad and output.ndim == 2:
+            self._warn_of_plain_logits()
+        return self._terms(output, target, index, sample_weight, adjust=None)
+
+    def _terms(
+        self,
+        output: OccamOutput | Tensor,
+        target: Tensor,
+        index: Tensor | Sequence[int] | None,
+        sample_weight: Tensor | None,
+        adjust: Adjust | None,
+    ) -> dict[str, Tensor]:
         if isinstance(output, Tensor):
-            return self._plain_terms(_full_precision(output), target, sample_weight)
+            return self._plain_terms(_full_precision(output), target, sample_weight, adjust)
         if not isinstance(output, OccamOutput):
             raise TypeError(
                 f"OccamLoss takes what an OccamNet returns, not {type(output).__name__}. "
@@ -135,6 +150,7 @@ class OccamLoss(nn.Module):
         taus = taus.clamp(0, self.tau_max)
         # Even with an empty batch, since the other ranks wait for this one.
         leave = None if index is None else self.record(index, right, labels, taus)
+        losses = self._exit_losses(logits, labels, adjust)
         if rows == 0:
             return dict.fromkeys(("output", "cam", "gate"), logits.sum() + gate_logits.sum())
         if leave is None:
@@ -148,7 +164,6 @@ class OccamLoss(nn.Module):
             offset=self.weight_offset,
             eps=self.weight_eps,
         )
-        losses = torch.stack([self._losses(each, labels) for each in logits.unbind(1)], dim=1)
         cam = torch.zeros_like(losses)
         if self.cam_weight:  # at many classes the maps are most of the loss's work
             cam = torch.stack([suppression(output, j, labels) for j in range(num_exits)], dim=1)
@@ -160,11 +175,17 @@ class OccamLoss(nn.Module):
         }
 
     def _plain_terms(
-        self, logits: Tensor, target: Tensor, sample_weight: Tensor | None
+        self, logits: Tensor, target: Tensor, sample_weight: Tensor | None, adjust: Adjust | None
     ) -> dict[str, Tensor]:
         if logits.ndim != 2:
             raise ValueError(f"Expected logits of shape (B, C), not {tuple(logits.shape)}.")
-        if logits.requires_grad and not self._warned and not torch.compiler.is_compiling():
+        labels = read_labels(target, logits, self.ignore_index)
+        losses = self._exit_losses(logits[:, None], labels, adjust)[:, 0]
+        loss = self._weighted_mean(losses, labels, sample_weight)
+        return {"output": loss, "cam": torch.zeros_like(loss), "gate": torch.zeros_like(loss)}
+
+    def _warn_of_plain_logits(self) -> None:
+        if not self._warned and not torch.compiler.is_compiling():
             self._warned = True
             warnings.warn(
                 "OccamLoss was given plain logits that need gradients, so it is only "
@@ -172,9 +193,10 @@ class OccamLoss(nn.Module):
                 "whole output; to validate, use torch.no_grad().",
                 stacklevel=2,
             )
-        labels = read_labels(target, logits, self.ignore_index)
-        loss = self._weighted_mean(self._losses(logits, labels), labels, sample_weight)
-        return {"output": loss, "cam": torch.zeros_like(loss), "gate": torch.zeros_like(loss)}
+
+    def _exit_losses(self, logits: Tensor, labels: Labels, adjust: Adjust | None) -> Tensor:
+        losses = torch.stack([self._losses(each, labels) for each in logits.unbind(1)], dim=1)
+        return losses if adjust is None else adjust(losses, logits, labels)
 
     def _losses(self, logits: Tensor, labels: Labels) -> Tensor:
         if self.criterion is not None:

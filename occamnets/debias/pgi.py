@@ -1,0 +1,106 @@
+"""Predictive Group Invariance (Ahmed et al., 2021)."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from occamnets.debias.method import Method, check_not_negative
+from occamnets.debias.tap import Tap
+from occamnets.loss.labels import Labels, read_labels
+from occamnets.loss.occam_loss import OccamLoss
+from occamnets.model.head import ExitHead, HeadOutput
+from occamnets.model.net import OccamNet
+from occamnets.model.output import OccamOutput
+
+
+class PGI(Method):
+    """Pulls each class's minority towards the predictions that its majority gets.
+
+    Group 0 is the majority, and every other the minority. The penalty is the mean, over the classes
+    that have both in the batch, of KL(minority's mean softmax || majority's). It trains the
+    backbone only, so PGI hooks the classifier, or each exit, and runs it again with fixed weights.
+
+    Args:
+        model: the one to be trained, before any DistributedDataParallel.
+        total_steps: the training steps over which the penalty's weight rises from 0 to `weight`.
+        weight: the last step's.
+        classifier: the module that gives a plain model's logits, or a kept head's. By default, its
+            last linear layer.
+        loss: for the cross-entropy's options, and an OccamNet's other terms.
+    """
+
+    steps: Tensor
+
+    def __init__(
+        self,
+        model: nn.Module,
+        total_steps: int,
+        *,
+        weight: float = 50.0,
+        classifier: nn.Module | None = None,
+        loss: OccamLoss | None = None,
+    ) -> None:
+        check_not_negative(weight=weight, total_steps=total_steps)
+        super().__init__(loss)
+        self.weight = weight
+        self.total_steps = total_steps
+        self.register_buffer("steps", torch.zeros((), dtype=torch.long))
+        # In a plain list, so that the model's weights stay out of this module's state.
+        self._taps = [(module, Tap()) for module in _classifiers(model, classifier)]
+        for module, tap in self._taps:
+            module.register_forward_pre_hook(tap, with_kwargs=True)
+
+    def _penalty(self, output: OccamOutput | Tensor, target: Tensor, groups: Tensor) -> Tensor:
+        logits = output[:, None] if isinstance(output, Tensor) else output.exit_logits
+        ramp = (self.steps / max(self.total_steps - 1, 1)).clamp(max=1)
+        if self._learning:
+            self.steps += 1
+        if len(logits) == 0:
+            return logits.sum()
+        each_exit = self._rerun(logits) if logits.requires_grad else logits.unbind(dim=1)
+        labels = read_labels(target, logits[:, 0], self.loss.ignore_index)
+        divergences = [_divergence(each, labels, groups > 0) for each in each_exit]
+        return self.weight * ramp * torch.stack(divergences).sum()
+
+    def _rerun(self, logits: Tensor) -> tuple[Tensor, ...]:
+        again = [tap.rerun(module) for module, tap in self._taps]
+        again = [each.logits if isinstance(each, HeadOutput) else each for each in again]
+        shapes = [getattr(each, "shape", None) for each in again]
+        if shapes != [logits[:, 0].shape] * logits.shape[1]:
+            raise ValueError(
+                "PGI did not see these logits come from its model's classifier. Call it once after "
+                "each forward pass of the model that it was built with, in training mode. If the "
+                "logits are not those of the last linear layer, pass classifier=."
+            )
+        return tuple(again)
+
+
+def _classifiers(model: nn.Module, given: nn.Module | None) -> list[nn.Module]:
+    heads: list[nn.Module] = []
+    if isinstance(model, OccamNet):
+        heads = [head for head in model.exits if isinstance(head, ExitHead)]
+        if not model._cut.keeps_classifier:
+            return heads
+        model = model.backbone
+    elif any(isinstance(module, OccamNet) for module in model.modules()):
+        raise TypeError("Give PGI what occamnets.wrap returned, with nothing around it.")
+    linear_layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    if given is None and not linear_layers:
+        raise ValueError(
+            "The model has no linear layer. Pass classifier=, the module of its logits."
+        )
+    return [*heads, linear_layers[-1] if given is None else given]
+
+
+def _divergence(logits: Tensor, labels: Labels, minority: Tensor) -> Tensor:
+    scores = logits.to(torch.promote_types(logits.dtype, torch.float32)).softmax(dim=1)
+    classes = scores.shape[1]
+    cells = labels.classes + classes * ~minority  # each class's minority, then each one's majority
+    rows = labels.only_counted(F.pad(scores, (1, 0), value=1.0))
+    totals = rows.new_zeros(2 * classes, 1 + classes).index_add(0, cells, rows).view(2, classes, -1)
+    counts = totals[..., :1].detach()
+    few, many = (totals[..., 1:] / counts.clamp(min=1)).clamp(min=1e-12)
+    has_both = (counts > 0).all(dim=0)
+    return (few * (few.log() - many.log()) * has_both).sum() / has_both.sum().clamp(min=1)
