@@ -48,9 +48,13 @@ def main() -> None:
         "routed, ONNX Runtime": peers.onnx_routed(model, [images]),
     }
     with torch.inference_mode():
-        seconds = time_in_turn(runs | steps, images.device, warmup=1, repeats=9, progress=True)
+        seconds = time_in_turn(runs, images.device, warmup=1, repeats=9, progress=True)
+        # In short rounds of their own, since a machine's speed drifts by more than 5%.
+        few = steps | {"routed": runs["routed"]}
+        close = time_in_turn(few, images.device, warmup=1, repeats=31, progress=True)
     rates = exit_rates(exits, 4)
-    ideal = sum(sum(rates[exit:]) * seconds.pop(exit) for exit in steps)
+    ideal = sum(sum(rates[exit:]) * close[exit] for exit in steps)
+    share = ideal / close["routed"]
     eager, fastest = seconds["plain, eager"], min(s for n, s in seconds.items() if "routed" in n)
     print_table(
         [
@@ -62,7 +66,7 @@ def main() -> None:
         "default options, over eager": (eager / seconds["routed"], 2.7),
         "fastest options, over eager": (eager / fastest, 3.5),
         "default options, over optimised": (seconds["plain, optimised"] / seconds["routed"], 1.3),
-        "share of the ceiling": (ideal / seconds["routed"], 0.95),
+        "share of the ceiling": (share, 0.95),
         "nobody leaves, over optimised": (
             seconds["plain, optimised"] / seconds["nobody leaves"],
             1 / 1.1,
@@ -70,7 +74,7 @@ def main() -> None:
     }
     for name, (value, target) in checks.items():
         print(f"{name}: {value:.2f}, for a target of {target:.2f}")
-    write_results("speed", {"exit_rates": rates, "seconds": seconds | {"ideal": ideal}})
+    write_results("speed", {"exit_rates": rates, "seconds": seconds, "share_of_ceiling": share})
     if missed := [name for name, (value, target) in checks.items() if value < target]:
         sys.exit(f"Missed: {'; '.join(missed)}")
 
