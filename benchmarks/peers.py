@@ -40,7 +40,8 @@ def earlyon(
     plain: nn.Module, names: Sequence[str], batches: Sequence[Tensor], exits: Sequence[Tensor]
 ) -> Run:
     """With the same images ready to leave at the same places. A batch waits for its last one."""
-    model = custom_ee(copy.deepcopy(plain), names[1:-1], plain.num_classes)
+    model = custom_ee(copy.deepcopy(plain).float(), names[1:-1], plain.num_classes)
+    _ = model.flops_estimate  # like the probe above, it works in float32 only
     model.to(batches[0]).eval()
     deepest = [int(each.max()) for each in exits]
 
