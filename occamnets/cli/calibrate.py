@@ -5,7 +5,7 @@ import typer
 
 from occamnets.cli import common
 from occamnets.inference.calibration.calibrate import calibrate as choose_thresholds
-from occamnets.training import serving
+from occamnets.training import apply, serving
 from occamnets.training.devices import default_workers
 from occamnets.training.run import CURVE_FILE
 
@@ -54,10 +54,10 @@ def calibrate(
     run = common.open_run(run_folder, device)
     if labels:
         name, samples = serving.calibration_split(run, data, split)
-        batches = serving.labelled_batches(run, samples, batch_size, workers)
+        batches = apply.labelled_batches(run, samples, batch_size, workers)
     else:
         name, paths = serving.unlabelled_split(run, data, split)
-        batches = serving.unlabelled_batches(run, paths, batch_size, workers)
+        batches = apply.unlabelled_batches(run, paths, batch_size, workers)
     if name in ("all", "train"):
         common.note(f"Using {name} images. Any that the run was trained on will flatter the exits.")
     point = choose_thresholds(

@@ -18,8 +18,12 @@ def goes_on(probability: Tensor, threshold: Tensor | float) -> Tensor:
 
 
 def choose_exits(gate_logits: Tensor, thresholds: Tensor) -> Tensor:
+    return exits_taken(gate_probability(gate_logits), thresholds)
+
+
+def exits_taken(probability: Tensor, thresholds: Tensor) -> Tensor:
     """For each row, the first exit after exit 0 whose gate meets its threshold, else the last."""
-    passed = goes_on(gate_probability(gate_logits[:, 1:-1]), thresholds[1:-1])
+    passed = goes_on(probability[:, 1:-1], thresholds[1:-1])
     return 1 + passed.long().cumprod(dim=1).sum(dim=1)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -35,10 +36,23 @@ def choose_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Samp
     return name, splits[name]
 
 
-def evaluate(run: Run, samples: Sequence[Sample], batch_size: int, workers: int) -> Evaluation:
+def labelled_batches(
+    run: Run, samples: Sequence[Sample], batch_size: int, workers: int
+) -> DataLoader[Any]:
     dataset = labelled_images(samples, run.classes, run.preprocessing)
     check_images_open([sample.path for sample in samples], progress=True)
-    batches = with_progress(DataLoader(dataset, batch_size, num_workers=workers), "Evaluating")
+    return DataLoader(dataset, batch_size, num_workers=workers)
+
+
+def unlabelled_batches(
+    run: Run, paths: Sequence[Path], batch_size: int, workers: int
+) -> DataLoader[Any]:
+    check_images_open(paths, progress=True)
+    return DataLoader(ImageFiles(paths, run.preprocessing), batch_size, num_workers=workers)
+
+
+def evaluate(run: Run, samples: Sequence[Sample], batch_size: int, workers: int) -> Evaluation:
+    batches = with_progress(labelled_batches(run, samples, batch_size, workers), "Evaluating")
     return summarize(
         observe(run.model, batches),
         classes=[sample.label for sample in samples],
@@ -50,9 +64,8 @@ def predict(
     run: Run, paths: Sequence[Path], batch_size: int, workers: int
 ) -> Iterator[tuple[str, str, float, int]]:
     """One row of `PREDICTION_COLUMNS` for each image, in order."""
-    check_images_open(paths, progress=True)
+    loader = unlabelled_batches(run, paths, batch_size, workers)
     router = EarlyExit(run.model)
-    loader = DataLoader(ImageFiles(paths, run.preprocessing), batch_size, num_workers=workers)
     remaining = iter(paths)
     for prediction in router.stream(with_progress(loader, "Predicting")):
         confidences, classes = prediction.logits.float().softmax(dim=1).max(dim=1)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
-from occamnets.data.dataset import ImageFiles, check_images_open, labelled_images, read_splits
+from occamnets.data.dataset import read_splits
 from occamnets.data.folders import split_folders
 from occamnets.data.images import find_images
 from occamnets.data.samples import UNSPLIT, Sample, fingerprint, with_validation
@@ -30,10 +28,10 @@ def calibration_split(run: Run, data: Path, name: str | None) -> tuple[str, list
 
 
 def unlabelled_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Path]]:
-    """The same choice, of files or of folders to search, where there need be no labels."""
+    """The same choice, of image files, where there need be no labels."""
     folders = split_folders(data) if data.is_dir() and name is None else {}
-    for whole in folders.keys() & {"val", UNSPLIT}:
-        return whole, [folders[whole]]
+    if whole := next((n for n in ("val", UNSPLIT) if n in folders), None):
+        return whole, find_images([folders[whole]])
     name, samples = calibration_split(run, data, name)
     return name, [sample.path for sample in samples]
 
@@ -43,18 +41,6 @@ def _was_trained_on(run: Run, samples: list[Sample]) -> bool:
         return False  # training would have had no image to hold out
     splits = with_validation({UNSPLIT: samples}, run.options["seed"])
     return fingerprint(splits) == run.data_fingerprint
-
-
-def labelled_batches(run: Run, samples: list[Sample], batch_size: int, workers: int) -> Any:
-    dataset = labelled_images(samples, run.classes, run.preprocessing)
-    check_images_open([sample.path for sample in samples], progress=True)
-    return DataLoader(dataset, batch_size, num_workers=workers)
-
-
-def unlabelled_batches(run: Run, paths: list[Path], batch_size: int, workers: int) -> Any:
-    paths = find_images(paths)
-    check_images_open(paths, progress=True)
-    return DataLoader(ImageFiles(paths, run.preprocessing), batch_size, num_workers=workers)
 
 
 def save_calibration(run: Run, point: OperatingPoint, folder: Path) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from occamnets.inference.calibration.costs import Costs
-from occamnets.model.routing import goes_on
+from occamnets.model.routing import exits_taken
 
 NEVER = 2.0
 _CUTS = 128  # thresholds tried at each exit
@@ -44,14 +44,10 @@ class Search:
         return thresholds[_undominated(self.outcomes(thresholds))]
 
     def outcomes(self, thresholds: Tensor) -> Outcomes:
-        exits = [self._exits(each) for each in thresholds]
+        exits = [exits_taken(self._probability, each) for each in thresholds]
         score = torch.stack([self._score.gather(1, each[:, None]).sum() for each in exits])
         leaving = torch.stack([each.bincount(minlength=self._num_exits) for each in exits])
         return Outcomes(score, leaving, self._seconds(thresholds, leaving))
-
-    def _exits(self, thresholds: Tensor) -> Tensor:
-        passed = goes_on(self._probability[:, 1:-1], thresholds[1:-1])
-        return 1 + passed.long().cumprod(dim=1).sum(dim=1)
 
     def _seconds(self, thresholds: Tensor, leaving: Tensor) -> Tensor:
         reaching = leaving.flip(1).cumsum(dim=1).flip(1).double() / self._rows
@@ -67,7 +63,7 @@ class Search:
         before = self.outcomes(thresholds)
         gained, moved = [], []
         for each in thresholds:
-            waiting = (self._exits(each) == self._num_exits - 1)[order]
+            waiting = (exits_taken(self._probability, each) == self._num_exits - 1)[order]
             gained.append(_prefix_sums(gains * waiting)[taken])
             moved.append(_prefix_sums(waiting.long())[taken])
 
