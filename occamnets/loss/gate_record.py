@@ -32,33 +32,47 @@ class GateRecord(nn.Module):
         self.register_buffer("leave", torch.zeros(0, 0, dtype=torch.bool))
 
     @torch.compiler.disable
-    def forward(self, index: Any, right: Tensor, labels: Labels, taus: Tensor) -> Tensor:
-        """The batch's targets. In training mode the batches of all ranks go on record."""
-        index = _checked(index, rows=len(right)).to(right.device)
-        visits = torch.column_stack([index, labels.classes, right])[labels.counted]
-        visits = _from_all_ranks(visits) if self.training else visits[:0]
+    def forward(
+        self, index: Any, right: Tensor, labels: Labels, taus: Tensor, num_classes: int
+    ) -> Tensor:
+        """The batch's targets. In training mode the batches of all ranks go on record.
+
+        On one process, with `index` on the CPU, nothing is read back from the device.
+        """
+        index = _checked(index, rows=len(right))
         self.to(right.device)
-        self._make_room(torch.cat([index, visits[:, 0]]), num_exits=right.shape[1])
-        frozen = self._accuracy() > taus
+        self._make_room(index, num_exits=right.shape[1])
+        index = index.to(right.device, non_blocking=True)
+        frozen = self._accuracy(num_classes) > taus
+        targets = self._targets(index, right, frozen)
+        if self.training:
+            visits = torch.column_stack(
+                [index, labels.classes.where(labels.counted, _UNSEEN), right]
+            )
+            if dist.is_available() and dist.is_initialized():
+                visits = _from_all_ranks(visits)
+                self._make_room(visits[:, 0], num_exits=right.shape[1])
+            self._write(visits[:, 0], visits[:, 1], visits[:, 2:].bool(), frozen)
+        return targets
 
-        def targets(index: Tensor, right: Tensor) -> Tensor:
-            seen = self.classes[index, None] != _UNSEEN
-            return torch.where(seen & frozen, self.leave[index], right)
+    def _targets(self, index: Tensor, right: Tensor, frozen: Tensor) -> Tensor:
+        seen = self.classes[index, None] != _UNSEEN
+        return torch.where(seen & frozen, self.leave[index], right)
 
-        own_targets = targets(index, right)
-        index, classes, right = visits[:, 0], visits[:, 1], visits[:, 2:].bool()
-        self.leave[index] = targets(index, right)
-        self.right[index] = right
-        self.classes[index] = classes
-        return own_targets
+    def _write(self, index: Tensor, classes: Tensor, right: Tensor, frozen: Tensor) -> None:
+        counted = classes != _UNSEEN
+        leave = self._targets(index, right, frozen)
+        self.leave[index] = leave.where(counted[:, None], self.leave[index])
+        self.right[index] = right.where(counted[:, None], self.right[index])
+        self.classes[index] = classes.where(counted, self.classes[index])
 
-    def _accuracy(self) -> Tensor:
-        seen = self.classes != _UNSEEN
-        classes, right = self.classes[seen], self.right[seen].float()
-        counts = torch.bincount(classes)
-        hits = right.new_zeros(len(counts), right.shape[1]).index_add(0, classes, right)
-        present = counts > 0
-        return (hits[present] / counts[present, None]).sum(dim=0) / present.sum().clamp(min=1)
+    def _accuracy(self, num_classes: int) -> Tensor:
+        """Unseen samples are summed in a first column, which is then dropped."""
+        rows = F.pad(self.right.T.float(), (0, 0, 1, 0), value=1.0)
+        totals = rows.new_zeros(len(rows), 1 + num_classes)
+        totals = totals.scatter_add(1, (self.classes + 1).expand_as(rows), rows)[:, 1:]
+        counts, hits = totals[0], totals[1:]
+        return (hits / counts.clamp(min=1)).sum(dim=1) / (counts > 0).sum().clamp(min=1)
 
     def _make_room(self, index: Tensor, num_exits: int) -> None:
         rows, recorded_exits = self.right.shape
@@ -91,8 +105,6 @@ def _checked(index: Any, rows: int) -> Tensor:
 
 
 def _from_all_ranks(visits: Tensor) -> Tensor:
-    if not (dist.is_available() and dist.is_initialized()):
-        return visits
     # As objects, because ranks may hold different numbers of rows.
     gathered: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, visits.cpu())

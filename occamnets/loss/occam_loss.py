@@ -149,7 +149,7 @@ class OccamLoss(nn.Module):
         taus = self.tau_0 + self.tau_step * torch.arange(num_exits, device=logits.device)
         taus = taus.clamp(0, self.tau_max)
         # Even with an empty batch, since the other ranks wait for this one.
-        leave = None if index is None else self.record(index, right, labels, taus)
+        leave = None if index is None else self.record(index, right, labels, taus, logits.shape[2])
         losses = self._exit_losses(logits, labels, adjust)
         if rows == 0:
             return dict.fromkeys(("output", "cam", "gate"), logits.sum() + gate_logits.sum())
