@@ -3,6 +3,7 @@
 import socket
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import timm
@@ -125,6 +126,22 @@ def write_class_folders(root, per_class=4, classes=COLORS):
     for name in classes:
         for i in range(per_class):
             write_photo(root / name / f"{i}.png", COLORS[name], seed=i)
+    return root
+
+
+def write_coco_on_places(root, rows=18):
+    """Small files in the published layout. Red rises with the class, and `g` is on every third."""
+    root.mkdir(parents=True, exist_ok=True)
+    y = np.arange(rows, dtype=np.int32) // 2 % 9
+    for name in ("train", "valsgtest", "sgtest", "idtest", "oodtest", "anotest"):
+        with h5py.File(root / f"{name}.h5py", "w") as file:
+            pixels = np.random.default_rng(0).random((rows, 3, 64, 64), dtype=np.float32)
+            pixels[:, 0] = y[:, None, None] / 8
+            file["images"] = pixels
+            if name != "anotest":
+                file["y"] = y
+            if name in ("train", "idtest"):
+                file["g"] = (np.arange(rows) % 3 == 2).astype(np.int32)
     return root
 
 

@@ -8,7 +8,7 @@ import sys
 
 def main() -> None:
     try:
-        for package in ("typer", "accelerate", "matplotlib"):
+        for package in ("typer", "accelerate", "matplotlib", "torchmetrics"):
             importlib.import_module(package)
     except ImportError:
         sys.exit('The occamnets command needs the cli extra: pip install "occamnets[cli]"')

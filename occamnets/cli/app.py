@@ -14,7 +14,9 @@ from occamnets.cli.demo import demo
 from occamnets.cli.endpoints import endpoints
 from occamnets.cli.evaluate import evaluate
 from occamnets.cli.export import export
+from occamnets.cli.generate import generate
 from occamnets.cli.predict import predict
+from occamnets.cli.report import report
 from occamnets.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -39,8 +41,10 @@ app.command()(with_plain_errors(demo))
 # `--exits a b c` leaves b and c over.
 app.command(context_settings={"allow_extra_args": True})(with_plain_errors(train))
 app.command()(with_plain_errors(evaluate))
+app.command()(with_plain_errors(report))
 app.command()(with_plain_errors(calibrate))
 app.command()(with_plain_errors(predict))
 app.command()(with_plain_errors(export))
 app.command()(with_plain_errors(bench))
 app.command()(with_plain_errors(endpoints))
+app.command()(with_plain_errors(generate))

@@ -52,7 +52,7 @@ def bench(
                 "A run has its own size and exits. Drop --size, --exits and --max-head-width."
             )
         run = common.open_run(Path(target), device)
-        model, size = run.model, run.preprocessing.size
+        model, size = run.occamnet, run.preprocessing.size
         if images is not None:
             paths = find_images([images])
             batch = run.read(*random.Random(0).sample(paths, min(batch_size, len(paths))))

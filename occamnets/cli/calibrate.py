@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -32,7 +32,7 @@ def calibrate(
         bool, typer.Option(help="Without labels, the last exit's answers stand in for them.")
     ] = True,
     split: Annotated[
-        Literal["train", "val", "test", "all"] | None,
+        common.SplitName | None,
         typer.Option(help="Which images to use.", show_default="val, else all"),
     ] = None,
     plot: Annotated[
@@ -52,6 +52,7 @@ def calibrate(
     if plot is not None:
         common.check_picture(plot, "--plot")
     run = common.open_run(run_folder, device)
+    model = run.occamnet
     if labels:
         name, samples = serving.calibration_split(run, data, split)
         batches = apply.labelled_batches(run, samples, batch_size, workers)
@@ -61,7 +62,7 @@ def calibrate(
     if name in ("all", "train"):
         common.note(f"Using {name} images. Any that the run was trained on will flatter the exits.")
     point = choose_thresholds(
-        run.model,
+        model,
         batches,
         max_accuracy_drop=max_accuracy_drop,
         speedup=speedup,

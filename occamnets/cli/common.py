@@ -26,10 +26,23 @@ Data = Annotated[
     typer.Argument(
         metavar="DATA",
         help="Class folders (bare, or under train/, val/, test/), a CSV file with path and label "
-        "columns, or BAR as published.",
+        "columns, or BAR, Biased MNISTv2 or COCO-on-Places as published.",
     ),
 ]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of train.")]
+SplitName = Literal["train", "val", "test", "all", "idtest", "oodtest", "validtest", "valoodtest"]
+Split = Annotated[
+    SplitName | None,
+    typer.Option(
+        metavar="NAME",
+        help="The images to score: train, val, test, all, or one of COCO-on-Places' others.",
+        show_default="test, else val, else all",
+    ),
+]
+Anomalies = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="Images of no known class, to be told from DATA's."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images in a batch.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random choice.")]

@@ -21,9 +21,9 @@ def export(
     if out.is_dir() or out.suffix.lower() != ".onnx":
         raise ValueError(f"--out names the file to write, such as model.onnx, not {out}.")
     run = common.open_run(run_folder, "cpu")
-    if run.calibration is None:
-        common.note("The thresholds go into the file, and `occamnets calibrate` has not set them.")
     serving.export_run(run, out)
+    if run.calibration is None:
+        common.note("The thresholds are in the file, and `occamnets calibrate` has not set them.")
     size = run.preprocessing.size
     common.show(
         {"out": str(out), "image_shape": [3, size, size]},

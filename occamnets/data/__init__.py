@@ -1,1 +1,5 @@
-"""Image files, the lists that name them, and generated benchmark data."""
+"""Image files, the lists that name them, and the benchmark data sets."""
+
+from occamnets.data.biased_digits import BiasedDigits, biased_mnist
+
+__all__ = ["BiasedDigits", "biased_mnist"]

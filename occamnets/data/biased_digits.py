@@ -1,30 +1,27 @@
-"""Images in the style of Biased MNISTv2: a digit among seven cues that usually give it away."""
+"""Generate Biased MNISTv2: a digit among seven cues that usually give it away."""
 
 from __future__ import annotations
 
 import math
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import Dataset
 
-from occamnets.data.glyphs import Glyphs, draw_character, font_glyphs
+from occamnets.data.factors import UNBIASED, VALUES, draw_factors
+from occamnets.data.glyphs import Glyphs, draw_character, font_glyphs, mnist_glyphs
 
-UNBIASED = 0.1
+SPLIT_SIZES = {"train": 50_000, "val": 10_000, "test": 10_000}
+MIN_SIZE = 16
 
 _CELLS = 5
-_VALUES = 10
-# Each factor, and the one that it is tied to.
-_PARENTS = {
-    "digit_color": "digit",
-    "digit_scale": "digit",
-    "digit_position": "digit_scale",
-    "texture": "digit",
-    "texture_color": "texture",
-    "letter": "digit",
-    "letter_color": "letter",
-}
 _COLORS = np.array(
     [
         (255, 0, 0),
@@ -41,55 +38,145 @@ _COLORS = np.array(
     dtype=np.float32,
 )
 _DIGIT_BRIGHTNESS, _TEXTURE_BRIGHTNESS = 1 / 2, 2 / 3
-_DIGIT_CELLS = np.linspace(1, 4, _VALUES)
+_DIGIT_CELLS = np.linspace(1, 4, VALUES)
 # Down and across, as shares of the room that the digit has to move in.
 _POSITIONS = [(down, across) for down in (0, 0.5, 1) for across in (0, 0.5, 1)] + [(0.25, 0.75)]
 _TEXTURES = " +x/\\=o^*|"
-_TILES = np.linspace(6, 17, _VALUES).round().astype(int)
+_TILES = np.linspace(6, 17, VALUES).round().astype(int)
 _LETTERS = "acefhkmnrw"
 _LETTER_COPIES = 3
+# What is drawn for a factor that is switched off: white, three cells wide, central, no texture.
+_NEUTRAL = {
+    "digit_color": 9,
+    "digit_scale": 6,
+    "digit_position": 4,
+    "texture": 0,
+    "texture_color": 9,
+    "letter_color": 9,
+}
 
 
-def draw_factors(digits: Tensor, p_bias: float, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Each factor takes its parent's value with probability `p_bias`, else one of the others."""
-    factors = {"digit": digits.numpy()}
-    for name, parent in _PARENTS.items():
-        shift = rng.integers(1, _VALUES, len(digits)) * (rng.random(len(digits)) >= p_bias)
-        factors[name] = (factors[parent] + shift) % _VALUES
-    return factors
+@dataclass(frozen=True)
+class BiasedDigits(Dataset[tuple[Tensor, Tensor]]):
+    """As a `Dataset` it serves `(image, label)`, with the image in floats from 0 to 1."""
+
+    images: Tensor
+    """`(N, 3, size, size)` uint8."""
+    labels: Tensor
+    factors: dict[str, Tensor]
+    """Each factor's value, 0 to 9, in each image. The value tied to a digit is its number."""
+    masks: Tensor
+    """`(N, size, size)`, true on the digit's strokes."""
+
+    @property
+    def majority(self) -> dict[str, Tensor]:
+        """For each factor, which images have the value that is tied to their digit."""
+        return {name: values == self.labels for name, values in self.factors.items()}
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.images[index] / 255, self.labels[index]
 
 
-def biased_digits(digits: Glyphs, *, p_bias: float, size: int, seed: int) -> Tensor:
-    """One `(3, size, size)` uint8 image for each digit."""
+def biased_mnist(
+    mnist: str | os.PathLike[str] | None,
+    split: Literal["train", "val", "test"] = "train",
+    *,
+    p_bias: float | Mapping[str, float] | None = None,
+    size: int = 160,
+    without: Collection[str] = (),
+    count: int | None = None,
+    seed: int = 0,
+) -> BiasedDigits:
+    """Draw one split of Biased MNISTv2. No handwritten digit is in two splits.
+
+    >>> digits = biased_mnist(None, count=20, size=40, p_bias=1, without=["letter"])
+    >>> digits.images.shape, bool(digits.majority["texture"].all())
+    (torch.Size([20, 3, 40, 40]), True)
+
+    Args:
+        mnist: the folder of MNIST's four files. With `None`, the digits are drawn from fonts.
+        p_bias: the chance that a factor has the value tied to its parent's. By default 0.95 for
+            training, and else 0.1, which is no bias. A mapping biases only the factors it names.
+        size: the side of an image in pixels.
+        without: factors to leave out of the pictures. A texture or letter takes its colour along.
+        count: by default 50,000 images for training, and else 10,000.
+    """
+    if split not in SPLIT_SIZES:
+        raise ValueError(f"There is no split {split!r}. Choose from: {', '.join(SPLIT_SIZES)}.")
+    count = SPLIT_SIZES[split] if count is None else count
+    if count < 1 or size < MIN_SIZE:
+        raise ValueError(f"count must be at least 1 and size {MIN_SIZE}, not {count} and {size}.")
+    if p_bias is None:
+        p_bias = 0.95 if split == "train" else UNBIASED
+    seed = len(SPLIT_SIZES) * seed + list(SPLIT_SIZES).index(split)
+    if mnist is None:
+        digits = font_glyphs("0123456789", count, seed)
+    else:
+        digits = _handwritten(Path(mnist), split, count)
+    return biased_digits(digits, p_bias=p_bias, size=size, seed=seed, without=without)
+
+
+def _handwritten(folder: Path, split: str, count: int) -> Glyphs:
+    glyphs = mnist_glyphs(folder, "t10k" if split == "test" else "train")
+    boundary = SPLIT_SIZES["train"]
+    part = slice(boundary, None) if split == "val" else slice(boundary)
+    glyphs = Glyphs(glyphs.images[part], glyphs.labels[part])
+    if count > len(glyphs.labels):
+        raise ValueError(
+            f"{folder} has {len(glyphs.labels):,} digits for the {split} split, not {count:,}. "
+            "Ask for fewer, or draw the digits from fonts."
+        )
+    return glyphs.first(count)
+
+
+def biased_digits(
+    digits: Glyphs,
+    *,
+    p_bias: float | Mapping[str, float],
+    size: int,
+    seed: int,
+    without: Collection[str] = (),
+) -> BiasedDigits:
+    """One image for each digit."""
     rng = np.random.default_rng(seed)
-    factors = draw_factors(digits.labels, p_bias, rng)
+    factors = draw_factors(digits.labels.numpy(), p_bias, rng, without)
     cell = size / _CELLS
-    textures = [
-        _texture(glyph, tiles, size) for glyph, tiles in zip(_TEXTURES, _TILES, strict=True)
-    ]
-    letters = _resize(font_glyphs(_LETTERS, 200 * _VALUES, seed).images / 255, int(cell * 7 / 8))
-    letters = letters.reshape(-1, _VALUES, *letters.shape[1:])
+    textures = np.stack([_texture(*each, size) for each in zip(_TEXTURES, _TILES, strict=True)])
+    grounds = (_COLORS * _TEXTURE_BRIGHTNESS)[:, :, None, None] * textures[:, None, None]
+    letters = _resize(font_glyphs(_LETTERS, 200 * VALUES, seed).images / 255, int(cell * 7 / 8))
+    letters = letters.reshape(-1, VALUES, *letters.shape[1:])
 
     images = np.empty((len(digits.labels), 3, size, size), np.uint8)
+    masks = np.zeros((len(digits.labels), size, size), bool)
     for i, glyph in enumerate(digits.images):
-        value = {name: values[i] for name, values in factors.items()}
-        color = _COLORS[value["texture_color"]] * _TEXTURE_BRIGHTNESS
-        image = color[:, None, None] * textures[value["texture"]]
+        value = _NEUTRAL | {name: values[i] for name, values in factors.items()}
+        image = grounds[value["texture"], value["texture_color"]].copy()
 
         span = _DIGIT_CELLS[value["digit_scale"]]
         covered = math.ceil(span - 1e-9)
         row, column = (round(s * (_CELLS - covered)) for s in _POSITIONS[value["digit_position"]])
-        mask = _resize(glyph[None] / 255, int(span * cell))[0]
+        ink = _resize(glyph[None] / 255, int(span * cell))[0]
         color = _COLORS[value["digit_color"]] * _DIGIT_BRIGHTNESS
-        _paint(image, mask, color, int(row * cell), int(column * cell))
+        _paint(_under(ink, image, row * cell, column * cell), ink, color)
+        _under(ink, masks[i], row * cell, column * cell)[:] = ink >= ink.max() / 2
 
-        clear = np.ones((_CELLS, _CELLS), bool)
+        clear = np.full((_CELLS, _CELLS), "letter" in factors)
         clear[row : row + covered, column : column + covered] = False
         for row, column in rng.permutation(np.argwhere(clear))[:_LETTER_COPIES]:
-            mask = letters[rng.integers(len(letters)), value["letter"]]
-            _paint(image, mask, _COLORS[value["letter_color"]], int(row * cell), int(column * cell))
+            ink = letters[rng.integers(len(letters)), value["letter"]]
+            _paint(
+                _under(ink, image, row * cell, column * cell), ink, _COLORS[value["letter_color"]]
+            )
         images[i] = image
-    return torch.from_numpy(images)
+    return BiasedDigits(
+        torch.from_numpy(images),
+        digits.labels,
+        {name: torch.from_numpy(values) for name, values in factors.items()},
+        torch.from_numpy(masks),
+    )
 
 
 def _texture(character: str, tiles: int, size: int) -> np.ndarray:
@@ -97,10 +184,13 @@ def _texture(character: str, tiles: int, size: int) -> np.ndarray:
     return _resize(tile.repeat(tiles, tiles)[None], size)[0]
 
 
-def _resize(masks: Tensor, size: int) -> np.ndarray:
-    return F.interpolate(masks[:, None], size, mode="bilinear", antialias=True)[:, 0].numpy()
+def _resize(inks: Tensor, size: int) -> np.ndarray:
+    return F.interpolate(inks[:, None], size, mode="bilinear", antialias=True)[:, 0].numpy()
 
 
-def _paint(image: np.ndarray, mask: np.ndarray, color: np.ndarray, top: int, left: int) -> None:
-    patch = image[:, top : top + len(mask), left : left + len(mask)]
-    patch += mask * (color[:, None, None] - patch)
+def _under(ink: np.ndarray, page: np.ndarray, top: float, left: float) -> np.ndarray:
+    return page[..., int(top) : int(top) + len(ink), int(left) : int(left) + len(ink)]
+
+
+def _paint(patch: np.ndarray, ink: np.ndarray, color: np.ndarray) -> None:
+    patch += ink * (color[:, None, None] - patch)

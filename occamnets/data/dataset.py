@@ -10,8 +10,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, StackDataset
 
+from occamnets.data import hdf5
+from occamnets.data.coco_on_places import is_coco_on_places, read_coco_on_places
 from occamnets.data.folders import read_folders
 from occamnets.data.images import check_header, open_image
+from occamnets.data.mnist_archive import is_archive, read_archive
 from occamnets.data.samples import Sample, Splits, abridged
 from occamnets.data.table import read_table
 from occamnets.progress import with_progress
@@ -21,7 +24,20 @@ def read_splits(data: Path, with_test: bool = True) -> Splits:
     """Without the test split, that one may be unlabelled."""
     if not data.exists():
         raise FileNotFoundError(f"{data} does not exist. Give a folder of images or a CSV file.")
-    return (read_folders if data.is_dir() else read_table)(data, with_test)
+    if hdf5.is_hdf5(data):
+        raise ValueError(
+            f"{data} is one part of a data set. Give its folder, and choose a --split."
+        )
+    if not data.is_dir():
+        return read_table(data, with_test)
+    if is_archive(data):
+        return read_archive(data, with_test)
+    return (read_coco_on_places if is_coco_on_places(data) else read_folders)(data, with_test)
+
+
+def has_own_layout(data: Path) -> bool:
+    """Whether a folder is a published data set, and not merely folders of images."""
+    return is_archive(data) or is_coco_on_places(data)
 
 
 def check_images_open(paths: Sequence[Path], progress: bool) -> None:
@@ -58,16 +74,3 @@ class ImageFiles(Dataset[Tensor]):
 
     def __getitem__(self, index: int) -> Tensor:
         return self.transform(open_image(self.paths[index]))
-
-
-class ImageBytes(Dataset[Tensor]):
-    """Serves `(N, 3, H, W)` uint8 images as floats from 0 to 1."""
-
-    def __init__(self, images: Tensor) -> None:
-        self.images = images
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def __getitem__(self, index: int) -> Tensor:
-        return self.images[index] / 255

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from occamnets.data import hdf5
+
 MAX_PIXELS = 80_000_000
 _SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"}
 _SUFFIXES |= {".tif", ".tiff", ".webp"}
@@ -68,7 +70,10 @@ def find_images(paths: list[Path]) -> list[Path]:
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist. Give image files or folders of them.")
-        images = only_images(list(files_under(path))) if path.is_dir() else [path]
+        if path.is_dir():
+            images = only_images(list(files_under(path)))
+        else:
+            images = hdf5.image_paths(path) if hdf5.is_hdf5(path) else [path]
         if not images:
             raise ValueError(f"{path} holds no images. Give image files or folders of them.")
         found += images
@@ -76,6 +81,11 @@ def find_images(paths: list[Path]) -> list[Path]:
 
 
 def open_image(path: Path) -> Image.Image:
+    if hdf5.is_hdf5(path.parent):
+        try:
+            return hdf5.read_image(path)
+        except ValueError as error:
+            raise UnreadableImageError(str(error)) from error
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
@@ -85,8 +95,9 @@ def open_image(path: Path) -> Image.Image:
 
 def check_header(path: Path) -> None:
     """Catches most unreadable files without the cost of decoding them."""
-    with _opened(path):
-        pass
+    if not hdf5.is_hdf5(path.parent):
+        with _opened(path):
+            pass
 
 
 @contextmanager

@@ -27,9 +27,16 @@ class Sample(NamedTuple):
     path: Path
     label: str
     group: str | None = None
+    factors: tuple[tuple[str, str], ...] = ()  # names and values
+
+    @property
+    def cues(self) -> dict[str, str]:
+        """All that is known of the image beside its label."""
+        return dict(self.factors) | ({} if self.group is None else {"group": self.group})
 
 
-# The keys are among "train", "val" and "test", or else only UNSPLIT. No list is empty.
+# The keys are among "train", "val" and "test", and COCO-on-Places' others, or else only UNSPLIT.
+# No list is empty.
 Splits = dict[str, list[Sample]]
 
 

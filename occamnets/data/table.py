@@ -15,6 +15,7 @@ from occamnets.data.samples import SPLIT_NAMES, UNSPLIT, Sample, Splits, clean_n
 from occamnets.model.files import replacing
 
 _COLUMNS = ("path", "label", "group", "split")
+_FACTOR = "factor:"
 _MAX_TITLE_ROWS = 20
 _FORMULA = re.compile(r"[=+\-@\t\r](?!\d+(\.\d+)?$)")
 
@@ -37,8 +38,13 @@ def read_table(file: Path, with_test: bool = True) -> Splits:
                 f"{where} names {path}, which is not a file. Paths are absolute, or relative to "
                 "the CSV file's folder."
             )
-        sample = Sample(path, clean_name(row["label"]), clean_name(row.get("group", "")) or None)
-        splits.setdefault(split, []).append(sample)
+        group = clean_name(row.get("group", "")) or None
+        factors = tuple(
+            (clean_name(column.removeprefix(_FACTOR)), clean_name(value))
+            for column, value in row.items()
+            if column.startswith(_FACTOR) and value
+        )
+        splits.setdefault(split, []).append(Sample(path, clean_name(row["label"]), group, factors))
     if not splits:
         raise ValueError(f"{file} lists no images to use. Add a row for each under the header.")
     return splits
@@ -64,8 +70,8 @@ def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
     reader = _reader(text, delimiter, strict=True)
     try:
         header = _find_header(reader)
-        for column in _COLUMNS:
-            if header.count(column) > 1:
+        for column in header:
+            if header.count(column) > 1 and (column in _COLUMNS or column.startswith(_FACTOR)):
                 raise csv.Error(f"there are two {column!r} columns; delete or rename one")
         for cells in reader:
             cells = [cell.strip() for cell in cells]

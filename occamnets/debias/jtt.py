@@ -8,10 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import SequentialSampler
 
 from occamnets.backbone.probe import evaluating, placement
-from occamnets.inference.inputs import check_batches, images_and_labels
+from occamnets.inference.inputs import check_batches, check_in_order, images_and_labels
 from occamnets.loss.labels import read_labels
 
 
@@ -26,12 +25,7 @@ def jtt_groups(model: nn.Module, batches: Iterable[Any], *, share: float = 0.2) 
     check_batches(batches)
     if not 0 <= share <= 1:
         raise ValueError(f"share must be between 0 and 1, not {share}.")
-    sampler = getattr(getattr(batches, "batch_sampler", None), "sampler", None)
-    if getattr(batches, "drop_last", False) or not isinstance(sampler, SequentialSampler | None):
-        raise ValueError(
-            "The groups come in the order of the batches, so those must hold every sample in "
-            "order. Use a DataLoader with no shuffle, sampler or drop_last."
-        )
+    check_in_order(batches)
     losses = [torch.zeros(0, device="cpu")]
     with evaluating(model), torch.no_grad():
         for images, target in map(images_and_labels, batches):

@@ -25,7 +25,7 @@ class PGI(Method):
     Args:
         model: the one to be trained, before any DistributedDataParallel.
         total_steps: the training steps over which the penalty's weight rises from 0 to `weight`.
-        weight: the last step's.
+        weight: the last step's. The OccamNets paper's weights are these times the class count.
         classifier: the module that gives a plain model's logits, or a kept head's. By default, its
             last linear layer.
         loss: for the cross-entropy's options, and an OccamNet's other terms.
@@ -38,7 +38,7 @@ class PGI(Method):
         model: nn.Module,
         total_steps: int,
         *,
-        weight: float = 50.0,
+        weight: float = 5.0,
         classifier: nn.Module | None = None,
         loss: OccamLoss | None = None,
     ) -> None:

@@ -1,89 +1,160 @@
-"""Accuracy overall, and by exit, class and group."""
+"""Score a model overall, and by exit, class, group and factor."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torchmetrics.functional.classification import (
+    binary_average_precision,
+    binary_calibration_error,
+    multiclass_stat_scores,
+)
 
-from occamnets.backbone.probe import evaluating, placement
-from occamnets.model.net import OccamNet
-from occamnets.model.routing import choose_exits, exit_rates
+from occamnets.evaluation.outcomes import Outcomes, observe
+from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore
+from occamnets.inference.inputs import check_batches, check_in_order
 
+BINS = 15
 
-class Outcomes(NamedTuple):
-    """What happened to each of N images."""
-
-    right: Tensor  # (N, E): whether each exit was right
-    exit: Tensor  # (N,): the one that the gates chose
-
-    @property
-    def routed_right(self) -> Tensor:
-        return self.right.take_along_dim(self.exit[:, None], dim=1)[:, 0]
-
-    @classmethod
-    def join(cls, parts: Iterable[Outcomes]) -> Outcomes:
-        return cls(*map(torch.cat, zip(*parts, strict=True)))
+Key = TypeVar("Key", bound=Hashable)
+Column = Sequence[Any] | Tensor
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """Every figure is a fraction. The lists have one entry for each exit."""
+def evaluate(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    classes: Sequence[str] | None = None,
+    groups: Column | None = None,
+    majority: Mapping[str, Column] | None = None,
+    anomalies: Iterable[Any] | None = None,
+) -> Evaluation:
+    """Score an OccamNet or a plain classifier, on its device. Its mode is left as it is.
 
-    images: int
-    accuracy: float
-    exit_rates: tuple[float, ...]
-    exit_accuracy: tuple[float, ...]
-    """If every image left there."""
-    class_accuracy: dict[str, float]
-    group_accuracy: dict[str, float]
-
-    def __str__(self) -> str:
-        lines = [f"Accuracy: {self.accuracy:.1%} of {self.images:,} images", ""]
-        lines.append("exit  leaving  accuracy on all images")
-        for j, (rate, accuracy) in enumerate(zip(self.exit_rates, self.exit_accuracy, strict=True)):
-            lines.append(f"{j:>4}  {rate:>7.1%}  {accuracy:>22.1%}")
-        for title, scores in (("class", self.class_accuracy), ("group", self.group_accuracy)):
-            if scores:
-                width = max(map(len, [title, *scores]))
-                lines += ["", f"{title:<{width}}  accuracy"]
-                lines += [f"{name:<{width}}  {score:>8.1%}" for name, score in scores.items()]
-        return "\n".join(lines)
-
-
-def observe(model: OccamNet, batches: Iterable[Any]) -> Outcomes:
-    """Run every exit on `(images, labels)` batches."""
-    parts = [Outcomes(torch.zeros(0, len(model.exits)).bool(), torch.zeros(0).long())]
-    with evaluating(model), torch.no_grad():
-        for images, labels in batches:
-            output = model.forward_exits(images.to(*placement(model)))
-            right = output.exit_logits.argmax(dim=2).cpu() == labels[:, None]
-            parts.append(Outcomes(right, choose_exits(output.gate_logits, model.thresholds).cpu()))
-    return Outcomes.join(parts)
+    Args:
+        batches: `(images, labels)`, unshuffled if `groups` or `majority` is given.
+        classes: the name of each column of the logits. By default, its number.
+        groups: each image's group, as a name or a number, or `None` where it is unknown.
+        majority: for each factor, such as the background, whether each image has the value that
+            is usual for its class in training, or `None` where that is unknown.
+        anomalies: batches of images of no known class, to be told from those in `batches`.
+    """
+    check_batches(batches)
+    if groups is not None or majority:
+        check_in_order(batches)
+    outcomes = observe(model, batches)
+    if (outcomes.labels < 0).any():
+        raise TypeError("evaluate needs batches of (images, labels), not of images alone.")
+    if anomalies is not None:
+        check_batches(anomalies)
+        anomalies = observe(model, (b[0] if isinstance(b, tuple | list) else b for b in anomalies))
+    return summarize(outcomes, classes, groups, majority, anomalies)
 
 
 def summarize(
-    outcomes: Outcomes, classes: Sequence[str] = (), groups: Sequence[str | None] = ()
+    outcomes: Outcomes,
+    classes: Sequence[str] | None = None,
+    groups: Column | None = None,
+    majority: Mapping[str, Column] | None = None,
+    anomalies: Outcomes | None = None,
 ) -> Evaluation:
-    """`classes` and `groups`, if given, name each image's."""
-    right = outcomes.routed_right.tolist()
+    right, confidence = outcomes.routed(outcomes.right), outcomes.routed(outcomes.confidence)
+    names = _class_names(outcomes, classes)
+    class_accuracy = _class_accuracy(outcomes, names)
+    groups = [None] * len(right) if groups is None else _listed("groups", groups, len(right))
+    groups = [None if group is None else str(group) for group in groups]
+    pairs = [g and (names[y], g) for y, g in zip(outcomes.labels.tolist(), groups, strict=True)]
+    cells = tuple(
+        GroupScore(*pair, len(results), fmean(results))
+        for pair, results in _results_by([pair or None for pair in pairs], right).items()
+    )
+    exits = range(len(outcomes.exit_rates))
     return Evaluation(
         images=len(right),
-        accuracy=sum(right) / len(right),
-        exit_rates=exit_rates(outcomes.exit, outcomes.right.shape[1]),
-        exit_accuracy=tuple(outcomes.right.double().mean(dim=0).tolist()),
-        class_accuracy=_accuracy_by(classes, right),
-        group_accuracy=_accuracy_by(groups, right),
+        accuracy=outcomes.accuracy,
+        top5_accuracy=float(outcomes.routed(outcomes.in_top_five).double().mean()),
+        class_balanced_accuracy=fmean(class_accuracy.values()),
+        group_balanced_accuracy=fmean(cell.accuracy for cell in cells) if cells else None,
+        worst_group_accuracy=min((cell.accuracy for cell in cells), default=None),
+        calibration_error=_calibration_error(confidence, right),
+        anomaly_average_precision=anomalies and _anomaly_precision(confidence, anomalies),
+        class_accuracy=class_accuracy,
+        group_accuracy={name: fmean(each) for name, each in _results_by(groups, right).items()},
+        class_groups=cells,
+        factors={
+            name: _factor_score(_listed(f"majority[{name!r}]", usual, len(right)), right)
+            for name, usual in (majority or {}).items()
+        },
+        exit_rates=outcomes.exit_rates,
+        exited_accuracy=tuple(_mean(right[outcomes.exit == j].tolist()) for j in exits),
+        exit_accuracy=tuple(float(outcomes.right[:, j].double().mean()) for j in exits),
+        exit_calibration_error=tuple(
+            _calibration_error(outcomes.confidence[:, j], outcomes.right[:, j]) for j in exits
+        ),
+        gate_calibration_error=tuple(
+            _calibration_error(outcomes.gate[:, j], outcomes.right[:, j]) for j in exits
+        ),
     )
 
 
-def _accuracy_by(names: Sequence[str | None], right: list[bool]) -> dict[str, float]:
+def _class_names(outcomes: Outcomes, classes: Sequence[str] | None) -> Sequence[str]:
+    needed = 1 + max(1, int(outcomes.labels.max()), int(outcomes.answers.max()))
+    if classes is None:
+        return [str(number) for number in range(needed)]
+    if len(classes) < needed or len(set(classes)) != len(classes):
+        raise ValueError("classes must give each column of the logits a name of its own.")
+    return classes
+
+
+def _class_accuracy(outcomes: Outcomes, names: Sequence[str]) -> dict[str, float]:
+    """From counts, as torchmetrics' macro average would score a class that has no images as 0."""
+    answers = outcomes.routed(outcomes.answers)
+    counts = multiclass_stat_scores(answers, outcomes.labels, len(names), average=None).tolist()
+    return {
+        name: hits / images
+        for name, (hits, *_, images) in zip(names, counts, strict=True)
+        if images
+    }
+
+
+def _factor_score(usual: list[Any], right: Tensor) -> FactorScore:
+    if not set(usual) <= {True, False, None}:
+        raise ValueError("majority takes True, False or None for each image, not factor values.")
+    results = _results_by(usual, right)
+    many, few = results.get(True, []), results.get(False, [])
+    return FactorScore(_mean(many), _mean(few), len(many), len(few))
+
+
+def _calibration_error(probability: Tensor, right: Tensor) -> float:
+    # torchmetrics would give a probability of exactly 1 a bin of its own.
+    return float(binary_calibration_error(probability.clamp(max=1 - 1e-7), right.long(), BINS))
+
+
+def _anomaly_precision(confidence: Tensor, anomalies: Outcomes) -> float:
+    doubt = 1 - torch.cat([confidence, anomalies.routed(anomalies.confidence)]).double()
+    return float(binary_average_precision(doubt, torch.arange(len(doubt)) >= len(confidence)))
+
+
+def _results_by(keys: Sequence[Key | None], right: Tensor) -> dict[Key, list[bool]]:
     results = defaultdict(list)
-    for name, result in zip(names, right, strict=False):
-        if name is not None:
-            results[name].append(result)
-    return {name: sum(each) / len(each) for name, each in sorted(results.items())}
+    for key, result in zip(keys, right.tolist(), strict=True):
+        if key is not None:
+            results[key].append(result)
+    return dict(sorted(results.items()))
+
+
+def _listed(name: str, column: Column, images: int) -> list[Any]:
+    if len(column) != images:
+        raise ValueError(
+            f"{name} has {len(column):,} entries. Give one for each of the {images:,} images."
+        )
+    return column.tolist() if isinstance(column, Tensor) else list(column)
+
+
+def _mean(results: list[bool]) -> float | None:
+    return fmean(results) if results else None

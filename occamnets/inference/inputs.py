@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import SequentialSampler
 
 from occamnets.model.net import check_images
 
@@ -18,6 +19,15 @@ def check_batches(batches: object) -> None:
         )
     if isinstance(batches, tuple | list) and [getattr(x, "ndim", 0) for x in batches] == [4, 1]:
         raise TypeError("Expected batches to loop over, not one batch. Pass [(images, labels)].")
+
+
+def check_in_order(batches: object) -> None:
+    sampler = getattr(getattr(batches, "batch_sampler", None), "sampler", None)
+    if getattr(batches, "drop_last", False) or not isinstance(sampler, SequentialSampler | None):
+        raise ValueError(
+            "Groups go by the order of the batches, so those must hold every sample in order. Use "
+            "a DataLoader with no shuffle, sampler or drop_last."
+        )
 
 
 def images_and_labels(batch: Any) -> tuple[Tensor, Any]:

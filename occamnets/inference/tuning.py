@@ -65,6 +65,18 @@ def tuned_copy(model: OccamNet, dtype: torch.dtype | None = None) -> Tuned:
         return Tuned(tuned.to(dtype), channels_last)
 
 
+def takes_channels_last(model: nn.Module, size: int) -> bool:
+    if isinstance(model, OccamNet):
+        return tuned_copy(model).channels_last
+    candidate = inference_copy(model)
+    try:
+        candidate.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        candidate(noise(model, (3, size, size)).contiguous(memory_format=torch.channels_last))
+    except RuntimeError:
+        return False
+    return True
+
+
 def _features(model: OccamNet, memory_format: torch.memory_format) -> tuple[Tensor, ...]:
     with probing(model):
         images = noise(model, model._cut.image_shape).contiguous(memory_format=memory_format)

@@ -30,6 +30,7 @@ _ARGUMENTS = {
         "output_stride",
     },
     "torchvision": {
+        "aux_logits",
         "dropout",
         "image_size",
         "init_weights",
@@ -38,7 +39,7 @@ _ARGUMENTS = {
         "stochastic_depth_prob",
         "transform_input",
     },
-    "occamnets": {"blocks", "stem", "width"},
+    "occamnets": {"blocks", "num_classes", "stem", "width"},
 }
 
 

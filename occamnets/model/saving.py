@@ -26,6 +26,7 @@ from occamnets.model.wrap import wrap
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
+PLAIN_KEY = "plain"
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,11 @@ def _stock_backbone(config: _Config, folder: Path) -> nn.Module:
 
 def _read_config(path: Path) -> _Config:
     fields: dict[str, Any] = read_json(path, FORMAT_VERSION)
+    if PLAIN_KEY in fields:
+        raise ValueError(
+            f"{path.parent} holds a plain model, and no OccamNet. Open it with "
+            "occamnets.load_run(folder).model."
+        )
     with reporting_damage(path):
         fields["backbone"] = fields["backbone"] and Recipe(**fields["backbone"])
         fields["heads"] = HeadOptions(**fields["heads"])

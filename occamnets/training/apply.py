@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from occamnets.backbone.probe import placement
 from occamnets.data.dataset import ImageFiles, check_images_open, labelled_images, read_splits
+from occamnets.data.groups import in_majority
+from occamnets.data.images import find_images
 from occamnets.data.samples import UNSPLIT, Sample, fingerprint, with_validation
-from occamnets.evaluation.metrics import Evaluation, observe, summarize
+from occamnets.evaluation.metrics import summarize
+from occamnets.evaluation.outcomes import Outcomes, observe
+from occamnets.evaluation.result import Evaluation
 from occamnets.inference.early_exit import EarlyExit
+from occamnets.model.net import OccamNet
 from occamnets.progress import with_progress
 from occamnets.training.run import Run
 
@@ -51,25 +59,71 @@ def unlabelled_batches(
     return DataLoader(ImageFiles(paths, run.preprocessing), batch_size, num_workers=workers)
 
 
-def evaluate(run: Run, samples: Sequence[Sample], batch_size: int, workers: int) -> Evaluation:
-    batches = with_progress(labelled_batches(run, samples, batch_size, workers), "Evaluating")
-    return summarize(
-        observe(run.model, batches),
-        classes=[sample.label for sample in samples],
-        groups=[sample.group for sample in samples],
+class Scored(NamedTuple):
+    split: str
+    samples: list[Sample]
+    outcomes: Outcomes
+    evaluation: Evaluation
+    majority_from: str | None
+    """The split that told each class's usual values, if the images have factors or groups."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "split": self.split,
+            "majority_from": self.majority_from,
+            **self.evaluation.to_dict(),
+        }
+
+
+def evaluate(
+    run: Run, data: Path, split: str | None, anomalies: Path | None, batch_size: int, workers: int
+) -> Scored:
+    split, samples = choose_split(run, data, split)
+    batches = labelled_batches(run, samples, batch_size, workers)
+    odd = None
+    if anomalies is not None:
+        odd = unlabelled_batches(run, find_images([anomalies]), batch_size, workers)
+    majority_from, majority = _majority(data, split, samples)
+    outcomes = observe(run.model, with_progress(batches, "Evaluating"))
+    evaluation = summarize(
+        outcomes,
+        run.classes,
+        [sample.group for sample in samples],
+        majority,
+        None if odd is None else observe(run.model, with_progress(odd, "Scoring anomalies")),
     )
+    return Scored(split, samples, outcomes, evaluation, majority_from)
+
+
+def _majority(
+    data: Path, split: str, samples: list[Sample]
+) -> tuple[str | None, dict[str, list[bool | None]]]:
+    if not any(sample.cues for sample in samples):
+        return None, {}
+    if majority := in_majority(samples, read_splits(data, with_test=False).get("train", [])):
+        return "train", majority
+    return split, in_majority(samples, samples)
 
 
 def predict(
     run: Run, paths: Sequence[Path], batch_size: int, workers: int
-) -> Iterator[tuple[str, str, float, int]]:
-    """One row of `PREDICTION_COLUMNS` for each image, in order."""
-    loader = unlabelled_batches(run, paths, batch_size, workers)
-    router = EarlyExit(run.model)
+) -> Iterator[tuple[str, str, float, int | None]]:
+    """One row of `PREDICTION_COLUMNS` for each image, in order. A plain model has no exit."""
+    batches = with_progress(unlabelled_batches(run, paths, batch_size, workers), "Predicting")
     remaining = iter(paths)
-    for prediction in router.stream(with_progress(loader, "Predicting")):
-        confidences, classes = prediction.logits.float().softmax(dim=1).max(dim=1)
+    for logits, exits in _logits_and_exits(run.model, batches):
+        confidences, classes = logits.float().softmax(dim=1).max(dim=1)
         for number, confidence, exit in zip(
-            classes.tolist(), confidences.tolist(), prediction.exit.tolist(), strict=True
+            classes.tolist(), confidences.tolist(), exits, strict=True
         ):
             yield str(next(remaining)), run.classes[number], round(confidence, 4), exit
+
+
+@torch.no_grad()
+def _logits_and_exits(
+    model: nn.Module, batches: Iterable[Tensor]
+) -> Iterator[tuple[Tensor, Sequence[int | None]]]:
+    if isinstance(model, OccamNet):
+        yield from ((each.logits, each.exit.tolist()) for each in EarlyExit(model).stream(batches))
+    else:
+        yield from ((model(each.to(*placement(model))), [None] * len(each)) for each in batches)

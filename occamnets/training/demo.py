@@ -6,21 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.data import StackDataset
+from torch import nn
 
-from occamnets.backbone.probe import placement
-from occamnets.data.biased_digits import UNBIASED, biased_digits
-from occamnets.data.dataset import ImageBytes
+from occamnets.data.biased_digits import biased_digits
+from occamnets.data.factors import UNBIASED
 from occamnets.data.glyphs import Glyphs, font_glyphs, mnist_glyphs
 from occamnets.evaluation.class_maps import draw_class_maps
-from occamnets.evaluation.metrics import observe, summarize
+from occamnets.evaluation.metrics import evaluate
 from occamnets.inference.benchmark import benchmark
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.paper_backbones import NarrowResNet
 from occamnets.model.wrap import wrap
+from occamnets.training.batches import LoadedBatches
 from occamnets.training.devices import make_accelerator
-from occamnets.training.loop import Schedule, Trainer
+from occamnets.training.loop import Trainer
+from occamnets.training.objective import Objective
+from occamnets.training.schedule import Schedule
 
 P_BIAS = 0.75
 _SIZE = 64
@@ -38,31 +39,33 @@ def demo(
 ) -> dict[str, Any]:
     """Both models keep their last epoch, and are scored once, on unbiased images."""
     train_digits, test_digits = _glyphs(digits, images, seed)
-    train_images = biased_digits(train_digits, p_bias=P_BIAS, size=_SIZE, seed=2 * seed)
-    test_images = biased_digits(test_digits, p_bias=UNBIASED, size=_SIZE, seed=2 * seed + 1) / 255
-    dataset = StackDataset(ImageBytes(train_images), train_digits.labels)  # type: ignore[arg-type]
-    batches = list(zip(test_images.split(250), test_digits.labels.split(250), strict=True))
+    training = biased_digits(train_digits, p_bias=P_BIAS, size=_SIZE, seed=2 * seed)
+    test = biased_digits(test_digits, p_bias=UNBIASED, size=_SIZE, seed=2 * seed + 1)
+    test_images = test.images / 255
+    test_batches = list(zip(test_images.split(250), test.labels.split(250), strict=True))
 
     torch.manual_seed(seed)
     plain = NarrowResNet(num_classes=10, width=16, blocks=1, stem="light")
     occam = wrap(plain, _EXITS, example_input=test_images, min_head_width=_HEAD_WIDTH)
-    schedule = Schedule(epochs, _BATCH_SIZE, _LEARNING_RATE, weight_decay=0.0, seed=seed)
+    schedule = Schedule(epochs, _LEARNING_RATE)
     for title, model, criterion in (
         ("Plain ResNet, epoch", plain, nn.CrossEntropyLoss()),
         ("OccamNet, epoch", occam, OccamLoss(tau_0=_TAU_0)),
     ):
-        trainer = Trainer(model, criterion, dataset, schedule, make_accelerator())
+        accelerator = make_accelerator()
+        batches = LoadedBatches(training, _BATCH_SIZE, seed, accelerator)
+        trainer = Trainer(model, Objective(criterion), batches, schedule, accelerator, seed=seed)
         for _ in range(epochs):
             trainer.train_epoch(title)
 
-    scores = summarize(observe(occam, batches))
+    scores = evaluate(occam, test_batches)
     timing = benchmark(occam, test_images[:256], repeats=15)
     draw_class_maps(occam, test_images[:10], test_digits.labels[:10], picture)
     return {
         "digits": "fonts" if digits is None else "mnist",
         "p_bias": P_BIAS,
         "seed": seed,
-        "erm": {"accuracy": _accuracy(plain, batches)},
+        "erm": {"accuracy": evaluate(plain, test_batches).accuracy},
         "occam": {
             "accuracy": scores.accuracy,
             "exit_rates": scores.exit_rates,
@@ -81,10 +84,3 @@ def _glyphs(folder: Path | None, count: int, seed: int) -> tuple[Glyphs, Glyphs]
         return font_glyphs(digits, count, 2 * seed), font_glyphs(digits, test_count, 2 * seed + 1)
     train, test = mnist_glyphs(folder, "train"), mnist_glyphs(folder, "t10k")
     return train.first(count), test.first(test_count)
-
-
-@torch.no_grad()
-def _accuracy(model: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> float:
-    model.eval()
-    right = [model(x.to(*placement(model))).argmax(dim=1).cpu() == y for x, y in batches]
-    return float(torch.cat(right).double().mean())

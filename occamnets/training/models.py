@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,12 +11,12 @@ from typing import Any
 import timm
 import torch
 import torchvision
-from torch import nn
+from torch import Tensor, nn
 
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.model import presets
 from occamnets.model.net import OccamNet
-from occamnets.model.recipe import torchvision_names
+from occamnets.model.recipe import Recipe, torchvision_names
 from occamnets.model.wrap import wrap
 
 PRESETS: dict[str, Callable[[int], OccamNet]] = {
@@ -25,6 +25,18 @@ PRESETS: dict[str, Callable[[int], OccamNet]] = {
     "occam_resnet18_64px": partial(presets.occam_resnet18, small_images=True),
     "occam_efficientnet_b2": presets.occam_efficientnet_b2,
     "occam_mobilenet_v3": presets.occam_mobilenet_v3,
+}
+_RESNET18 = Recipe("occamnets", "narrow_resnet", {"width": 64})
+# The standard model that the paper sets beside each preset, and its image size.
+_COUNTERPARTS = {
+    "occam_resnet18": (_RESNET18, 224),
+    "occam_resnet18_w58": (_RESNET18, 224),
+    "occam_resnet18_64px": (
+        replace(_RESNET18, arguments={"width": 64, "stem": "small_images"}),
+        64,
+    ),
+    "occam_efficientnet_b2": (Recipe("torchvision", "efficientnet_b2"), 224),
+    "occam_mobilenet_v3": (Recipe("torchvision", "mobilenet_v3_large"), 224),
 }
 _TORCHVISION = "torchvision/"
 
@@ -59,6 +71,38 @@ def build_occamnet(
     return model, preprocessing
 
 
+def build_plain(
+    name: str, num_classes: int, *, pretrained: bool = False, size: int | None = None
+) -> tuple[nn.Module, Preprocessing, Recipe]:
+    """A model with no exits and a new classifier, and how to build it again."""
+    if name in PRESETS:
+        if pretrained:
+            raise ValueError(f"{name} has no pretrained weights. Drop --pretrained.")
+        recipe, usual_size = _COUNTERPARTS[name]
+        recipe = replace(recipe, arguments=recipe.arguments | {"num_classes": num_classes})
+        return recipe.build(), Preprocessing(size or usual_size), recipe
+    stock, preprocessing = build_backbone(name, pretrained=pretrained, size=size)
+    arguments: dict[str, Any] = {"num_classes": num_classes}
+    if timm.is_model(name):
+        recipe = Recipe("timm", name, arguments | _size_argument(name, size))
+    else:
+        if hasattr(stock, "transform_input"):  # GoogLeNet and Inception
+            arguments.update(transform_input=stock.transform_input, aux_logits=False)
+            arguments.update(init_weights=not pretrained)
+        recipe = Recipe("torchvision", name.removeprefix(_TORCHVISION), arguments)
+    model = recipe.build()
+    copy_matching_weights(stock.state_dict(), model)
+    return model, preprocessing, recipe
+
+
+def copy_matching_weights(state: Mapping[str, Tensor], model: nn.Module) -> None:
+    """All but those of a classifier for another number of classes."""
+    shapes = {key: value.shape for key, value in model.state_dict().items()}
+    model.load_state_dict(
+        {k: v for k, v in state.items() if shapes.get(k) == v.shape}, strict=False
+    )
+
+
 def build_backbone(
     name: str, *, pretrained: bool = False, size: int | None = None
 ) -> tuple[nn.Module, Preprocessing]:
@@ -83,10 +127,13 @@ def build_backbone(
     return model, replace(preprocessing, size=size or preprocessing.size)
 
 
-def _timm_model(name: str, pretrained: bool, size: int | None) -> tuple[nn.Module, Preprocessing]:
+def _size_argument(name: str, size: int | None) -> dict[str, Any]:
     fixed_size = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
-    arguments: dict[str, Any] = {"img_size": size} if size and fixed_size else {}
-    model = timm.create_model(name, pretrained=pretrained, **arguments)
+    return {"img_size": size} if size and fixed_size else {}
+
+
+def _timm_model(name: str, pretrained: bool, size: int | None) -> tuple[nn.Module, Preprocessing]:
+    model = timm.create_model(name, pretrained=pretrained, **_size_argument(name, size))
     config = timm.data.resolve_model_data_config(model)
     return model, Preprocessing(
         config["input_size"][1],

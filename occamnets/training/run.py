@@ -9,25 +9,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.model.files import read_json, reporting_damage, write_json
 from occamnets.model.net import OccamNet
+from occamnets.model.plain_files import holds_plain, load_plain
 from occamnets.model.saving import load
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 CURVE_FILE = "calibration.png"
 ONNX_FILE = "model.onnx"
+REPORT_FILE = "report.html"
 
 
 @dataclass(frozen=True)
 class Run:
     """A trained model, and what it takes to use it on pictures."""
 
-    model: OccamNet
+    model: nn.Module
+    """An `OccamNet`, unless it was trained with `--plain`."""
     classes: list[str]
     """The name of each column of the logits."""
     preprocessing: Preprocessing
@@ -39,6 +42,15 @@ class Run:
     data_fingerprint: int
     calibration: dict[str, Any] | None = None
     """What `occamnets calibrate` chose, if it has been run."""
+    groups: dict[str, Any] | None = None
+    """Of the groups that it used: the `source` ("data" or "jtt"), `count` and `minority_images`."""
+
+    @property
+    def occamnet(self) -> OccamNet:
+        """The model, for work that needs exits."""
+        if not isinstance(self.model, OccamNet):
+            raise ValueError("This run's model has no exits. Train one without --plain.")
+        return self.model
 
     def read(self, *paths: str | os.PathLike[str]) -> Tensor:
         """A batch for the model, from image files."""
@@ -53,12 +65,18 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
             f"{folder} has no {RUN_FILE}, which holds class names and preprocessing. Give the "
             "--out folder of `occamnets train`."
         )
-    fields, model = read_json(path, FORMAT_VERSION), load(folder)
+    fields = read_json(path, FORMAT_VERSION)
+    model, num_classes = load_plain(path.parent) if holds_plain(path.parent) else _occamnet(folder)
     with reporting_damage(path):
         fields["preprocessing"] = Preprocessing(**fields["preprocessing"])
-        if len(fields["classes"]) != model.num_classes:
-            raise ValueError(f"it does not name the model's {model.num_classes} classes")
+        if len(fields["classes"]) != num_classes:
+            raise ValueError(f"it does not name the model's {num_classes} classes")
         return Run(model, **fields)
+
+
+def _occamnet(folder: str | os.PathLike[str]) -> tuple[nn.Module, int]:
+    model = load(folder)
+    return model, model.num_classes
 
 
 def described_epoch(folder: Path) -> dict[str, Any] | None:
@@ -69,10 +87,11 @@ def described_epoch(folder: Path) -> dict[str, Any] | None:
         return None
 
 
-def warn_if_exported(folder: Path) -> None:
+def warn_of_stale_files(folder: Path) -> None:
     """For whatever has just changed the run's model."""
-    if (folder / ONNX_FILE).exists():
-        warnings.warn(f"{folder / ONNX_FILE} is now out of date. Export it again.", stacklevel=2)
+    for name, remedy in ((ONNX_FILE, "Export it again"), (REPORT_FILE, "Write it again")):
+        if (folder / name).exists():
+            warnings.warn(f"{folder / name} is now out of date. {remedy}.", stacklevel=2)
 
 
 def write_description(run: Run, folder: Path) -> None:
@@ -83,5 +102,6 @@ def write_description(run: Run, folder: Path) -> None:
         "validation": run.validation,
         "data_fingerprint": run.data_fingerprint,
         "calibration": run.calibration,
+        "groups": run.groups,
     }
     write_json(folder / RUN_FILE, fields, FORMAT_VERSION)

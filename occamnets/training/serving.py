@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from occamnets.data.dataset import read_splits
+from occamnets.data.dataset import has_own_layout, read_splits
 from occamnets.data.folders import split_folders
 from occamnets.data.images import find_images
 from occamnets.data.samples import UNSPLIT, Sample, fingerprint, with_validation
@@ -15,7 +15,7 @@ from occamnets.inference.calibration.result import OperatingPoint
 from occamnets.inference.export.export import export_onnx
 from occamnets.model.saving import save
 from occamnets.training.apply import choose_split
-from occamnets.training.run import Run, warn_if_exported, write_description
+from occamnets.training.run import Run, warn_of_stale_files, write_description
 
 
 def calibration_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Sample]]:
@@ -29,7 +29,9 @@ def calibration_split(run: Run, data: Path, name: str | None) -> tuple[str, list
 
 def unlabelled_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Path]]:
     """The same choice, of image files, where there need be no labels."""
-    folders = split_folders(data) if data.is_dir() and name is None else {}
+    folders = (
+        split_folders(data) if data.is_dir() and name is None and not has_own_layout(data) else {}
+    )
     if whole := next((n for n in ("val", UNSPLIT) if n in folders), None):
         return whole, find_images([folders[whole]])
     name, samples = calibration_split(run, data, name)
@@ -45,16 +47,16 @@ def _was_trained_on(run: Run, samples: list[Sample]) -> bool:
 
 def save_calibration(run: Run, point: OperatingPoint, folder: Path) -> None:
     """The thresholds go with the weights, and how they were chosen into the description."""
-    save(run.model, folder)
+    save(run.occamnet, folder)
     summary = {name: value for name, value in point.to_dict().items() if name != "curve"}
     write_description(replace(run, calibration=summary), folder)
-    warn_if_exported(folder)
+    warn_of_stale_files(folder)
 
 
 def export_run(run: Run, file: Path) -> None:
     size = run.preprocessing.size
     export_onnx(
-        run.model,
+        run.occamnet,
         file,
         example_input=torch.empty(1, 3, size, size),
         metadata={"classes": run.classes, "preprocessing": asdict(run.preprocessing)},

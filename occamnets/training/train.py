@@ -3,56 +3,35 @@
 from __future__ import annotations
 
 import math
-import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
+from torch import nn
 from torch.utils.data import DataLoader
 
 from occamnets.data.dataset import check_images_open, labelled_images, read_splits
-from occamnets.data.samples import Sample, Splits, class_names, fingerprint, with_validation
-from occamnets.evaluation.metrics import Evaluation, Outcomes, observe, summarize
-from occamnets.inference.tuning import tuned_copy
+from occamnets.data.groups import Groups, groups_of
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.data.samples import Splits, class_names, fingerprint, with_validation
+from occamnets.inference.tuning import takes_channels_last
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model import saving
-from occamnets.progress import with_progress
-from occamnets.training.checkpoint import CHECKPOINT_FILE, read_checkpoint, write_checkpoint
-from occamnets.training.loop import Schedule, Trainer
-from occamnets.training.models import build_occamnet
-from occamnets.training.run import (
-    CURVE_FILE,
-    RUN_FILE,
-    Run,
-    described_epoch,
-    warn_if_exported,
-    write_description,
-)
-
-_RUN_FILES = (CHECKPOINT_FILE, RUN_FILE, saving.CONFIG_FILE, saving.WEIGHTS_FILE)
-
-
-@dataclass(frozen=True)
-class Options:
-    """What decides a run's result. Each field is the command's option of that name."""
-
-    model: str
-    pretrained: bool
-    size: int | None
-    exits: list[str] | None
-    max_head_width: int | None
-    epochs: int
-    batch_size: int
-    lr: float
-    weight_decay: float
-    tau: float
-    augment: bool
-    seed: int
+from occamnets.model.recipe import Recipe
+from occamnets.training.batches import LoadedBatches
+from occamnets.training.hard_groups import infer_groups
+from occamnets.training.loop import Trainer
+from occamnets.training.models import build_occamnet, build_plain
+from occamnets.training.objective import build_objective
+from occamnets.training.options import Options
+from occamnets.training.run import Run
+from occamnets.training.run_writer import RunWriter, best_epoch, checkpoint_to_resume
+from occamnets.training.validation import check_selection, validate
 
 
 def train(
@@ -68,119 +47,133 @@ def train(
     on_epoch: Callable[[dict[str, Any]], None],
 ) -> dict[str, Any]:
     """Keep in `out` the epoch that is best on validation data, and the state after the latest."""
-    checkpoint = _checkpoint_to_resume(out, resume, overwrite)
+    checkpoint = checkpoint_to_resume(out, resume, overwrite) or {}
     splits = _training_splits(data, options.seed)
-    classes, data_fingerprint = class_names(splits), fingerprint(splits)
+    check_selection(options.select, splits["val"])
+    method = options.method_choice
+    groups = groups_of(splits["train"]) if method.needs_groups and not options.jtt else None
     if checkpoint:
-        _check_same_run(checkpoint, options, data_fingerprint, out)
+        options.check_resumes(checkpoint["options"], out)
+        _check_same_data(checkpoint, splits, groups, out)
     paths = [sample.path for sample in splits["train"] + splits["val"]]
     check_images_open(paths, progress=accelerator.is_local_main_process)
 
-    torch.manual_seed(options.seed)
-    with accelerator.local_main_process_first():  # one download for each machine
-        model, preprocessing = build_occamnet(
-            options.model,
-            len(classes),
-            pretrained=options.pretrained,
-            size=options.size,
-            exits=options.exits,
-            max_head_width=options.max_head_width,
-        )
-    recipe = saving.find_recipe(model)
-    if recipe is None:
-        raise ValueError(
-            f"A saved {options.model} could not be rebuilt from its name, so the run would not "
-            "open. Choose another model, or train this one in Python."
-        )
-    run = Run(model, classes, preprocessing, asdict(options), {}, data_fingerprint)
-    transform = preprocessing.augmented if options.augment else preprocessing
-    trainer = Trainer(
-        model,
-        OccamLoss(tau_0=options.tau),
-        labelled_images(splits["train"], classes, transform),
-        Schedule(
-            options.epochs, options.batch_size, options.lr, options.weight_decay, options.seed
-        ),
-        accelerator,
-        workers,
-        channels_last=tuned_copy(model).channels_last,
-    )
-    history: list[dict[str, Any]] = []
+    job = _Job(options, splits, class_names(splits), accelerator, workers)
+    model, preprocessing, recipe = job.build_model(options.plain)
+    state: dict[str, Any]
+    source, state = "data", {"groups": groups and groups.numbers.tolist()}
+    if method.needs_groups and groups is None:
+        groups = Groups.of_two(checkpoint["hard"]) if checkpoint else job.infer_groups()
+        source, state = "jtt", {"hard": groups.minority}
+    run = Run(model, job.classes, preprocessing, asdict(options), {}, fingerprint(splits))
+    run = replace(run, groups=groups and {"source": source, **groups.describe()})
+    trainer = job.make_trainer(run, groups)
     if checkpoint:
         trainer.load_state_dict(checkpoint["trainer"])
-        history = checkpoint["history"]
+    history, writer = checkpoint.get("history", []), RunWriter(run, recipe, out)
 
     overview = {
         "run": str(out),
-        "classes": classes,
-        "exits": model.exit_names,
+        "classes": run.classes,
+        "exits": [] if options.plain else run.occamnet.exit_names,
+        "method": options.method,
+        "groups": run.groups,
+        "select": options.select,
         "train_images": len(splits["train"]),
         "validation_images": len(splits["val"]),
     }
     if accelerator.is_main_process:
         on_start(overview)
-
-    def keep_if_best() -> None:
-        if accelerator.is_main_process and history and history[-1] is _best(history):
-            saving.write(model, out, recipe)
-            write_description(replace(run, validation=history[-1]), out)
-            warn_if_exported(out)
-            if (out / CURVE_FILE).exists():
-                (out / CURVE_FILE).unlink()
-                warnings.warn("The new weights are not calibrated. Calibrate again.", stacklevel=2)
-
-    # Killed between its checkpoint and its model? Else leave the model, which may be calibrated.
-    if history and described_epoch(out) != history[-1]:
-        keep_if_best()
+        writer.catch_up(history)
     while trainer.epochs_done < options.epochs:
         loss = trainer.train_epoch()
         if not math.isfinite(loss):
             raise ValueError(f"The loss became {loss}. Start again with a lower --lr.")
-        scores = _validate(run, splits["val"], options.batch_size, workers, accelerator)
-        history.append(
-            {
-                "epoch": trainer.epochs_done,
-                "loss": loss,
-                "accuracy": scores.accuracy,
-                "exit_rates": list(scores.exit_rates),
-            }
-        )
+        figures = validate(run, splits["val"], options, workers, accelerator)
+        history.append({"epoch": trainer.epochs_done, "loss": loss, **figures})
         if accelerator.is_main_process:
-            state = {"options": run.options, "data": data_fingerprint, "history": history}
-            write_checkpoint(out, state | {"trainer": trainer.state_dict()})
-            keep_if_best()
+            writer.write_epoch(history, state | {"trainer": trainer.state_dict()})
             on_epoch(history[-1])
     accelerator.wait_for_everyone()
-    return overview | {"validation": _best(history), "history": history}
+    return overview | {"validation": best_epoch(history), "history": history}
 
 
-def _best(history: list[dict[str, Any]]) -> dict[str, Any]:
-    return max(reversed(history), key=lambda epoch: epoch["accuracy"])  # the later of equals
+@dataclass(frozen=True)
+class _Job:
+    options: Options
+    splits: Splits
+    classes: list[str]
+    accelerator: Accelerator
+    workers: int
 
+    def build_model(self, plain: bool) -> tuple[nn.Module, Preprocessing, Recipe]:
+        options = self.options
+        arguments: dict[str, Any] = {"pretrained": options.pretrained, "size": options.size}
+        torch.manual_seed(options.seed)
+        recipe: Recipe | None
+        with self.accelerator.local_main_process_first():  # one download for each machine
+            if plain:
+                model, preprocessing, recipe = build_plain(
+                    options.model, len(self.classes), **arguments
+                )
+            else:
+                arguments.update(exits=options.exits, max_head_width=options.max_head_width)
+                model, preprocessing = build_occamnet(options.model, len(self.classes), **arguments)
+                recipe = saving.find_recipe(model)
+        if recipe is None:
+            raise ValueError(
+                f"A saved {options.model} could not be rebuilt from its name, so the run would not "
+                "open. Choose another model, or train this one in Python."
+            )
+        return model, options.training.adapt(preprocessing, options.pretrained), recipe
 
-def _checkpoint_to_resume(out: Path, resume: bool, overwrite: bool) -> dict[str, Any] | None:
-    if resume and overwrite:
-        raise ValueError("--resume continues a run and --overwrite replaces it. Choose one.")
-    if resume and (out / CHECKPOINT_FILE).exists():
-        return read_checkpoint(out)
-    if not overwrite and any((out / name).exists() for name in _RUN_FILES):
-        other_way = f"It has no {CHECKPOINT_FILE} to resume from." if resume else "Or --resume it."
-        raise FileExistsError(
-            f"{out} already holds a run. Choose another --out, or replace it with --overwrite. "
-            f"{other_way}"
+    def make_trainer(self, run: Run, groups: Groups | None) -> Trainer:
+        options, training = self.options, self.options.training
+        batches = self._batches(run.preprocessing)
+        objective = build_objective(
+            options.method_choice,
+            run.model,
+            None if options.plain else OccamLoss(tau_0=options.tau),
+            groups,
+            total_steps=options.epochs * len(batches),
+            record_gate_targets=training.record_gate_targets,
         )
-    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise ValueError(
-            f"{existing} is not a folder that can be written to. Choose another --out."
+        return Trainer(
+            run.model,
+            objective,
+            batches,
+            training.schedule,
+            self.accelerator,
+            seed=options.seed,
+            channels_last=takes_channels_last(run.model, run.preprocessing.size),
         )
-    return None
+
+    def infer_groups(self) -> Groups:
+        plain, preprocessing, _ = self.build_model(plain=True)
+        images = labelled_images(self.splits["train"], self.classes, preprocessing)
+        return infer_groups(
+            plain,
+            self._batches(preprocessing),
+            DataLoader(images, self.options.batch_size, num_workers=self.workers),
+            self.options.training.schedule,
+            self.accelerator,
+            self.options.seed,
+        )
+
+    def _batches(self, preprocessing: Preprocessing) -> LoadedBatches:
+        transform = partial(preprocessing.augmented, kind=self.options.training.augmentation)
+        images = labelled_images(self.splits["train"], self.classes, transform)
+        return LoadedBatches(
+            images, self.options.batch_size, self.options.seed, self.accelerator, self.workers
+        )
 
 
 def _training_splits(data: Path, seed: int) -> Splits:
     splits = with_validation(read_splits(data, with_test=False), seed)
     if "train" not in splits:
         raise ValueError(f"{data} has no train split. Add one.")
+    # A checkpoint knows images by position, and a list may be sorted anew before a resume.
+    splits["train"].sort(key=lambda sample: sample.path)
     trained = class_names({"train": splits["train"]})
     if len(trained) < 2:
         raise ValueError(
@@ -198,28 +191,12 @@ def _training_splits(data: Path, seed: int) -> Splits:
     return splits
 
 
-def _check_same_run(checkpoint: dict[str, Any], options: Options, data: int, out: Path) -> None:
-    for name, started_with in checkpoint["options"].items():
-        if name != "epochs" and started_with != getattr(options, name):
-            raise ValueError(
-                f"{out} was started with --{name.replace('_', '-')} = {started_with}, not "
-                f"{getattr(options, name)}. Resume with the same options; only --epochs may change."
-            )
-    if checkpoint["data"] != data:
+def _check_same_data(
+    checkpoint: dict[str, Any], splits: Splits, groups: Groups | None, out: Path
+) -> None:
+    same_groups = checkpoint.get("groups") == (groups and groups.numbers.tolist())
+    if checkpoint["data"] != fingerprint(splits) or not same_groups:
         raise ValueError(
-            f"{out} was started on other images or labels. Resume with the same data, or choose "
-            "another --out."
+            f"{out} was started on other images, labels or groups. Resume with the same data, or "
+            "choose another --out."
         )
-
-
-def _validate(
-    run: Run, samples: Sequence[Sample], batch_size: int, workers: int, accelerator: Accelerator
-) -> Evaluation:
-    share = samples[accelerator.process_index :: accelerator.num_processes]
-    dataset = labelled_images(share, run.classes, run.preprocessing)
-    batches = with_progress(
-        DataLoader(dataset, batch_size, num_workers=workers),
-        "Validating",
-        show=accelerator.is_local_main_process,
-    )
-    return summarize(Outcomes.join(gather_object([observe(run.model, batches)])))

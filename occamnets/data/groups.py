@@ -1,0 +1,86 @@
+"""Sort images into groups, and tell each class's majority from its minority."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from occamnets.data.samples import Sample
+
+
+class Groups(NamedTuple):
+    numbers: Tensor  # (N,), from 0
+    minority: Tensor  # (N,) bool
+
+    @property
+    def counts(self) -> Tensor:
+        return torch.bincount(self.numbers)
+
+    @classmethod
+    def of_two(cls, minority: Tensor) -> Groups:
+        return cls(minority.long(), minority)
+
+    def describe(self) -> dict[str, int]:
+        return {"count": len(self.counts), "minority_images": int(self.minority.sum())}
+
+
+def groups_of(samples: Sequence[Sample]) -> Groups | None:
+    """By class, group and every factor. None if the samples have only classes."""
+    names = sorted({name for sample in samples for name in sample.cues})
+    if not names:
+        return None
+    values = [tuple(map(sample.cues.get, names)) for sample in samples]
+    if unknown := [sample for sample, each in zip(samples, values, strict=True) if None in each]:
+        missing = next(name for name in names if name not in unknown[0].cues)
+        raise ValueError(
+            f"{len(unknown):,} training image(s) lack a group or factor: {unknown[0].path} has no "
+            f"{missing!r}. Fill them in, or infer groups with --jtt."
+        )
+    groups = group_within_classes([sample.label for sample in samples], values)
+    if not groups.minority.any():
+        warnings.warn(
+            "Every class has a single group, so there is no minority to favour. Add images that "
+            "break the pattern, or infer groups with --jtt.",
+            stacklevel=2,
+        )
+    return groups
+
+
+def group_within_classes(labels: Sequence[Hashable], values: Sequence[Hashable]) -> Groups:
+    """A group is a class and a value. A class's largest groups, up to half of it, are its majority.
+
+    >>> group_within_classes("aaaab", "xxxyy")
+    Groups(numbers=tensor([0, 0, 0, 1, 2]), minority=tensor([False, False, False,  True, False]))
+    """
+    keys = list(zip(labels, values, strict=True))
+    class_sizes, covered = Counter(labels), Counter[Hashable]()
+    numbers, minority = {}, {}
+    for number, (key, size) in enumerate(Counter(keys).most_common()):
+        numbers[key], minority[key] = number, 2 * covered[key[0]] >= class_sizes[key[0]]
+        covered[key[0]] += size
+    return Groups(
+        torch.tensor([numbers[k] for k in keys]), torch.tensor([minority[k] for k in keys])
+    )
+
+
+def in_majority(
+    samples: Sequence[Sample], training: Sequence[Sample]
+) -> dict[str, list[bool | None]]:
+    """For each cue, whether each sample's value is its class's commonest in training."""
+    counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for sample in training:
+        for name, value in sample.cues.items():
+            counts[name, sample.label][value] += 1
+
+    def is_usual(sample: Sample, name: str) -> bool | None:
+        seen, value = counts.get((name, sample.label)), sample.cues.get(name)
+        return None if seen is None or value is None else seen[value] == max(seen.values())
+
+    names = dict.fromkeys(name for sample in samples for name in sample.cues)
+    known = {name for name, _ in counts}
+    return {name: [is_usual(sample, name) for sample in samples] for name in names if name in known}

@@ -1,0 +1,95 @@
+"""Read Biased MNISTv2 as it is published, and write generated digits in the same layout."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from occamnets.data.biased_digits import BiasedDigits
+from occamnets.data.factors import FACTORS
+from occamnets.data.samples import Sample, Splits
+from occamnets.model.files import reporting_damage
+from occamnets.progress import with_progress
+
+_PAPERS_BIAS = "full_0.95"
+
+
+def is_archive(folder: Path) -> bool:
+    """Its root, or the folder of one bias level."""
+    return (folder / "trainval.json").exists() or any(folder.glob("full_*/trainval.json"))
+
+
+def read_archive(folder: Path, with_test: bool) -> Splits:
+    level = _bias_level(folder)
+    root = level.resolve().parent if level == folder else folder
+    images = _read_part(level / "trainval")
+    splits = {}
+    for name in ("train", "val"):
+        file = root / f"{name}_ixs.json"
+        with reporting_damage(_existing(file)):
+            splits[name] = [images[index] for index in json.loads(file.read_bytes())]
+    if with_test:
+        splits["test"] = list(_read_part(root / "full" / "test").values())
+    return {name: samples for name, samples in splits.items() if samples}
+
+
+def _bias_level(folder: Path) -> Path:
+    if (folder / "trainval.json").exists():
+        return folder
+    levels = sorted(file.parent for file in folder.glob("full_*/trainval.json"))
+    if len(levels) > 1 and folder / _PAPERS_BIAS not in levels:
+        names = ", ".join(level.name for level in levels)
+        raise ValueError(f"{folder} has several bias levels: {names}. Give one, as in {levels[0]}.")
+    return levels[0] if len(levels) == 1 else folder / _PAPERS_BIAS
+
+
+def _read_part(images: Path) -> dict[int, Sample]:
+    file = images.with_suffix(".json")
+    with reporting_damage(_existing(file)):
+        return {
+            record["index"]: Sample(
+                images / f"{record['index']:d}.jpg",
+                f"{record['digit']:d}",
+                factors=tuple((f, str(record[f"{f}_ix"])) for f in FACTORS if f"{f}_ix" in record),
+            )
+            for record in json.loads(file.read_bytes())
+        }
+
+
+def _existing(file: Path) -> Path:
+    if not file.is_file():
+        raise FileNotFoundError(f"{file} is missing. Unpack the whole Biased MNISTv2 archive.")
+    return file
+
+
+def write_archive(root: Path, splits: Mapping[str, BiasedDigits], p_bias: float) -> None:
+    train, val, level = splits["train"], splits["val"], root / f"full_{p_bias:g}"
+    _write_json(root / "full" / "test.json", _write_images(root / "full" / "test", splits["test"]))
+    records = _write_images(level / "trainval", train)
+    records += _write_images(level / "trainval", val, first=len(train))
+    _write_json(root / "train_ixs.json", list(range(len(train))))
+    _write_json(root / "val_ixs.json", list(range(len(train), len(records))))
+    _write_json(level / "trainval.json", records)  # last, as it is what marks an archive
+
+
+def _write_images(folder: Path, digits: BiasedDigits, first: int = 0) -> list[dict[str, int]]:
+    masks = folder.with_name(f"{folder.name}_masks")
+    for each in (folder, masks):
+        each.mkdir(parents=True, exist_ok=True)
+    for row in with_progress(range(len(digits)), "Writing images"):
+        image = Image.fromarray(digits.images[row].permute(1, 2, 0).numpy())
+        image.save(folder / f"{first + row}.jpg", quality=98, subsampling=0)
+        Image.fromarray(digits.masks[row].numpy()).save(masks / f"{first + row}.png")
+    columns = {"digit": digits.labels} | {f"{f}_ix": values for f, values in digits.factors.items()}
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return [
+        {"index": i, **dict(zip(columns, row, strict=True))} for i, row in enumerate(rows, first)
+    ]
+
+
+def _write_json(file: Path, content: list[Any]) -> None:
+    file.write_text(json.dumps(content), encoding="utf-8")

@@ -1,0 +1,93 @@
+"""Run a model on labelled images, and keep what each exit made of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from occamnets.backbone.probe import evaluating, placement
+from occamnets.inference.inputs import images_and_labels
+from occamnets.model.net import OccamNet
+from occamnets.model.routing import exit_rates, exits_taken, gate_probability
+
+
+class Outcomes(NamedTuple):
+    """For N images and E exits. A plain model counts as one exit, whose gate is always open."""
+
+    labels: Tensor  # (N,); -1 for an image that has none
+    answers: Tensor  # (N, E)
+    confidence: Tensor  # (N, E): the answer's softmax score
+    in_top_five: Tensor  # (N, E): whether the label is
+    gate: Tensor  # (N, E): the gate's probability
+    exit: Tensor  # (N,): the one that the gates chose
+
+    @property
+    def right(self) -> Tensor:
+        return self.answers == self.labels[:, None]
+
+    @property
+    def num_exits(self) -> int:
+        return self.answers.shape[1]
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.routed(self.right).double().mean())
+
+    @property
+    def exit_rates(self) -> tuple[float, ...]:
+        """Empty for a plain model."""
+        return exit_rates(self.exit, self.num_exits) if self.num_exits > 1 else ()
+
+    def routed(self, by_exit: Tensor) -> Tensor:
+        """From `(N, E)`, each image's entry at the exit that it took."""
+        return by_exit.take_along_dim(self.exit[:, None], dim=1)[:, 0]
+
+    @classmethod
+    def join(cls, parts: Iterable[Outcomes]) -> Outcomes:
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def observe(model: nn.Module, batches: Iterable[Any]) -> Outcomes:
+    """Run every exit on batches of `(images, labels)`, or of images alone."""
+    with evaluating(model), torch.no_grad():
+        parts = [_observe(model, *images_and_labels(batch)) for batch in batches]
+    if not parts:
+        raise ValueError("There are no images to evaluate. A generator serves only once.")
+    return Outcomes.join(parts)
+
+
+def _observe(model: nn.Module, images: Tensor, labels: Any) -> Outcomes:
+    images = images.to(*placement(model))
+    if isinstance(model, OccamNet):
+        output = model.forward_exits(images)
+        logits, gate = output.exit_logits, gate_probability(output.gate_logits)
+        exit = exits_taken(gate, model.thresholds)
+    else:
+        logits = model(images)[:, None]
+        gate, exit = torch.ones(len(images), 1), torch.zeros(len(images), dtype=torch.long)
+    scores = logits.float().softmax(dim=2).cpu()
+    if not scores.isfinite().all():
+        raise ValueError("The model's output holds NaN or infinity. Check its weights and input.")
+    labels = torch.full((len(images),), -1) if labels is None else _read(labels, scores)
+    top = scores.topk(min(5, scores.shape[2]), dim=2).indices
+    in_top_five = (top == labels[:, None, None]).any(dim=2)
+    confidence, answers = scores.max(dim=2)
+    return Outcomes(labels, answers, confidence, in_top_five, gate.cpu(), exit.cpu())
+
+
+def _read(labels: Any, scores: Tensor) -> Tensor:
+    rows, _, classes = scores.shape
+    if (
+        not isinstance(labels, Tensor)
+        or labels.shape != (rows,)
+        or labels.is_floating_point()
+        or ((labels < 0) | (labels >= classes)).any()
+    ):
+        raise ValueError(
+            f"Labels must be a tensor with one integer from 0 to {classes - 1} for each image, "
+            "since those are the model's classes."
+        )
+    return labels.long().cpu()

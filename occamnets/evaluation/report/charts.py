@@ -1,0 +1,85 @@
+"""The report's charts."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from torch import Tensor
+
+from occamnets.evaluation.metrics import BINS
+from occamnets.evaluation.outcomes import Outcomes
+from occamnets.evaluation.result import Evaluation
+from occamnets.inference.calibration.result import OperatingPoint
+
+_BLUE, _ORANGE, _GREY = "#2b6cb0", "#dd6b20", "#a0aec0"
+_PANELS_ACROSS = 4
+
+
+def factor_gaps(evaluation: Evaluation) -> Figure:
+    scores = evaluation.factors.values()
+    series = {"majority": [s.majority for s in scores], "minority": [s.minority for s in scores]}
+    return _bars(list(evaluation.factors), series, "accuracy")
+
+
+def exit_shares(evaluation: Evaluation) -> Figure:
+    series = {
+        "share that left here": evaluation.exit_rates[1:],
+        "accuracy on those": evaluation.exited_accuracy[1:],
+        "accuracy on all": evaluation.exit_accuracy[1:],
+    }
+    return _bars([f"exit {j}" for j in range(1, len(evaluation.exit_rates))], series, "")
+
+
+def _bars(names: list[str], series: dict[str, Any], title: str) -> Figure:
+    figure = Figure((5, 1 + (0.08 + 0.15 * len(series)) * len(names)), layout="constrained")
+    axes, height = figure.subplots(), 0.8 / len(series)
+    for i, (label, values) in enumerate(series.items()):
+        rows = np.arange(len(names)) + (i + 0.5) * height - 0.4
+        color = (_BLUE, _ORANGE, _GREY)[i]
+        axes.barh(rows, np.array(values, dtype=float), height, label=label, color=color)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set(xlim=(0, 1), xlabel=title, ylim=(len(names) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(series), frameon=False, fontsize=9)
+    return figure
+
+
+def reliability(outcomes: Outcomes) -> Figure:
+    """The model's answers; then each usable exit's, and the gates that decide anything."""
+    right, last = outcomes.right, outcomes.num_exits - 1
+    panels = {"answers": (outcomes.routed(outcomes.confidence), outcomes.routed(right))}
+    panels |= {f"exit {j}": (outcomes.confidence[:, j], right[:, j]) for j in range(1, last + 1)}
+    panels |= {f"gate {j}": (outcomes.gate[:, j], right[:, j]) for j in range(1, last)}
+    columns, rows = min(len(panels), _PANELS_ACROSS), math.ceil(len(panels) / _PANELS_ACROSS)
+    figure = Figure((2.4 * columns + 0.4, 2.3 * rows + 0.5), layout="constrained")
+    for i, (title, (probability, hits)) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows, columns, i + 1, title=title, xlim=(0, 1), ylim=(0, 1.02))
+        _draw_reliability(axes, probability, hits)
+        axes.set_xlabel("gate's probability" if title.startswith("gate") else "softmax score")
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside upper left", ncols=2, frameon=False
+    )
+    return figure
+
+
+def _draw_reliability(axes: Any, probability: Tensor, right: Tensor) -> None:
+    counts, edges = np.histogram(probability.numpy(), BINS, (0, 1))
+    hits, _ = np.histogram(probability[right].numpy(), BINS, (0, 1))
+    middles, filled = (edges[:-1] + edges[1:]) / 2, counts > 0
+    axes.bar(middles, counts / counts.sum(), 0.9 / BINS, color=_GREY, label="share of images")
+    axes.plot([0, 1], [0, 1], color="black", linewidth=0.8, linestyle="--")
+    axes.plot(middles[filled], hits[filled] / counts[filled], ".-", color=_BLUE, label="accuracy")
+
+
+def speed(point: OperatingPoint, accuracy: float) -> Figure:
+    figure = Figure((6, 4), layout="constrained")
+    axes = figure.subplots()
+    point._draw_curve(axes)
+    axes.axhline(100 * accuracy, color=_ORANGE, label="this run's thresholds")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure

@@ -1,0 +1,161 @@
+"""What `evaluate` returns, and its tables."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+_LISTED_GROUPS = 20
+
+
+@dataclass(frozen=True)
+class GroupScore:
+    label: str
+    group: str
+    images: int
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class FactorScore:
+    """Accuracy where a factor has its class's usual value, and where it has another."""
+
+    majority: float | None
+    minority: float | None
+    majority_images: int
+    minority_images: int
+
+    @property
+    def gap(self) -> float | None:
+        if self.majority is None or self.minority is None:
+            return None
+        return self.majority - self.minority
+
+
+class Table(NamedTuple):
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    name_columns: int = 1
+
+    def __str__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+        return "\n".join(
+            "  ".join(
+                cell.ljust(width) if i < self.name_columns else cell.rjust(width)
+                for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+            )
+            for row in (self.header, *self.rows)
+        )
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Every score is a fraction, or `None` where there are no images for it. Prints as tables."""
+
+    images: int
+    accuracy: float
+    top5_accuracy: float
+    class_balanced_accuracy: float
+    """The mean of `class_accuracy`."""
+    group_balanced_accuracy: float | None
+    """The mean over `class_groups`."""
+    worst_group_accuracy: float | None
+    """The lowest of `class_groups`."""
+    calibration_error: float
+    """The expected gap between the answer's softmax score and its accuracy."""
+    anomaly_average_precision: float | None
+    """Of a low softmax score as the sign of an anomaly."""
+
+    class_accuracy: dict[str, float]
+    group_accuracy: dict[str, float]
+    """Over all classes."""
+    class_groups: tuple[GroupScore, ...]
+    """Each pair of a class and a group that has images."""
+    factors: dict[str, FactorScore]
+
+    # One entry for each exit, and none for a plain model.
+    exit_rates: tuple[float, ...]
+    exited_accuracy: tuple[float | None, ...]
+    """On the images that left there."""
+    exit_accuracy: tuple[float, ...]
+    """If every image left there."""
+    exit_calibration_error: tuple[float, ...]
+    gate_calibration_error: tuple[float, ...]
+    """Of the gate's probability, read as the chance that its exit is right."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        headline = f"Accuracy: {self.accuracy:.1%} of {self.images:,} images"
+        return "\n\n".join([headline, *map(str, self._tables().values())])
+
+    def _tables(self) -> dict[str, Table]:
+        """Those that have rows."""
+        tables = {
+            "scores": self._score_table(),
+            "factors": self._factor_table(),
+            "exits": self._exit_table(),
+            "classes": _accuracy_table("class", self.class_accuracy),
+            "groups": _accuracy_table("group", self.group_accuracy),
+            "class_groups": self._class_group_table(),
+        }
+        return {name: table for name, table in tables.items() if table.rows}
+
+    def _score_table(self) -> Table:
+        scores = {
+            "top-5 accuracy": self.top5_accuracy if len(self.class_accuracy) > 10 else None,
+            "class-balanced accuracy": self.class_balanced_accuracy,
+            "group-balanced accuracy": self.group_balanced_accuracy,
+            "worst-group accuracy": self.worst_group_accuracy,
+            "calibration error": self.calibration_error,
+            "anomaly average precision": self.anomaly_average_precision,
+        }
+        rows: list[tuple[str, ...]] = [(n, _percent(s)) for n, s in scores.items() if s is not None]
+        return Table(("score", "value"), rows)
+
+    def _factor_table(self) -> Table:
+        return Table(
+            ("factor", "majority", "minority", "gap", "images"),
+            [
+                (
+                    name,
+                    *map(_percent, (score.majority, score.minority, score.gap)),
+                    f"{score.majority_images:,} / {score.minority_images:,}",
+                )
+                for name, score in self.factors.items()
+            ],
+        )
+
+    def _exit_table(self) -> Table:
+        columns = {
+            "leaving": self.exit_rates,
+            "accuracy on those": self.exited_accuracy,
+            "accuracy on all": self.exit_accuracy,
+            "calibration error": self.exit_calibration_error,
+            "gate's error": self.gate_calibration_error,
+        }
+        rows = enumerate(zip(*columns.values(), strict=True))
+        return Table(("exit", *columns), [(str(j), *map(_percent, row)) for j, row in rows])
+
+    def _class_group_table(self) -> Table:
+        worst = sorted(self.class_groups, key=lambda cell: cell.accuracy)[:_LISTED_GROUPS]
+        cut = f"(worst {len(worst)} of {len(self.class_groups):,})"
+        return Table(
+            (
+                "class",
+                f"group {cut}" if len(worst) < len(self.class_groups) else "group",
+                "images",
+                "accuracy",
+            ),
+            [(c.label, c.group, f"{c.images:,}", _percent(c.accuracy)) for c in worst],
+            name_columns=2,
+        )
+
+
+def _accuracy_table(title: str, scores: dict[str, float]) -> Table:
+    return Table((title, "accuracy"), [(name, _percent(score)) for name, score in scores.items()])
+
+
+def _percent(score: float | None) -> str:
+    return "-" if score is None else f"{score:.1%}"

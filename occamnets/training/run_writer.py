@@ -1,0 +1,82 @@
+"""Fill a run's folder as it trains: the best epoch's model, and the latest epoch's state."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from occamnets.model import saving
+from occamnets.model.net import OccamNet
+from occamnets.model.plain_files import write_plain
+from occamnets.model.recipe import Recipe
+from occamnets.training.checkpoint import CHECKPOINT_FILE, read_checkpoint, write_checkpoint
+from occamnets.training.run import (
+    CURVE_FILE,
+    RUN_FILE,
+    Run,
+    described_epoch,
+    warn_of_stale_files,
+    write_description,
+)
+
+_RUN_FILES = (CHECKPOINT_FILE, RUN_FILE, saving.CONFIG_FILE, saving.WEIGHTS_FILE)
+
+History = list[dict[str, Any]]
+
+
+def checkpoint_to_resume(out: Path, resume: bool, overwrite: bool) -> dict[str, Any] | None:
+    """None for a fresh start, once `out` is seen to be free."""
+    if resume and overwrite:
+        raise ValueError("--resume continues a run and --overwrite replaces it. Choose one.")
+    if resume and (out / CHECKPOINT_FILE).exists():
+        return read_checkpoint(out)
+    if not overwrite and any((out / name).exists() for name in _RUN_FILES):
+        other_way = f"It has no {CHECKPOINT_FILE} to resume from." if resume else "Or --resume it."
+        raise FileExistsError(
+            f"{out} already holds a run. Choose another --out, or replace it with --overwrite. "
+            f"{other_way}"
+        )
+    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise ValueError(
+            f"{existing} is not a folder that can be written to. Choose another --out."
+        )
+    return None
+
+
+def best_epoch(history: History) -> dict[str, Any]:
+    """The later of equals."""
+    return max(reversed(history), key=lambda epoch: epoch.get("score", epoch["accuracy"]))
+
+
+@dataclass(frozen=True)
+class RunWriter:
+    run: Run
+    recipe: Recipe
+    out: Path
+
+    def catch_up(self, history: History) -> None:
+        """If killed between its checkpoint and its model. Else the model may be calibrated."""
+        if history and described_epoch(self.out) != history[-1]:
+            self._keep_if_best(history)
+
+    def write_epoch(self, history: History, state: dict[str, Any]) -> None:
+        about = {"options": self.run.options, "data": self.run.data_fingerprint}
+        write_checkpoint(self.out, about | {"history": history} | state)
+        self._keep_if_best(history)
+
+    def _keep_if_best(self, history: History) -> None:
+        if history[-1] is not best_epoch(history):
+            return
+        if isinstance(self.run.model, OccamNet):
+            saving.write(self.run.model, self.out, self.recipe)
+        else:
+            write_plain(self.run.model, self.out, self.recipe)
+        write_description(replace(self.run, validation=history[-1]), self.out)
+        warn_of_stale_files(self.out)
+        if (self.out / CURVE_FILE).exists():
+            (self.out / CURVE_FILE).unlink()
+            warnings.warn("The new weights are not calibrated. Calibrate again.", stacklevel=2)

@@ -1,0 +1,118 @@
+"""Readers, on small files in the published layouts."""
+
+import json
+import shutil
+import sys
+
+import h5py
+import numpy as np
+import pytest
+
+from occamnets.data.dataset import read_splits
+from occamnets.data.factors import FACTORS
+from occamnets.data.images import find_images, open_image
+from tests.helpers import write_coco_on_places, write_photo
+
+
+@pytest.fixture
+def archive(tmp_path):
+    for part, digits in (("full_0.95/trainval", [3, 4, 5]), ("full/test", [7])):
+        records = []
+        for i, digit in enumerate(digits):
+            write_photo(tmp_path / part / f"{i}.jpg", (0, 0, 0))
+            values = {f"{name}_ix": k for k, name in enumerate(FACTORS)}
+            records.append({"index": i, "digit": digit, "digit_color": "(255,0,0)", **values})
+        (tmp_path / f"{part}.json").write_text(json.dumps(records))
+    (tmp_path / "train_ixs.json").write_text("[2, 0]")
+    (tmp_path / "val_ixs.json").write_text("[1]", "utf-8-sig")
+    return tmp_path
+
+
+def test_the_biased_mnist_archive(archive):
+    splits = read_splits(archive)
+    found = {
+        name: [(s.path.relative_to(archive).as_posix(), s.label) for s in samples]
+        for name, samples in splits.items()
+    }
+    assert found == {
+        "train": [("full_0.95/trainval/2.jpg", "5"), ("full_0.95/trainval/0.jpg", "3")],
+        "val": [("full_0.95/trainval/1.jpg", "4")],
+        "test": [("full/test/0.jpg", "7")],
+    }
+    assert splits["test"][0].cues == {name: str(k) for k, name in enumerate(FACTORS)}
+
+
+def test_the_archives_bias_level_is_the_papers_or_the_one_named(archive):
+    shutil.copytree(archive / "full_0.95", archive / "full_0.5")
+    assert "full_0.95" in read_splits(archive)["train"][0].path.parts
+    assert "full_0.5" in read_splits(archive / "full_0.5")["train"][0].path.parts
+    (archive / "full_0.95").rename(archive / "full_0.9")
+    with pytest.raises(ValueError, match=r"several bias levels: full_0\.5, full_0\.9"):
+        read_splits(archive)
+
+
+def test_a_partial_or_damaged_archive(archive):
+    shutil.rmtree(archive / "full")
+    assert list(read_splits(archive, with_test=False)) == ["train", "val"]
+    with pytest.raises(FileNotFoundError, match=r"test\.json is missing"):
+        read_splits(archive)
+    (archive / "val_ixs.json").write_text("[9]")
+    with pytest.raises(ValueError, match=r"val_ixs\.json is damaged"):
+        read_splits(archive)
+
+
+def test_coco_on_places(tmp_path):
+    splits = read_splits(write_coco_on_places(tmp_path))
+    files = {name: samples[0].path.parent.stem for name, samples in splits.items()}
+    assert files == {
+        "train": "train",
+        "val": "valsgtest",
+        "test": "sgtest",
+        "idtest": "idtest",
+        "oodtest": "oodtest",
+    }
+    first = [(sample.label, sample.group) for sample in splits["train"][:3]]
+    assert first == [("boat", "majority"), ("boat", "majority"), ("airplane", "minority")]
+    assert splits["test"][17][1:3] == ("bus", None)
+    with h5py.File(tmp_path / "train.h5py") as file:
+        stored = file["images"][5].transpose(1, 2, 0)
+    assert np.abs(np.asarray(open_image(splits["train"][5].path)) - 255 * stored).max() <= 0.5
+    assert len(find_images([tmp_path / "anotest.h5py"])) == 18
+    assert list(read_splits(tmp_path, with_test=False)) == ["train", "val"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("y", None, "no labels"),
+        ("y", np.full(18, 9), "from 0 to 8"),
+        ("g", np.zeros(5), "one integer for each image"),
+        ("images", np.zeros((18, 64, 64, 3)), "of shape"),
+        ("images", np.full((18, 3, 64, 64), 255.0), "outside 0 to 1"),
+    ],
+)
+def test_a_wrong_coco_file_is_named(name, value, message, tmp_path):
+    with h5py.File(write_coco_on_places(tmp_path) / "train.h5py", "a") as file:
+        del file[name]
+        if value is not None:
+            file[name] = value
+    with pytest.raises(ValueError, match=rf"train\.h5py.*{message}"):
+        open_image(read_splits(tmp_path)["train"][0].path)
+
+
+def test_a_cut_coco_file_and_a_missing_extra(tmp_path, monkeypatch):
+    file = write_coco_on_places(tmp_path) / "train.h5py"
+    file.write_bytes(file.read_bytes()[:999])
+    with pytest.raises(ValueError, match="is not a COCO-on-Places file"):
+        read_splits(tmp_path)
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    with pytest.raises(ImportError, match=r"occamnets\[hdf5\]"):
+        read_splits(tmp_path)
+
+
+def test_imagenet_class_folders(tmp_path):
+    for split in ("train", "val"):
+        for synset in ("n01443537", "n01440764"):
+            write_photo(tmp_path / split / synset / f"{synset}_18.JPEG", (0, 0, 0))
+    labels = {name: [s.label for s in samples] for name, samples in read_splits(tmp_path).items()}
+    assert labels == {"train": ["n01440764", "n01443537"], "val": ["n01440764", "n01443537"]}

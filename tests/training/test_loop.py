@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from occamnets import OccamLoss
+from occamnets.data.augment import shift_and_mirror
+from occamnets.data.groups import group_within_classes
+from occamnets.training.batches import Batch, HeldBatches
+from occamnets.training.objective import build_objective
+from occamnets.training.recipes import RECIPES
+from tests.helpers import images, labels
+
+
+def rates(schedule, steps=2):
+    """At the start of each epoch, with a new scheduler for each as in training."""
+    optimizer = schedule.make_optimizer([torch.nn.Parameter(torch.zeros(1))], torch.device("cpu"))
+    return optimizer, [
+        schedule.start_epoch(optimizer, e, steps).get_last_lr()[0] for e in range(schedule.epochs)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "expected"),
+    [
+        ("biased_mnist", torch.optim.Adam, [1e-3] * 50 + [1e-4] * 20 + [1e-5] * 20),
+        ("coco_on_places", torch.optim.SGD, [0.1] * 100 + [0.01] * 20 + [1e-3] * 20 + [1e-4] * 10),
+        ("bar", torch.optim.Adam, [5e-4] * 150),
+    ],
+)
+def test_the_papers_schedules(name, kind, expected):
+    optimizer, found = rates(RECIPES[name].schedule)
+    assert type(optimizer) is kind
+    assert optimizer.defaults["weight_decay"] == 5e-4
+    assert found == pytest.approx(expected)
+
+
+def test_held_batches_pair_each_image_with_its_label_and_position():
+    pixels = torch.arange(11, dtype=torch.uint8)[:, None, None, None].expand(-1, 3, 2, 2)
+    batches = list(HeldBatches(pixels, 2 * torch.arange(11), 4, torch.device("cpu")).of_epoch(0))
+    seen = Batch(*map(torch.cat, zip(*batches, strict=True)))
+    assert len(seen.positions.unique()) == 8
+    assert (255 * seen.images[:, 0, 0, 0]).round().equal(seen.positions.float())
+    assert seen.labels.equal(2 * seen.positions)
+
+
+@pytest.mark.parametrize("method", ["erm", "sd", "upweight", "gdro", "pgi"])
+def test_a_step_with_the_papers_gate_targets_reads_nothing_from_the_device(method, model):
+    """The meta device holds no values, so any read of it raises."""
+    model.to("meta")
+    objective = build_objective(
+        RECIPES["coco_on_places"].method(method, plain=False),
+        model,
+        OccamLoss(),
+        group_within_classes(labels(16).tolist(), [0, 1] * 8),
+        total_steps=2,
+        record_gate_targets=True,
+    ).to("meta")
+    held = HeldBatches(images(16).byte(), labels(16), 8, torch.device("meta"), shift_and_mirror)
+    for batch in held.of_epoch(0):
+        objective(model(batch.images), batch.labels, batch.positions).backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
