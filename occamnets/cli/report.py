@@ -33,7 +33,5 @@ def report(
         raise ValueError(f"--out names the page to write, such as report.html, not {out}.")
     run = common.open_run(run_folder, device)
     scored = apply.evaluate(run, data, split, anomalies, batch_size, workers)
-    report_on(
-        run, run_folder, data, scored, out, speed=speed, batch_size=batch_size, workers=workers
-    )
+    report_on(run, run_folder, data, scored, out, speed=speed, batch_size=batch_size)
     common.show({"out": str(out), **scored.to_dict()}, f"Wrote {out}", as_json)

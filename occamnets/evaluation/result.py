@@ -116,11 +116,13 @@ class Evaluation:
 
     def _factor_table(self) -> Table:
         return Table(
-            ("factor", "majority", "minority", "gap", "images"),
+            ("factor", "majority", "minority", "gap, points", "images"),
             [
                 (
                     name,
-                    *map(_percent, (score.majority, score.minority, score.gap)),
+                    _percent(score.majority),
+                    _percent(score.minority),
+                    "-" if score.gap is None else f"{100 * score.gap:+.1f}",
                     f"{score.majority_images:,} / {score.minority_images:,}",
                 )
                 for name, score in self.factors.items()

@@ -76,7 +76,7 @@ class HeldBatches:
             len(self), -1
         )
         for positions, rows in zip(order, order.to(self._labels.device), strict=True):
-            images = self._images[rows] / 255
+            images = self._images[rows].float().div_(255)
             yield Batch(
                 self._augment(images) if self._augment else images, self._labels[rows], positions
             )

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import warnings
+from itertools import cycle, islice
 from pathlib import Path
 
 from occamnets.evaluation.report import charts, gallery
 from occamnets.evaluation.report.page import write_page
-from occamnets.inference.calibration.calibrate import calibrate
-from occamnets.inference.calibration.result import OperatingPoint
-from occamnets.inference.tuning import inference_copy
+from occamnets.evaluation.speed_curve import speed_curve
 from occamnets.model.net import OccamNet
-from occamnets.training.apply import Scored, labelled_batches
+from occamnets.training.apply import Scored
 from occamnets.training.run import Run
 
 
@@ -25,17 +23,16 @@ def report_on(
     *,
     speed: bool,
     batch_size: int,
-    workers: int,
 ) -> None:
+    paths = [sample.path for sample in scored.samples]
     figures = {"reliability": charts.reliability(scored.outcomes)}
     if scored.evaluation.factors:
         figures["factors"] = charts.factor_gaps(scored.evaluation)
     if isinstance(run.model, OccamNet):
         figures["exits"] = charts.exit_shares(scored.evaluation)
         if speed:
-            curve = _speed_curve(run, scored, batch_size, workers)
-            figures["speed"] = charts.speed(curve, scored.evaluation.accuracy)
-    paths = [sample.path for sample in scored.samples]
+            batch = run.read(*islice(cycle(paths), batch_size))
+            figures["speed"] = charts.speed(speed_curve(run.model, scored.outcomes, batch))
     write_page(
         out,
         title=folder.resolve().name,
@@ -48,15 +45,6 @@ def report_on(
         ),
         root=Path(os.path.commonpath([path.absolute().parent for path in paths])),
     )
-
-
-def _speed_curve(run: Run, scored: Scored, batch_size: int, workers: int) -> OperatingPoint:
-    batches = labelled_batches(run, scored.samples, batch_size, workers)
-    with warnings.catch_warnings():  # of thresholds that only a copy gets
-        warnings.filterwarnings("ignore", "At these thresholds")
-        return calibrate(
-            inference_copy(run.occamnet), batches, batch_size=batch_size, progress=True
-        )
 
 
 def _facts(run: Run, data: Path, scored: Scored) -> dict[str, str]:

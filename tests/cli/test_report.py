@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -15,9 +16,10 @@ from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.evaluation.outcomes import observe
 from occamnets.evaluation.report import gallery
+from occamnets.evaluation.speed_curve import speed_curve
 from occamnets.training.run import write_description
 from tests.cli import QUICK, error, figures
-from tests.helpers import as_if_trained, spread_over_exits, write_photo
+from tests.helpers import as_if_trained, images, spread_over_exits, write_photo
 
 MARKUP = '<script>alert("é")</script> & $\\frac$ 猫'
 
@@ -68,6 +70,18 @@ def test_the_page_stands_alone_and_names_stay_text(run, data, tmp_path):
     for chart, title in zip(charts, (MARKUP, "left here", "gate 1", "Speed-up"), strict=True):
         assert title in chart
     assert [Image.open(io.BytesIO(each)).size for each in page.embedded("jpeg")] == [(128, 128)] * 4
+
+
+def test_the_speed_curve_runs_from_the_first_exit_to_the_last(model):
+    batch = images(20)
+    spread_over_exits(as_if_trained(model, batch), batch)
+    outcomes = observe(model, [(batch, model(batch).argmax(1))])
+    sweep, own, _ = speed_curve(model, outcomes, batch[:2])
+    assert (own.accuracy, own.exit_rates) == (1, pytest.approx(outcomes.exit_rates))
+    assert (sweep[0].exit_rates[1], sweep[-1].exit_rates[3]) == (1, 1)
+    alone = outcomes.right.double().mean(0)
+    assert (sweep[0].accuracy, sweep[-1].accuracy) == (alone[1], alone[3])
+    assert len({point.exit_rates for point in sweep}) > 10
 
 
 def test_cards_show_the_surest_mistakes_and_the_map_of_the_exit_taken(model, tmp_path):

@@ -13,7 +13,7 @@ from torch import Tensor
 from occamnets.evaluation.metrics import BINS
 from occamnets.evaluation.outcomes import Outcomes
 from occamnets.evaluation.result import Evaluation
-from occamnets.inference.calibration.result import OperatingPoint
+from occamnets.evaluation.speed_curve import SpeedCurve
 
 _BLUE, _ORANGE, _GREY = "#2b6cb0", "#dd6b20", "#a0aec0"
 _PANELS_ACROSS = 4
@@ -76,10 +76,18 @@ def _draw_reliability(axes: Any, probability: Tensor, right: Tensor) -> None:
     axes.plot(middles[filled], hits[filled] / counts[filled], ".-", color=_BLUE, label="accuracy")
 
 
-def speed(point: OperatingPoint, accuracy: float) -> Figure:
+def speed(curve: SpeedCurve) -> Figure:
     figure = Figure((6, 4), layout="constrained")
-    axes = figure.subplots()
-    point._draw_curve(axes)
-    axes.axhline(100 * accuracy, color=_ORANGE, label="this run's thresholds")
+    axes, own = figure.subplots(), curve.own
+    speedups, accuracies = zip(*((p.speedup, p.accuracy) for p in curve.sweep), strict=True)
+    axes.plot(speedups, accuracies, ".-", color=_BLUE, label="one threshold for every gate")
+    label = f"this run's: {own.speedup:.2f}x at {own.accuracy:.1%}"
+    axes.plot(own.speedup, own.accuracy, "*", markersize=14, color=_ORANGE, label=label)
+    axes.plot(speedups[-1], accuracies[-1], "s", color="black", label="last exit alone")
+    axes.axvline(1, color=_GREY, linestyle=":", label="plain model's speed")
+    axes.set(xlabel="Speed-up over the equally optimised plain model", ylabel="accuracy")
+    axes.set_title(curve.timed_on, fontsize=10)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure

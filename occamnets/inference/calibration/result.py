@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
@@ -72,24 +71,21 @@ class OperatingPoint(CurvePoint):
             raise ImportError("plot needs matplotlib: pip install matplotlib") from error
         figure = Figure(figsize=(6, 4.4), layout="constrained")
         axes = figure.subplots()
-        self._draw_curve(axes)
-        chosen = f"chosen: {self.speedup:.2f}x at {self.accuracy:.1%}"
-        axes.plot(self.speedup, 100 * self.accuracy, "*", markersize=14, label=chosen)
-        figure.legend(loc="outside lower center", ncols=2, frameon=False)
-        if file is not None:
-            Path(file).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(file, dpi=120)
-        return figure
-
-    def _draw_curve(self, axes: Axes) -> None:
         speedups = [point.speedup for point in self.curve]
         accuracies = [100 * point.accuracy for point in self.curve]
         axes.plot(speedups, accuracies, ".-", drawstyle="steps-pre", label="best trade-offs")
+        chosen = f"chosen: {self.speedup:.2f}x at {self.accuracy:.1%}"
+        axes.plot(self.speedup, 100 * self.accuracy, "*", markersize=14, label=chosen)
         axes.axhline(100 * self.last_exit_accuracy, color="gray", ls="--", label="last exit alone")
         axes.axvline(1, color="gray", ls=":", label="plain model's speed")
         axes.set_xlabel("Speed-up over the equally optimised plain model")
         axes.set_ylabel(f"{self._measure} (%)")
         axes.set_title(f"{self.images:,} images; batches of {self.batch_size} on {self.device}")
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)
+        if file is not None:
+            Path(file).parent.mkdir(parents=True, exist_ok=True)
+            figure.savefig(file, dpi=120)
+        return figure
 
     @property
     def _measure(self) -> str:
