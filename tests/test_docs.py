@@ -41,6 +41,15 @@ def test_debias():
     assert names["criterion"].log_weights.any()
 
 
+def test_data_and_evaluation(capsys):
+    for page in ("data", "evaluation"):
+        (example,) = examples(ROOT / f"docs/{page}.md")
+        exec(example, {})
+    printed = capsys.readouterr().out
+    assert "torch.Size([200, 3, 64, 64]) torch.Size([200, 64, 64])" in printed
+    assert "worst-group accuracy" in printed
+
+
 def test_each_loop_trains_the_gates(tmp_path):
     setup, *loops = examples(ROOT / "docs/loops.md")
     remember_first_gate = """
