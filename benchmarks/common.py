@@ -14,7 +14,7 @@ PAPER_RATES = (0.598, 0.269, 0.133)
 def write_results(name: str, results: Any, folder: Path = RESULTS) -> None:
     versions = {"python": platform.python_version(), "torch": torch.__version__}
     folder.mkdir(parents=True, exist_ok=True)
-    text = json.dumps({**versions, "results": _rounded(results)}, indent=1)
+    text = json.dumps({**versions, "results": rounded(results)}, indent=1)
     (folder / f"{name}.json").write_text(text + "\n")
 
 
@@ -25,5 +25,5 @@ def print_table(rows: list[dict[str, str]]) -> None:
     print(flush=True)
 
 
-def _rounded(value: Any) -> Any:
+def rounded(value: Any) -> Any:
     return json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.5g}"))

@@ -1,0 +1,1 @@
+"""The OccamNets paper's experiments, which `reproduce.py` runs."""

@@ -1,0 +1,90 @@
+"""Keep finished runs in one JSON file for each scale, and make Markdown tables of them."""
+
+import json
+import re
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from common import rounded
+from filelock import FileLock
+
+from occamnets.model.files import replacing
+from paper.experiment import SCALES, Scale
+from paper.runner import Job
+from paper.tables import TABLES, Cell, Table
+
+# By experiment, one for each seed.
+Runs = dict[str, list[dict[str, Any]]]
+
+_MARKED = re.compile(r"(<!-- (\w+) (paper|small) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def read_runs(folder: Path, scale: Scale) -> Runs:
+    file = _file(folder, scale)
+    return json.loads(file.read_bytes()) if file.exists() else {}
+
+
+def record(job: Job, folder: Path) -> None:
+    """In place of that seed's earlier result, and of any with other settings."""
+    result = rounded(job.result())
+    with FileLock(job.work / "results.lock"):
+        runs = read_runs(folder, job.scale)
+        others = [
+            run
+            for run in runs.get(job.experiment.name, [])
+            if run["seed"] != job.seed and run["settings"] == result["settings"]
+        ]
+        runs[job.experiment.name] = sorted([*others, result], key=lambda run: run["seed"])
+        entries = [
+            f"{json.dumps(name)}: [\n " + ",\n ".join(map(json.dumps, each)) + "\n]"
+            for name, each in sorted(runs.items())
+        ]  # a line for each run, which keeps the file short and its diffs readable
+        with replacing(_file(folder, job.scale)) as partial:
+            partial.write_text("{\n" + ",\n".join(entries) + "\n}\n", encoding="utf-8")
+
+
+def markdown(table: Table, scale: Scale, runs: Runs) -> str:
+    """Each cell is the mean and standard deviation, the number of seeds, and the paper's figure."""
+    texts = {
+        row: {column: _measured(cell, scale, runs) for column, cell in cells.items()}
+        for row, cells in table.items()
+    }
+    columns = list(dict.fromkeys(column for cells in table.values() for column in cells))
+    columns = [c for c in columns if any(cells.get(c) for cells in texts.values())] or columns
+    lines = [["", *columns], ["---"] * (1 + len(columns))]
+    for row, cells in table.items():
+        lines.append([row, *(_beside_published(texts[row].get(c), cells.get(c)) for c in columns)])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def with_current_tables(page: str, folder: Path) -> str:
+    """Fills the space between `<!-- TABLE SCALE -->` and `<!-- end -->`."""
+
+    def fill(match: re.Match[str]) -> str:
+        start, name, scale, end = match.groups()
+        return start + markdown(TABLES[name], SCALES[scale], read_runs(folder, SCALES[scale])) + end
+
+    return _MARKED.sub(fill, page)
+
+
+def _measured(cell: Cell, scale: Scale, runs: Runs) -> str | None:
+    seeds = runs.get(scale.resolve(cell.experiment).name, [])[: cell.seeds]
+    figures = [reduce(getitem, cell.figure, run["scores"]) for run in seeds]
+    values = [100 * figure for figure in figures if figure is not None]
+    if not values:
+        return None
+    spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
+    return f"{fmean(values):.1f}{spread} (n={len(values)})"
+
+
+def _beside_published(measured: str | None, cell: Cell | None) -> str:
+    if cell is None:
+        return ""
+    return (measured or "not run") + ("" if cell.published is None else f" [{cell.published}]")
+
+
+def _file(folder: Path, scale: Scale) -> Path:
+    return folder / f"reproduction_{scale.name}.json"

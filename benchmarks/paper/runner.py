@@ -1,0 +1,162 @@
+"""Train and score one experiment with one seed, in a folder from which it can resume."""
+
+import json
+import math
+import platform
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from occamnets.data.groups import Groups
+from occamnets.evaluation import evaluate
+from occamnets.model.files import read_json, write_json
+from occamnets.training.checkpoint import CHECKPOINT_FILE, read_checkpoint, write_checkpoint
+from occamnets.training.devices import make_accelerator
+from occamnets.training.hard_groups import infer_groups
+from occamnets.training.loop import Trainer
+from occamnets.training.models import copy_matching_weights
+from occamnets.training.objective import build_objective
+from occamnets.training.recipes import TrainingRecipe
+from paper.experiment import Experiment, Scale
+from paper.networks import build_loss, build_network
+from paper.tasks import Sources, Task, load_task
+
+_RESULT_FILE = "result.json"
+_FORMAT_VERSION = 1
+
+
+class OutOfTimeError(Exception):
+    """The last finished epoch is saved."""
+
+
+@dataclass(frozen=True)
+class Job:
+    experiment: Experiment
+    seed: int
+    scale: Scale
+    sources: Sources
+    work: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.work / self.scale.name / self.experiment.name / f"seed{self.seed}"
+
+    @property
+    def recipe(self) -> TrainingRecipe:
+        return self.scale.recipes[self.experiment.data]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As JSON holds them."""
+        recipe = self.recipe
+        settings = asdict(recipe.schedule) | {"batch_size": recipe.batch_size, "size": recipe.size}
+        settings |= {"tau": recipe.tau, "method": asdict(self.scale.method(self.experiment))}
+        if self.experiment.data == "biased_mnist":
+            settings["p_bias"] = self.experiment.p_bias or self.scale.p_bias
+            settings["images"] = "published" if self.sources.archive else "generated"
+        return json.loads(json.dumps(settings))
+
+    @property
+    def pretraining(self) -> "Job | None":
+        """The paper starts every BAR run of a network from the same ImageNet-100 weights."""
+        if (self.scale.name, self.experiment.data) != ("paper", "bar"):
+            return None
+        return replace(self, experiment=Experiment("imagenet100", self.experiment.network), seed=0)
+
+    @property
+    def prerequisites(self) -> list["Job"]:
+        needs_groups = self.scale.method(self.experiment).needs_groups
+        return list(filter(None, [self.pretraining, needs_groups and self._plain.pretraining]))
+
+    def result(self) -> dict[str, Any] | None:
+        if not (self.folder / _RESULT_FILE).exists():
+            return None
+        return self._checked(read_json(self.folder / _RESULT_FILE, _FORMAT_VERSION))
+
+    def run(self, deadline: float = math.inf) -> None:
+        """The last epoch is the one scored, so no data chooses a checkpoint."""
+        accelerator = make_accelerator()
+        task = load_task(self.experiment, self.scale, self.sources, self.seed, accelerator)
+        state: dict[str, Any] = {"settings": self.settings, "seconds": 0.0, "losses": []}
+        if (self.folder / CHECKPOINT_FILE).exists():
+            state = self._checked(read_checkpoint(self.folder))
+        groups = task.groups
+        if groups is None and self.scale.method(self.experiment).needs_groups:
+            if "hard" not in state:
+                state["hard"] = self._infer_groups(task, accelerator).minority
+            groups = Groups.of_two(state["hard"])
+        model = self._network(task)
+        trainer = self._trainer(model, task, groups, accelerator)
+        if "trainer" in state:
+            trainer.load_state_dict(state["trainer"])
+        while trainer.epochs_done < self.recipe.schedule.epochs:
+            start, title = time.monotonic(), f"{self.experiment.name}, seed {self.seed}, epoch"
+            state["losses"].append(trainer.train_epoch(title))
+            state["seconds"] += time.monotonic() - start
+            write_checkpoint(self.folder, state | {"trainer": trainer.state_dict()})
+            if time.monotonic() > deadline:
+                raise OutOfTimeError
+        result = {
+            "seed": self.seed,
+            "settings": self.settings,
+            "device": _describe(accelerator.device),
+            "seconds": state["seconds"],
+            "last_loss": state["losses"][-1],
+            "scores": {
+                split: evaluate(model, classes=task.classes, **arguments).to_dict()
+                for split, arguments in task.evaluations.items()
+            },
+        }
+        write_json(self.folder / _RESULT_FILE, result, _FORMAT_VERSION)
+
+    def _network(self, task: Task) -> nn.Module:
+        torch.manual_seed(self.seed)
+        model = build_network(self.experiment, self.scale, len(task.classes), self.recipe.size)
+        if self.pretraining:
+            copy_matching_weights(
+                read_checkpoint(self.pretraining.folder)["trainer"]["model"], model
+            )
+        return model
+
+    def _trainer(
+        self, model: nn.Module, task: Task, groups: Groups | None, accelerator: Accelerator
+    ) -> Trainer:
+        schedule = self.recipe.schedule
+        objective = build_objective(
+            self.scale.method(self.experiment),
+            model,
+            build_loss(self.experiment, self.recipe.tau),
+            groups,
+            total_steps=schedule.epochs * len(task.batches),
+            record_gate_targets=self.recipe.record_gate_targets,
+        )
+        return Trainer(model, objective, task.batches, schedule, accelerator, seed=self.seed)
+
+    def _infer_groups(self, task: Task, accelerator: Accelerator) -> Groups:
+        plain = self._plain._network(task)
+        return infer_groups(
+            plain, task.batches, task.in_order, self.recipe.schedule, accelerator, self.seed
+        )
+
+    @property
+    def _plain(self) -> "Job":
+        return replace(self, experiment=Experiment(self.experiment.data, "resnet18"))
+
+    def _checked(self, saved: dict[str, Any]) -> dict[str, Any]:
+        if saved["settings"] != self.settings:
+            raise ValueError(
+                f"{self.folder} was started with {saved['settings']}, not {self.settings}. Choose "
+                "another --work folder."
+            )
+        return saved
+
+
+def _describe(device: torch.device) -> str:
+    name = f"{platform.machine()} {device.type}, {torch.get_num_threads()} thread(s)"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else name
+    return f"{name}, torch {torch.__version__}"
