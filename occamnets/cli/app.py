@@ -16,6 +16,7 @@ from occamnets.cli.evaluate import evaluate
 from occamnets.cli.export import export
 from occamnets.cli.generate import generate
 from occamnets.cli.predict import predict
+from occamnets.cli.pretrain import pretrain
 from occamnets.cli.report import report
 from occamnets.cli.train import train
 
@@ -40,6 +41,7 @@ def _top_level(
 app.command()(with_plain_errors(demo))
 # `--exits a b c` leaves b and c over.
 app.command(context_settings={"allow_extra_args": True})(with_plain_errors(train))
+app.command()(with_plain_errors(pretrain))
 app.command()(with_plain_errors(evaluate))
 app.command()(with_plain_errors(report))
 app.command()(with_plain_errors(calibrate))

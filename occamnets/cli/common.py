@@ -26,7 +26,7 @@ Data = Annotated[
     typer.Argument(
         metavar="DATA",
         help="Class folders (bare, or under train/, val/, test/), a CSV file with path and label "
-        "columns, or BAR, Biased MNISTv2 or COCO-on-Places as published.",
+        "columns, or BAR, Biased MNISTv2, COCO-on-Places or CelebA as published.",
     ),
 ]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of train.")]
@@ -70,6 +70,17 @@ Dtype = Annotated[
     typer.Option(help="To run in.", show_default="the model's own"),
 ]
 CudaGraphs = Annotated[bool, typer.Option("--cuda-graphs", help="Replay CUDA graphs.")]
+Pretrained = Annotated[
+    bool, typer.Option("--pretrained", help="Start from the backbone's published weights.")
+]
+Precision = Annotated[
+    Literal["no", "bf16", "fp16"] | None,
+    typer.Option(help="Mixed precision.", show_default="16 bits on CUDA"),
+]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Go on from the last finished epoch in --out, if any.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run.")]
 Workers = Annotated[int, typer.Option(min=0, help="Processes that read images.")]
 
 

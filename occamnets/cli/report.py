@@ -34,4 +34,7 @@ def report(
     run = common.open_run(run_folder, device)
     scored = apply.evaluate(run, data, split, anomalies, batch_size, workers)
     report_on(run, run_folder, data, scored, out, speed=speed, batch_size=batch_size)
-    common.show({"out": str(out), **scored.to_dict()}, f"Wrote {out}", as_json)
+    committee = run.committee and run.committee.summary()
+    common.show(
+        {"out": str(out), "committee": committee, **scored.to_dict()}, f"Wrote {out}", as_json
+    )

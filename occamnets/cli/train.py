@@ -1,14 +1,14 @@
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
 from occamnets.cli import common
-from occamnets.data.samples import abridged
+from occamnets.cli.train_text import describe_result, say_epoch, say_start
 from occamnets.training import train as job
 from occamnets.training.devices import default_workers, make_accelerator
-from occamnets.training.objective import MethodName
-from occamnets.training.options import Options, Selection
+from occamnets.training.lwbc import train_lwbc
+from occamnets.training.options import Method, Options, Selection
 from occamnets.training.recipes import RecipeName
 
 
@@ -19,11 +19,15 @@ def _from_recipe(help: str, default: float, min: float = 0, max: float | None = 
 def train(
     context: typer.Context,
     data: common.Data,
-    model: Annotated[str, typer.Option(metavar="NAME", help=common.MODEL_HELP)],
+    model: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help=f"{common.MODEL_HELP} For lwbc, also the folder of pretrain or of a plain run.",
+        ),
+    ],
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write.")],
-    pretrained: Annotated[
-        bool, typer.Option("--pretrained", help="Start from the backbone's published weights.")
-    ] = False,
+    pretrained: common.Pretrained = False,
     size: common.Size = None,
     exits: common.Exits = None,
     max_head_width: common.MaxHeadWidth = None,
@@ -31,7 +35,7 @@ def train(
         bool, typer.Option("--plain", help="No exits: the model to compare with.")
     ] = False,
     method: Annotated[
-        MethodName, typer.Option(help="The loss. All but erm work against bias.")
+        Method, typer.Option(help="All but erm work against bias. lwbc freezes the backbone.")
     ] = "erm",
     strength: Annotated[
         float | None,
@@ -44,6 +48,30 @@ def train(
     jtt: Annotated[
         bool, typer.Option("--jtt", help="Infer groups, even if DATA has some.")
     ] = False,
+    committee: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="RUN",
+            help="An lwbc run on DATA, whose committee gives the groups or else sample weights.",
+        ),
+    ] = None,
+    members: Annotated[int | None, _from_recipe("Of lwbc's committee.", 30, min=1)] = None,
+    draws: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="Images drawn for each of lwbc's members.",
+            show_default="10 times the classes, or the recipe's",
+        ),
+    ] = None,
+    features: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="lwbc's feature cache, which runs may share.",
+            show_default="RUN/features.safetensors",
+        ),
+    ] = None,
     select: Annotated[
         Selection, typer.Option(help="The validation accuracy that chooses the epoch.")
     ] = "accuracy",
@@ -63,15 +91,10 @@ def train(
         bool, typer.Option(help="Augment training images as the recipe does.")
     ] = True,
     seed: common.Seed = 0,
-    precision: Annotated[
-        Literal["no", "bf16", "fp16"] | None,
-        typer.Option(help="Mixed precision.", show_default="16 bits on CUDA"),
-    ] = None,
+    precision: common.Precision = None,
     workers: common.Workers = default_workers(),
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from RUN's last finished epoch, if any.")
-    ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run.")] = False,
+    resume: common.Resume = False,
+    overwrite: common.Overwrite = False,
     as_json: common.Json = False,
 ) -> None:
     """Train an OccamNet or a plain model, and keep the epoch that validates best."""
@@ -96,47 +119,25 @@ def train(
         strength=strength,
         jtt=jtt,
         select=select,
+        committee=committee and str(committee),
+        members=members,
+        draws=draws,
     )
     accelerator = make_accelerator(precision)
-    result = job.train(
-        data,
-        out,
-        options,
-        accelerator,
-        resume=resume,
-        overwrite=overwrite,
-        workers=workers,
-        on_start=lambda overview: common.note(_introduce(overview)),
-        on_epoch=lambda epoch: common.note(f"Epoch {_describe(epoch)}"),
-    )
-    if accelerator.is_main_process:
-        common.show(result, f"{out} holds epoch {_describe(result['validation'])}", as_json)
-    accelerator.end_training()
-
-
-def _introduce(overview: dict[str, Any]) -> str:
-    exits = f"exits at {', '.join(overview['exits'])}" if overview["exits"] else "no exits"
-    lines = [
-        f"Training on {overview['train_images']:,} images and validating on "
-        f"{overview['validation_images']:,}, with {exits}.",
-        f"{len(overview['classes']):,} classes: {abridged(overview['classes'])}",
-    ]
-    if groups := overview["groups"]:
-        source = "from the data" if groups["source"] == "data" else "inferred by JTT"
-        lines.append(
-            f"{overview['method']} uses {groups['count']:,} group(s), {source}; "
-            f"{groups['minority_images']:,} image(s) are in a minority."
+    shared: dict[str, Any] = {"overwrite": overwrite, "workers": workers, "on_start": say_start}
+    if method == "lwbc":
+        if resume or precision or accelerator.num_processes > 1:
+            raise ValueError(
+                "lwbc runs in one process, in float32, and starts again from its cached features. "
+                "Drop `accelerate launch` and --precision, and use --overwrite for --resume."
+            )
+        result = train_lwbc(data, out, options, accelerator.device, cache=features, **shared)
+    elif features:
+        raise ValueError(f"--method {method} has no use for --features. Drop it.")
+    else:
+        result = job.train(
+            data, out, options, accelerator, resume=resume, on_epoch=say_epoch, **shared
         )
-    if "group" in overview["select"]:
-        lines.append(f"{overview['select']} accuracy chooses the epoch, using validation groups.")
-    return "\n".join(lines)
-
-
-def _describe(epoch: dict[str, Any]) -> str:
-    parts = [f"{epoch['epoch']}: loss {epoch['loss']:.3f}"]
-    parts.append(f"validation accuracy {epoch['accuracy']:.1%}")
-    if "score" in epoch:
-        parts.append(f"selection score {epoch['score']:.1%}")
-    if epoch["exit_rates"]:
-        parts.append(common.format_rates(epoch["exit_rates"]))
-    return ", ".join(parts)
+    if accelerator.is_main_process:
+        common.show(result, describe_result(result), as_json)
+    accelerator.end_training()

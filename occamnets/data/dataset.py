@@ -11,13 +11,20 @@ from torch import Tensor
 from torch.utils.data import Dataset, StackDataset
 
 from occamnets.data import hdf5
+from occamnets.data.celeba import is_celeba, read_celeba
 from occamnets.data.coco_on_places import is_coco_on_places, read_coco_on_places
-from occamnets.data.folders import read_folders
-from occamnets.data.images import check_header, open_image
+from occamnets.data.folders import read_folders, split_folders
+from occamnets.data.images import check_header, find_images, open_image
 from occamnets.data.mnist_archive import is_archive, read_archive
-from occamnets.data.samples import Sample, Splits, abridged
+from occamnets.data.samples import UNSPLIT, Sample, Splits, abridged
 from occamnets.data.table import read_table
 from occamnets.progress import with_progress
+
+_PUBLISHED = (
+    (is_archive, read_archive),
+    (is_coco_on_places, read_coco_on_places),
+    (is_celeba, read_celeba),
+)
 
 
 def read_splits(data: Path, with_test: bool = True) -> Splits:
@@ -30,14 +37,26 @@ def read_splits(data: Path, with_test: bool = True) -> Splits:
         )
     if not data.is_dir():
         return read_table(data, with_test)
-    if is_archive(data):
-        return read_archive(data, with_test)
-    return (read_coco_on_places if is_coco_on_places(data) else read_folders)(data, with_test)
+    read = next((read for matches, read in _PUBLISHED if matches(data)), read_folders)
+    return read(data, with_test)
 
 
 def has_own_layout(data: Path) -> bool:
     """Whether a folder is a published data set, and not merely folders of images."""
-    return is_archive(data) or is_coco_on_places(data)
+    return any(matches(data) for matches, _ in _PUBLISHED)
+
+
+def training_images(data: Path) -> list[Path]:
+    """The train split's files, or all where there are no splits. Folders need no labels."""
+    if data.is_dir() and not has_own_layout(data):
+        found = {name: [folder] for name, folder in split_folders(data).items()}
+    else:
+        found = {
+            n: [s.path for s in each] for n, each in read_splits(data, with_test=False).items()
+        }
+    if not (paths := found.get("train") or found.get(UNSPLIT)):
+        raise ValueError(f"{data} has no train split. Add one.")
+    return sorted(find_images(paths) if paths[0].is_dir() else paths)
 
 
 def check_images_open(paths: Sequence[Path], progress: bool) -> None:

@@ -84,3 +84,15 @@ def in_majority(
     names = dict.fromkeys(name for sample in samples for name in sample.cues)
     known = {name for name, _ in counts}
     return {name: [is_usual(sample, name) for sample in samples] for name in names if name in known}
+
+
+def bias_conflicting(samples: Sequence[Sample], training: Sequence[Sample]) -> list[bool | None]:
+    """As the data says; else if its group is unusual for its class; else if any factor is."""
+    majority = in_majority(samples, training)
+    cues = [majority["group"]] if "group" in majority else list(majority.values())
+
+    def inferred(row: int) -> bool | None:
+        usual = {cue[row] for cue in cues} - {None}
+        return False in usual if usual else None
+
+    return [inferred(i) if s.conflicting is None else s.conflicting for i, s in enumerate(samples)]

@@ -28,6 +28,7 @@ class Sample(NamedTuple):
     label: str
     group: str | None = None
     factors: tuple[tuple[str, str], ...] = ()  # names and values
+    conflicting: bool | None = None  # with the bias, where the data says so outright
 
     @property
     def cues(self) -> dict[str, str]:
@@ -82,4 +83,8 @@ def with_validation(splits: Splits, seed: int) -> Splits:
 def fingerprint(splits: Splits) -> int:
     """Of the names and labels that training uses, so that the data may move."""
     used = [sorted((s.label, s.path.name) for s in splits[name]) for name in ("train", "val")]
-    return zlib.crc32(ascii(used).encode())
+    return names_checksum(used)
+
+
+def names_checksum(names: Sequence[object]) -> int:
+    return zlib.crc32(ascii(names).encode())

@@ -14,7 +14,9 @@ from typing import Any
 from occamnets.data.samples import SPLIT_NAMES, UNSPLIT, Sample, Splits, clean_name
 from occamnets.model.files import replacing
 
-_COLUMNS = ("path", "label", "group", "split")
+_COLUMNS = ("path", "label", "group", "split", "conflicting")
+_ANSWERS: dict[str, bool | None] = {"": None} | dict.fromkeys(("yes", "true", "1"), True)
+_ANSWERS |= dict.fromkeys(("no", "false", "0"), False)
 _FACTOR = "factor:"
 _MAX_TITLE_ROWS = 20
 _FORMULA = re.compile(r"[=+\-@\t\r](?!\d+(\.\d+)?$)")
@@ -44,7 +46,10 @@ def read_table(file: Path, with_test: bool = True) -> Splits:
             for column, value in row.items()
             if column.startswith(_FACTOR) and value
         )
-        splits.setdefault(split, []).append(Sample(path, clean_name(row["label"]), group, factors))
+        if (conflicting := row.get("conflicting", "").lower()) not in _ANSWERS:
+            raise ValueError(f"{where} has {conflicting!r} under 'conflicting'. Use yes or no.")
+        sample = Sample(path, clean_name(row["label"]), group, factors, _ANSWERS[conflicting])
+        splits.setdefault(split, []).append(sample)
     if not splits:
         raise ValueError(f"{file} lists no images to use. Add a row for each under the header.")
     return splits

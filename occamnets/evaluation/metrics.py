@@ -32,20 +32,22 @@ def evaluate(
     classes: Sequence[str] | None = None,
     groups: Column | None = None,
     majority: Mapping[str, Column] | None = None,
+    conflicting: Column | None = None,
     anomalies: Iterable[Any] | None = None,
 ) -> Evaluation:
     """Score an OccamNet or a plain classifier, on its device. Its mode is left as it is.
 
     Args:
-        batches: `(images, labels)`, unshuffled if `groups` or `majority` is given.
+        batches: `(images, labels)`, unshuffled if `groups`, `majority` or `conflicting` is given.
         classes: the name of each column of the logits. By default, its number.
         groups: each image's group, as a name or a number, or `None` where it is unknown.
         majority: for each factor, such as the background, whether each image has the value that
             is usual for its class in training, or `None` where that is unknown.
+        conflicting: whether each image goes against the bias, or `None` where that is unknown.
         anomalies: batches of images of no known class, to be told from those in `batches`.
     """
     check_batches(batches)
-    if groups is not None or majority:
+    if groups is not None or conflicting is not None or majority:
         check_in_order(batches)
     outcomes = observe(model, batches)
     if (outcomes.labels < 0).any():
@@ -53,7 +55,7 @@ def evaluate(
     if anomalies is not None:
         check_batches(anomalies)
         anomalies = observe(model, (b[0] if isinstance(b, tuple | list) else b for b in anomalies))
-    return summarize(outcomes, classes, groups, majority, anomalies)
+    return summarize(outcomes, classes, groups, majority, anomalies, conflicting)
 
 
 def summarize(
@@ -62,6 +64,7 @@ def summarize(
     groups: Column | None = None,
     majority: Mapping[str, Column] | None = None,
     anomalies: Outcomes | None = None,
+    conflicting: Column | None = None,
 ) -> Evaluation:
     right, confidence = outcomes.routed(outcomes.right), outcomes.routed(outcomes.confidence)
     names = _class_names(outcomes, classes)
@@ -81,6 +84,7 @@ def summarize(
         class_balanced_accuracy=fmean(class_accuracy.values()),
         group_balanced_accuracy=fmean(cell.accuracy for cell in cells) if cells else None,
         worst_group_accuracy=min((cell.accuracy for cell in cells), default=None),
+        conflicting_accuracy=_conflicting_accuracy(conflicting, outcomes.labels, groups, right),
         calibration_error=_calibration_error(confidence, right),
         anomaly_average_precision=anomalies and _anomaly_precision(confidence, anomalies),
         class_accuracy=class_accuracy,
@@ -123,11 +127,26 @@ def _class_accuracy(outcomes: Outcomes, names: Sequence[str]) -> dict[str, float
 
 
 def _factor_score(usual: list[Any], right: Tensor) -> FactorScore:
-    if not set(usual) <= {True, False, None}:
-        raise ValueError("majority takes True, False or None for each image, not factor values.")
-    results = _results_by(usual, right)
+    results = _results_by(_marks("majority", usual), right)
     many, few = results.get(True, []), results.get(False, [])
     return FactorScore(_mean(many), _mean(few), len(many), len(few))
+
+
+def _conflicting_accuracy(
+    conflicting: Column | None, labels: Tensor, groups: Column, right: Tensor
+) -> float | None:
+    if conflicting is None:
+        return None
+    marks = _marks("conflicting", _listed("conflicting", conflicting, len(right)))
+    cells = zip(marks, labels.tolist(), groups, strict=True)
+    results = _results_by([(y, str(group)) if mark else None for mark, y, group in cells], right)
+    return fmean(map(fmean, results.values())) if results else None
+
+
+def _marks(name: str, column: list[Any]) -> list[Any]:
+    if not set(column) <= {True, False, None}:
+        raise ValueError(f"{name} takes True, False or None for each image, not factor values.")
+    return column
 
 
 def _calibration_error(probability: Tensor, right: Tensor) -> float:

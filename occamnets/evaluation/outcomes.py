@@ -61,17 +61,23 @@ def observe(model: nn.Module, batches: Iterable[Any]) -> Outcomes:
 
 def _observe(model: nn.Module, images: Tensor, labels: Any) -> Outcomes:
     images = images.to(*placement(model))
-    if isinstance(model, OccamNet):
-        output = model.forward_exits(images)
-        logits, gate = output.exit_logits, gate_probability(output.gate_logits)
-        exit = exits_taken(gate, model.thresholds)
-    else:
-        logits = model(images)[:, None]
-        gate, exit = torch.ones(len(images), 1), torch.zeros(len(images), dtype=torch.long)
+    if not isinstance(model, OccamNet):
+        return plain_outcomes(model(images), labels)
+    output = model.forward_exits(images)
+    gate = gate_probability(output.gate_logits)
+    return _outcomes(output.exit_logits, labels, gate, exits_taken(gate, model.thresholds))
+
+
+def plain_outcomes(logits: Tensor, labels: Any) -> Outcomes:
+    exit = torch.zeros(len(logits), dtype=torch.long)
+    return _outcomes(logits[:, None], labels, torch.ones(len(logits), 1), exit)
+
+
+def _outcomes(logits: Tensor, labels: Any, gate: Tensor, exit: Tensor) -> Outcomes:
     scores = logits.float().softmax(dim=2).cpu()
     if not scores.isfinite().all():
         raise ValueError("The model's output holds NaN or infinity. Check its weights and input.")
-    labels = torch.full((len(images),), -1) if labels is None else _read(labels, scores)
+    labels = torch.full((len(logits),), -1) if labels is None else _read(labels, scores)
     top = scores.topk(min(5, scores.shape[2]), dim=2).indices
     in_top_five = (top == labels[:, None, None]).any(dim=2)
     confidence, answers = scores.max(dim=2)

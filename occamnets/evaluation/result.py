@@ -58,9 +58,11 @@ class Evaluation:
     class_balanced_accuracy: float
     """The mean of `class_accuracy`."""
     group_balanced_accuracy: float | None
-    """The mean over `class_groups`."""
+    """The mean over `class_groups`, which the LWBC paper calls UNBIASED."""
     worst_group_accuracy: float | None
     """The lowest of `class_groups`."""
+    conflicting_accuracy: float | None
+    """The mean over classes and groups, on the bias-conflicting images alone."""
     calibration_error: float
     """The expected gap between the answer's softmax score and its accuracy."""
     anomaly_average_precision: float | None
@@ -107,6 +109,7 @@ class Evaluation:
             "top-5 accuracy": self.top5_accuracy if len(self.class_accuracy) > 10 else None,
             "class-balanced accuracy": self.class_balanced_accuracy,
             "group-balanced accuracy": self.group_balanced_accuracy,
+            "bias-conflicting accuracy": self.conflicting_accuracy,
             "worst-group accuracy": self.worst_group_accuracy,
             "calibration error": self.calibration_error,
             "anomaly average precision": self.anomaly_average_precision,

@@ -17,7 +17,7 @@ from occamnets.model.files import replacing, reporting_damage
 def write_weights(path: Path, state: dict[str, Tensor], signature: Tensor) -> None:
     # Copies, because safetensors refuses tied and channels-last tensors.
     state = {key: value.to("cpu", copy=True).contiguous() for key, value in state.items()}
-    metadata = {"crc32": _checksum(state), "signature": json.dumps(signature.tolist())}
+    metadata = {"crc32": checksum(state), "signature": json.dumps(signature.tolist())}
     with replacing(path) as partial:
         partial.write_bytes(safetensors.torch.save(state, metadata))
 
@@ -29,13 +29,13 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
         metadata = file.metadata() or {}
         if "crc32" not in metadata:
             return state, None
-        if metadata["crc32"] != _checksum(state):
+        if metadata["crc32"] != checksum(state):
             raise ValueError("its checksum is wrong")
         return state, torch.tensor(json.loads(metadata["signature"]))
 
 
-def _checksum(state: dict[str, Tensor]) -> str:
-    checksum = 0
+def checksum(state: dict[str, Tensor]) -> str:
+    crc = 0
     for key in sorted(state):
-        checksum = zlib.crc32(state[key].flatten().view(torch.uint8).numpy().data, checksum)
-    return f"{checksum:08x}"
+        crc = zlib.crc32(state[key].flatten().view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"

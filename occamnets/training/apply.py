@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from occamnets.backbone.probe import placement
 from occamnets.data.dataset import ImageFiles, check_images_open, labelled_images, read_splits
-from occamnets.data.groups import in_majority
+from occamnets.data.groups import bias_conflicting, in_majority
 from occamnets.data.images import find_images
 from occamnets.data.samples import UNSPLIT, Sample, fingerprint, with_validation
 from occamnets.evaluation.metrics import summarize
@@ -83,26 +83,27 @@ def evaluate(
     odd = None
     if anomalies is not None:
         odd = unlabelled_batches(run, find_images([anomalies]), batch_size, workers)
-    majority_from, majority = _majority(data, split, samples)
+    majority_from, usual = _usual_samples(data, split, samples)
     outcomes = observe(run.model, with_progress(batches, "Evaluating"))
     evaluation = summarize(
         outcomes,
         run.classes,
         [sample.group for sample in samples],
-        majority,
+        in_majority(samples, usual),
         None if odd is None else observe(run.model, with_progress(odd, "Scoring anomalies")),
+        bias_conflicting(samples, usual),
     )
     return Scored(split, samples, outcomes, evaluation, majority_from)
 
 
-def _majority(
+def _usual_samples(
     data: Path, split: str, samples: list[Sample]
-) -> tuple[str | None, dict[str, list[bool | None]]]:
+) -> tuple[str | None, list[Sample]]:
+    """The split that tells each class's usual values: the training one, if it has these cues."""
     if not any(sample.cues for sample in samples):
-        return None, {}
-    if majority := in_majority(samples, read_splits(data, with_test=False).get("train", [])):
-        return "train", majority
-    return split, in_majority(samples, samples)
+        return None, []
+    training = read_splits(data, with_test=False).get("train", [])
+    return ("train", training) if in_majority(samples, training) else (split, samples)
 
 
 def predict(

@@ -6,6 +6,7 @@ import difflib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -39,6 +40,12 @@ _COUNTERPARTS = {
     "occam_mobilenet_v3": (Recipe("torchvision", "mobilenet_v3_large"), 224),
 }
 _TORCHVISION = "torchvision/"
+
+
+def names_a_folder(name: str) -> bool:
+    """A model's name comes before a folder's."""
+    known = name in PRESETS or timm.is_model(name) or name in torchvision_names()
+    return not known and Path(name).is_dir()
 
 
 def build_occamnet(
@@ -111,6 +118,8 @@ def build_backbone(
         build = _timm_model
     elif name.removeprefix(_TORCHVISION) in torchvision_names():
         build = _torchvision_model
+    elif names_a_folder(name):
+        raise ValueError(f"Only --method lwbc starts from a folder such as {name}. Name a model.")
     else:
         known = [*timm.list_models(), *(_TORCHVISION + n for n in torchvision_names()), *PRESETS]
         close = difflib.get_close_matches(name, known, n=1)

@@ -33,19 +33,26 @@ class Objective(nn.Module):
     """Takes a model's output, the labels, and the samples' positions in the training set."""
 
     groups: Tensor | None
+    weights: Tensor | None
 
     def __init__(
-        self, criterion: nn.Module, groups: Tensor | None = None, record_gate_targets: bool = False
+        self,
+        criterion: nn.Module,
+        groups: Tensor | None = None,
+        record_gate_targets: bool = False,
+        weights: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.criterion = criterion
         self.record_gate_targets = record_gate_targets
         self.register_buffer("groups", groups, persistent=False)
+        self.register_buffer("weights", weights, persistent=False)
 
     def forward(self, output: OccamOutput | Tensor, labels: Tensor, positions: Tensor) -> Tensor:
         extras = {"index": positions} if self.record_gate_targets else {}
-        if self.groups is not None:
-            extras["groups"] = self.groups[positions.to(self.groups.device, non_blocking=True)]
+        for name, column in (("groups", self.groups), ("sample_weight", self.weights)):
+            if column is not None:
+                extras[name] = column[positions.to(column.device, non_blocking=True)]
         return self.criterion(output, labels, **extras)
 
 
@@ -57,14 +64,15 @@ def build_objective(
     *,
     total_steps: int,
     record_gate_targets: bool,
+    weights: Tensor | None = None,
 ) -> Objective:
-    """`loss` is None for a plain model."""
+    """`loss` is None for a plain model. `weights` are for a method that takes no groups."""
     record = record_gate_targets and loss is not None
     name, strength = method.name, method.strength
-    if name == "erm":
+    if name == "erm" and weights is None:
         return Objective(nn.CrossEntropyLoss() if loss is None else loss, None, record)
-    if not method.needs_groups:
-        return Objective(debias.SpectralDecoupling(strength, loss=loss), None, record)
+    if not method.needs_groups:  # ERM is this with no decay
+        return Objective(debias.SpectralDecoupling(strength, loss=loss), None, record, weights)
     assert groups is not None
     criterion: debias.Method
     if isinstance(strength, Sequence):

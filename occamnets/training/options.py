@@ -6,10 +6,20 @@ from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from occamnets.debias.committee.recipes import Settings, settings_for
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.recipes import RECIPES, RecipeName, TrainingRecipe
 
-Selection = Literal["accuracy", "class-balanced", "group-balanced", "worst-group"]
+Selection = Literal[
+    "accuracy", "class-balanced", "group-balanced", "unbiased", "conflicting", "worst-group"
+]
+Method = Literal[MethodName, "lwbc"]
+GROUP_SELECTIONS = ("group-balanced", "unbiased", "conflicting", "worst-group")
+GROUP_SOURCES = {"data": "from the data", "jtt": "inferred by JTT", "committee": "from a committee"}
+
+_COMMITTEES = ("epochs", "batch_size", "lr", "members", "draws")
+_ONLY_FOR_LWBC = ("members", "draws")
+_NOT_FOR_LWBC = ("exits", "max_head_width", "weight_decay", "tau", "strength", "jtt", "committee")
 
 
 @dataclass(frozen=True)
@@ -30,12 +40,20 @@ class Options:
     seed: int
     recipe: RecipeName = "default"
     plain: bool = False
-    method: MethodName = "erm"
+    method: Method = "erm"
     strength: float | None = None
     jtt: bool = False
     select: Selection = "accuracy"
+    committee: str | None = None
+    members: int | None = None
+    draws: int | None = None
 
     def __post_init__(self) -> None:
+        if self.method == "lwbc":
+            self.committee_settings  # noqa: B018 (checks them before any features are made)
+            return
+        if self.jtt and self.committee:
+            raise ValueError("--jtt and --committee both infer groups. Choose one.")
         if self.plain and (self.exits or self.max_head_width):
             raise ValueError("A --plain model has no exits. Drop --exits and --max-head-width.")
         if self.strength is not None and self.method == "erm":
@@ -46,8 +64,16 @@ class Options:
     @classmethod
     def over_recipe(cls, recipe: RecipeName, **given: Any) -> Options:
         """Those given as None are the recipe's."""
-        named = RECIPES[recipe]
-        defaults = vars(named.schedule) | vars(named)
+        method = given["method"]
+        for name in _NOT_FOR_LWBC if method == "lwbc" else _ONLY_FOR_LWBC:
+            if given[name] is not None and given[name] is not False:
+                raise ValueError(f"--method {method} has no use for {_flag(name)}. Drop it.")
+        if method == "lwbc":
+            defaults = vars(settings_for(recipe))
+        elif recipe in RECIPES:
+            defaults = vars(RECIPES[recipe].schedule) | vars(RECIPES[recipe])
+        else:
+            raise ValueError(f"--recipe {recipe} is the committee's. Add --method lwbc.")
         given = {name: defaults.get(name) if v is None else v for name, v in given.items()}
         return cls(recipe=recipe, **given)
 
@@ -66,14 +92,26 @@ class Options:
 
     @property
     def method_choice(self) -> MethodChoice:
+        assert self.method != "lwbc"
         return RECIPES[self.recipe].method(self.method, self.plain, self.strength)
+
+    @property
+    def committee_settings(self) -> Settings:
+        return settings_for(self.recipe, **{name: getattr(self, name) for name in _COMMITTEES})
 
     def check_resumes(self, started_with: dict[str, Any], out: Path) -> None:
         defaults = {f.name: f.default for f in fields(self) if f.default is not MISSING}
-        for name, value in (defaults | started_with).items():
-            if name != "epochs" and value != getattr(self, name):
-                raise ValueError(
-                    f"{out} was started with --{name.replace('_', '-')} = {value}, not "
-                    f"{getattr(self, name)}. Resume with the same options; only --epochs may "
-                    "change."
-                )
+        check_same_options(vars(self), defaults | started_with, out)
+
+
+def check_same_options(options: dict[str, Any], started_with: dict[str, Any], out: Path) -> None:
+    for name, value in started_with.items():
+        if name != "epochs" and value != options.get(name):
+            raise ValueError(
+                f"{out} was started with {_flag(name)} = {value}, not {options.get(name)}. Resume "
+                "with the same options; only --epochs may change."
+            )
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -10,7 +10,10 @@ from occamnets.data.preprocessing import Augmentation, Preprocessing
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.schedule import Schedule
 
-RecipeName = Literal["default", "biased_mnist", "coco_on_places", "bar", "imagenet100"]
+# These, and the committee's.
+RecipeName = Literal[
+    "default", "biased_mnist", "coco_on_places", "bar", "imagenet100", "celeba", "nico", "imagenet9"
+]
 
 _DEFAULT_STRENGTHS = {"erm": 0.0, "sd": 0.1, "upweight": 1.0, "gdro": 0.01, "pgi": 5.0}
 

@@ -11,6 +11,8 @@ from occamnets.evaluation.report.page import write_page
 from occamnets.evaluation.speed_curve import speed_curve
 from occamnets.model.net import OccamNet
 from occamnets.training.apply import Scored
+from occamnets.training.findings import root_of
+from occamnets.training.options import GROUP_SELECTIONS, GROUP_SOURCES
 from occamnets.training.run import Run
 
 
@@ -33,6 +35,13 @@ def report_on(
         if speed:
             batch = run.read(*islice(cycle(paths), batch_size))
             figures["speed"] = charts.speed(speed_curve(run.model, scored.outcomes, batch))
+    committee = None
+    if found := run.committee:
+        figures["committee"] = charts.committee(found, found.conflicting)
+        cards = gallery.hard_cards(
+            found, found.paths, found.labels, root_of(data), run.preprocessing
+        )
+        committee = found.summary() | {"cards": cards}
     write_page(
         out,
         title=folder.resolve().name,
@@ -43,6 +52,7 @@ def report_on(
         galleries=gallery.galleries(
             run.model, run.preprocessing, run.classes, paths, scored.outcomes
         ),
+        committee=committee,
         root=Path(os.path.commonpath([path.absolute().parent for path in paths])),
     )
 
@@ -51,7 +61,11 @@ def _facts(run: Run, data: Path, scored: Scored) -> dict[str, str]:
     kind = "with exits" if isinstance(run.model, OccamNet) else "plain"
     method = run.options.get("method", "erm")
     if run.groups:
-        method += ", groups from " + ("the data" if run.groups["source"] == "data" else "JTT")
+        method += f", with groups {GROUP_SOURCES[run.groups['source']]}"
+    elif run.options.get("committee"):
+        method += ", with a committee's sample weights"
+    if (select := run.options.get("select")) in GROUP_SELECTIONS:
+        method += f"; {select} accuracy chose the epoch, which uses group labels"
     return {
         "Model": f"{run.options['model']}, {kind}, {run.preprocessing.size} px",
         "Method": method,

@@ -15,8 +15,9 @@ from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.model.files import read_json, reporting_damage, write_json
 from occamnets.model.net import OccamNet
-from occamnets.model.plain_files import holds_plain, load_plain
 from occamnets.model.saving import load
+from occamnets.training.findings import Findings, read_findings
+from occamnets.training.plain_files import OnFeatures, holds_plain, load_plain
 
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
@@ -30,7 +31,7 @@ class Run:
     """A trained model, and what it takes to use it on pictures."""
 
     model: nn.Module
-    """An `OccamNet`, unless it was trained with `--plain`."""
+    """An `OccamNet`, unless it was trained with `--plain` or `--method lwbc`."""
     classes: list[str]
     """The name of each column of the logits."""
     preprocessing: Preprocessing
@@ -43,13 +44,15 @@ class Run:
     calibration: dict[str, Any] | None = None
     """What `occamnets calibrate` chose, if it has been run."""
     groups: dict[str, Any] | None = None
-    """Of the groups that it used: the `source` ("data" or "jtt"), `count` and `minority_images`."""
+    """Of those that it used: `source` ("data", "jtt", "committee"), `count`, `minority_images`."""
+    committee: Findings | None = None
+    """With `--method lwbc`: the `Consensus` on the training images, with their `paths`."""
 
     @property
     def occamnet(self) -> OccamNet:
         """The model, for work that needs exits."""
         if not isinstance(self.model, OccamNet):
-            raise ValueError("This run's model has no exits. Train one without --plain.")
+            raise ValueError("This run's model has no exits. Train one without --plain or lwbc.")
         return self.model
 
     def read(self, *paths: str | os.PathLike[str]) -> Tensor:
@@ -66,15 +69,19 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
             "--out folder of `occamnets train`."
         )
     fields = read_json(path, FORMAT_VERSION)
-    model, num_classes = load_plain(path.parent) if holds_plain(path.parent) else _occamnet(folder)
+    model, num_classes = _load_model(path.parent)
+    committee = read_findings(path.parent) if isinstance(model, OnFeatures) else None
     with reporting_damage(path):
         fields["preprocessing"] = Preprocessing(**fields["preprocessing"])
         if len(fields["classes"]) != num_classes:
             raise ValueError(f"it does not name the model's {num_classes} classes")
-        return Run(model, **fields)
+        return Run(model, **fields, committee=committee)
 
 
-def _occamnet(folder: str | os.PathLike[str]) -> tuple[nn.Module, int]:
+def _load_model(folder: Path) -> tuple[nn.Module, int]:
+    if holds_plain(folder):
+        plain, recipe = load_plain(folder)
+        return plain, recipe.arguments["num_classes"]
     model = load(folder)
     return model, model.num_classes
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from occamnets.data.samples import Splits
 from occamnets.model import saving
 from occamnets.model.net import OccamNet
-from occamnets.model.plain_files import write_plain
 from occamnets.model.recipe import Recipe
 from occamnets.training.checkpoint import CHECKPOINT_FILE, read_checkpoint, write_checkpoint
+from occamnets.training.frozen import BACKBONE_FILE
+from occamnets.training.plain_files import write_plain
 from occamnets.training.run import (
     CURVE_FILE,
     RUN_FILE,
@@ -33,10 +35,18 @@ def checkpoint_to_resume(out: Path, resume: bool, overwrite: bool) -> dict[str, 
         raise ValueError("--resume continues a run and --overwrite replaces it. Choose one.")
     if resume and (out / CHECKPOINT_FILE).exists():
         return read_checkpoint(out)
+    check_free(
+        out,
+        overwrite,
+        f" It has no {CHECKPOINT_FILE} to resume from." if resume else " Or --resume it.",
+    )
+    return None
+
+
+def check_free(out: Path, overwrite: bool, other_way: str = "") -> None:
     if not overwrite and any((out / name).exists() for name in _RUN_FILES):
-        other_way = f"It has no {CHECKPOINT_FILE} to resume from." if resume else "Or --resume it."
         raise FileExistsError(
-            f"{out} already holds a run. Choose another --out, or replace it with --overwrite. "
+            f"{out} already holds a run. Choose another --out, or replace it with --overwrite."
             f"{other_way}"
         )
     existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
@@ -44,7 +54,24 @@ def checkpoint_to_resume(out: Path, resume: bool, overwrite: bool) -> dict[str, 
         raise ValueError(
             f"{existing} is not a folder that can be written to. Choose another --out."
         )
-    return None
+
+
+def check_holds_no_backbone(out: Path) -> None:
+    if (out / BACKBONE_FILE).exists():
+        raise FileExistsError(f"{out} holds a pretrained backbone. Choose another --out.")
+
+
+def describe_start(run: Run, splits: Splits, out: Path) -> dict[str, Any]:
+    return {
+        "run": str(out),
+        "classes": run.classes,
+        "exits": run.model.exit_names if isinstance(run.model, OccamNet) else [],
+        **{name: run.options[name] for name in ("method", "select")},
+        "groups": run.groups,
+        "weights_from": None if run.groups else run.options["committee"],
+        "train_images": len(splits["train"]),
+        "validation_images": len(splits["val"]),
+    }
 
 
 def best_epoch(history: History) -> dict[str, Any]:
@@ -69,13 +96,15 @@ class RunWriter:
         self._keep_if_best(history)
 
     def _keep_if_best(self, history: History) -> None:
-        if history[-1] is not best_epoch(history):
-            return
+        if history[-1] is best_epoch(history):
+            self.keep(history[-1])
+
+    def keep(self, validation: dict[str, Any]) -> None:
         if isinstance(self.run.model, OccamNet):
             saving.write(self.run.model, self.out, self.recipe)
         else:
             write_plain(self.run.model, self.out, self.recipe)
-        write_description(replace(self.run, validation=history[-1]), self.out)
+        write_description(replace(self.run, validation=validation), self.out)
         warn_of_stale_files(self.out)
         if (self.out / CURVE_FILE).exists():
             (self.out / CURVE_FILE).unlink()

@@ -12,26 +12,34 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from occamnets.data.dataset import check_images_open, labelled_images, read_splits
+from occamnets.data.dataset import check_images_open, labelled_images
 from occamnets.data.groups import Groups, groups_of
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import Splits, class_names, fingerprint, with_validation
+from occamnets.data.samples import Sample, Splits, class_names, fingerprint
 from occamnets.inference.tuning import takes_channels_last
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model import saving
 from occamnets.model.recipe import Recipe
 from occamnets.training.batches import LoadedBatches
+from occamnets.training.findings import consensus_on
 from occamnets.training.hard_groups import infer_groups
 from occamnets.training.loop import Trainer
 from occamnets.training.models import build_occamnet, build_plain
 from occamnets.training.objective import build_objective
 from occamnets.training.options import Options
-from occamnets.training.run import Run
-from occamnets.training.run_writer import RunWriter, best_epoch, checkpoint_to_resume
-from occamnets.training.validation import check_selection, validate
+from occamnets.training.run import Run, load_run
+from occamnets.training.run_writer import (
+    RunWriter,
+    best_epoch,
+    check_holds_no_backbone,
+    checkpoint_to_resume,
+    describe_start,
+)
+from occamnets.training.splits import training_splits
+from occamnets.training.validation import Selector
 
 
 def train(
@@ -47,41 +55,32 @@ def train(
     on_epoch: Callable[[dict[str, Any]], None],
 ) -> dict[str, Any]:
     """Keep in `out` the epoch that is best on validation data, and the state after the latest."""
+    check_holds_no_backbone(out)
     checkpoint = checkpoint_to_resume(out, resume, overwrite) or {}
-    splits = _training_splits(data, options.seed)
-    check_selection(options.select, splits["val"])
-    method = options.method_choice
-    groups = groups_of(splits["train"]) if method.needs_groups and not options.jtt else None
+    splits = training_splits(data, options.seed)
+    selector, method = Selector(options.select, splits), options.method_choice
+    source, groups, weights = _known_emphasis(options, data, splits["train"])
+    emphasis = groups.numbers if groups else weights
+    state: dict[str, Any] = {"groups": None if emphasis is None else emphasis.tolist()}
     if checkpoint:
         options.check_resumes(checkpoint["options"], out)
-        _check_same_data(checkpoint, splits, groups, out)
+        _check_same_data(checkpoint, splits, state["groups"], out)
     paths = [sample.path for sample in splits["train"] + splits["val"]]
     check_images_open(paths, progress=accelerator.is_local_main_process)
 
     job = _Job(options, splits, class_names(splits), accelerator, workers)
     model, preprocessing, recipe = job.build_model(options.plain)
-    state: dict[str, Any]
-    source, state = "data", {"groups": groups and groups.numbers.tolist()}
     if method.needs_groups and groups is None:
         groups = Groups.of_two(checkpoint["hard"]) if checkpoint else job.infer_groups()
         source, state = "jtt", {"hard": groups.minority}
     run = Run(model, job.classes, preprocessing, asdict(options), {}, fingerprint(splits))
     run = replace(run, groups=groups and {"source": source, **groups.describe()})
-    trainer = job.make_trainer(run, groups)
+    trainer = job.make_trainer(run, groups, weights)
     if checkpoint:
         trainer.load_state_dict(checkpoint["trainer"])
     history, writer = checkpoint.get("history", []), RunWriter(run, recipe, out)
 
-    overview = {
-        "run": str(out),
-        "classes": run.classes,
-        "exits": [] if options.plain else run.occamnet.exit_names,
-        "method": options.method,
-        "groups": run.groups,
-        "select": options.select,
-        "train_images": len(splits["train"]),
-        "validation_images": len(splits["val"]),
-    }
+    overview = describe_start(run, splits, out)
     if accelerator.is_main_process:
         on_start(overview)
         writer.catch_up(history)
@@ -89,7 +88,7 @@ def train(
         loss = trainer.train_epoch()
         if not math.isfinite(loss):
             raise ValueError(f"The loss became {loss}. Start again with a lower --lr.")
-        figures = validate(run, splits["val"], options, workers, accelerator)
+        figures = selector.validate(run, options.batch_size, workers, accelerator)
         history.append({"epoch": trainer.epochs_done, "loss": loss, **figures})
         if accelerator.is_main_process:
             writer.write_epoch(history, state | {"trainer": trainer.state_dict()})
@@ -127,7 +126,7 @@ class _Job:
             )
         return model, options.training.adapt(preprocessing, options.pretrained), recipe
 
-    def make_trainer(self, run: Run, groups: Groups | None) -> Trainer:
+    def make_trainer(self, run: Run, groups: Groups | None, weights: Tensor | None) -> Trainer:
         options, training = self.options, self.options.training
         batches = self._batches(run.preprocessing)
         objective = build_objective(
@@ -135,6 +134,7 @@ class _Job:
             run.model,
             None if options.plain else OccamLoss(tau_0=options.tau),
             groups,
+            weights=weights,
             total_steps=options.epochs * len(batches),
             record_gate_targets=training.record_gate_targets,
         )
@@ -168,34 +168,26 @@ class _Job:
         )
 
 
-def _training_splits(data: Path, seed: int) -> Splits:
-    splits = with_validation(read_splits(data, with_test=False), seed)
-    if "train" not in splits:
-        raise ValueError(f"{data} has no train split. Add one.")
-    # A checkpoint knows images by position, and a list may be sorted anew before a resume.
-    splits["train"].sort(key=lambda sample: sample.path)
-    trained = class_names({"train": splits["train"]})
-    if len(trained) < 2:
-        raise ValueError(
-            f"{data} has only one class to train on, {trained[0]!r}. Training needs at least "
-            "two classes: give the folder that holds all the class folders."
-        )
-    if untrained := sorted(set(class_names(splits)) - set(trained)):
-        warnings.warn(f"These classes have no training images: {untrained}.", stacklevel=2)
-    if both := {s.path for s in splits["train"]} & {s.path for s in splits["val"]}:
-        warnings.warn(
-            f"{len(both)} image(s) are listed under both train and val, such as {min(both)}, so "
-            "validation accuracy will be too high.",
-            stacklevel=2,
-        )
-    return splits
+def _known_emphasis(
+    options: Options, data: Path, samples: list[Sample]
+) -> tuple[str, Groups | None, Tensor | None]:
+    """Where they come from, and the groups or else the sample weights, unless JTT is to tell."""
+    needs_groups = options.method_choice.needs_groups
+    if options.committee is None:
+        return "data", groups_of(samples) if needs_groups and not options.jtt else None, None
+    findings = load_run(options.committee).committee
+    if findings is None:
+        raise ValueError(f"{options.committee} has no committee. Train it with --method lwbc.")
+    consensus = consensus_on(samples, data, findings)
+    if not needs_groups:
+        return "committee", None, consensus.weights
+    if len(consensus.groups.unique()) == 1:
+        warnings.warn("The committee puts all of the images in one group.", stacklevel=2)
+    return "committee", Groups.of_two(consensus.groups.bool()), None
 
 
-def _check_same_data(
-    checkpoint: dict[str, Any], splits: Splits, groups: Groups | None, out: Path
-) -> None:
-    same_groups = checkpoint.get("groups") == (groups and groups.numbers.tolist())
-    if checkpoint["data"] != fingerprint(splits) or not same_groups:
+def _check_same_data(checkpoint: dict[str, Any], splits: Splits, groups: Any, out: Path) -> None:
+    if checkpoint["data"] != fingerprint(splits) or checkpoint.get("groups") != groups:
         raise ValueError(
             f"{out} was started on other images, labels or groups. Resume with the same data, or "
             "choose another --out."

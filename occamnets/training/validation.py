@@ -1,8 +1,8 @@
-"""Score an epoch on the validation images, shared out among the processes."""
+"""Score an epoch on the validation images."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 from accelerate import Accelerator
@@ -10,39 +10,49 @@ from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 
 from occamnets.data.dataset import labelled_images
-from occamnets.data.samples import Sample
+from occamnets.data.groups import bias_conflicting
+from occamnets.data.samples import Splits
 from occamnets.evaluation.metrics import summarize
 from occamnets.evaluation.outcomes import Outcomes, observe
 from occamnets.progress import with_progress
-from occamnets.training.options import Options, Selection
+from occamnets.training.options import Selection
 from occamnets.training.run import Run
 
 
-def check_selection(select: Selection, samples: Sequence[Sample]) -> None:
-    if "group" in select and all(sample.group is None for sample in samples):
-        raise ValueError(
-            f"--select {select} needs validation images with groups. List the images in a CSV "
-            "file with a 'group' column, or select by accuracy."
-        )
+class Selector:
+    """An epoch's figures. `score`, if there is one, chooses the epoch in place of `accuracy`."""
 
+    def __init__(self, select: Selection, splits: Splits) -> None:
+        self._select = "group-balanced" if select == "unbiased" else select
+        self._samples = splits["val"]
+        self._groups = [sample.group for sample in self._samples]
+        self._conflicting = None
+        if select == "conflicting":
+            self._conflicting = bias_conflicting(self._samples, splits["train"])
+        if ("group" in self._select and not any(self._groups)) or (
+            self._conflicting and not any(self._conflicting)
+        ):
+            kind = "that go against the bias" if self._conflicting else "with groups"
+            raise ValueError(
+                f"--select {select} needs validation images {kind}. List the images in a CSV "
+                "file with a 'group' column, or select by accuracy."
+            )
 
-def validate(
-    run: Run, samples: Sequence[Sample], options: Options, workers: int, accelerator: Accelerator
-) -> dict[str, Any]:
-    """`score`, if there is one, chooses the epoch in place of `accuracy`."""
-    shares = [samples[i :: accelerator.num_processes] for i in range(accelerator.num_processes)]
-    own = []
-    if share := shares[accelerator.process_index]:
-        dataset = labelled_images(share, run.classes, run.preprocessing)
-        loader = DataLoader(dataset, options.batch_size, num_workers=workers)
-        show = accelerator.is_local_main_process
-        own = [observe(run.model, with_progress(loader, "Validating", show))]
-    outcomes = Outcomes.join(gather_object(own))
-    figures: dict[str, Any] = {
-        "accuracy": outcomes.accuracy,
-        "exit_rates": list(outcomes.exit_rates),
-    }
-    if options.select != "accuracy":
-        scores = summarize(outcomes, groups=[sample.group for share in shares for sample in share])
-        figures["score"] = getattr(scores, f"{options.select.replace('-', '_')}_accuracy")
-    return figures
+    def validate(
+        self, run: Run, batch_size: int, workers: int, accelerator: Accelerator
+    ) -> dict[str, Any]:
+        """Each process takes a share of the images."""
+        size, own = math.ceil(len(self._samples) / accelerator.num_processes), []
+        if share := self._samples[accelerator.process_index * size :][:size]:
+            dataset = labelled_images(share, run.classes, run.preprocessing)
+            loader = DataLoader(dataset, batch_size, num_workers=workers)
+            show = accelerator.is_local_main_process
+            own = [observe(run.model, with_progress(loader, "Validating", show))]
+        return self.figures(Outcomes.join(gather_object(own)))
+
+    def figures(self, outcomes: Outcomes) -> dict[str, Any]:
+        figures = {"accuracy": outcomes.accuracy, "exit_rates": list(outcomes.exit_rates)}
+        if self._select != "accuracy":
+            scores = summarize(outcomes, groups=self._groups, conflicting=self._conflicting)
+            figures["score"] = getattr(scores, f"{self._select.replace('-', '_')}_accuracy")
+        return figures

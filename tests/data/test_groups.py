@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from occamnets.data.dataset import read_splits
-from occamnets.data.groups import group_within_classes, groups_of, in_majority
+from occamnets.data.groups import bias_conflicting, group_within_classes, groups_of, in_majority
 from occamnets.data.samples import Sample
 from tests.helpers import write_photo
 
@@ -53,3 +53,10 @@ def test_factor_columns(tmp_path):
     table.write_text("path,label,factor:place,factor:place\na.png,cat,in,out\n")
     with pytest.raises(ValueError, match="two 'factor:place' columns"):
         read_splits(table)
+
+
+def test_what_the_data_calls_conflicting_comes_before_an_unusual_group():
+    listed = samples("aaaab", "xxy?y")
+    assert bias_conflicting(listed, listed) == [False, False, True, None, False]
+    listed[0] = listed[0]._replace(conflicting=True)
+    assert bias_conflicting(listed, listed)[0] is True

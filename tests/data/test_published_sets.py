@@ -116,3 +116,41 @@ def test_imagenet_class_folders(tmp_path):
             write_photo(tmp_path / split / synset / f"{synset}_18.JPEG", (0, 0, 0))
     labels = {name: [s.label for s in samples] for name, samples in read_splits(tmp_path).items()}
     assert labels == {"train": ["n01440764", "n01443537"], "val": ["n01440764", "n01443537"]}
+
+
+@pytest.fixture
+def celeba(tmp_path):
+    base = tmp_path / "celeba"
+    for i in range(1, 5):
+        write_photo(base / f"img_align_celeba/00000{i}.jpg", (9, 9, 9))
+    (base / "list_attr_celeba.txt").write_bytes(
+        b"4\r\nBald Blond_Hair Male Young \r\n000001.jpg -1  1 -1  1\r\n000002.jpg -1  1  1 -1\r\n"
+        b"000003.jpg  1 -1  1  1\r\n000004.jpg -1 -1 -1  1\r\n"
+    )
+    (base / "list_eval_partition.txt").write_text(
+        "000001.jpg 0\n000002.jpg 0\n000003.jpg 1\n000004.jpg 2\n"
+    )
+    return base
+
+
+def test_celeba_is_hair_colour_by_sex(celeba):
+    splits = read_splits(celeba.parent)
+    assert splits == read_splits(celeba)
+    assert {
+        name: [(s.path.stem[-1], s.label, s.group, s.conflicting) for s in samples]
+        for name, samples in splits.items()
+    } == {
+        "train": [("1", "blond", "female", False), ("2", "blond", "male", True)],
+        "val": [("3", "not blond", "male", False)],
+        "test": [("4", "not blond", "female", True)],
+    }
+
+
+def test_celeba_cut_short_or_incomplete(celeba):
+    attributes = celeba / "list_attr_celeba.txt"
+    attributes.write_bytes(attributes.read_bytes()[:-20])
+    with pytest.raises(ValueError, match=r"list_attr_celeba\.txt"):
+        read_splits(celeba)
+    (celeba / "list_eval_partition.txt").unlink()
+    with pytest.raises(FileNotFoundError, match="unpack all of CelebA"):
+        read_splits(celeba)

@@ -86,3 +86,11 @@ def test_text_is_never_written_as_a_formula(tmp_path):
     write_table(tmp_path / "out.csv", ["x"], [["=1+1", "@a", "-b", "-1", 'é,"', -0.5]])
     rows = list(csv.reader((tmp_path / "out.csv").read_text("utf-8").splitlines()))
     assert rows[1] == ["'=1+1", "'@a", "'-b", "-1", 'é,"', "-0.5"]
+
+
+def test_the_conflicting_column(read):
+    rows = "".join(f"img/c.jpg,a,train,{word}\n" for word in ("Yes", "FALSE", "1", ""))
+    samples = read(f"path,label,split,conflicting\n{rows}")["train"]
+    assert [sample.conflicting for sample in samples] == [True, False, True, None]
+    with pytest.raises(ValueError, match="Use yes or no"):
+        read("path,label,conflicting\nimg/c.jpg,a,maybe\n")

@@ -42,6 +42,15 @@ def test_unknown_groups_count_in_no_group_and_group_0_does():
     assert summarize(OUTCOMES).worst_group_accuracy is None
 
 
+def test_conflicting_accuracy_is_a_mean_over_the_conflicting_classes_and_groups():
+    conflicting = [True, True, True, False, None]
+    assert (
+        summarize(OUTCOMES, groups=[*"xyyxx"], conflicting=conflicting).conflicting_accuracy == 0.5
+    )
+    assert summarize(OUTCOMES, conflicting=conflicting).conflicting_accuracy == 1 / 3
+    assert summarize(OUTCOMES, conflicting=[False] * 5).conflicting_accuracy is None
+
+
 def test_majority_and_minority():
     majority = {"place": [True, True, False, True, None], "light": torch.ones(5).bool()}
     assert summarize(OUTCOMES, majority=majority).factors == {

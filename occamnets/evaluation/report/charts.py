@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
+from occamnets.debias import Consensus
 from occamnets.evaluation.metrics import BINS
 from occamnets.evaluation.outcomes import Outcomes
 from occamnets.evaluation.result import Evaluation
@@ -90,4 +91,28 @@ def speed(curve: SpeedCurve) -> Figure:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def committee(consensus: Consensus, conflicting: list[bool] | None) -> Figure:
+    """The images by how many members were right and, where known, the conflicting ones' share."""
+    panels = 1 + (conflicting is not None)
+    figure = Figure((4.6 * panels, 3), layout="constrained")
+    counts, axes = consensus.histogram().numpy(), figure.subplots(1, panels, squeeze=False)[0]
+    axes[0].bar(range(len(counts)), counts, color=_BLUE, log=True)
+    axes[0].set(ylabel="training images", ylim=(0.7, None))
+    axes[0].yaxis.set_major_formatter("{x:,.0f}")
+    axes[0].tick_params("y", which="minor", labelleft=False)
+    if conflicting is not None:
+        filled = counts.nonzero()[0]
+        shares = consensus.histogram(conflicting).numpy()[filled] / counts[filled]
+        axes[1].plot(filled, shares, ".-", color=_ORANGE, clip_on=False)
+        axes[1].axhline(np.mean(conflicting), color=_GREY, linestyle="--", label="of all images")
+        axes[1].set(ylabel="bias-conflicting", ylim=(0, 1))
+        axes[1].yaxis.set_major_formatter(PercentFormatter(1))
+        axes[1].legend(frameon=False)
+    for each in axes:
+        each.set(xlabel="members that were right", xlim=(-1, len(counts)))
+        each.xaxis.set_major_locator(MaxNLocator(integer=True))
+        each.spines[["top", "right"]].set_visible(False)
     return figure

@@ -13,14 +13,14 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image
 
-from occamnets.backbone.probe import evaluating, placement
+from occamnets.data.hdf5 import is_hdf5
 from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
+from occamnets.debias import Consensus
+from occamnets.evaluation.evidence import Evidence
 from occamnets.evaluation.outcomes import Outcomes
-from occamnets.model.net import OccamNet
-from occamnets.model.wrap import wrap
 
-_MISTAKES, _FOR_EACH_EXIT = 12, 8
+_MISTAKES, _FOR_EACH_EXIT, _HARD = 12, 8, 24
 _SIDE = 128
 
 
@@ -34,6 +34,35 @@ class Card(NamedTuple):
     class_map: Image.Image | None
 
 
+class HardCard(NamedTuple):
+    name: str
+    label: str
+    right: int
+    picture: Image.Image
+
+
+def hard_cards(
+    consensus: Consensus,
+    names: Sequence[str],
+    labels: Sequence[str],
+    root: Path,
+    preprocessing: Preprocessing,
+) -> list[HardCard]:
+    """Of the images under `root` that most members got wrong, those that the fewest got right."""
+    shuffled = _shuffled(len(names))  # or one class could fill the gallery
+    ranked = shuffled[consensus.right[shuffled].argsort(stable=True)]
+    rows = ranked[consensus.groups[ranked] == 1][:_HARD].tolist()
+
+    def picture(path: Path) -> Image.Image:
+        return to_pil_image(_resized(preprocessing.picture(preprocessing(open_image(path)))))
+
+    return [
+        HardCard(Path(names[i]).name, labels[i], int(consensus.right[i]), picture(path))
+        for i in rows
+        if (path := root / names[i]).is_file() or is_hdf5(path.parent)
+    ]
+
+
 def galleries(
     model: nn.Module,
     preprocessing: Preprocessing,
@@ -42,21 +71,20 @@ def galleries(
     outcomes: Outcomes,
 ) -> dict[str, list[Card]]:
     """By title: the most confident mistakes, then a seeded sample of each exit's right answers."""
-    has_exits = isinstance(model, OccamNet)
-    mapper = model if isinstance(model, OccamNet) else _with_class_maps(model, preprocessing.size)
+    evidence = Evidence(model, preprocessing.size)
     answers, confidence = outcomes.routed(outcomes.answers), outcomes.routed(outcomes.confidence)
 
     def card(row: int) -> Card:
         image, answer = preprocessing(open_image(paths[row])), int(answers[row])
         picture = _resized(preprocessing.picture(image))
-        exit = int(outcomes.exit[row]) if has_exits else None
-        heat = _class_map(mapper, image, exit, answer)
+        exit = int(outcomes.exit[row])
+        heat = evidence(image, answer, exit)
         return Card(
             paths[row],
             classes[int(outcomes.labels[row])],
             classes[answer],
             float(confidence[row]),
-            exit,
+            exit if outcomes.num_exits > 1 else None,
             to_pil_image(picture),
             None if heat is None else to_pil_image(_overlay(picture, heat)),
         )
@@ -72,32 +100,15 @@ def _choose(outcomes: Outcomes) -> dict[str, Tensor]:
     right = outcomes.routed(outcomes.right)
     by_confidence = outcomes.routed(outcomes.confidence).argsort(descending=True, stable=True)
     chosen = {"Confident mistakes": by_confidence[~right[by_confidence]][:_MISTAKES]}
-    shuffled = torch.randperm(len(right), generator=torch.Generator().manual_seed(0))
+    shuffled = _shuffled(len(right))
     for j in range(outcomes.num_exits):
         title = f"Right at exit {j}" if outcomes.num_exits > 1 else "Right answers"
         chosen[title] = shuffled[(right & (outcomes.exit == j))[shuffled]][:_FOR_EACH_EXIT]
     return chosen
 
 
-def _with_class_maps(plain: nn.Module, size: int) -> OccamNet | None:
-    """A kept head gives the plain model's own maps, at the last exit."""
-    try:
-        return wrap(plain, keep_head=True, example_input=torch.empty(1, 3, size, size))
-    except ValueError:
-        return None
-
-
-def _class_map(
-    model: OccamNet | None, image: Tensor, exit: int | None, answer: int
-) -> Tensor | None:
-    if model is None:
-        return None
-    with evaluating(model), torch.no_grad():
-        output = model.forward_exits(image[None].to(*placement(model)))
-    try:
-        return output.cam(-1 if exit is None else exit, answer).float().cpu()
-    except ValueError:  # a classifier that is more than pooling and a linear layer
-        return None
+def _shuffled(count: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))
 
 
 def _overlay(picture: Tensor, class_map: Tensor) -> Tensor:

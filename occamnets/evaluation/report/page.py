@@ -7,6 +7,7 @@ import io
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import matplotlib
@@ -27,6 +28,7 @@ def write_page(
     majority_from: str | None,
     figures: Mapping[str, Figure],
     galleries: Mapping[str, Sequence[Card]],
+    committee: Mapping[str, Any] | None,
     root: Path,
 ) -> None:
     """Files are named from `root`, so that a shared page does not show where they are kept."""
@@ -48,6 +50,7 @@ def write_page(
         majority_from=majority_from,
         figures=figures,
         galleries=galleries,
+        committee=committee,
     )
     with replacing(file) as partial:
         partial.write_text(page, encoding="utf-8", errors="backslashreplace")

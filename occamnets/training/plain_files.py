@@ -4,19 +4,37 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from occamnets.debias import without_classifier
+from occamnets.debias.committee.heads import Head
 from occamnets.model.files import read_json, reporting_damage, write_json
 from occamnets.model.recipe import Recipe
 from occamnets.model.saving import CONFIG_FILE, FORMAT_VERSION, PLAIN_KEY, WEIGHTS_FILE
 from occamnets.model.weights import read_weights, write_weights
 
 
+class OnFeatures(nn.Module):
+    """LWBC's main classifier, on the backbone whose features it learned from."""
+
+    def __init__(self, backbone: nn.Module, head: Head) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = head
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(images).flatten(1))
+
+
 def write_plain(model: nn.Module, folder: Path, recipe: Recipe) -> None:
+    config: dict[str, Any] = {PLAIN_KEY: asdict(recipe)}
+    if isinstance(model, OnFeatures):
+        config["head"] = model.head.arguments
     write_weights(folder / WEIGHTS_FILE, model.state_dict(), signature=torch.zeros(0))
-    write_json(folder / CONFIG_FILE, {PLAIN_KEY: asdict(recipe)}, FORMAT_VERSION)
+    write_json(folder / CONFIG_FILE, config, FORMAT_VERSION)
 
 
 def holds_plain(folder: Path) -> bool:
@@ -24,13 +42,19 @@ def holds_plain(folder: Path) -> bool:
     return file.is_file() and PLAIN_KEY in read_json(file, FORMAT_VERSION)
 
 
-def load_plain(folder: Path) -> tuple[nn.Module, int]:
-    """The model, in eval mode, and its number of classes."""
+def load_plain(folder: Path) -> tuple[nn.Module, Recipe]:
+    """In eval mode."""
     config = read_json(folder / CONFIG_FILE, FORMAT_VERSION)
     with reporting_damage(folder / CONFIG_FILE), torch.random.fork_rng([]):
         recipe = Recipe(**config[PLAIN_KEY])
-        model, num_classes = recipe.build(), recipe.arguments["num_classes"]
+        model = recipe.build()
+        if "head" in config:
+            model = OnFeatures(without_classifier(model), Head(**config["head"]))
+    load_weights(model, folder)
+    return model.eval(), recipe
+
+
+def load_weights(model: nn.Module, folder: Path) -> None:
     state, _ = read_weights(folder / WEIGHTS_FILE)
     with reporting_damage(folder / WEIGHTS_FILE):
         model.load_state_dict(state)
-    return model.eval(), num_classes

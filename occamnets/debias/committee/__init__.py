@@ -1,0 +1,1 @@
+"""Learning with a biased committee (Kim et al., 2022), on a frozen backbone's features."""

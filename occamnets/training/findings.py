@@ -1,0 +1,75 @@
+"""What a biased committee made of a run's training images: its `committee.json`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from occamnets.data.samples import Sample
+from occamnets.debias import Consensus
+from occamnets.model.files import read_json, reporting_damage, write_json
+
+FORMAT_VERSION = 1
+FINDINGS_FILE = "committee.json"
+
+
+@dataclass(frozen=True)
+class Findings(Consensus):
+    """A `Consensus`, with the image that each of its entries is about."""
+
+    paths: list[str]
+    """From the DATA folder, or from the CSV file's."""
+    labels: list[str]
+    conflicting: list[bool] | None
+    """Whether each goes against the bias, if the data told that of all of them."""
+
+    def summary(self) -> dict[str, Any]:
+        marks = self.conflicting if any(self.conflicting or ()) else None
+        return {
+            "members": self.members,
+            "images": len(self.right),
+            "hard_images": int(self.groups.sum()),
+            "histogram": self.histogram().tolist(),
+            "conflicting_histogram": marks and self.histogram(marks).tolist(),
+            "enrichment": marks and self.enrichment(marks),
+        }
+
+
+def write_findings(findings: Findings, folder: Path) -> None:
+    fields = vars(findings) | {"right": findings.right.tolist()}
+    write_json(folder / FINDINGS_FILE, fields, FORMAT_VERSION)
+
+
+def read_findings(folder: Path) -> Findings:
+    fields = read_json(folder / FINDINGS_FILE, FORMAT_VERSION)
+    with reporting_damage(folder / FINDINGS_FILE):
+        if len({len(fields[key]) for key in ("right", "paths", "labels")}) > 1:
+            raise ValueError("its lists differ in length")
+        return Findings(torch.tensor(fields.pop("right")), **fields)
+
+
+def root_of(data: Path) -> Path:
+    return data if data.is_dir() else data.parent
+
+
+def name_within(data: Path, path: Path) -> str:
+    return Path(os.path.relpath(path, root_of(data))).as_posix()
+
+
+def consensus_on(samples: Sequence[Sample], data: Path, findings: Findings) -> Consensus:
+    """In the order of `samples`."""
+    positions = {key: i for i, key in enumerate(zip(findings.paths, findings.labels, strict=True))}
+    keys = [(name_within(data, sample.path), sample.label) for sample in samples]
+    if unknown := [key for key in keys if key not in positions]:
+        raise ValueError(
+            f"The committee did not see {len(unknown):,} of the training images, such as "
+            f"{unknown[0][0]} with the label {unknown[0][1]!r}. Train it on this DATA, with this "
+            "--seed."
+        )
+    right = findings.right[[positions[key] for key in keys]]
+    return Consensus(right, findings.members, findings.alpha)

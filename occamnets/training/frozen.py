@@ -1,0 +1,68 @@
+"""A backbone that gives features: from a NAME, from `occamnets pretrain`, or from a plain run."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.debias import without_classifier
+from occamnets.model.files import read_json, reporting_damage, write_json
+from occamnets.model.recipe import Recipe
+from occamnets.model.saving import WEIGHTS_FILE
+from occamnets.model.weights import write_weights
+from occamnets.training.models import build_plain, names_a_folder
+from occamnets.training.plain_files import OnFeatures, holds_plain, load_plain, load_weights
+from occamnets.training.run import load_run
+
+FORMAT_VERSION = 1
+BACKBONE_FILE = "backbone.json"
+
+
+class Backbone(NamedTuple):
+    model: nn.Module
+    preprocessing: Preprocessing
+    recipe: Recipe  # of the model with a classifier
+
+    def recipe_for(self, num_classes: int) -> Recipe:
+        return replace(self.recipe, arguments=self.recipe.arguments | {"num_classes": num_classes})
+
+
+def open_backbone(name: str, pretrained: bool, size: int | None) -> Backbone:
+    if not names_a_folder(name):
+        model, preprocessing, recipe = build_plain(name, 2, pretrained=pretrained, size=size)
+        return Backbone(without_classifier(model), preprocessing, recipe)
+    folder = Path(name)
+    if (folder / BACKBONE_FILE).exists():
+        backbone = _read_backbone(folder)
+    elif holds_plain(folder):
+        model, recipe = load_plain(folder)
+        model = model.backbone if isinstance(model, OnFeatures) else without_classifier(model)
+        backbone = Backbone(model, load_run(folder).preprocessing, recipe)
+    else:
+        raise ValueError(
+            f"{folder} holds no backbone. Give the --out folder of `occamnets pretrain`, or of "
+            "`occamnets train --plain`."
+        )
+    if pretrained or size not in (None, backbone.preprocessing.size):
+        raise ValueError(f"{folder} has its own weights and size. Drop --pretrained and --size.")
+    return backbone
+
+
+def write_backbone(backbone: Backbone, folder: Path, options: dict[str, Any]) -> None:
+    write_weights(folder / WEIGHTS_FILE, backbone.model.state_dict(), signature=torch.zeros(0))
+    fields = {"recipe": asdict(backbone.recipe), "preprocessing": asdict(backbone.preprocessing)}
+    write_json(folder / BACKBONE_FILE, fields | {"options": options}, FORMAT_VERSION)
+
+
+def _read_backbone(folder: Path) -> Backbone:
+    fields = read_json(folder / BACKBONE_FILE, FORMAT_VERSION)
+    with reporting_damage(folder / BACKBONE_FILE):
+        recipe, preprocessing = Recipe(**fields["recipe"]), Preprocessing(**fields["preprocessing"])
+        model = without_classifier(recipe.build())
+    load_weights(model, folder)
+    return Backbone(model, preprocessing, recipe)
