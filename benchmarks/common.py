@@ -2,13 +2,19 @@
 
 import json
 import platform
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 import torch
 
 RESULTS = Path(__file__).parent / "results"
+DOCS = Path(__file__).parents[1] / "docs"
 PAPER_RATES = (0.598, 0.269, 0.133)
+
+_MARKED = re.compile(r"(<!-- ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def write_results(name: str, results: Any, folder: Path = RESULTS) -> None:
@@ -19,10 +25,21 @@ def write_results(name: str, results: Any, folder: Path = RESULTS) -> None:
 
 
 def print_table(rows: list[dict[str, str]]) -> None:
-    """In Markdown, for the docs."""
-    for cells in (list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)):
-        print(f"| {' | '.join(cells)} |")
-    print(flush=True)
+    print(markdown_table(rows), flush=True)
+
+
+def markdown_table(rows: list[dict[str, str]]) -> str:
+    lines = (list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows))
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def mean_and_spread(values: Sequence[float]) -> str:
+    return f"{fmean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
+
+
+def fill_marked(page: str, table: Callable[..., str]) -> str:
+    """Puts `table(*WORDS)` between each `<!-- WORDS -->` and the next `<!-- end -->`."""
+    return _MARKED.sub(lambda match: match[1] + table(*match[2].split()) + match[3], page)
 
 
 def rounded(value: Any) -> Any:

@@ -14,7 +14,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import torch
-from common import RESULTS
+from common import DOCS, RESULTS
 from filelock import FileLock, Timeout
 from paper.experiment import SCALES, Experiment
 from paper.results import markdown, read_runs, record, with_current_tables
@@ -22,7 +22,7 @@ from paper.runner import Job, OutOfTimeError
 from paper.tables import TABLES
 from paper.tasks import Sources
 
-DOCS = Path(__file__).parents[1] / "docs" / "reproduction.md"
+PAGE = DOCS / "reproduction.md"
 UNFINISHED = 75  # EX_TEMPFAIL
 
 _SOURCES = {
@@ -103,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     work_through(jobs, arguments.results, time.monotonic() + 60 * arguments.minutes)
     print(markdown(TABLES[arguments.table], scale, read_runs(arguments.results, scale)))
     if arguments.results == RESULTS:
-        DOCS.write_text(with_current_tables(DOCS.read_text("utf-8"), RESULTS), "utf-8")
+        PAGE.write_text(with_current_tables(PAGE.read_text("utf-8"), RESULTS), "utf-8")
     if left := sum(job.result() is None for job in jobs):
         print(f"{left} of {len(jobs)} runs are unfinished. Run this again to go on.")
     return UNFINISHED if left else 0

@@ -124,7 +124,7 @@ def test_a_cell_has_the_mean_spread_seeds_and_published_figure():
 
 
 def test_the_docs_show_the_recorded_runs():
-    page = reproduce.DOCS.read_text("utf-8")
+    page = reproduce.PAGE.read_text("utf-8")
     assert "(n=3)" in page
     assert with_current_tables(page, RESULTS) == page
 

@@ -1,14 +1,12 @@
 """Keep finished runs in one JSON file for each scale, and make Markdown tables of them."""
 
 import json
-import re
 from functools import reduce
 from operator import getitem
 from pathlib import Path
-from statistics import fmean, stdev
 from typing import Any
 
-from common import rounded
+from common import fill_marked, markdown_table, mean_and_spread, rounded
 from filelock import FileLock
 
 from occamnets.model.files import replacing
@@ -18,8 +16,6 @@ from paper.tables import TABLES, Cell, Table
 
 # By experiment, one for each seed.
 Runs = dict[str, list[dict[str, Any]]]
-
-_MARKED = re.compile(r"(<!-- (\w+) (paper|small) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def read_runs(folder: Path, scale: Scale) -> Runs:
@@ -54,30 +50,28 @@ def markdown(table: Table, scale: Scale, runs: Runs) -> str:
     }
     columns = list(dict.fromkeys(column for cells in table.values() for column in cells))
     columns = [c for c in columns if any(cells.get(c) for cells in texts.values())] or columns
-    lines = [["", *columns], ["---"] * (1 + len(columns))]
-    for row, cells in table.items():
-        lines.append([row, *(_beside_published(texts[row].get(c), cells.get(c)) for c in columns)])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return markdown_table(
+        [
+            {"": row} | {c: _beside_published(texts[row].get(c), cells.get(c)) for c in columns}
+            for row, cells in table.items()
+        ]
+    )
 
 
 def with_current_tables(page: str, folder: Path) -> str:
     """Fills the space between `<!-- TABLE SCALE -->` and `<!-- end -->`."""
 
-    def fill(match: re.Match[str]) -> str:
-        start, name, scale, end = match.groups()
-        return start + markdown(TABLES[name], SCALES[scale], read_runs(folder, SCALES[scale])) + end
+    def table(name: str, scale: str) -> str:
+        return markdown(TABLES[name], SCALES[scale], read_runs(folder, SCALES[scale]))
 
-    return _MARKED.sub(fill, page)
+    return fill_marked(page, table)
 
 
 def _measured(cell: Cell, scale: Scale, runs: Runs) -> str | None:
     seeds = runs.get(scale.resolve(cell.experiment).name, [])[: cell.seeds]
     figures = [reduce(getitem, cell.figure, run["scores"]) for run in seeds]
     values = [100 * figure for figure in figures if figure is not None]
-    if not values:
-        return None
-    spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{fmean(values):.1f}{spread} (n={len(values)})"
+    return f"{mean_and_spread(values)} (n={len(values)})" if values else None
 
 
 def _beside_published(measured: str | None, cell: Cell | None) -> str:
