@@ -41,6 +41,13 @@ def test_debias():
     assert names["criterion"].log_weights.any()
 
 
+def test_committee():
+    (example,) = examples(ROOT / "docs/committee.md")
+    exec(example, names := {})
+    assert names["logits"].shape == (40, 2)
+    assert names["model"].exits[1].classifier.weight.grad.any()
+
+
 def test_data_and_evaluation(capsys):
     for page in ("data", "evaluation"):
         (example,) = examples(ROOT / f"docs/{page}.md")
