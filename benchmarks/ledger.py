@@ -1,10 +1,12 @@
 """Keep the figures of named, seeded runs in a JSON file, so that none is trained twice."""
 
+import argparse
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
-from common import mean_and_spread, rounded
+from common import DOCS, RESULTS, fill_marked, mean_and_spread, rounded
 from filelock import FileLock, Timeout
 
 from occamnets.model.files import replacing
@@ -31,6 +33,19 @@ class Ledger:
         except Timeout:
             return
 
+    def tune_and_repeat(
+        self, name: str, choices: Sequence[float], measure: Callable[[float, int], Figures]
+    ) -> None:
+        """Every choice with the first seed, and then the best with the others."""
+        for choice in choices:
+            self.run(f"{name}, {choice}", SEEDS[0], partial(measure, choice))
+        choice = self.best(name, choices)
+        for seed in SEEDS[1:]:
+            self.run(f"{name}, {choice}", seed, partial(measure, choice))
+
+    def best(self, name: str, choices: Sequence[float]) -> float:
+        return max(choices, key=lambda choice: self.figures(f"{name}, {choice}", "val", SEEDS[:1]))
+
     def figures(self, name: str, figure: str, seeds: Sequence[int] = SEEDS) -> list[float]:
         runs = self._read()
         found = [runs.get(_key(name, seed), {}).get(figure) for seed in seeds]
@@ -47,10 +62,26 @@ class Ledger:
 
     def _write(self, key: str, figures: Figures) -> None:
         print(key, rounded(figures), flush=True)
-        with FileLock(self._work / "ledger.lock"), replacing(self._file) as partial:
+        with FileLock(self._work / "ledger.lock"), replacing(self._file) as draft:
             runs = sorted((self._read() | {key: rounded(figures)}).items())
             lines = [f"{json.dumps(name)}: {json.dumps(each)}" for name, each in runs]
-            partial.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+            draft.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+
+def command(
+    description: str, name: str, run: Callable[..., None], table: Callable[..., str], work: Path
+) -> None:
+    """Adds to `results/NAME.json`, and rewrites the tables of `docs/NAME.md`."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--mnist", type=Path, metavar="DIR", help="MNIST's four files")
+    parser.add_argument("--bar", type=Path, metavar="DIR", help="as published")
+    parser.add_argument("--work", type=Path, metavar="DIR", default=work, help="for what is cached")
+    arguments = parser.parse_args()
+    ledger, page = Ledger(RESULTS / f"{name}.json", arguments.work), DOCS / f"{name}.md"
+    run(ledger, arguments.mnist, arguments.bar, arguments.work)
+    page.write_text(fill_marked(page.read_text("utf-8"), partial(table, ledger)), "utf-8")
 
 
 def _key(name: str, seed: int) -> str:

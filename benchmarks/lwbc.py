@@ -2,52 +2,38 @@
 
     python benchmarks/lwbc.py --mnist MNIST/raw --bar BAR
 
-It trains only what results/lwbc.json lacks, and skips a data set that is not given.
+It trains only what results/committee.json lacks, and skips a data set that is not given.
 """
 
-import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from committee import joins, on_features
 from committee.on_features import ABLATIONS, ERM, FULL, ORACLE
-from common import DOCS, RESULTS, fill_marked, markdown_table
-from ledger import SEEDS, Figures, Ledger
+from common import markdown_table
+from ledger import SEEDS, Ledger, command
 
-PAGE = DOCS / "committee.md"
 RATES = (0.001, 0.003, 0.01)
 BACKBONES = {"imagenet": "ImageNet", "byol": "BYOL", "supervised": "Supervised"}
 VARIANTS = (ERM, *ABLATIONS, ORACLE)
 
 
-def best(ledger: Ledger, name: str, choices: Sequence[float]) -> float:
-    """The choice that validates best with the first seed."""
-    return max(choices, key=lambda choice: ledger.figures(f"{name}, {choice}", "val", SEEDS[:1]))
-
-
-def tune_and_repeat(
-    ledger: Ledger, name: str, choices: Sequence[float], measure: Callable[..., Figures]
-) -> None:
-    for choice in choices:
-        ledger.run(f"{name}, {choice}", SEEDS[0], partial(measure, choice))
-    choice = best(ledger, name, choices)
-    for seed in SEEDS[1:]:
-        ledger.run(f"{name}, {choice}", seed, partial(measure, choice))
-
-
-def run_digits(ledger: Ledger, mnist: Path, work: Path) -> None:
-    for backbone in BACKBONES:
-        for variant in VARIANTS:
+def run(ledger: Ledger, mnist: Path | None, bar: Path | None, work: Path) -> None:
+    for variant, seed in product((ERM, FULL), SEEDS) if bar else ():
+        ledger.run(f"bar, {variant}", seed, partial(on_features.on_bar, bar, variant))
+    if mnist:
+        for backbone, variant in product(BACKBONES, VARIANTS):
             measure = partial(on_features.on_digits, mnist, work, backbone, variant)
-            tune_and_repeat(ledger, f"{backbone}, {variant}", RATES, measure)
-    for name, join in joins.JOINS.items():
-        tune_and_repeat(ledger, name, join.strengths, partial(joins.measure, mnist, work, join))
+            ledger.tune_and_repeat(f"{backbone}, {variant}", RATES, measure)
+        for name, join in joins.JOINS.items():
+            ledger.tune_and_repeat(name, join.strengths, partial(joins.measure, mnist, work, join))
 
 
 def table(ledger: Ledger, title: str) -> str:
     def cell(name: str, choices: Sequence[float], figure: str = "test", scale: float = 100) -> str:
-        return ledger.cell(f"{name}, {best(ledger, name, choices)}", figure, scale)
+        return ledger.cell(f"{name}, {ledger.best(name, choices)}", figure, scale)
 
     def by_backbone(variant: str, *figure: str | float) -> dict[str, str]:
         cells = {text: cell(f"{key}, {variant}", RATES, *figure) for key, text in BACKBONES.items()}
@@ -71,20 +57,5 @@ def table(ledger: Ledger, title: str) -> str:
     return markdown_table(tables[title])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mnist", type=Path, metavar="DIR", help="MNIST's four files")
-    parser.add_argument("--bar", type=Path, metavar="DIR", help="as published")
-    parser.add_argument("--work", type=Path, default=Path("runs/lwbc"), help="for features")
-    arguments = parser.parse_args()
-    ledger = Ledger(RESULTS / "lwbc.json", arguments.work)
-    if arguments.mnist:
-        run_digits(ledger, arguments.mnist, arguments.work)
-    for variant in (ERM, FULL) if arguments.bar else ():
-        for seed in SEEDS:
-            ledger.run(f"bar, {variant}", seed, partial(on_features.on_bar, arguments.bar, variant))
-    PAGE.write_text(fill_marked(PAGE.read_text("utf-8"), partial(table, ledger)), "utf-8")
-
-
 if __name__ == "__main__":
-    main()
+    command(__doc__, "committee", run, table, work=Path("runs/committee"))

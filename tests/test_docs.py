@@ -48,6 +48,12 @@ def test_committee():
     assert names["model"].exits[1].classifier.weight.grad.any()
 
 
+def test_shift():
+    (example,) = examples(ROOT / "docs/shift.md")
+    exec(example, names := {})
+    assert not names["model"].train().backbone.training
+
+
 def test_data_and_evaluation(capsys):
     for page in ("data", "evaluation"):
         (example,) = examples(ROOT / f"docs/{page}.md")

@@ -1,19 +1,17 @@
 """An OccamNet trained from scratch, with what the committee or JTT made of the samples."""
 
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from ledger import Figures
-from torch import Tensor
+from paper.tasks import in_order
 
 import occamnets
 from committee import digits
 from committee.on_features import DIGITS
 from occamnets import debias
-from occamnets.data import BiasedDigits
 from occamnets.data.groups import Groups
 from occamnets.evaluation import evaluate
 from occamnets.training.devices import make_accelerator
@@ -43,9 +41,8 @@ def measure(mnist: Path, work: Path, join: Join, strength: float, seed: int) -> 
     splits, accelerator = digits.splits(mnist), make_accelerator()
     batches, groups, weights = digits.held(splits["train"]), None, None
     if join.source == "jtt":
-        in_order = _in_order(splits["train"])
-        plain = digits.resnet(seed)
-        groups = infer_groups(plain, batches, in_order, digits.SCHEDULE, accelerator, seed)
+        plain, ordered = digits.resnet(seed), in_order(splits["train"])
+        groups = infer_groups(plain, batches, ordered, digits.SCHEDULE, accelerator, seed)
     elif join.source and join.method == "erm":
         weights = _consensus(mnist, work, seed).weights
     elif join.source:
@@ -67,7 +64,7 @@ def measure(mnist: Path, work: Path, join: Join, strength: float, seed: int) -> 
     )
     trainer = Trainer(model, objective, batches, digits.SCHEDULE, accelerator, seed=seed)
     digits.train(trainer, digits.SCHEDULE.epochs)
-    figures = {name: evaluate(model, _in_order(splits[name])).accuracy for name in ("val", "test")}
+    figures = {name: evaluate(model, in_order(splits[name])).accuracy for name in ("val", "test")}
     if groups:
         figures["purity"] = float(
             digits.conflicting(splits["train"])[groups.minority].double().mean()
@@ -80,8 +77,3 @@ def _consensus(mnist: Path, work: Path, seed: int) -> debias.Consensus:
     """From BYOL's features, so that it uses no more outside data than JTT does."""
     features, labels = digits.features("byol", mnist, work), digits.splits(mnist)["train"].labels
     return debias.LWBC(features["train"], labels, seed=seed, **DIGITS).fit().consensus
-
-
-def _in_order(split: BiasedDigits) -> Iterator[tuple[Tensor, Tensor]]:
-    batches = zip(split.images.split(digits.BATCH), split.labels.split(digits.BATCH), strict=True)
-    return ((images / 255, labels) for images, labels in batches)

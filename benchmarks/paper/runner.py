@@ -114,6 +114,11 @@ class Job:
         }
         write_json(self.folder / _RESULT_FILE, result, _FORMAT_VERSION)
 
+    def trained_model(self, classes: int) -> nn.Module:
+        model = build_network(self.experiment, self.scale, classes, self.recipe.size)
+        model.load_state_dict(read_checkpoint(self.folder)["trainer"]["model"])
+        return model.eval()
+
     def _network(self, task: Task) -> nn.Module:
         torch.manual_seed(self.seed)
         model = build_network(self.experiment, self.scale, len(task.classes), self.recipe.size)

@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from occamnets.data import biased_mnist
+from occamnets.data import BiasedDigits, biased_mnist
 from occamnets.data.augment import shift_and_mirror
 from occamnets.data.coco_on_places import ANOMALIES
 from occamnets.data.dataset import ImageFiles, labelled_images, read_splits
@@ -114,7 +114,7 @@ def _held_task(
         classes,
         HeldBatches(images, labels, recipe.batch_size, device, augment),
         {
-            name: {"batches": _in_order(held), "majority": held.majority}
+            name: {"batches": in_order(held), "majority": held.majority}
             for name, held in splits.items()
             if name != "train"
         },
@@ -122,7 +122,7 @@ def _held_task(
     )
 
 
-def _in_order(held: _Held) -> Iterable[Sequence[Tensor]]:
+def in_order(held: _Held | BiasedDigits) -> Iterable[Sequence[Tensor]]:
     images, labels = held.images.split(_EVALUATION_BATCH), held.labels.split(_EVALUATION_BATCH)
     return ((x / 255, y) for x, y in zip(images, labels, strict=True))
 

@@ -76,8 +76,13 @@ def train(
         Selection, typer.Option(help="The validation accuracy that chooses the epoch.")
     ] = "accuracy",
     recipe: Annotated[
-        RecipeName, typer.Option(help="The optimiser, augmentation and the defaults below.")
-    ] = "default",
+        RecipeName | None,
+        typer.Option(
+            help="The optimiser, augmentation, size and the defaults below. pretrained freezes "
+            "the backbone, at 320 px; finetune trains every layer.",
+            show_default="default, or with --pretrained, pretrained",
+        ),
+    ] = None,
     epochs: Annotated[
         int | None, _from_recipe("Passes over the training images.", 10, min=1)
     ] = None,
@@ -85,7 +90,7 @@ def train(
     lr: Annotated[float | None, _from_recipe("The peak learning rate.", 1e-3)] = None,
     weight_decay: Annotated[float | None, _from_recipe("The optimiser's.", 0.01)] = None,
     tau: Annotated[
-        float | None, _from_recipe("The loss's tau_0. Lower makes gates stricter.", 0.1, max=1)
+        float | None, _from_recipe("The loss's tau_0. Lower makes gates stricter.", 0.85, max=1)
     ] = None,
     augment: Annotated[
         bool, typer.Option(help="Augment training images as the recipe does.")

@@ -14,6 +14,8 @@ def say_start(overview: dict[str, Any]) -> None:
         f"{overview['validation_images']:,}, with {exits}.",
         f"{len(overview['classes']):,} classes: {abridged(overview['classes'])}",
     ]
+    if overview.get("frozen"):
+        lines.append("The backbone is frozen. --recipe finetune would train every layer.")
     if groups := overview["groups"]:
         source = GROUP_SOURCES[groups["source"]]
         lines.append(

@@ -16,6 +16,9 @@ from occamnets.loss.labels import Labels, read_labels
 from occamnets.loss.output_term import exit_weights
 from occamnets.model.output import OccamOutput
 
+TAU_0 = 0.85  # docs/shift.md has the evidence
+_PAPER_TAU_0 = 0.5
+
 # From `(B, E)` cross-entropies and `(B, E, C)` logits, the losses to use in their place.
 Adjust = Callable[[Tensor, Tensor, Labels], Tensor]
 
@@ -40,7 +43,9 @@ class OccamLoss(nn.Module):
         gate_weight: scales the gate term.
         beta: the power of the ratio by which a gate's rarer target is weighted up.
         tau_0, tau_step, tau_max: gate j learns to let a share of about
-            `min(tau_0 + j * tau_step, tau_max)` of the training samples leave.
+            `min(tau_0 + j * tau_step, tau_max)` of the training samples leave. By default
+            `tau_0` is 0.85, for training from scratch; with `index=` it is the paper's 0.5. Take
+            0.2 for a pretrained backbone.
     """
 
     weight: Tensor | None
@@ -58,7 +63,7 @@ class OccamLoss(nn.Module):
         cam_weight: float = 0.1,
         gate_weight: float = 1.0,
         beta: float = 0.5,
-        tau_0: float = 0.5,
+        tau_0: float | None = None,
         tau_step: float = 0.1,
         tau_max: float = 0.99,
     ) -> None:
@@ -68,7 +73,7 @@ class OccamLoss(nn.Module):
             "tau_0": tau_0,
             "tau_max": tau_max,
         }.items():
-            if not 0 <= value <= 1:
+            if value is not None and not 0 <= value <= 1:
                 raise ValueError(f"{name} must be between 0 and 1, not {value}.")
         if criterion is not None and (weight is not None or label_smoothing):
             raise ValueError(
@@ -146,8 +151,7 @@ class OccamLoss(nn.Module):
 
         label_scores = labels.score(logits.detach().softmax(dim=2).transpose(1, 2))
         right = logits.argmax(dim=2) == labels.classes[:, None]
-        taus = self.tau_0 + self.tau_step * torch.arange(num_exits, device=logits.device)
-        taus = taus.clamp(0, self.tau_max)
+        taus = self._taus(num_exits, index is not None, logits.device)
         # Even with an empty batch, since the other ranks wait for this one.
         leave = None if index is None else self.record(index, right, labels, taus, logits.shape[2])
         losses = self._exit_losses(logits, labels, adjust)
@@ -173,6 +177,13 @@ class OccamLoss(nn.Module):
             "cam": self.cam_weight * labels.mean(cam),
             "gate": self.gate_weight * labels.mean(gate),
         }
+
+    def _taus(self, num_exits: int, recorded: bool, device: torch.device) -> Tensor:
+        default = _PAPER_TAU_0 if recorded else TAU_0
+        first = default if self.tau_0 is None else self.tau_0
+        return (first + self.tau_step * torch.arange(num_exits, device=device)).clamp(
+            0, self.tau_max
+        )
 
     def _plain_terms(
         self, logits: Tensor, target: Tensor, sample_weight: Tensor | None, adjust: Adjust | None

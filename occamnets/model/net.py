@@ -37,6 +37,7 @@ class OccamNet(TimmInterface, nn.Module):
 
     backbone: nn.Module
     thresholds: Tensor
+    _backbone_frozen = False
 
     def __init__(
         self,
@@ -78,6 +79,21 @@ class OccamNet(TimmInterface, nn.Module):
             tuple(head.class_weight for head in heads),
             tuple(head.class_bias for head in heads),
         )
+
+    def freeze_backbone(self, freeze: bool = True) -> OccamNet:
+        """Train only the exits: the backbone takes no gradients, and stays in eval mode.
+
+        That keeps what a pretrained backbone learned. `False` frees all of its layers.
+        """
+        self._backbone_frozen = freeze
+        self.backbone.requires_grad_(not freeze).train(self.training and not freeze)
+        return self
+
+    def train(self, mode: bool = True) -> OccamNet:
+        super().train(mode)
+        if self._backbone_frozen:
+            self.backbone.eval()
+        return self
 
     def _run_exits(self, images: Tensor) -> list[HeadOutput]:
         asked = self.grad_checkpointing or self._cut.wants_checkpointing(self.backbone)

@@ -29,7 +29,6 @@ _TEST_IMAGES = 5000
 _BATCH_SIZE = 128
 # Chosen for both models on unbiased validation images; docs/results.md has the search.
 _LEARNING_RATE = 0.05
-_TAU_0 = 0.85  # on this task the first usable exit is the best one
 _HEAD_WIDTH = 16  # the default would outweigh so small a backbone
 _EXITS = ("layer1", "layer2", "layer3", "layer4")
 
@@ -50,7 +49,7 @@ def demo(
     schedule = Schedule(epochs, _LEARNING_RATE)
     for title, model, criterion in (
         ("Plain ResNet, epoch", plain, nn.CrossEntropyLoss()),
-        ("OccamNet, epoch", occam, OccamLoss(tau_0=_TAU_0)),
+        ("OccamNet, epoch", occam, OccamLoss()),
     ):
         accelerator = make_accelerator()
         batches = LoadedBatches(training, _BATCH_SIZE, seed, accelerator)

@@ -48,7 +48,7 @@ def distill(
     optimizer = torch.optim.AdamW(model.exits.parameters(), lr)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=epochs * len(batches))
     # Suppression would pull the exits away from the classifier that they are to stand in for.
-    criterion = OccamLoss(cam_weight=0.0)
+    criterion = OccamLoss(cam_weight=0.0, tau_0=0.5)
     device, dtype = placement(model)
     losses = []
     with _only_exits_learning(model):

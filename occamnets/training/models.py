@@ -102,6 +102,20 @@ def build_plain(
     return model, preprocessing, recipe
 
 
+def freeze_backbone(model: nn.Module) -> None:
+    """Of a plain model, all but the last layer."""
+    if isinstance(model, OccamNet):
+        model.freeze_backbone()
+        return
+    *_, last = (m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d))
+    model.requires_grad_(False).register_forward_pre_hook(_stay_in_eval_mode)
+    last.requires_grad_()
+
+
+def _stay_in_eval_mode(model: nn.Module, _: Any) -> None:
+    model.eval()
+
+
 def copy_matching_weights(state: Mapping[str, Tensor], model: nn.Module) -> None:
     """All but those of a classifier for another number of classes."""
     shapes = {key: value.shape for key, value in model.state_dict().items()}

@@ -60,11 +60,16 @@ class Options:
             raise ValueError("--strength sets a debiasing method's. Choose one with --method.")
         if self.jtt and not self.method_choice.needs_groups:
             raise ValueError(f"--method {self.method} uses no groups. Drop --jtt.")
+        if self.training.freeze_backbone and not self.pretrained:
+            raise ValueError(f"--recipe {self.recipe} freezes the backbone. Add --pretrained.")
+        if self.training.freeze_backbone and self.method == "pgi":
+            raise ValueError("PGI trains the backbone, which is frozen. Add --recipe finetune.")
 
     @classmethod
-    def over_recipe(cls, recipe: RecipeName, **given: Any) -> Options:
+    def over_recipe(cls, recipe: RecipeName | None, **given: Any) -> Options:
         """Those given as None are the recipe's."""
         method = given["method"]
+        recipe = recipe or ("pretrained" if given["pretrained"] and method != "lwbc" else "default")
         for name in _NOT_FOR_LWBC if method == "lwbc" else _ONLY_FOR_LWBC:
             if given[name] is not None and given[name] is not False:
                 raise ValueError(f"--method {method} has no use for {_flag(name)}. Drop it.")

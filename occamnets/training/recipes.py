@@ -7,12 +7,22 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from occamnets.data.preprocessing import Augmentation, Preprocessing
+from occamnets.loss.occam_loss import TAU_0
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.schedule import Schedule
 
 # These, and the committee's.
 RecipeName = Literal[
-    "default", "biased_mnist", "coco_on_places", "bar", "imagenet100", "celeba", "nico", "imagenet9"
+    "default",
+    "pretrained",
+    "finetune",
+    "biased_mnist",
+    "coco_on_places",
+    "bar",
+    "imagenet100",
+    "celeba",
+    "nico",
+    "imagenet9",
 ]
 
 _DEFAULT_STRENGTHS = {"erm": 0.0, "sd": 0.1, "upweight": 1.0, "gdro": 0.01, "pgi": 5.0}
@@ -28,6 +38,7 @@ class TrainingRecipe:
     # Synthetic images are used whole, from 0 to 1; photos, as the model's library says.
     whole_images: bool = False
     record_gate_targets: bool = True
+    freeze_backbone: bool = False
     # By method: for a plain model, and for an OccamNet.
     strengths: Mapping[str, Sequence[float | Sequence[float]]] = field(default_factory=dict)
     group_adjustments: Sequence[float] = (0.0, 0.0)
@@ -46,15 +57,27 @@ class TrainingRecipe:
         return whole if pretrained else replace(whole, mean=(0, 0, 0), std=(1, 1, 1))
 
 
+_FROM_SCRATCH = TrainingRecipe(
+    Schedule(10, 1e-3, 0.01),
+    batch_size=64,
+    tau=TAU_0,
+    augmentation="crop",
+    record_gate_targets=False,
+)
+
 # The authors' PGI divides the KL by the number of classes, so here their weights are divided by it.
 RECIPES: dict[str, TrainingRecipe] = {
-    "default": TrainingRecipe(
-        Schedule(10, 1e-3, 0.01),
-        batch_size=64,
-        tau=0.1,
-        augmentation="crop",
+    "default": _FROM_SCRATCH,
+    "pretrained": TrainingRecipe(
+        Schedule(6, 3e-3, 0.01),
+        batch_size=32,
+        tau=0.2,
+        augmentation="none",
+        size=320,
         record_gate_targets=False,
+        freeze_backbone=True,
     ),
+    "finetune": replace(_FROM_SCRATCH, tau=0.1),
     "biased_mnist": TrainingRecipe(
         Schedule(90, 1e-3, 5e-4, "adam", (50 / 90, 70 / 90)),
         batch_size=128,

@@ -27,7 +27,7 @@ from occamnets.training.batches import LoadedBatches
 from occamnets.training.findings import consensus_on
 from occamnets.training.hard_groups import infer_groups
 from occamnets.training.loop import Trainer
-from occamnets.training.models import build_occamnet, build_plain
+from occamnets.training.models import build_occamnet, build_plain, freeze_backbone
 from occamnets.training.objective import build_objective
 from occamnets.training.options import Options
 from occamnets.training.run import Run, load_run
@@ -80,7 +80,7 @@ def train(
         trainer.load_state_dict(checkpoint["trainer"])
     history, writer = checkpoint.get("history", []), RunWriter(run, recipe, out)
 
-    overview = describe_start(run, splits, out)
+    overview = describe_start(run, splits, out) | {"frozen": options.training.freeze_backbone}
     if accelerator.is_main_process:
         on_start(overview)
         writer.catch_up(history)
@@ -124,6 +124,8 @@ class _Job:
                 f"A saved {options.model} could not be rebuilt from its name, so the run would not "
                 "open. Choose another model, or train this one in Python."
             )
+        if options.training.freeze_backbone:
+            freeze_backbone(model)
         return model, options.training.adapt(preprocessing, options.pretrained), recipe
 
     def make_trainer(self, run: Run, groups: Groups | None, weights: Tensor | None) -> Trainer:

@@ -4,6 +4,7 @@ import csv
 import shutil
 
 import pytest
+import timm
 import torch
 from torch.testing import assert_close
 
@@ -139,10 +140,28 @@ def test_a_plain_model_gives_logits_in_training_and_can_be_built_again(name, mon
         (["--plain", "--exits", "layer1,layer2"], "has no exits"),
         (["--strength", 1], "Choose one with --method"),
         (["--method", "sd", "--jtt"], "uses no groups"),
+        (["--recipe", "pretrained"], "Add --pretrained"),
+        (["--pretrained", "--method", "pgi"], "Add --recipe finetune"),
     ],
 )
 def test_options_that_contradict(options, message, data, tmp_path):
     assert message in error("train", data, "--out", tmp_path, *QUICK, *options)
+
+
+@pytest.mark.parametrize("plain", [[], ["--plain"]])
+def test_pretrained_weights_are_kept_unless_finetuned(plain, data, tmp_path, monkeypatch):
+    published = timm.create_model("test_resnet").state_dict()
+    monkeypatch.setattr(
+        "timm.models._builder.load_pretrained", lambda model, **_: model.load_state_dict(published)
+    )
+    arguments = ["train", data, "--out", tmp_path, "--epochs", 1, *QUICK, "--pretrained", *plain]
+    for extra, frozen, tau in (([], True, 0.2), (["--recipe", "finetune"], False, 0.1)):
+        result = invoke(*arguments, *extra, "--overwrite")
+        assert ("The backbone is frozen" in result.stderr) == frozen
+        run = occamnets.load_run(tmp_path)
+        state = (run.model if plain else run.model.backbone).state_dict()
+        kept = {state[key].equal(published[key]) for key in ("conv1.0.weight", "bn1.running_mean")}
+        assert (kept, run.options["tau"]) == ({frozen}, tau)
 
 
 def test_coco_on_places_by_its_recipe(tmp_path):

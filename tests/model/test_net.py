@@ -74,3 +74,16 @@ def test_bad_images(model):
         model(images()[0])
     with pytest.raises(TypeError, match="floating-point"):
         model(images().byte())
+
+
+def test_a_frozen_backbone_keeps_its_weights_and_statistics_until_it_is_freed(model):
+    def step_changes():
+        before = {key: value.clone() for key, value in model.state_dict().items()}
+        occamnets.OccamLoss()(model.eval().train()(images()), labels()).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        return {key for key, value in model.state_dict().items() if not value.equal(before[key])}
+
+    assert model.freeze_backbone() is model
+    assert step_changes() == {f"exits.{key}" for key in model.exits.state_dict()}
+    model.freeze_backbone(False)
+    assert step_changes() == {*model.state_dict()} - {"thresholds"}

@@ -1,0 +1,59 @@
+"""Biased MNISTv2 from scratch, on the budget of `reproduce.py --scale small`, and with its runs."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from ledger import Figures
+from paper.experiment import SCALES, Experiment
+from paper.runner import Job
+from paper.tasks import Sources, in_order
+
+import occamnets
+from occamnets.data import BiasedDigits, biased_mnist
+from occamnets.evaluation import evaluate
+from occamnets.loss.occam_loss import TAU_0
+from shifted.figures import figures_of
+
+SETTINGS = {
+    "digits": Experiment("biased_mnist", "occam_resnet18"),
+    "untuned": Experiment("biased_mnist", "occam_test_byobnet", p_bias=0.85),
+}
+_SMALL = SCALES["small"]
+_DEFAULT_LOSS = replace(_SMALL.recipes["biased_mnist"], tau=TAU_0, record_gate_targets=False)
+
+
+def measure(mnist: Path, work: Path, setting: str, paper: bool, seed: int) -> Figures:
+    """The last epoch, at thresholds of 0.5 and then as calibrated on biased validation images."""
+    job = Job(SETTINGS[setting], seed, _SMALL, Sources(mnist), work)
+    if not paper:
+        scale = replace(_SMALL, recipes={"biased_mnist": _DEFAULT_LOSS})
+        job = replace(job, scale=scale, work=work / "default_loss")
+    if job.result() is None:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        job.run()
+    model, parts = job.trained_model(classes=10), _parts(mnist, job.settings["p_bias"])
+
+    def score(prefix: str) -> Figures:
+        figures: Figures = {}
+        for part in ("val", "test", "familiar"):
+            figures |= figures_of(prefix + part, evaluate(model, in_order(parts[part])))
+        return figures
+
+    uncalibrated = score("")
+    occamnets.calibrate(model, in_order(parts["calibration"]), max_accuracy_drop=0.01)
+    return uncalibrated | score("calibrated ")
+
+
+@cache
+def _parts(mnist: Path, p_bias: float) -> dict[str, BiasedDigits]:
+    parts = {
+        "val": ("val", None),
+        "test": ("test", None),
+        "calibration": ("val", p_bias),
+        "familiar": ("test", p_bias),
+    }
+    return {
+        part: biased_mnist(mnist, split, p_bias=bias, size=_DEFAULT_LOSS.size)
+        for part, (split, bias) in parts.items()
+    }

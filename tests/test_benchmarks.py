@@ -1,0 +1,49 @@
+"""The scripts behind the committee's page and the page on shift."""
+
+from functools import partial
+
+import lwbc
+import pytest
+import shift
+import torch
+from common import DOCS, RESULTS, fill_marked
+from ledger import Ledger
+from shifted.frozen_maps import cached_maps, reading, stand_ins
+from torch.testing import assert_close
+from torch.utils.data import TensorDataset
+
+from tests.helpers import as_if_trained, images, labels
+
+
+@pytest.mark.parametrize(("name", "script"), [("committee", lwbc), ("shift", shift)])
+def test_the_docs_show_the_recorded_runs(name, script, tmp_path):
+    page = (DOCS / f"{name}.md").read_text("utf-8")
+    assert " ± " in page
+    assert (
+        fill_marked(page, partial(script.table, Ledger(RESULTS / f"{name}.json", tmp_path))) == page
+    )
+
+
+def test_validation_chooses_and_nothing_runs_twice(tmp_path):
+    ledger, calls = Ledger(tmp_path / "runs.json", tmp_path), []
+
+    def measure(rate, seed):
+        calls.append((rate, seed))
+        return {"val": rate / 10, "test": (4 - rate + seed) / 10}
+
+    for _ in range(2):
+        ledger.tune_and_repeat("a", (1, 2), measure)
+    assert calls == [(1, 0), (2, 0), (2, 1), (2, 2)]
+    assert (ledger.cell("a, 2", "test"), ledger.cell("a, 1", "test")) == (
+        "30.0 ± 10.0",
+        "30.0 (n=1)",
+    )
+
+
+def test_exits_on_cached_maps_give_what_a_frozen_backbone_gives(model, tmp_path):
+    batch, rows = images(6), torch.tensor([4, 1, 3])
+    as_if_trained(model, batch).freeze_backbone()
+    maps = cached_maps(model, TensorDataset(batch, labels(6)), tmp_path / "maps.pt")
+    expected = model.train()(batch[rows]).exit_logits
+    with reading(model, maps):
+        assert_close(model(stand_ins(rows)).exit_logits, expected, atol=1e-3, rtol=0)
