@@ -41,7 +41,8 @@ def measure(mnist: Path, work: Path, setting: str, paper: bool, seed: int) -> Fi
         return figures
 
     uncalibrated = score("")
-    occamnets.calibrate(model, in_order(parts["calibration"]), max_accuracy_drop=0.01)
+    calibration = in_order(parts["calibration"])
+    occamnets.calibrate(model, calibration, max_accuracy_drop=0.01, shallowest=True)
     return uncalibrated | score("calibrated ")
 
 

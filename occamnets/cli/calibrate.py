@@ -28,6 +28,10 @@ def calibrate(
         float | None,
         typer.Option(help="Such as 0.95: the chance that the drop holds on images like DATA's."),
     ] = None,
+    shallowest: Annotated[
+        bool,
+        typer.Option("--shallowest", help="Within the drop, take the least depth, not least time."),
+    ] = False,
     labels: Annotated[
         bool, typer.Option(help="Without labels, the last exit's answers stand in for them.")
     ] = True,
@@ -67,6 +71,7 @@ def calibrate(
         max_accuracy_drop=max_accuracy_drop,
         speedup=speedup,
         confidence=confidence,
+        shallowest=shallowest,
         batch_size=batch_size,
         compile=compile,
         dtype=common.parse_dtype(dtype),

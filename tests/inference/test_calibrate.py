@@ -107,6 +107,18 @@ def test_an_exit_that_costs_more_than_it_saves_is_closed(model, truth, monkeypat
     assert [each.thresholds for each in point.curve] == [(2, 2, 2, 2)]
 
 
+@pytest.mark.filterwarnings("ignore:.*slower than the plain one")
+@pytest.mark.parametrize("heads", [(0, 0.1, 0.1, 0), (0, 5, 0.1, 0)])
+def test_the_shallowest_within_a_drop_does_not_depend_on_times(model, truth, monkeypatch, heads):
+    fix_times(monkeypatch, heads)
+    target = {"max_accuracy_drop": 0.05, "shallowest": True}
+    point = occamnets.calibrate(model, batches(PHOTOS, truth), **target)
+    assert (point.accuracy, point.exit_rates) == (37 / 60, (0, 43 / 60, 0, 17 / 60))
+    assert point.speedup == pytest.approx(6 / (2 + heads[1] + 4 * 17 / 60))
+    with pytest.raises(ValueError, match="Leave out speedup"):
+        occamnets.calibrate(model, batches(PHOTOS, truth), speedup=1.1, shallowest=True)
+
+
 def test_an_impossible_speed_up_names_the_best_and_changes_nothing(model, truth):
     with pytest.raises(
         ValueError, match=r"best on this device is 2\.85x, at an accuracy of 33\.3%"

@@ -29,6 +29,7 @@ def calibrate(
     max_accuracy_drop: float | None = None,
     speedup: float | None = None,
     confidence: float | None = None,
+    shallowest: bool = False,
     batch_size: int | None = None,
     compile: bool = False,
     dtype: torch.dtype | None = None,
@@ -55,13 +56,15 @@ def calibrate(
             optimised plain model.
         confidence: such as 0.95. Makes `max_accuracy_drop` hold with this probability on unseen
             images, provided that they are drawn as these were. It costs speed.
+        shallowest: within `max_accuracy_drop`, choose the least mean depth and not the least time.
+            In a model trained from scratch, shallow exits tend to be the least biased.
         batch_size: that you will serve. By default, the first batch's.
         compile, dtype, cuda_graphs: as you will give them to `EarlyExit`.
         progress: show progress bars.
     """
     check_occamnet(model, "calibrate")
     check_batches(batches)
-    target = Target(max_accuracy_drop, speedup, confidence)
+    target = Target(max_accuracy_drop, speedup, confidence, shallowest)
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
     options = Options(compile, cuda_graphs).check(placement(model)[0])

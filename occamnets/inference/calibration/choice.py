@@ -20,11 +20,14 @@ class Target:
     max_accuracy_drop: float | None = None
     speedup: float | None = None
     confidence: float | None = None
+    shallowest: bool = False
 
     def __post_init__(self) -> None:
         drop = self.max_accuracy_drop
         if drop is not None and self.speedup is not None:
             raise ValueError("Give max_accuracy_drop or speedup, not both: each decides the other.")
+        if self.shallowest and self.speedup is not None:
+            raise ValueError("shallowest goes with max_accuracy_drop. Leave out speedup.")
         if drop is not None and not 0 <= drop < 1:
             raise ValueError(
                 f"max_accuracy_drop is a fraction from 0 to below 1, not {drop}: 0.01 is one point."
@@ -42,15 +45,21 @@ def choose(
 ) -> tuple[CurvePoint, list[CurvePoint]]:
     """The point that meets the target, and the whole curve."""
     search, drop = Search(probability, right, costs), target.max_accuracy_drop or 0.0
-    curve = points(search, search.frontier())
+    frontier = search.frontier()
+    curve = points(search, frontier)
     if target.speedup is not None:
         return _most_accurate(curve, target.speedup), curve
+    ranking = search
+    if target.shallowest:
+        ranking = Search(probability, right, Costs.by_depth(right.shape[1]))
     if target.confidence is not None:
-        allowed = points(search, certified(probability, right, costs, drop, target.confidence))
+        allowed = certified(probability, right, ranking.costs, drop, target.confidence)
     else:
-        least = float(right[:, -1].double().mean()) - drop - 1e-9
-        allowed = [point for point in curve if point.accuracy >= least]
-    return max(allowed, key=lambda point: point.speedup), curve
+        allowed = ranking.frontier() if target.shallowest else frontier
+        least = float(right[:, -1].sum()) - (drop + 1e-9) * len(right)
+        allowed = allowed[search.outcomes(allowed).score >= least]
+    cheapest = ranking.outcomes(allowed).seconds.argmin()
+    return points(search, allowed[cheapest][None])[0], curve
 
 
 def points(search: Search, thresholds: Tensor) -> list[CurvePoint]:

@@ -32,6 +32,12 @@ class Costs:
     heads: Tensor  # with the routing that follows them
     plain: float
 
+    @classmethod
+    def by_depth(cls, exits: int) -> Costs:
+        """Not measured: every stage takes an image one second, and heads are free."""
+        stages = SHARES.expand(exits, -1)
+        return cls(stages, torch.zeros_like(stages), plain=exits)
+
     def seconds(self, reaching: Tensor, is_open: Tensor) -> Tensor:
         """`(K,)`, from `(K, E)` shares that reach each exit, and whether its head runs."""
 
