@@ -5,7 +5,7 @@ import typer
 
 from occamnets.cli import common
 from occamnets.data.images import find_images
-from occamnets.data.table import write_table
+from occamnets.data.table import has_other_content, write_table
 from occamnets.training import apply
 from occamnets.training.devices import default_workers
 
@@ -24,6 +24,10 @@ def predict(
     """Classify images with early exits, and write each one's path, label, confidence and exit."""
     if out.is_dir() or out.suffix.lower() != ".csv":
         raise ValueError(f"--out names the CSV file to write, such as predictions.csv, not {out}.")
+    if has_other_content(out, apply.PREDICTION_COLUMNS):
+        raise FileExistsError(
+            f"{out} holds something other than predictions. Choose another --out."
+        )
     images = find_images(paths)
     run = common.open_run(run_folder, device)
     write_table(out, apply.PREDICTION_COLUMNS, apply.predict(run, images, batch_size, workers))

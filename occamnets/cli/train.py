@@ -131,10 +131,11 @@ def train(
     accelerator = make_accelerator(precision)
     shared: dict[str, Any] = {"overwrite": overwrite, "workers": workers, "on_start": say_start}
     if method == "lwbc":
-        if resume or precision or accelerator.num_processes > 1:
+        if resume:
+            raise ValueError("lwbc starts again from its cache. Use --overwrite for --resume.")
+        if precision or accelerator.num_processes > 1:
             raise ValueError(
-                "lwbc runs in one process, in float32, and starts again from its cached features. "
-                "Drop `accelerate launch` and --precision, and use --overwrite for --resume."
+                "lwbc runs in one process, in float32. Drop `accelerate launch` and --precision."
             )
         result = train_lwbc(data, out, options, accelerator.device, cache=features, **shared)
     elif features:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import csv
+import difflib
 import io
 import re
 import unicodedata
+import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -15,9 +18,10 @@ from occamnets.data.samples import SPLIT_NAMES, UNSPLIT, Sample, Splits, clean_n
 from occamnets.model.files import replacing
 
 _COLUMNS = ("path", "label", "group", "split", "conflicting")
-_ANSWERS: dict[str, bool | None] = {"": None} | dict.fromkeys(("yes", "true", "1"), True)
-_ANSWERS |= dict.fromkeys(("no", "false", "0"), False)
+_ANSWERS: dict[str, bool | None] = {"": None} | dict.fromkeys(("yes", "true", "1", "1.0"), True)
+_ANSWERS |= dict.fromkeys(("no", "false", "0", "0.0"), False)
 _FACTOR = "factor:"
+_LOOKS_BLANK = {"na", "n/a", "#n/a", "nan", "<na>", "null"}
 _MAX_TITLE_ROWS = 20
 _FORMULA = re.compile(r"[=+\-@\t\r](?!\d+(\.\d+)?$)")
 
@@ -52,7 +56,21 @@ def read_table(file: Path, with_test: bool = True) -> Splits:
         splits.setdefault(split, []).append(sample)
     if not splits:
         raise ValueError(f"{file} lists no images to use. Add a row for each under the header.")
+    _warn_of_doubtful_values(file, [sample for samples in splits.values() for sample in samples])
     return splits
+
+
+def _warn_of_doubtful_values(file: Path, samples: list[Sample]) -> None:
+    spellings: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for sample in samples:
+        for column, value in (("label", sample.label), *sample.cues.items()):
+            spellings[column, value.casefold()].add(value)
+    for (column, folded), values in spellings.items():
+        found = f"{file} has {' and '.join(map(repr, sorted(values)))} under {column!r}"
+        if len(values) > 1:
+            warnings.warn(f"{found}, which count as different. Spell them alike.", stacklevel=2)
+        elif folded in _LOOKS_BLANK:
+            warnings.warn(f"{found}, which counts as a value. Unknown is blank.", stacklevel=2)
 
 
 def _locate(folder: Path, name: str) -> Path:
@@ -78,6 +96,11 @@ def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
         for column in header:
             if header.count(column) > 1 and (column in _COLUMNS or column.startswith(_FACTOR)):
                 raise csv.Error(f"there are two {column!r} columns; delete or rename one")
+        for absent in sorted(set(_COLUMNS) - set(header)):
+            for near in difflib.get_close_matches(absent, header, n=1, cutoff=0.85):
+                warnings.warn(
+                    f"{file}: {near!r} is ignored. Did you mean {absent!r}?", stacklevel=2
+                )
         for cells in reader:
             cells = [cell.strip() for cell in cells]
             if any(cells[len(header) :]):
@@ -96,6 +119,14 @@ def _find_header(rows: Iterator[list[str]]) -> list[str]:
     """Under any title rows. Empty if there is none."""
     headers = ([cell.strip().lower() for cell in cells] for cells in islice(rows, _MAX_TITLE_ROWS))
     return next((header for header in headers if "path" in header and "label" in header), [])
+
+
+def has_other_content(file: Path, header: Sequence[str]) -> bool:
+    """Whether the file holds anything but a table that `write_table` began with `header`."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return stream.readline() not in (b"", f"{','.join(header)}\r\n".encode())
 
 
 def write_table(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -43,6 +45,8 @@ class PGI(Method):
         loss: OccamLoss | None = None,
     ) -> None:
         check_not_negative(weight=weight, total_steps=total_steps)
+        if isinstance(model, OccamNet) and model._backbone_frozen:
+            warnings.warn("PGI does nothing while the backbone is frozen.", stacklevel=2)
         super().__init__(loss)
         self.weight = weight
         self.total_steps = total_steps

@@ -86,6 +86,8 @@ class OccamNet(TimmInterface, nn.Module):
         That keeps what a pretrained backbone learned. `False` frees all of its layers.
         """
         self._backbone_frozen = freeze
+        if freeze:
+            self.backbone.zero_grad()  # an optimiser moves any weight that has a gradient
         self.backbone.requires_grad_(not freeze).train(self.training and not freeze)
         return self
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from occamnets.data.dataset import ImageFiles, check_images_open
-from occamnets.data.images import open_image
+from occamnets.data.hashing import hash_of, image_hashes
 from occamnets.debias import extract_features
 from occamnets.model.weights import checksum, read_weights, write_weights
 from occamnets.progress import with_progress
@@ -21,6 +21,12 @@ from occamnets.training.frozen import Backbone
 
 FORMAT_VERSION = 1
 FEATURES_FILE = "features.safetensors"
+
+
+class Features(NamedTuple):
+    rows: Tensor
+    hashes: list[int]
+    computed: int  # images that were not in the file
 
 
 def cached_features(
@@ -31,12 +37,12 @@ def cached_features(
     may_replace: bool,
     batch_size: int,
     workers: int,
-) -> tuple[Tensor, int]:
-    """A row for each path, and how many images were not in the file. Those are added to it."""
+) -> Features:
+    """In the order of the paths. Those that the file lacks are added to it."""
     check_images_open(paths, progress=True)
     made_by = torch.tensor([FORMAT_VERSION, _backbone_hash(backbone)])
     rows = _read(file, made_by, may_replace)
-    hashes = [_image_hash(path) for path in with_progress(paths, "Reading images")]
+    hashes = image_hashes(paths)
     missing = {key: path for key, path in zip(hashes, paths, strict=True) if key not in rows}
     if missing:
         images = ImageFiles(list(missing.values()), backbone.preprocessing)
@@ -44,7 +50,7 @@ def cached_features(
         rows.update(zip(missing, extract_features(backbone.model, batches).cpu(), strict=True))
         state = {"images": torch.tensor(list(rows)), "features": torch.stack(list(rows.values()))}
         write_weights(file, state | {"made_by": made_by}, signature=torch.zeros(0))
-    return torch.stack([rows[key] for key in hashes]), len(missing)
+    return Features(torch.stack([rows[key] for key in hashes]), hashes, len(missing))
 
 
 def _read(file: Path, made_by: Tensor, may_replace: bool) -> dict[int, Tensor]:
@@ -63,7 +69,7 @@ def _read(file: Path, made_by: Tensor, may_replace: bool) -> dict[int, Tensor]:
         if "made_by" in state
         else "is not a feature cache, or is damaged"
     )
-    raise ValueError(f"{file} {problem}. Give --features another file, or delete this one.")
+    raise ValueError(f"{file} {problem}. Give --features a new file's name.")
 
 
 def _backbone_hash(backbone: Backbone) -> int:
@@ -72,13 +78,4 @@ def _backbone_hash(backbone: Backbone) -> int:
         asdict(backbone.preprocessing),
         checksum({key: value.cpu() for key, value in backbone.model.state_dict().items()}),
     ]
-    return _hash(json.dumps(parts).encode())
-
-
-def _image_hash(path: Path) -> int:
-    """A row of an HDF5 file has no bytes of its own."""
-    return _hash(path.read_bytes() if path.is_file() else open_image(path).tobytes())
-
-
-def _hash(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
+    return hash_of(json.dumps(parts).encode())

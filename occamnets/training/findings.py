@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from occamnets.data.hashing import image_hash, image_hashes
 from occamnets.data.samples import Sample
 from occamnets.debias import Consensus
 from occamnets.model.files import read_json, reporting_damage, write_json
@@ -25,8 +27,18 @@ class Findings(Consensus):
     paths: list[str]
     """From the DATA folder, or from the CSV file's."""
     labels: list[str]
+    hashes: list[int]
+    """Of their content."""
     conflicting: list[bool] | None
     """Whether each goes against the bias, if the data told that of all of them."""
+
+    def file_in(self, data: Path, row: int) -> Path | None:
+        """None if DATA lacks that image, or has another by its name."""
+        path = _root_of(data) / self.paths[row]
+        with suppress(OSError, ValueError):
+            if image_hash(path) == self.hashes[row]:
+                return path
+        return None
 
     def summary(self) -> dict[str, Any]:
         marks = self.conflicting if any(self.conflicting or ()) else None
@@ -48,23 +60,25 @@ def write_findings(findings: Findings, folder: Path) -> None:
 def read_findings(folder: Path) -> Findings:
     fields = read_json(folder / FINDINGS_FILE, FORMAT_VERSION)
     with reporting_damage(folder / FINDINGS_FILE):
-        if len({len(fields[key]) for key in ("right", "paths", "labels")}) > 1:
+        if len({len(fields[key]) for key in ("right", "paths", "labels", "hashes")}) > 1:
             raise ValueError("its lists differ in length")
         return Findings(torch.tensor(fields.pop("right")), **fields)
 
 
-def root_of(data: Path) -> Path:
+def _root_of(data: Path) -> Path:
     return data if data.is_dir() else data.parent
 
 
 def name_within(data: Path, path: Path) -> str:
-    return Path(os.path.relpath(path, root_of(data))).as_posix()
+    return Path(os.path.relpath(path, _root_of(data))).as_posix()
 
 
 def consensus_on(samples: Sequence[Sample], data: Path, findings: Findings) -> Consensus:
     """In the order of `samples`."""
-    positions = {key: i for i, key in enumerate(zip(findings.paths, findings.labels, strict=True))}
-    keys = [(name_within(data, sample.path), sample.label) for sample in samples]
+    seen = zip(findings.paths, findings.labels, findings.hashes, strict=True)
+    positions = {key: i for i, key in enumerate(seen)}
+    hashed = zip(samples, image_hashes([sample.path for sample in samples]), strict=True)
+    keys = [(name_within(data, sample.path), sample.label, key) for sample, key in hashed]
     if unknown := [key for key in keys if key not in positions]:
         raise ValueError(
             f"The committee did not see {len(unknown):,} of the training images, such as "

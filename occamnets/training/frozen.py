@@ -33,6 +33,8 @@ class Backbone(NamedTuple):
 
 
 def open_backbone(name: str, pretrained: bool, size: int | None) -> Backbone:
+    if Path(name).parent.name not in ("", "torchvision") and not Path(name).is_dir():
+        raise FileNotFoundError(f"There is no folder {name}. Check --model.")
     if not names_a_folder(name):
         model, preprocessing, recipe = build_plain(name, 2, pretrained=pretrained, size=size)
         return Backbone(without_classifier(model), preprocessing, recipe)

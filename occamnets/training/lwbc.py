@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from occamnets.data.groups import bias_conflicting
-from occamnets.data.samples import Splits, class_names, fingerprint
+from occamnets.data.samples import Sample, class_names, fingerprint
 from occamnets.debias import LWBC, Consensus
 from occamnets.evaluation.outcomes import plain_outcomes
 from occamnets.training.checkpoint import CHECKPOINT_FILE
@@ -49,19 +49,21 @@ def train_lwbc(
     """Keep in `out` the epoch that is best on validation data. Nothing is replaced before that."""
     check_holds_no_backbone(out)
     check_free(out, overwrite)
+    if cache and (cache.is_dir() or out.resolve().is_relative_to(cache.resolve())):
+        raise ValueError(f"--features names a file, such as {FEATURES_FILE}, not a folder.")
     splits = training_splits(data, options.seed)
     classes, samples = class_names(splits), splits["train"] + splits["val"]
     selector = Selector(options.select, splits)
+    torch.manual_seed(options.seed)
+    backbone = open_backbone(options.model, options.pretrained, options.size)
     if not (options.pretrained or names_a_folder(options.model)):
         warnings.warn(
             "LWBC freezes the backbone, and this one is untrained. Add --pretrained, or give "
             "--model the folder that `occamnets pretrain` wrote.",
             stacklevel=2,
         )
-    torch.manual_seed(options.seed)
-    backbone = open_backbone(options.model, options.pretrained, options.size)
     backbone.model.to(device)
-    features, computed = cached_features(
+    features = cached_features(
         backbone,
         [sample.path for sample in samples],
         cache or out / FEATURES_FILE,
@@ -72,14 +74,15 @@ def train_lwbc(
     run = Run(
         backbone.model, classes, backbone.preprocessing, asdict(options), {}, fingerprint(splits)
     )
-    overview = describe_start(run, splits, out) | {"features_computed": computed}
+    overview = describe_start(run, splits, out) | {"features_computed": features.computed}
     on_start(overview)
 
     numbers = {name: number for number, name in enumerate(classes)}
     sizes = [len(splits["train"]), len(splits["val"])]
     labels = torch.tensor([numbers[sample.label] for sample in samples]).split(sizes)
-    lwbc, history = _fit(features.to(device).split(sizes), labels, len(classes), options, selector)
-    findings = _findings(lwbc.consensus, data, splits)
+    rows = features.rows.to(device).split(sizes)
+    lwbc, history = _fit(rows, labels, len(classes), options, selector)
+    findings = _findings(lwbc.consensus, data, splits["train"], features.hashes[: sizes[0]])
     run = replace(run, model=OnFeatures(backbone.model, lwbc.classifier))
     write_findings(findings, out)
     RunWriter(run, backbone.recipe_for(len(classes)), out).keep(best_epoch(history))
@@ -109,12 +112,14 @@ def _fit(
     return lwbc.fit(score, progress=True), history
 
 
-def _findings(consensus: Consensus, data: Path, splits: Splits) -> Findings:
-    training = splits["train"]
+def _findings(
+    consensus: Consensus, data: Path, training: list[Sample], hashes: list[int]
+) -> Findings:
     conflicting = bias_conflicting(training, training)
     return Findings(
         **vars(consensus),
         paths=[name_within(data, sample.path) for sample in training],
         labels=[sample.label for sample in training],
+        hashes=hashes,
         conflicting=None if None in conflicting else list(map(bool, conflicting)),
     )

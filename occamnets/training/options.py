@@ -73,6 +73,8 @@ class Options:
         for name in _NOT_FOR_LWBC if method == "lwbc" else _ONLY_FOR_LWBC:
             if given[name] is not None and given[name] is not False:
                 raise ValueError(f"--method {method} has no use for {_flag(name)}. Drop it.")
+        if given["plain"] and given["tau"] is not None:
+            raise ValueError("A --plain model has no gates. Drop --tau.")
         if method == "lwbc":
             defaults = vars(settings_for(recipe))
         elif recipe in RECIPES:
@@ -106,14 +108,17 @@ class Options:
 
     def check_resumes(self, started_with: dict[str, Any], out: Path) -> None:
         defaults = {f.name: f.default for f in fields(self) if f.default is not MISSING}
-        check_same_options(vars(self), defaults | started_with, out)
+        started_with = defaults | started_with
+        if self.committee and started_with["committee"]:  # it may move; its votes are compared
+            started_with["committee"] = self.committee
+        check_same_options(vars(self), started_with, out)
 
 
 def check_same_options(options: dict[str, Any], started_with: dict[str, Any], out: Path) -> None:
-    for name, value in started_with.items():
-        if name != "epochs" and value != options.get(name):
+    for name, value in options.items():
+        if name != "epochs" and value != started_with.get(name, value):
             raise ValueError(
-                f"{out} was started with {_flag(name)} = {value}, not {options.get(name)}. Resume "
+                f"{out} was started with {_flag(name)} = {started_with[name]}, not {value}. Resume "
                 "with the same options; only --epochs may change."
             )
 

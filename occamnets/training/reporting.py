@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from occamnets.evaluation.report.page import write_page
 from occamnets.evaluation.speed_curve import speed_curve
 from occamnets.model.net import OccamNet
 from occamnets.training.apply import Scored
-from occamnets.training.findings import root_of
 from occamnets.training.options import GROUP_SELECTIONS, GROUP_SOURCES
 from occamnets.training.run import Run
 
@@ -39,7 +39,7 @@ def report_on(
     if found := run.committee:
         figures["committee"] = charts.committee(found, found.conflicting)
         cards = gallery.hard_cards(
-            found, found.paths, found.labels, root_of(data), run.preprocessing
+            found, found.labels, partial(found.file_in, data), run.preprocessing
         )
         committee = found.summary() | {"cards": cards}
     write_page(

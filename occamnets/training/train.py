@@ -56,6 +56,8 @@ def train(
 ) -> dict[str, Any]:
     """Keep in `out` the epoch that is best on validation data, and the state after the latest."""
     check_holds_no_backbone(out)
+    if options.committee and Path(options.committee).resolve() == out.resolve():
+        raise ValueError(f"{out} holds the committee that this run needs. Choose another --out.")
     checkpoint = checkpoint_to_resume(out, resume, overwrite) or {}
     splits = training_splits(data, options.seed)
     selector, method = Selector(options.select, splits), options.method_choice

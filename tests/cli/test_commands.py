@@ -50,10 +50,11 @@ def test_predict_writes_what_the_model_answers(run, data, tmp_path):
 def test_a_failed_predict_keeps_the_earlier_file(run, tmp_path):
     photo, out = write_photo(tmp_path / "cut.png", COLORS["red"]), tmp_path / "out.csv"
     assert "CSV file" in error("predict", run, photo, "--out", photo)
+    figures("predict", run, photo, "--out", out)
+    earlier = out.read_bytes()
     photo.write_bytes(photo.read_bytes()[:500])
-    out.write_text("earlier")
     assert "cut.png" in error("predict", run, photo, "--out", out)
-    assert out.read_text() == "earlier"
+    assert out.read_bytes() == earlier
 
 
 @pytest.mark.parametrize("command", ["train", "evaluate", "predict"])

@@ -117,6 +117,33 @@ def test_the_committee_gives_sample_weights_or_groups(lwbc, table, data, tmp_pat
     assert "did not see 33 of the training images" in error("train", data, *arguments)
 
 
+def test_other_images_by_the_same_names_are_not_taken_for_the_committees(lwbc, table, tmp_path):
+    data = shutil.copytree(table.parent, tmp_path / "data")
+    write_photo(data / "red/0.png", COLORS["green"])
+    figures("report", lwbc[0], data / "list.csv", "--out", tmp_path / "report.html")
+    gallery = Page(tmp_path / "report.html").text.partition("What the committee got wrong")[2]
+    assert gallery.partition("Classes")[0].count("0.png") == 1
+    arguments = ["--out", tmp_path / "run", *QUICK, "--committee", lwbc[0]]
+    assert "such as red/0.png" in error("train", data / "list.csv", *arguments)
+
+
+def test_a_committee_may_move_before_a_resume(lwbc, table, tmp_path):
+    arguments = ["train", table, "--out", tmp_path / "run", *QUICK, "--resume", "--committee"]
+    figures(*arguments, lwbc[0], "--epochs", 1)
+    moved = shutil.copytree(lwbc[0], tmp_path / "moved")
+    assert len(figures(*arguments, moved, "--epochs", 2)["history"]) == 2
+
+
+def test_paths_that_would_lose_work_are_refused(lwbc, table, tmp_path):
+    out, labels = lwbc[0], table.read_bytes()
+    assert "other than predictions" in error("predict", out, table.parent, "--out", table)
+    assert table.read_bytes() == labels
+    arguments = ["train", table, *QUICK, "--overwrite", "--out"]
+    assert "holds the committee" in error(*arguments, out, "--committee", out)
+    new = tmp_path / "new"
+    assert "not a folder" in error(*arguments, new, *LWBC, "--features", new)
+
+
 def test_pretraining_moves_the_backbone_and_resumes(table, backbone, tmp_path, monkeypatch):
     def die_after(*args, write=pretrain.write_checkpoint):
         write(*args)
@@ -139,6 +166,8 @@ def test_pretraining_moves_the_backbone_and_resumes(table, backbone, tmp_path, m
     [
         (["--method", "lwbc", "--tau", 0.5], "no use for --tau"),
         (["--method", "lwbc", "--epochs", 2], "Train for more"),
+        (["--method", "lwbc", "--model", "runs/mistyped"], "no folder runs/mistyped"),
+        (["--plain", "--tau", 0.5], "Drop --tau"),
         (["--members", 3], "no use for --members"),
         (["--recipe", "celeba"], "Add --method lwbc"),
         (["--method", "pgi", "--jtt", "--committee", "run"], "Choose one"),

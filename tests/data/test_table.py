@@ -94,3 +94,22 @@ def test_the_conflicting_column(read):
     assert [sample.conflicting for sample in samples] == [True, False, True, None]
     with pytest.raises(ValueError, match="Use yes or no"):
         read("path,label,conflicting\nimg/c.jpg,a,maybe\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace(",,", ",Rock,"), "'Rock' and 'rock' under 'group'"),
+        (CLEAN.replace(",,", ",NA,"), "'NA' under 'group'"),
+        (CLEAN.replace("group", "Groups"), "Did you mean 'group'"),
+    ],
+)
+def test_likely_slips_get_a_warning(text, message, read):
+    with pytest.warns(UserWarning, match=message):
+        read(text)
+
+
+def test_conflicting_as_pandas_writes_it_beside_blanks(read):
+    rows = (f"img/c.jpg,cat,{mark}" for mark in ("1.0", "0.0", ""))
+    samples = read("\n".join(["path,label,conflicting", *rows]))["all"]
+    assert [sample.conflicting for sample in samples] == [True, False, None]

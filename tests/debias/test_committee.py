@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from occamnets import debias
 from occamnets.debias import LWBC, Consensus
-from tests.helpers import images, stock
+from tests.helpers import images, stock, tiny_occamnet
 
 QUICK = {"members": 4, "draws": 6, "batch_size": 16, "warmup_epochs": 1, "epochs": 4}
 
@@ -100,6 +100,7 @@ def test_a_class_that_no_member_drew_is_named():
         ({"features": torch.ones(6)}, "a row for each sample"),
         ({"features": torch.full((6, 2), torch.nan)}, "NaN"),
         ({"labels": torch.arange(5)}, "6 class numbers"),
+        ({"labels": list("abcdef")}, "not names"),
         ({"num_classes": 5}, "below num_classes"),
         ({"recipe": "waterbirds"}, "Choose from"),
         ({"epochs": 3}, "Train for more"),
@@ -109,6 +110,17 @@ def test_a_class_that_no_member_drew_is_named():
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         LWBC(**{"features": torch.ones(6, 2), "labels": torch.arange(6)} | change)
+
+
+def test_misuse_names_the_remedy():
+    with pytest.raises(TypeError, match=r"no setting 'epoch'.*epochs"):
+        LWBC(torch.ones(6, 2), torch.arange(6), epoch=5)
+    with pytest.raises(RuntimeError, match="Call fit"):
+        _ = LWBC(torch.ones(6, 2), torch.arange(6)).consensus
+    with pytest.raises(ValueError, match="at least one sample"):
+        debias.Consensus(torch.ones(2), 1, 0.02).enrichment([False, False])
+    with pytest.raises(TypeError, match="not wrapped"):
+        debias.without_classifier(tiny_occamnet())
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from occamnets import OccamLoss, debias
-from tests.helpers import gradient_holders, images, tiny_resnet
+from tests.helpers import gradient_holders, images, tiny_occamnet, tiny_resnet
 from tests.loss.outputs import output_of
 
 # With the label 0, these have the softmax scores 1/2, 3/4, 1/4 and 1/5.
@@ -115,3 +115,8 @@ def test_bad_settings():
         debias.GroupDRO([4], step_size=-1)
     with pytest.raises(TypeError, match="must be an OccamLoss"):
         debias.SpectralDecoupling(loss=nn.CrossEntropyLoss())
+
+
+def test_pgi_warns_of_a_frozen_backbone():
+    with pytest.warns(UserWarning, match="frozen"):
+        debias.PGI(tiny_occamnet().freeze_backbone(), 10)

@@ -87,3 +87,5 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics_until_it_is_freed(mo
     assert step_changes() == {f"exits.{key}" for key in model.exits.state_dict()}
     model.freeze_backbone(False)
     assert step_changes() == {*model.state_dict()} - {"thresholds"}
+    model.freeze_backbone()  # with that step's gradients still in place
+    assert step_changes() == {f"exits.{key}" for key in model.exits.state_dict()}

@@ -43,7 +43,9 @@ class Consensus:
 
     def enrichment(self, conflicting: Tensor | Sequence[bool]) -> float:
         """The bias-conflicting samples' share of the weight, over their share of the samples."""
-        return float(self.weights[self._marks(conflicting)].mean())
+        if not (marks := self._marks(conflicting)).any():
+            raise ValueError("Enrichment needs at least one sample marked as conflicting.")
+        return float(self.weights[marks].mean())
 
     def _marks(self, marks: Tensor | Sequence[bool]) -> Tensor:
         marks = torch.as_tensor(marks, device="cpu")

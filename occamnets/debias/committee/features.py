@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from occamnets.backbone.copying import private_copy
 from occamnets.backbone.probe import evaluating, placement
 from occamnets.inference.inputs import check_batches, check_in_order, images_and_labels
+from occamnets.model.net import OccamNet
 
 
 def without_classifier(model: nn.Module) -> nn.Module:
     """A copy of a timm or torchvision model, in eval mode, that gives pooled features."""
+    if isinstance(model, OccamNet):
+        raise TypeError("Give without_classifier a model that is not wrapped.")
     model = private_copy(model).eval()
     if reset := getattr(model, "reset_classifier", None):
         reset(0)

@@ -44,8 +44,6 @@ class LWBC:
 
     classifier: Head
     """The main classifier, from features to logits."""
-    consensus: Consensus
-    """After `fit`: the committee's verdict on each sample at the end of the warm-up."""
 
     def __init__(
         self,
@@ -60,6 +58,7 @@ class LWBC:
         self.settings = settings_for(recipe, **settings)
         self._features, self._labels = _checked(features, labels, num_classes)
         classes = num_classes or int(self._labels.max()) + 1
+        self._consensus: Consensus | None = None
         self._generator = torch.Generator().manual_seed(seed)
         self._subsets = self._draw_subsets(self.settings.draws or _DRAWS_FOR_EACH_CLASS * classes)
         shape = (features.shape[1], classes, self.settings.scale, self._generator)
@@ -70,16 +69,23 @@ class LWBC:
             for heads in (self.classifier, self._committee)
         )
 
+    @property
+    def consensus(self) -> Consensus:
+        """The committee's verdict on each sample at the end of the warm-up."""
+        if self._consensus is None:
+            raise RuntimeError("The committee has not voted yet. Call fit() first.")
+        return self._consensus
+
     def fit(
         self, score: Callable[[nn.Module], float] | None = None, *, progress: bool = False
     ) -> LWBC:
         """Keeps the last epoch's classifier, or the last that `score(classifier)` rates highest."""
-        if hasattr(self, "consensus"):
+        if self._consensus is not None:
             raise RuntimeError("This LWBC is already trained. Make another to train again.")
         best, kept = -torch.inf, None
         for epoch in with_progress(range(self.settings.epochs), "Epochs", show=progress):
             if epoch == self.settings.warmup_epochs:
-                self.consensus = self._vote()
+                self._consensus = self._vote()
             self._train_epoch(epoch)
             if score and epoch >= self.settings.warmup_epochs:
                 with torch.no_grad():
@@ -161,6 +167,8 @@ def _checked(features: Tensor, labels: Tensor, num_classes: int | None) -> tuple
         raise ValueError("features must be a tensor with a row for each sample: (N, width).")
     if not features.isfinite().all():
         raise ValueError("The features hold NaN or infinity. Check the backbone and its input.")
+    if any(isinstance(label, str) for label in labels[:1]):
+        raise ValueError("labels must be class numbers from 0, not names.")
     labels = torch.as_tensor(labels, device=features.device)
     if (
         labels.shape != features.shape[:1]

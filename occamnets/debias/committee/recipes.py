@@ -49,4 +49,7 @@ RECIPES = {
 def settings_for(recipe: str, **changes: Any) -> Settings:
     if recipe not in RECIPES:
         raise ValueError(f"LWBC has no recipe {recipe!r}. Choose from: {', '.join(RECIPES)}.")
+    known = vars(RECIPES[recipe])
+    if unknown := changes.keys() - known:
+        raise TypeError(f"LWBC has no setting {min(unknown)!r}. Choose from: {', '.join(known)}.")
     return replace(RECIPES[recipe], **changes)

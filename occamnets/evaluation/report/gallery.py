@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image
 
-from occamnets.data.hdf5 import is_hdf5
 from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import Consensus
@@ -43,13 +42,12 @@ class HardCard(NamedTuple):
 
 def hard_cards(
     consensus: Consensus,
-    names: Sequence[str],
     labels: Sequence[str],
-    root: Path,
+    file_of: Callable[[int], Path | None],
     preprocessing: Preprocessing,
 ) -> list[HardCard]:
-    """Of the images under `root` that most members got wrong, those that the fewest got right."""
-    shuffled = _shuffled(len(names))  # or one class could fill the gallery
+    """Of the images that most members got wrong, those that the fewest got right, if at hand."""
+    shuffled = _shuffled(len(labels))  # or one class could fill the gallery
     ranked = shuffled[consensus.right[shuffled].argsort(stable=True)]
     rows = ranked[consensus.groups[ranked] == 1][:_HARD].tolist()
 
@@ -57,9 +55,9 @@ def hard_cards(
         return to_pil_image(_resized(preprocessing.picture(preprocessing(open_image(path)))))
 
     return [
-        HardCard(Path(names[i]).name, labels[i], int(consensus.right[i]), picture(path))
+        HardCard(path.name, labels[i], int(consensus.right[i]), picture(path))
         for i in rows
-        if (path := root / names[i]).is_file() or is_hdf5(path.parent)
+        if (path := file_of(i))
     ]
 
 
