@@ -14,7 +14,11 @@ from ledger import SEEDS, Ledger, command
 from shifted import bar, digits
 
 LOSSES = {"The paper's loss": True, "The default loss": False}
-PLAIN_RATES = (bar.RECIPE.schedule.lr, 0.01, 0.03, 0.1)
+# On BAR. Each grid starts at the recipe's rate.
+ON_BAR = {
+    "plain": (bar.measure_plain, (bar.RECIPE.schedule.lr, 0.01, 0.03, 0.1, 0.3)),
+    "OccamNet": (bar.measure_occamnet, (bar.RECIPE.schedule.lr, 0.01, 0.03)),
+}
 FAMILIAR = {
     "Familiar: accuracy": "familiar",
     "leaving early": "familiar, early",
@@ -23,12 +27,11 @@ FAMILIAR = {
 
 
 def run(ledger: Ledger, mnist: Path | None, photos: Path | None, work: Path) -> None:
-    if photos:
-        plain = partial(bar.measure_plain, photos, work)
-        ledger.tune_and_repeat("bar, plain", PLAIN_RATES, plain)
+    for model, (on_bar, rates) in ON_BAR.items() if photos else ():
+        measure = partial(on_bar, photos, work)
+        ledger.tune_and_repeat(f"bar, {model}", rates, measure)
         for seed in SEEDS:
-            ledger.run(f"bar, plain, {PLAIN_RATES[0]}", seed, partial(plain, PLAIN_RATES[0]))
-            ledger.run("bar, OccamNet", seed, partial(bar.measure_occamnet, photos, work))
+            ledger.run(f"bar, {model}, {rates[0]}", seed, partial(measure, rates[0]))
     for setting, seed, loss in product(digits.SETTINGS, SEEDS, LOSSES) if mnist else ():
         measure = partial(digits.measure, mnist, work, setting, LOSSES[loss])
         ledger.run(f"{setting}, {loss}", seed, measure)
@@ -36,13 +39,12 @@ def run(ledger: Ledger, mnist: Path | None, photos: Path | None, work: Path) -> 
 
 def table(ledger: Ledger, title: str) -> str:
     if title == "bar":
-        tuned = ledger.best("bar, plain", PLAIN_RATES)
         columns = {"The third": "val", "The other two": "test", "All": "whole test"}
         columns["Best exit, on all"] = "whole test, best exit"
         rows = {
-            "Plain, by the same recipe": (f"bar, plain, {PLAIN_RATES[0]}", ""),
-            f"Plain, at its best rate ({tuned})": (f"bar, plain, {tuned}", ""),
-            "OccamNet": ("bar, OccamNet", ""),
+            f"{model[0].upper()}{model[1:]}, at {rate}": (f"bar, {model}, {rate}", "")
+            for model, (_, rates) in ON_BAR.items()
+            for rate in (rates[0], ledger.best(f"bar, {model}", rates))
         }
     else:
         columns = {"Unbiased test": "test", "Best exit": "test, best exit"}

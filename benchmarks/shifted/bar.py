@@ -26,13 +26,13 @@ RECIPE = RECIPES["pretrained"]
 _MODEL, _CLASSES = "resnet18.a1_in1k", 6
 
 
-def measure_occamnet(bar: Path, work: Path, seed: int) -> Figures:
+def measure_occamnet(bar: Path, work: Path, lr: float, seed: int) -> Figures:
     maps, labels, parts = _prepare(bar, work)
     torch.manual_seed(seed)
     model = build_occamnet(_MODEL, _CLASSES, size=RECIPE.size)[0].freeze_backbone()
     with reading(model, maps):
         task = _Task(stand_ins, labels, parts)
-        return task.train_and_score(model, OccamLoss(tau_0=RECIPE.tau), RECIPE.schedule.lr, seed)
+        return task.train_and_score(model, OccamLoss(tau_0=RECIPE.tau), lr, seed)
 
 
 def measure_plain(bar: Path, work: Path, lr: float, seed: int) -> Figures:
