@@ -62,9 +62,8 @@ def reliability(outcomes: Outcomes) -> Figure:
         axes = figure.add_subplot(rows, columns, i + 1, title=title, xlim=(0, 1), ylim=(0, 1.02))
         _draw_reliability(axes, probability, hits)
         axes.set_xlabel("gate's probability" if title.startswith("gate") else "softmax score")
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside upper left", ncols=2, frameon=False
-    )
+    entries = axes.get_legend_handles_labels()
+    figure.legend(*entries, loc="outside upper left", ncols=min(columns, 2), frameon=False)
     return figure
 
 
