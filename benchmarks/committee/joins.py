@@ -29,8 +29,8 @@ class Join(NamedTuple):
 JOINS = {
     "OccamNet": Join(),
     "With the committee's sample weights": Join("erm", "committee"),
-    "PGI, JTT's groups": Join("pgi", "jtt", (0.5, 5.0)),
-    "PGI, the committee's groups": Join("pgi", "committee", (0.5, 5.0)),
+    "PGI, JTT's groups": Join("pgi", "jtt", (0.05, 0.5, 5.0)),
+    "PGI, the committee's groups": Join("pgi", "committee", (0.05, 0.5, 5.0)),
     "Group DRO, JTT's groups": Join("gdro", "jtt", (0.001, 0.01)),
     "Group DRO, the committee's groups": Join("gdro", "committee", (0.001, 0.01)),
 }
