@@ -1,8 +1,9 @@
 """Time the batched committee against a loop over its members, at the shapes of BAR's features.
 
-    OMP_NUM_THREADS=1 python benchmarks/lwbc_speed.py
+    python benchmarks/lwbc_speed.py
 
-Run it on an idle machine. It fails if the batched one is not 3 times as fast as the loop.
+Run it on an idle machine. It times one thread and then all, and fails if on either the batched one
+is not 3 times as fast as the loop.
 """
 
 import sys
@@ -17,7 +18,8 @@ from occamnets.inference.timing import time_in_turn
 TARGET = 3
 
 
-def main() -> None:
+def measure(threads: int) -> dict[str, float]:
+    torch.set_num_threads(threads)
     torch.manual_seed(0)
     features, labels = torch.randn(1941, 512).relu(), torch.randint(6, (1941,))
 
@@ -29,14 +31,23 @@ def main() -> None:
         "Loop": lambda: MemberLoop(start()).fit(),
         "Loop, with fused Adam": lambda: MemberLoop(start(), fused=True).fit(),
     }
-    seconds = time_in_turn(runs, features.device, warmup=0, repeats=3, progress=True)
-    write_results("lwbc_speed", seconds)
-    ratios = {name: each / seconds["Batched"] for name, each in seconds.items()}
+    return time_in_turn(runs, features.device, warmup=0, repeats=3, progress=True)
+
+
+def main() -> None:
+    results = {threads: measure(threads) for threads in sorted({1, torch.get_num_threads()})}
+    write_results("lwbc_speed", results)
     print_table(
-        [{"": n, "Seconds": f"{seconds[n]:.1f}", "Ratio": f"{ratios[n]:.1f}"} for n in runs]
+        [
+            {"Threads": str(threads)}
+            | {name: f"{s:.1f} s ({s / seconds['Batched']:.1f}x)" for name, s in seconds.items()}
+            for threads, seconds in results.items()
+        ]
     )
-    if ratios["Loop"] < TARGET:
-        sys.exit(f"Missed: the target is {TARGET}x.")
+    if missed := [
+        n for n, seconds in results.items() if seconds["Loop"] < TARGET * seconds["Batched"]
+    ]:
+        sys.exit(f"The target of {TARGET}x was missed at these thread counts: {missed}.")
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ class Heads(nn.Module):
         self.second = _as_in_linear((members, classes, hidden), generator)
 
     def forward(self, features: Tensor) -> Tensor:
-        # Samples run along the last axis, so that neither product needs a transposed copy.
-        hidden = (self.first.flatten(0, 1) @ F.normalize(features).T).relu_()
+        # Samples run along the last axis, so that only the small input is copied to transpose it.
+        hidden = (self.first.flatten(0, 1) @ F.normalize(features).T.contiguous()).relu_()
         return self.scale * (self.second @ hidden.unflatten(0, self.first.shape[:2])).mT
 
 
