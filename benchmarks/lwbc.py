@@ -15,7 +15,7 @@ from committee.on_features import ABLATIONS, ERM, FULL, ORACLE
 from common import markdown_table
 from ledger import SEEDS, Ledger, command
 
-RATES = (0.0003, 0.001, 0.003, 0.01)
+RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01)
 BACKBONES = {"imagenet": "ImageNet", "byol": "BYOL", "supervised": "Supervised"}
 VARIANTS = (ERM, *ABLATIONS, ORACLE)
 

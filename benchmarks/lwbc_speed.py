@@ -1,12 +1,12 @@
-"""Time the batched committee against a loop over its members, at the shapes of BAR's features.
+"""Time the batched committee against a loop over its members, on as many samples as BAR has.
 
     python benchmarks/lwbc_speed.py
 
-Run it on an idle machine. It times one thread and then all, and fails if on either the batched one
-is not 3 times as fast as the loop.
+Run it on an idle machine. It fails wherever the batched one is not 3 times as fast as the loop.
 """
 
 import sys
+from itertools import product
 
 import torch
 from committee.loop import MemberLoop
@@ -16,12 +16,13 @@ from occamnets.debias import LWBC
 from occamnets.inference.timing import time_in_turn
 
 TARGET = 3
+WIDTHS = (512, 128)  # a ResNet-18's features, and the small ResNet's
 
 
-def measure(threads: int) -> dict[str, float]:
+def measure(width: int, threads: int) -> dict[str, float]:
     torch.set_num_threads(threads)
     torch.manual_seed(0)
-    features, labels = torch.randn(1941, 512).relu(), torch.randint(6, (1941,))
+    features, labels = torch.randn(1941, width).relu(), torch.randint(6, (1941,))
 
     def start() -> LWBC:  # the share of warm-up is that of a run of 30 epochs
         return LWBC(features, labels, recipe="bar", warmup_epochs=1, epochs=10)
@@ -35,19 +36,20 @@ def measure(threads: int) -> dict[str, float]:
 
 
 def main() -> None:
-    results = {threads: measure(threads) for threads in sorted({1, torch.get_num_threads()})}
+    results = {
+        f"{width} features, {threads} thread(s)": measure(width, threads)
+        for width, threads in product(WIDTHS, sorted({1, torch.get_num_threads()}))
+    }
     write_results("lwbc_speed", results)
     print_table(
         [
-            {"Threads": str(threads)}
+            {"": case}
             | {name: f"{s:.1f} s ({s / seconds['Batched']:.1f}x)" for name, s in seconds.items()}
-            for threads, seconds in results.items()
+            for case, seconds in results.items()
         ]
     )
-    if missed := [
-        n for n, seconds in results.items() if seconds["Loop"] < TARGET * seconds["Batched"]
-    ]:
-        sys.exit(f"The target of {TARGET}x was missed at these thread counts: {missed}.")
+    if missed := [case for case, s in results.items() if s["Loop"] < TARGET * s["Batched"]]:
+        sys.exit(f"The target of {TARGET}x was missed with {'; '.join(missed)}.")
 
 
 if __name__ == "__main__":
