@@ -19,14 +19,14 @@ from torch.utils.data import DataLoader
 
 import occamnets
 from occamnets.data.dataset import labelled_images, read_splits
-from occamnets.inference.calibration.choice import Target, choose, points
-from occamnets.inference.calibration.costs import measure_costs
-from occamnets.inference.calibration.observations import observe
-from occamnets.inference.calibration.search import Search
-from occamnets.inference.engine import Options, routed_engine
-from occamnets.inference.plain import optimized_plain
-from occamnets.inference.timing import time_in_turn
-from occamnets.inference.tuning import tuned_copy
+from occamnets.inference.runtimes.runner import Options
+from occamnets.inference.runtimes.tuning import tuned_copy
+from occamnets.inference.search.choice import Target, choose, points, with_exit_0
+from occamnets.inference.search.costs import stage_costs
+from occamnets.inference.search.frontier import Search
+from occamnets.inference.search.observations import observe
+from occamnets.inference.search.timing import time_in_turn
+from occamnets.inference.stages import optimized_plain, routed_engine
 
 BATCH_SIZE = 32
 SPLITS = 20
@@ -85,17 +85,19 @@ def at_each_target(model: occamnets.OccamNet, validation: Tensors, held_out: Ten
 def _losses_over_splits(model: occamnets.OccamNet, batches: list[Tensors]) -> Any:
     """One split of a few hundred photos is noisy, so also pool them and halve them at random."""
     tuned = tuned_copy(model)
-    seen = observe(routed_engine(tuned, range(1, len(model.exits)), Options()), batches)
-    costs = measure_costs(tuned, Options(), seen.first_batch, progress=False)
+    engine = routed_engine(tuned, range(1, len(model.exits)), Options())
+    seen, first_batch = observe(engine, batches)
+    probability, right = with_exit_0(seen)
+    costs = stage_costs(tuned, Options(), first_batch, progress=False)
 
     def losses(target: Target) -> dict[str, float]:
         generator, found = torch.Generator().manual_seed(0), []
         for _ in range(SPLITS):
-            choosing, scoring = torch.randperm(len(seen.right), generator=generator).chunk(2)
-            point, _ = choose(seen.probability[choosing], seen.right[choosing], costs, target)
-            search = Search(seen.probability[scoring], seen.right[scoring], costs)
+            choosing, scoring = torch.randperm(len(right), generator=generator).chunk(2)
+            point, _ = choose(probability[choosing], right[choosing], costs, target)
+            search = Search(probability[scoring], right[scoring], costs)
             (scored,) = points(search, torch.tensor([point.thresholds]))
-            found.append(float(seen.right[scoring, -1].double().mean()) - scored.accuracy)
+            found.append(float(right[scoring, -1].double().mean()) - scored.accuracy)
         return {"mean": statistics.mean(found), "deviation": statistics.stdev(found)}
 
     return losses

@@ -24,6 +24,13 @@ def write_results(name: str, results: Any, folder: Path = RESULTS) -> None:
     (folder / f"{name}.json").write_text(text + "\n")
 
 
+def cpu_name() -> str:
+    """On Linux. int8 gains far more with VNNI."""
+    info = Path("/proc/cpuinfo").read_text()
+    name = re.findall(r"model name\s*: (.*)", info)[:1] or [platform.machine()]
+    return f"{name[0]}, {'with' if 'vnni' in info else 'no'} VNNI"
+
+
 def print_table(rows: list[dict[str, str]]) -> None:
     print(markdown_table(rows), flush=True)
 

@@ -17,7 +17,7 @@ import sweep
 import torch
 from common import RESULTS, write_results
 
-from occamnets.inference.engine import Options
+from occamnets.inference.runtimes.runner import Options
 
 SECONDS = 240
 SHARE_OF_CEILING = 0.9

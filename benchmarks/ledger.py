@@ -9,7 +9,7 @@ from pathlib import Path
 from common import DOCS, RESULTS, fill_marked, mean_and_spread, rounded
 from filelock import FileLock, Timeout
 
-from occamnets.model.files import replacing
+from occamnets._common.files import replacing
 
 SEEDS = (0, 1, 2)
 

@@ -15,10 +15,10 @@ from workload import Workload, gate_probabilities, thresholds_for
 
 import occamnets
 from occamnets.inference.benchmark import step_runs
-from occamnets.inference.engine import Options
-from occamnets.inference.plain import optimized_plain
-from occamnets.inference.timing import time_in_turn
-from occamnets.inference.tuning import tuned_copy
+from occamnets.inference.runtimes.runner import Options
+from occamnets.inference.runtimes.tuning import tuned_copy
+from occamnets.inference.search.timing import time_in_turn
+from occamnets.inference.stages import optimized_plain
 from occamnets.model.routing import exit_rates
 
 

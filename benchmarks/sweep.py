@@ -17,13 +17,12 @@ from common import PAPER_RATES, print_table, write_results
 from workload import Run, Workload, gate_probabilities, over, thresholds_for
 
 from occamnets.inference.benchmark import step_runs
-from occamnets.inference.early_exit import DEFAULT_WAIT
-from occamnets.inference.engine import Options, routed_engine
-from occamnets.inference.plain import optimized_plain
-from occamnets.inference.rules import by_thresholds
-from occamnets.inference.stream import stream
-from occamnets.inference.timing import describe_device, time_in_turn
-from occamnets.inference.tuning import inference_copy, tuned_copy
+from occamnets.inference.engine import by_thresholds
+from occamnets.inference.runtimes.runner import Options
+from occamnets.inference.runtimes.tuning import inference_copy, tuned_copy
+from occamnets.inference.search.timing import describe_device, time_in_turn
+from occamnets.inference.stages import optimized_plain, routed_engine
+from occamnets.inference.stream import DEFAULT_WAIT, stream
 from occamnets.model.routing import exit_rates
 
 MODELS = ("resnet18", "resnet50", "efficientnet_b2", "mobilenetv3_large_100", "convnext_tiny")

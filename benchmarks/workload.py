@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 import occamnets
 from occamnets.inference.engine import Engine
-from occamnets.model.routing import gate_probability
 
 Run = Callable[[], object]
 
@@ -42,11 +41,7 @@ class Workload:
 
 def gate_probabilities(engine: Engine, images: Tensor) -> list[Tensor]:
     """At exits 1 to E - 1."""
-    batch, found = engine.enter(images), []
-    for step in engine.steps:
-        (_, gate_logit), batch = step(batch)
-        found.append(gate_probability(gate_logit).cpu())
-    return found
+    return list(engine.run_every_step(images)[1].cpu().T)
 
 
 def thresholds_for(probabilities: list[Tensor], rates: Sequence[float]) -> list[float]:

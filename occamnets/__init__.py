@@ -1,14 +1,16 @@
-"""Turn a CNN into an OccamNet: each image uses only the depth and the regions that it needs."""
+"""Image classifiers in which each image uses only the size, depth and regions that it needs."""
 
-from occamnets import debias
+from occamnets import _moved, debias  # noqa: F401
 from occamnets.backbone.survey import Endpoint, endpoints
 from occamnets.inference.benchmark import benchmark
-from occamnets.inference.calibration.calibrate import calibrate
-from occamnets.inference.calibration.result import OperatingPoint
+from occamnets.inference.cascade import Cascade
 from occamnets.inference.early_exit import EarlyExit
 from occamnets.inference.export.export import export_onnx
 from occamnets.inference.prediction import Prediction
 from occamnets.inference.result import Benchmark
+from occamnets.inference.search.calibrate import calibrate
+from occamnets.inference.search.operating_point import OperatingPoint
+from occamnets.inference.search.speed_up import speed_up
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.hooks import stop_gradient
 from occamnets.model.net import OccamNet
@@ -21,6 +23,7 @@ from occamnets.training.run import Run, load_run
 
 __all__ = [
     "Benchmark",
+    "Cascade",
     "EarlyExit",
     "Endpoint",
     "OccamLoss",
@@ -41,6 +44,7 @@ __all__ = [
     "occam_mobilenet_v3",
     "occam_resnet18",
     "save",
+    "speed_up",
     "stop_gradient",
     "wrap",
 ]

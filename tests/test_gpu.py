@@ -10,6 +10,7 @@ import occamnets
 from occamnets import EarlyExit
 from tests.helpers import as_if_trained, images, labels, spread_over_exits, stock, tiny_occamnet
 from tests.inference import assert_answers_as
+from tests.inference.patterns import PatternNet, fix_times, patterns
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -43,7 +44,7 @@ def test_calls_and_streams_match_the_model(model, options):
         for result in results:
             assert_answers_as(model, batch.cuda(), result, **CLOSE)
     if "cuda_graphs" in options:
-        assert len(router._engine.graphs) > 3
+        assert len(router._engine.runtime.graphs) > 3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -134,6 +135,19 @@ def test_calibration_times_the_graphs(model):
     assert "CUDA graphs" in point.device
 
 
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_a_cascade_in_16_bits(cuda_graphs, monkeypatch):
+    fix_times(monkeypatch)
+    batches, (unseen, truth, hard) = patterns(400)[0].split(32), patterns(100, seed=1)
+    fast = occamnets.speed_up(PatternNet().cuda(), batches, sizes=[16], cuda_graphs=cuda_graphs)
+    assert {step.precision for step in fast.steps} <= {"bfloat16", "float16"}
+    fast.audit.share = 1
+    for logits, exit, _ in (fast(unseen), *fast.stream([unseen])):
+        assert (logits.argmax(dim=1).cpu() == truth).sum() >= 97
+        assert (exit.cpu() == hard).sum() >= 97
+    assert fast.audit.holds
+
+
 def test_a_stage_that_cannot_be_captured_spoils_nothing(model):
     """Last, since a failed capture is the likeliest to leave CUDA unusable."""
     model.backbone.layer3.register_forward_hook(lambda m, args, out: out.sum().item() and None)
@@ -141,5 +155,5 @@ def test_a_stage_that_cannot_be_captured_spoils_nothing(model):
     with pytest.warns(UserWarning, match="without a CUDA graph"):
         router(BATCH)
     assert_answers_as(model, BATCH.cuda(), router(BATCH), **CLOSE)
-    assert len(router._engine.graphs) == 2
+    assert len(router._engine.runtime.graphs) == 2
     assert torch.rand(2, device="cuda").isfinite().all()

@@ -9,7 +9,7 @@ from typing import Any
 from common import fill_marked, markdown_table, mean_and_spread, rounded
 from filelock import FileLock
 
-from occamnets.model.files import replacing
+from occamnets._common.files import replacing
 from paper.experiment import SCALES, Scale
 from paper.runner import Job
 from paper.tables import TABLES, Cell, Table

@@ -12,9 +12,9 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
+from occamnets._common.files import read_json, write_json
 from occamnets.data.groups import Groups
 from occamnets.evaluation import evaluate
-from occamnets.model.files import read_json, write_json
 from occamnets.training.checkpoint import CHECKPOINT_FILE, read_checkpoint, write_checkpoint
 from occamnets.training.devices import make_accelerator
 from occamnets.training.hard_groups import infer_groups

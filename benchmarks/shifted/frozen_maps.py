@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from occamnets import OccamNet
-from occamnets.model.files import replacing
+from occamnets._common.files import replacing
 
 
 def cached_maps(model: OccamNet, images: Any, file: Path) -> list[Tensor]:

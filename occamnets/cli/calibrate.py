@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from occamnets.cli import common
-from occamnets.inference.calibration.calibrate import calibrate as choose_thresholds
+from occamnets.inference.search.calibrate import calibrate as choose_thresholds
 from occamnets.training import apply, serving
 from occamnets.training.devices import default_workers
 from occamnets.training.run import CURVE_FILE

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from occamnets._common.files import reporting_damage
 from occamnets.data.samples import Sample, Splits
-from occamnets.model.files import reporting_damage
 
 _ATTRIBUTES, _PARTITION = "list_attr_celeba.txt", "list_eval_partition.txt"
 _IMAGES = "img_align_celeba"

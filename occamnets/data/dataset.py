@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, StackDataset
 
+from occamnets._common.progress import with_progress
 from occamnets.data import hdf5
 from occamnets.data.celeba import is_celeba, read_celeba
 from occamnets.data.coco_on_places import is_coco_on_places, read_coco_on_places
@@ -18,7 +19,6 @@ from occamnets.data.images import check_header, find_images, open_image
 from occamnets.data.mnist_archive import is_archive, read_archive
 from occamnets.data.samples import UNSPLIT, Sample, Splits, abridged
 from occamnets.data.table import read_table
-from occamnets.progress import with_progress
 
 _PUBLISHED = (
     (is_archive, read_archive),

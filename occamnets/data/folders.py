@@ -27,6 +27,17 @@ def read_folders(root: Path, with_test: bool) -> Splits:
     return splits
 
 
+def has_labels(root: Path) -> bool:
+    """Whether some split has class folders, or only files named <class>_<number>."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # reading the folder gives them
+        listings = [entries(folder) for folder in split_folders(root).values()]
+    labelled = [[_LABEL_AND_NUMBER.fullmatch(p.stem) for p in ps if is_image(p)] for ps in listings]
+    return any(path.is_dir() for paths in listings for path in paths) or any(
+        all(matches) and len({match[1] for match in matches if match}) > 1 for matches in labelled
+    )
+
+
 def split_folders(root: Path) -> dict[str, Path]:
     subfolders = [path for path in entries(root) if path.is_dir()]
     named = [path for path in subfolders if path.name.lower() in SPLIT_NAMES]

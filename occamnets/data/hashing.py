@@ -6,8 +6,8 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from occamnets._common.progress import with_progress
 from occamnets.data.images import open_image
-from occamnets.progress import with_progress
 
 
 def image_hashes(paths: Sequence[Path]) -> list[int]:

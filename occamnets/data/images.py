@@ -15,7 +15,7 @@ from occamnets.data import hdf5
 MAX_PIXELS = 80_000_000
 _SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"}
 _SUFFIXES |= {".tif", ".tiff", ".webp"}
-_RUN_FILES = ("run.json", "checkpoint.pt", "backbone.json", "features.safetensors")
+_RUN_FILES = ("run.json", "checkpoint.pt", "backbone.json", "features.safetensors", "cascade.json")
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from PIL import Image
 
+from occamnets._common.files import reporting_damage
+from occamnets._common.progress import with_progress
 from occamnets.data.biased_digits import BiasedDigits
 from occamnets.data.factors import FACTORS
 from occamnets.data.samples import Sample, Splits
-from occamnets.model.files import reporting_damage
-from occamnets.progress import with_progress
 
 _PAPERS_BIAS = "full_0.95"
 

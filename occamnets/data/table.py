@@ -14,8 +14,8 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
+from occamnets._common.files import replacing
 from occamnets.data.samples import SPLIT_NAMES, UNSPLIT, Sample, Splits, clean_name
-from occamnets.model.files import replacing
 
 _COLUMNS = ("path", "label", "group", "split", "conflicting")
 _ANSWERS: dict[str, bool | None] = {"": None} | dict.fromkeys(("yes", "true", "1", "1.0"), True)

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from occamnets._common.batches import check_batches, check_in_order, images_and_labels
 from occamnets.backbone.probe import evaluating, placement
-from occamnets.inference.inputs import check_batches, check_in_order, images_and_labels
 from occamnets.loss.labels import read_labels
 
 

@@ -15,9 +15,9 @@ from torchmetrics.functional.classification import (
     multiclass_stat_scores,
 )
 
+from occamnets._common.batches import check_batches, check_in_order
 from occamnets.evaluation.outcomes import Outcomes, observe
 from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore
-from occamnets.inference.inputs import check_batches, check_in_order
 
 BINS = 15
 

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.batches import images_and_labels
 from occamnets.backbone.probe import evaluating, placement
-from occamnets.inference.inputs import images_and_labels
+from occamnets.inference.cascade import Cascade
 from occamnets.model.net import OccamNet
-from occamnets.model.routing import exit_rates, exits_taken, gate_probability
+from occamnets.model.routing import exit_rates, exits_taken, first_met, gate_probability
 
 
 class Outcomes(NamedTuple):
-    """For N images and E exits. A plain model counts as one exit, whose gate is always open."""
+    """For N images and E exits, or steps of a cascade. A plain model counts as one exit."""
 
     labels: Tensor  # (N,); -1 for an image that has none
     answers: Tensor  # (N, E)
@@ -60,6 +61,9 @@ def observe(model: nn.Module, batches: Iterable[Any]) -> Outcomes:
 
 
 def _observe(model: nn.Module, images: Tensor, labels: Any) -> Outcomes:
+    if isinstance(model, Cascade):
+        logits, gate = (each.cpu() for each in model.run_every_step(images))
+        return _outcomes(logits, labels, gate, first_met(gate, torch.tensor(model.thresholds)))
     images = images.to(*placement(model))
     if not isinstance(model, OccamNet):
         return plain_outcomes(model(images), labels)

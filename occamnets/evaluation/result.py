@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from occamnets._common.table import Table
 
 _LISTED_GROUPS = 20
 
@@ -30,22 +32,6 @@ class FactorScore:
         if self.majority is None or self.minority is None:
             return None
         return self.majority - self.minority
-
-
-class Table(NamedTuple):
-    header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-    name_columns: int = 1
-
-    def __str__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
-        return "\n".join(
-            "  ".join(
-                cell.ljust(width) if i < self.name_columns else cell.rjust(width)
-                for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-            )
-            for row in (self.header, *self.rows)
-        )
 
 
 @dataclass(frozen=True)

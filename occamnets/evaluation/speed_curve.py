@@ -9,13 +9,13 @@ from torch import Tensor
 
 from occamnets.backbone.probe import placement
 from occamnets.evaluation.outcomes import Outcomes
-from occamnets.inference.calibration.choice import points
-from occamnets.inference.calibration.costs import measure_costs
-from occamnets.inference.calibration.result import CurvePoint
-from occamnets.inference.calibration.search import NEVER, Search
-from occamnets.inference.engine import Options
-from occamnets.inference.timing import describe_device
-from occamnets.inference.tuning import tuned_copy
+from occamnets.inference.runtimes.runner import Options
+from occamnets.inference.runtimes.tuning import tuned_copy
+from occamnets.inference.search.choice import points
+from occamnets.inference.search.costs import stage_costs
+from occamnets.inference.search.frontier import NEVER, Search
+from occamnets.inference.search.operating_point import CurvePoint
+from occamnets.inference.search.timing import describe_device
 from occamnets.model.net import OccamNet
 
 _STEPS = 41
@@ -30,8 +30,9 @@ class SpeedCurve(NamedTuple):
 def speed_curve(model: OccamNet, outcomes: Outcomes, batch: Tensor) -> SpeedCurve:
     """No label chooses a point, so unlike calibration's curve this one is fair on test images."""
     device, options = placement(model)[0], Options()
-    costs = measure_costs(tuned_copy(model), options, batch.to(*placement(model)), progress=True)
-    search = Search(outcomes.gate, outcomes.right, costs)
+    costs = stage_costs(tuned_copy(model), options, batch.to(*placement(model)), progress=True)
+    gates = outcomes.gate.index_fill(1, torch.tensor(0), torch.nan)  # nobody leaves at exit 0
+    search = Search(gates, outcomes.right, costs)
     ranked = outcomes.gate[:, 1:-1].flatten().sort().values
     spread = ranked[torch.linspace(0, len(ranked) - 1, _STEPS if len(ranked) else 0).long()]
     common = torch.cat([spread, torch.tensor([0.0, NEVER])]).unique()

@@ -7,23 +7,24 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate, pairwise, repeat
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.batches import check_images
 from occamnets.backbone.dataflow import Dataflow
 from occamnets.backbone.probe import placement, probing
 from occamnets.inference.batch import Batch
-from occamnets.inference.early_exit import DEFAULT_WAIT
-from occamnets.inference.engine import Engine, Options, routed_engine
-from occamnets.inference.plain import eager_plain, optimized_plain
+from occamnets.inference.engine import Engine, by_thresholds, imposing
 from occamnets.inference.result import Benchmark
-from occamnets.inference.rules import by_thresholds, imposing, open_exits
-from occamnets.inference.stream import stream
-from occamnets.inference.timing import describe_device, time_in_turn
-from occamnets.inference.tuning import tuned_copy
+from occamnets.inference.runtimes.runner import Options
+from occamnets.inference.runtimes.tuning import tuned_copy
+from occamnets.inference.search.timing import describe_device, time_in_turn
+from occamnets.inference.stages import eager_plain, open_exits, optimized_plain, routed_engine
+from occamnets.inference.stream import DEFAULT_WAIT, stream
 from occamnets.model import routing
-from occamnets.model.net import OccamNet, check_images, check_occamnet
+from occamnets.model.net import OccamNet, check_occamnet
 
 
 def benchmark(
@@ -135,8 +136,9 @@ def step_runs(engine: Engine, images: Tensor) -> dict[int, Callable[[], object]]
 
 
 def _step_macs(engine: Engine, images: Tensor) -> dict[int, float]:
-    counts = iter(_count_macs([p.segment for step in engine.steps for p in step.parts], images))
-    return {step.exit: sum(next(counts) for _ in step.parts) for step in engine.steps}
+    segments: list[Any] = [runner.work for step in engine.steps for runner in step.runners]
+    counts = iter(_count_macs(segments, images))
+    return {step.exit: sum(next(counts) for _ in step.runners) for step in engine.steps}
 
 
 def _count_macs(segments: Sequence[nn.Module], images: Tensor) -> list[float]:

@@ -1,163 +1,92 @@
-"""Take a batch from exit to exit, with only the rows that are left."""
+"""Take a batch from step to step, with only the rows that have no answer yet."""
 
 from __future__ import annotations
 
-import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from occamnets.backbone.dataflow import Dataflow
-from occamnets.backbone.probe import noise, placement, probing
-from occamnets.inference.batch import Batch, Readings, Work
-from occamnets.inference.compiled import MAX_CPU_ROWS, Compiled, version_key
-from occamnets.inference.cuda import CudaRecorder
-from occamnets.inference.graphs import Graphs, Recorder
+from occamnets._common.batches import check_images
+from occamnets.inference.batch import Batch, Readings
 from occamnets.inference.prediction import Prediction
-from occamnets.inference.rules import Rule
-from occamnets.inference.runner import GPU_BUCKETS, Runner, keep_freed_memory
-from occamnets.inference.segment import Segment
-from occamnets.inference.tuning import Tuned
-from occamnets.model.net import check_images
-from occamnets.model.routing import gate_probability
+from occamnets.inference.runtimes.compiled import version_key
+from occamnets.inference.runtimes.runner import Options, Runner, Runtime
+from occamnets.model.routing import gate_probability, goes_on
 
 MAX_COMPILED_VERSIONS = 8
 
-
-@dataclass(frozen=True)
-class Options:
-    """`EarlyExit`'s arguments of these names."""
-
-    compile: bool = False
-    cuda_graphs: bool = False
-    buckets: Sequence[int] | None = None
-
-    def check(self, device: torch.device) -> Options:
-        if self.cuda_graphs and device.type != "cuda":
-            raise ValueError(
-                f"CUDA graphs need a model on a CUDA device, and this one is on {device}. Move it "
-                "first, or do without them."
-            )
-        if self.buckets is not None and not (
-            isinstance(self.buckets, Sequence)
-            and all(isinstance(size, int) and size > 0 for size in self.buckets)
-            and (self.buckets or not self.cuda_graphs)
-        ):
-            raise ValueError(
-                f"buckets must be row counts of 1 or more, such as [8, 32, 100], not "
-                f"{self.buckets!r}. With no CUDA graphs, [] switches padding off."
-            )
-        return self
+# Given an exit and its gate's probabilities on the host, the ascending positions that go on.
+Rule = Callable[[int, Tensor], Tensor]
 
 
-class Part(NamedTuple):
-    segment: Any
-    runner: Runner
-    compiled: Compiled
+def by_thresholds(thresholds: Sequence[float]) -> Rule:
+    return lambda exit, probability: goes_on(probability, thresholds[exit]).nonzero()[:, 0]
 
-    def compile_for(self, batch: Batch) -> Batch:
-        """Returns as many rows for the next part."""
-        # The compiler tunes its loops to the size that it first sees.
-        rows = self.runner.padded(max(map(len, self.runner.pieces(batch))))
-        example = batch.resized(max(rows, min(batch.rows, 2)))
-        return self.compiled.prepare(example).resized(batch.rows)
+
+def imposing(shares: Sequence[float]) -> Rule:
+    """Rows leave at each exit in these proportions: those that its gate is surest of."""
+
+    def rule(exit: int, probability: Tensor) -> Tensor:
+        leaving = round(len(probability) * shares[exit] / (sum(shares[exit:]) or 1))
+        return probability.argsort(descending=True)[leaving:].sort().values
+
+    return rule
 
 
 @dataclass(frozen=True)
 class Step:
-    """The work between one routing decision and the next."""
+    """The work between one routing decision and the next.
+
+    It gives logits and a gate's logit for each row, and hands on what the next step needs: the
+    feature maps that its runners made or, after a pass over the images, the images again.
+    """
 
     exit: int
-    parts: list[Part]
+    runners: Sequence[Runner]
+    hands_on_images: bool = False
 
     def __call__(self, batch: Batch) -> tuple[Readings, Batch]:
-        for part in self.parts:
-            readings, batch = part.runner(batch)
-        return readings, batch
+        after = batch
+        for runner in self.runners:
+            readings, after = runner(after)
+        return readings, batch if self.hands_on_images else after
+
+    def compile_for(self, batch: Batch) -> Batch:
+        after = batch
+        for runner in self.runners:
+            after = runner.compile_for(after)
+        return batch if self.hands_on_images else after
 
 
 class Engine:
-    """A step for each of `heads`, which maps an exit to its head, or to None for a bare cut."""
+    """Routes rows through `steps`. With an `image_shape`, it takes images of that shape only."""
 
     def __init__(
-        self, tuned: Tuned, heads: Mapping[int, nn.Module | None], options: Options
+        self,
+        steps: Sequence[Step],
+        runtime: Runtime,
+        dtype: torch.dtype,
+        num_classes: int,
+        image_shape: tuple[int, ...] | None = None,
     ) -> None:
-        model = tuned.model
-        self.device, self.dtype = placement(model)
-        self.num_classes = model.num_classes
-        self.options = options
-        recorder = _recorder(self.device) if options.cuda_graphs else None
-        self.graphs = None if recorder is None else Graphs(recorder)
+        self.steps = steps
+        self.runtime = runtime
+        self.device = runtime.device
+        self.options: Options = runtime.options
+        self.dtype = dtype
+        self.num_classes = num_classes
+        self._image_shape = image_shape
         self._prepared: set[tuple[Any, ...]] = set()
         self._preparing = threading.Lock()
-        keep_freed_memory()
-
-        # On a CPU the deeper stages run best in larger chunks, so it cuts at closed exits too.
-        ends = range(1, max(heads) + 1) if self.device.type == "cpu" else sorted(heads)
-        self.steps: list[Step] = []
-        parts, start = [], 0
-        with probing(model):
-            example = Batch.of(noise(model, model._cut.image_shape, rows=1))
-            for end in ends:
-                stages = model._cut.eval[start : end + 1]
-                first = start == 0
-                segment = Segment(
-                    model.backbone, stages, heads.get(end), tuned.channels_last and first
-                )
-                part, example = self.make_part(segment, example, first)
-                parts.append(part)
-                start = end + 1
-                if end in heads:
-                    self.steps.append(Step(end, parts))
-                    parts = []
-
-    def make_part(self, segment: nn.Module, row: Batch, first: bool) -> tuple[Part, Batch]:
-        """A segment under this engine's options, and what it makes of one row."""
-        with Dataflow(row.carried) as dataflow:
-            _, after = segment(row)
-        bytes_per_pixel = max(v.nbytes for v in dataflow.values) / math.prod(row.image_size)
-        compiled = Compiled(segment)
-        work: Work = compiled if self.options.compile else segment
-        work = work if self.graphs is None else self.graphs.replaying(work)
-        max_chunk = MAX_CPU_ROWS if self.options.compile and self.device.type == "cpu" else None
-        runner = Runner(work, bytes_per_pixel, self._buckets(first), max_chunk)
-        return Part(segment, runner, compiled), after
-
-    def _buckets(self, first: bool) -> Sequence[int]:
-        if first and self.graphs is None:  # a caller's batches seldom change size
-            return ()
-        if self.options.buckets is not None:
-            return sorted(self.options.buckets)
-        return GPU_BUCKETS if self.device.type == "cuda" else ()
-
-    def enter(self, images: Tensor) -> Batch:
-        """Call in inference mode. The first batch of a kind compiles every step, reached or not."""
-        batch = Batch.of(images.detach().to(self.device, self.dtype))
-        if self.options.compile and batch.rows and version_key(batch) not in self._prepared:
-            with self._preparing:
-                self._compile_for(batch)
-        return batch
-
-    def _compile_for(self, batch: Batch) -> None:
-        key = version_key(batch)
-        if key not in self._prepared and len(self._prepared) < MAX_COMPILED_VERSIONS:
-            for part in (part for step in self.steps for part in step.parts):
-                batch = part.compile_for(batch)
-            self._prepared.add(key)
-
-    def blank(self, rows: int) -> Prediction:
-        return Prediction(
-            torch.empty(rows, self.num_classes, device=self.device, dtype=self.dtype),
-            torch.empty(rows, device=self.device, dtype=torch.long),
-            torch.empty(rows, device=self.device, dtype=torch.float32),
-        )
 
     def route(self, images: Tensor, rule: Rule) -> Prediction:
         check_images(images)
+        if len(self.steps) == 1 and images.shape[0]:
+            return self._without_routing(images)
         result = self.blank(len(images))  # outside inference mode, so the caller may change it
         with torch.inference_mode():
             batch, places = self.enter(images), torch.arange(len(images), device="cpu")
@@ -167,6 +96,21 @@ class Engine:
                 readings, batch = step(batch)
                 batch, places = self.decide(step, readings, batch, places, rule, result)
         return result
+
+    def enter(self, images: Tensor) -> Batch:
+        """Call in inference mode. The first batch of a kind compiles every step, reached or not."""
+        if self._image_shape not in (None, images.shape[1:]):
+            raise ValueError(
+                f"The steps were made for images of shape {self._image_shape}, and these have "
+                f"{tuple(images.shape[1:])}. Prepare all images in the same way."
+            )
+        if images.requires_grad or images.dtype != self.dtype or images.device != self.device:
+            images = images.detach().to(self.device, self.dtype)
+        batch = Batch.of(images)
+        if self.options.compile and batch.rows and version_key(batch) not in self._prepared:
+            with self._preparing:
+                self._compile_for(batch)
+        return batch
 
     def decide(
         self,
@@ -186,15 +130,38 @@ class Engine:
         result.gate_probability.index_copy_(0, index, probability)
         if step is self.steps[-1]:
             return batch.resized(0), places[:0]
-        survivors = rule(step.exit, probability.cpu())  # an exit's one wait for the device
+        survivors = rule(step.exit, probability.cpu())  # a step's one wait for the device
         if len(survivors) == batch.rows:
             return batch, places
         return batch.take(survivors), places[survivors]
 
+    @torch.inference_mode()
+    def run_every_step(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """With nobody leaving: `(B, steps, C)` logits and `(B, steps)` gate probabilities."""
+        batch, found = self.enter(images), []
+        for step in self.steps:
+            (logits, gate_logit), batch = step(batch)
+            found.append((logits.to(self.dtype), gate_probability(gate_logit)))
+        logits, probability = (torch.stack(each, dim=1) for each in zip(*found, strict=True))
+        return logits, probability
 
-def routed_engine(tuned: Tuned, exits: Sequence[int], options: Options) -> Engine:
-    return Engine(tuned, {j: tuned.model.exits[j] for j in exits}, options)
+    def blank(self, rows: int) -> Prediction:
+        return Prediction(
+            torch.empty(rows, self.num_classes, device=self.device, dtype=self.dtype),
+            torch.empty(rows, device=self.device, dtype=torch.long),
+            torch.empty(rows, device=self.device, dtype=torch.float32),
+        )
 
+    def _without_routing(self, images: Tensor) -> Prediction:
+        """Beside a small model on one image, even the bookkeeping of `route` shows."""
+        with torch.inference_mode():
+            (logits, gate_logit), batch = self.steps[0](self.enter(images))
+        exit = torch.full((batch.rows,), self.steps[0].exit, device=self.device)
+        return Prediction(logits.to(self.dtype, copy=True), exit, gate_probability(gate_logit))
 
-def _recorder(device: torch.device) -> Recorder | None:
-    return CudaRecorder(device) if device.type == "cuda" else None
+    def _compile_for(self, batch: Batch) -> None:
+        key = version_key(batch)
+        if key not in self._prepared and len(self._prepared) < MAX_COMPILED_VERSIONS:
+            for step in self.steps:
+                batch = step.compile_for(batch)
+            self._prepared.add(key)

@@ -13,6 +13,6 @@ class Prediction(NamedTuple):
     logits: Tensor
     """`(B, C)`."""
     exit: Tensor
-    """`(B,)`, the exit that each row took: from 1 to E - 1."""
+    """`(B,)`, the exit that each row took, from 1 to E - 1. Of a cascade, the step, from 0."""
     gate_probability: Tensor
-    """`(B,)` float32, from that exit's gate."""
+    """`(B,)` float32, from that exit's gate. Of a cascade, that step's confidence."""

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from occamnets._common.batches import images_and_labels
 from occamnets.inference.batch import Batch
-from occamnets.inference.cuda import CudaUploader
-from occamnets.inference.engine import Engine
-from occamnets.inference.inputs import images_and_labels
+from occamnets.inference.engine import Engine, Rule
 from occamnets.inference.prediction import Prediction
-from occamnets.inference.rules import Rule
+from occamnets.inference.runtimes.cuda import CudaUploader
+
+DEFAULT_WAIT = 8
 
 # Starts to copy images to the device, and returns a call that waits for the copy.
 Upload = Callable[[Tensor], Callable[[], Tensor]]

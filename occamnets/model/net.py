@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
+from occamnets._common.batches import check_images
 from occamnets.backbone.probe import evaluating
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.model.head import ExitHead, HeadOptions, HeadOutput
@@ -33,10 +34,13 @@ class OccamNet(TimmInterface, nn.Module):
         thresholds: a row leaves at the first exit j >= 1 whose gate probability is at least
             `thresholds[j]`, else at the last. 2.0 means never. Always float32.
         stop_gradient_hooks: the handles of the hooks that `wrap` set, by module name.
+        served_shape: of the images that `calibrate` or `distill` last had, which `export_onnx`
+            then takes.
     """
 
     backbone: nn.Module
     thresholds: Tensor
+    served_shape: tuple[int, ...] | None = None
     _backbone_frozen = False
 
     def __init__(
@@ -130,21 +134,6 @@ class OccamNet(TimmInterface, nn.Module):
 
     def extra_repr(self) -> str:
         return f"exit_names={self.exit_names}"
-
-
-def check_images(images: Tensor) -> None:
-    if not isinstance(images, Tensor):
-        raise TypeError(f"Expected a tensor of images, not {type(images).__name__}.")
-    if images.ndim != 4:
-        raise ValueError(
-            f"Expected a batch of shape (B, C, H, W), not {tuple(images.shape)}. "
-            "For one image, pass image[None]."
-        )
-    if not images.is_floating_point():
-        raise TypeError(
-            f"Expected floating-point images, not {images.dtype}. "
-            "Scale and normalise them as in training."
-        )
 
 
 def check_occamnet(model: object, user: str) -> None:

@@ -23,8 +23,13 @@ def choose_exits(gate_logits: Tensor, thresholds: Tensor) -> Tensor:
 
 def exits_taken(probability: Tensor, thresholds: Tensor) -> Tensor:
     """For each row, the first exit after exit 0 whose gate meets its threshold, else the last."""
-    passed = goes_on(probability[:, 1:-1], thresholds[1:-1])
-    return 1 + passed.long().cumprod(dim=1).sum(dim=1)
+    return 1 + first_met(probability[:, 1:], thresholds[1:])
+
+
+def first_met(probability: Tensor, thresholds: Tensor) -> Tensor:
+    """Along the last axis, the position of the first threshold that is met, else the last."""
+    met = probability[..., :-1] >= thresholds[..., :-1]
+    return (met.long().cumsum(dim=-1) == 0).sum(dim=-1)
 
 
 def exit_rates(exits: Tensor, num_exits: int) -> tuple[float, ...]:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.files import read_json, reporting_damage, write_json
 from occamnets.backbone.probe import agree, placement, probing
-from occamnets.model.files import read_json, reporting_damage, write_json
 from occamnets.model.guess import layer_type, matching_recipes
 from occamnets.model.head import ExitHead, HeadOptions
 from occamnets.model.hooks import is_active
@@ -39,6 +39,7 @@ class _Config:
     heads: HeadOptions
     stop_gradient_hooks: list[str]
     keep_head: bool = False
+    served_shape: list[int] | None = None
 
 
 def save(model: OccamNet, folder: str | os.PathLike[str]) -> None:
@@ -91,7 +92,7 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> O
             f"The weights in {folder} do not fit the backbone. Pass backbone=, built exactly as "
             f"the saved one was.\n{error}"
         ) from error
-    if backbone is not None and signature is not None and not agree(signature, _signature(model)):
+    if backbone is not None and signature is not None and not agree(signature, signature_of(model)):
         raise ValueError(
             f"This backbone takes the weights in {folder}, but computes something else with them. "
             "Build it exactly as the saved one was, with every edit and hook."
@@ -117,7 +118,7 @@ def find_recipe(model: OccamNet) -> Recipe | None:
 
 
 def write(model: OccamNet, folder: Path, recipe: Recipe | None) -> None:
-    write_weights(folder / WEIGHTS_FILE, model.state_dict(), _signature(model))
+    write_weights(folder / WEIGHTS_FILE, model.state_dict(), signature_of(model))
     write_json(folder / CONFIG_FILE, asdict(_describe(model, recipe)), FORMAT_VERSION)
 
 
@@ -131,6 +132,7 @@ def _describe(model: OccamNet, recipe: Recipe | None) -> _Config:
         heads=model._head_options,
         stop_gradient_hooks=[n for n, hook in model.stop_gradient_hooks.items() if is_active(hook)],
         keep_head=model._cut.keeps_classifier,
+        served_shape=None if model.served_shape is None else list(model.served_shape),
     )
 
 
@@ -149,11 +151,13 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
     for name in set(model.stop_gradient_hooks) - set(config.stop_gradient_hooks):
         model.stop_gradient_hooks.pop(name).remove()
     model.to(getattr(torch, config.dtype))
+    if config.served_shape is not None:
+        model.served_shape = tuple(config.served_shape)
     return model
 
 
 def _same_behaviour(rebuilt: OccamNet, model: OccamNet) -> bool:
-    return _code(rebuilt) == _code(model) and agree(_signature(rebuilt), _signature(model))
+    return _code(rebuilt) == _code(model) and agree(signature_of(rebuilt), signature_of(model))
 
 
 def _code(model: OccamNet) -> list[str]:
@@ -161,14 +165,18 @@ def _code(model: OccamNet) -> list[str]:
     return [stage.code.source for stage in (*stages, stages[-1].classifier) if stage]
 
 
-def _signature(model: OccamNet) -> Tensor:
-    """What the last exit makes of a fixed pattern, which no random generator can change."""
-    shape = model._cut.image_shape
-    pattern = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu").square().sin()
+def signature_of(model: OccamNet) -> Tensor:
+    """What the last exit makes of the fixed pattern."""
     with probing(model):
-        output = model.forward_exits(pattern.reshape(1, *shape).to(*placement(model)))
+        output = model.forward_exits(fixed_pattern(model, model._cut.image_shape))
     pooled = output.features[-1].mean(dim=(0, 2, 3))
     return torch.cat([pooled, output.exit_logits[0, -1]]) if model._cut.keeps_classifier else pooled
+
+
+def fixed_pattern(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    """One image for the model, which no change to a random generator can alter."""
+    pattern = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu").square().sin()
+    return pattern.reshape(1, *shape).to(*placement(model))
 
 
 def _has_stock_exits(model: OccamNet) -> bool:
@@ -200,6 +208,8 @@ def _read_config(path: Path) -> _Config:
         fields["heads"] = HeadOptions(**fields["heads"])
         fields["num_classes"] = int(fields["num_classes"])
         fields["image_shape"] = [int(length) for length in fields["image_shape"]]
+        if fields.get("served_shape") is not None:
+            fields["served_shape"] = [int(length) for length in fields["served_shape"]]
         if not getattr(torch, fields["dtype"]).is_floating_point:
             raise ValueError(f"{fields['dtype']} is no dtype for a model")
         return _Config(**fields)

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from occamnets.model.files import replacing, reporting_damage
+from occamnets._common.files import replacing, reporting_damage
 
 
 def write_weights(path: Path, state: dict[str, Tensor], signature: Tensor) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from occamnets._common.progress import with_progress
 from occamnets.backbone.probe import placement
 from occamnets.data.dataset import ImageFiles, check_images_open, labelled_images, read_splits
 from occamnets.data.groups import bias_conflicting, in_majority
@@ -19,8 +20,8 @@ from occamnets.evaluation.metrics import summarize
 from occamnets.evaluation.outcomes import Outcomes, observe
 from occamnets.evaluation.result import Evaluation
 from occamnets.inference.early_exit import EarlyExit
+from occamnets.inference.router import Router
 from occamnets.model.net import OccamNet
-from occamnets.progress import with_progress
 from occamnets.training.run import Run
 
 PREDICTION_COLUMNS = ("path", "label", "confidence", "exit")
@@ -56,6 +57,7 @@ def unlabelled_batches(
     run: Run, paths: Sequence[Path], batch_size: int, workers: int
 ) -> DataLoader[Any]:
     check_images_open(paths, progress=True)
+    workers = min(workers, (len(paths) - 1) // batch_size)  # none for a single batch
     return DataLoader(ImageFiles(paths, run.preprocessing), batch_size, num_workers=workers)
 
 
@@ -124,7 +126,8 @@ def predict(
 def _logits_and_exits(
     model: nn.Module, batches: Iterable[Tensor]
 ) -> Iterator[tuple[Tensor, Sequence[int | None]]]:
-    if isinstance(model, OccamNet):
-        yield from ((each.logits, each.exit.tolist()) for each in EarlyExit(model).stream(batches))
+    model = EarlyExit(model) if isinstance(model, OccamNet) else model
+    if isinstance(model, Router):
+        yield from ((each.logits, each.exit.tolist()) for each in model.stream(batches))
     else:
         yield from ((model(each.to(*placement(model))), [None] * len(each)) for each in batches)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from occamnets.model.files import check_version, replacing, reporting_damage
+from occamnets._common.files import check_version, replacing, reporting_damage
 
 FORMAT_VERSION = 1
 CHECKPOINT_FILE = "checkpoint.pt"

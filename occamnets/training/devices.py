@@ -23,8 +23,17 @@ def parse_device(name: str | None) -> torch.device:
 
 def default_workers() -> int:
     """On a small machine the cores are better spent on the model."""
+    return min(8, _cores() // 4)
+
+
+def decoding_workers() -> int:
+    """For serving, where a fast model waits for its images. An idle worker costs nothing."""
+    return min(8, _cores())
+
+
+def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(8, (cores or 1) // 4)
+    return cores or 1
 
 
 def make_accelerator(precision: str | None = None) -> Accelerator:

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from occamnets._common.batches import check_batches, images_and_labels
+from occamnets._common.progress import with_progress
 from occamnets.backbone.probe import evaluating, placement
-from occamnets.inference.inputs import check_batches, images_and_labels
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.net import OccamNet, check_occamnet
-from occamnets.progress import with_progress
 
 
 def distill(
@@ -70,6 +70,7 @@ def distill(
                     f"The loss became {losses[-1]}, so the exits are back as they were. Check the "
                     "images for NaN, lower lr, or keep the model in float32."
                 )
+    model.served_shape = tuple(images.shape[1:])
     return losses
 
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from occamnets._common.progress import with_progress
 from occamnets.data.dataset import ImageFiles, check_images_open
 from occamnets.data.hashing import hash_of, image_hashes
 from occamnets.debias import extract_features
 from occamnets.model.weights import checksum, read_weights, write_weights
-from occamnets.progress import with_progress
 from occamnets.training.frozen import Backbone
 
 FORMAT_VERSION = 1

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from occamnets._common.files import read_json, reporting_damage, write_json
 from occamnets.data.hashing import image_hash, image_hashes
 from occamnets.data.samples import Sample
 from occamnets.debias import Consensus
-from occamnets.model.files import read_json, reporting_damage, write_json
 
 FORMAT_VERSION = 1
 FINDINGS_FILE = "committee.json"

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from occamnets._common.files import read_json, reporting_damage, write_json
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import without_classifier
-from occamnets.model.files import read_json, reporting_damage, write_json
 from occamnets.model.recipe import Recipe
 from occamnets.model.saving import WEIGHTS_FILE
 from occamnets.model.weights import write_weights

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast, set_seed
 from torch import Tensor, nn
 
-from occamnets.progress import with_progress
+from occamnets._common.progress import with_progress
 from occamnets.training.batches import Batch, Batches
 from occamnets.training.objective import Objective
 from occamnets.training.schedule import Schedule

@@ -102,12 +102,18 @@ def build_plain(
     return model, preprocessing, recipe
 
 
+def classifier_of(model: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d]:
+    """The last layer with weights, and its name."""
+    *_, last = ((n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d))
+    return last
+
+
 def freeze_backbone(model: nn.Module) -> None:
     """Of a plain model, all but the last layer."""
     if isinstance(model, OccamNet):
         model.freeze_backbone()
         return
-    *_, last = (m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d))
+    _, last = classifier_of(model)
     model.requires_grad_(False).register_forward_pre_hook(_stay_in_eval_mode)
     last.requires_grad_()
 

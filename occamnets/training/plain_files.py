@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.files import read_json, reporting_damage, write_json
 from occamnets.debias import without_classifier
 from occamnets.debias.committee.heads import Head
-from occamnets.model.files import read_json, reporting_damage, write_json
 from occamnets.model.recipe import Recipe
 from occamnets.model.saving import CONFIG_FILE, FORMAT_VERSION, PLAIN_KEY, WEIGHTS_FILE
 from occamnets.model.weights import read_weights, write_weights

@@ -14,7 +14,7 @@ from torch.utils.data import StackDataset
 
 from occamnets.data.dataset import ImageFiles, check_images_open, training_images
 from occamnets.data.samples import names_checksum
-from occamnets.inference.tuning import takes_channels_last
+from occamnets.inference.runtimes.tuning import takes_channels_last
 from occamnets.training.batches import LoadedBatches
 from occamnets.training.checkpoint import write_checkpoint
 from occamnets.training.frozen import open_backbone, write_backbone

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.files import read_json, reporting_damage, write_json
 from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.model.files import read_json, reporting_damage, write_json
+from occamnets.inference.cascade import Cascade
+from occamnets.inference.cascade_files import CASCADE_FILE
 from occamnets.model.net import OccamNet
 from occamnets.model.saving import load
 from occamnets.training.findings import Findings, read_findings
@@ -22,6 +24,7 @@ from occamnets.training.plain_files import OnFeatures, holds_plain, load_plain
 FORMAT_VERSION = 1
 RUN_FILE = "run.json"
 CURVE_FILE = "calibration.png"
+CASCADE_PLOT = "speed-up.png"
 ONNX_FILE = "model.onnx"
 REPORT_FILE = "report.html"
 
@@ -31,7 +34,7 @@ class Run:
     """A trained model, and what it takes to use it on pictures."""
 
     model: nn.Module
-    """An `OccamNet`, unless it was trained with `--plain` or `--method lwbc`."""
+    """An `OccamNet`; a plain model from `--plain` or `--method lwbc`; or `speed-up`'s `Cascade`."""
     classes: list[str]
     """The name of each column of the logits."""
     preprocessing: Preprocessing
@@ -51,6 +54,8 @@ class Run:
     @property
     def occamnet(self) -> OccamNet:
         """The model, for work that needs exits."""
+        if isinstance(self.model, Cascade):
+            raise ValueError("This folder holds a cascade. Give the run that it was made from.")
         if not isinstance(self.model, OccamNet):
             raise ValueError("This run's model has no exits. Train one without --plain or lwbc.")
         return self.model
@@ -61,12 +66,14 @@ class Run:
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Open a folder that `occamnets train` wrote. `occamnets.load` opens its model alone."""
+    """Open a folder that `occamnets train` or `speed-up` wrote, with its classes."""
+    if holds_cascade(Path(folder)):
+        return cascade_run(Cascade.load(folder), Path(folder))
     path = Path(folder, RUN_FILE)
     if not path.is_file():
         raise FileNotFoundError(
             f"{folder} has no {RUN_FILE}, which holds class names and preprocessing. Give the "
-            "--out folder of `occamnets train`."
+            "--out folder of `occamnets train` or `occamnets speed-up`."
         )
     fields = read_json(path, FORMAT_VERSION)
     model, num_classes = _load_model(path.parent)
@@ -76,6 +83,27 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         if len(fields["classes"]) != num_classes:
             raise ValueError(f"it does not name the model's {num_classes} classes")
         return Run(model, **fields, committee=committee)
+
+
+def holds_cascade(folder: Path) -> bool:
+    return (folder / CASCADE_FILE).is_file() and not (folder / RUN_FILE).is_file()
+
+
+def cascade_run(cascade: Cascade, folder: Path) -> Run:
+    """The cascade of that folder, with the classes and the preprocessing in its metadata."""
+    fields = cascade.metadata
+    if not fields.keys() >= {"classes", "preprocessing"}:
+        raise ValueError(
+            f"The cascade in {folder} does not say how to read image files. Make it with "
+            "`occamnets speed-up`, or before you save it set its metadata to "
+            '{"classes": [...], "preprocessing": {"size": ..., "mean": ..., "std": ...}}.'
+        )
+    with reporting_damage(folder / CASCADE_FILE):
+        if len(fields["classes"]) != cascade.num_classes:
+            raise ValueError(f"it does not name the model's {cascade.num_classes} classes")
+        preprocessing = Preprocessing(**fields["preprocessing"])
+    options, fingerprint = fields.get("options", {"seed": 0}), fields.get("data_fingerprint", 0)
+    return Run(cascade, list(fields["classes"]), preprocessing, options, {}, fingerprint)
 
 
 def _load_model(folder: Path) -> tuple[nn.Module, int]:

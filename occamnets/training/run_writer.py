@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from occamnets.data.samples import Splits
+from occamnets.inference.cascade_files import CASCADE_FILE
 from occamnets.model import saving
 from occamnets.model.net import OccamNet
 from occamnets.model.recipe import Recipe
@@ -44,11 +45,21 @@ def checkpoint_to_resume(out: Path, resume: bool, overwrite: bool) -> dict[str, 
 
 
 def check_free(out: Path, overwrite: bool, other_way: str = "") -> None:
-    if not overwrite and any((out / name).exists() for name in _RUN_FILES):
+    if (out / CASCADE_FILE).exists():
+        raise FileExistsError(f"{out} holds a cascade. Choose another --out.")
+    if not overwrite and holds_run(out):
         raise FileExistsError(
             f"{out} already holds a run. Choose another --out, or replace it with --overwrite."
             f"{other_way}"
         )
+    check_writable(out)
+
+
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _RUN_FILES)
+
+
+def check_writable(out: Path) -> None:
     existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise ValueError(

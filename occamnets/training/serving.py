@@ -11,8 +11,8 @@ from occamnets.data.dataset import has_own_layout, read_splits
 from occamnets.data.folders import split_folders
 from occamnets.data.images import find_images
 from occamnets.data.samples import UNSPLIT, Sample, fingerprint, with_validation
-from occamnets.inference.calibration.result import OperatingPoint
 from occamnets.inference.export.export import export_onnx
+from occamnets.inference.search.operating_point import OperatingPoint
 from occamnets.model.saving import save
 from occamnets.training.apply import choose_split
 from occamnets.training.run import Run, warn_of_stale_files, write_description
@@ -56,7 +56,7 @@ def save_calibration(run: Run, point: OperatingPoint, folder: Path) -> None:
 def export_run(run: Run, file: Path) -> None:
     size = run.preprocessing.size
     export_onnx(
-        run.occamnet,
+        run.model,
         file,
         example_input=torch.empty(1, 3, size, size),
         metadata={"classes": run.classes, "preprocessing": asdict(run.preprocessing)},

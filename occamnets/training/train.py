@@ -19,7 +19,7 @@ from occamnets.data.dataset import check_images_open, labelled_images
 from occamnets.data.groups import Groups, groups_of
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import Sample, Splits, class_names, fingerprint
-from occamnets.inference.tuning import takes_channels_last
+from occamnets.inference.runtimes.tuning import takes_channels_last
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model import saving
 from occamnets.model.recipe import Recipe

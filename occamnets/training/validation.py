@@ -9,12 +9,12 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 
+from occamnets._common.progress import with_progress
 from occamnets.data.dataset import labelled_images
 from occamnets.data.groups import bias_conflicting
 from occamnets.data.samples import Splits
 from occamnets.evaluation.metrics import summarize
 from occamnets.evaluation.outcomes import Outcomes, observe
-from occamnets.progress import with_progress
 from occamnets.training.options import Selection
 from occamnets.training.run import Run
 

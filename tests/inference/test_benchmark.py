@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import occamnets
-from occamnets.inference import timing
+from occamnets.inference.search import timing
 from tests.helpers import images, spread_over_exits, stock
 
 QUICK = {"warmup": 0, "repeats": 1}

@@ -10,10 +10,10 @@ from PIL import Image
 
 import occamnets
 from occamnets import EarlyExit
-from occamnets.inference.calibration import calibrate as calibration
-from occamnets.inference.calibration import costs
-from occamnets.inference.calibration.guarantee import certified
-from occamnets.inference.calibration.search import Search
+from occamnets.inference.search import calibrate as calibration
+from occamnets.inference.search import costs
+from occamnets.inference.search.bound import Limit, certified, harm
+from occamnets.inference.search.frontier import Search
 from tests.helpers import as_if_trained, images, labels, spread_over_exits, tiny_occamnet
 
 PHOTOS = images(60)
@@ -25,7 +25,7 @@ def linear_costs(stages, heads):
 
 
 def fix_times(monkeypatch, heads=(0, 0.1, 0.1, 0)):
-    monkeypatch.setattr(calibration, "measure_costs", lambda *_: linear_costs([0, 2, 2, 2], heads))
+    monkeypatch.setattr(calibration, "stage_costs", lambda *_: linear_costs([0, 2, 2, 2], heads))
 
 
 @pytest.fixture
@@ -135,6 +135,7 @@ def test_no_thresholds_beat_the_frontier(seed, num_exits):
         torch.randint(5, (20, num_exits), generator=generator)
     ]
     right = torch.rand(20, num_exits, generator=generator) < torch.linspace(0.4, 0.9, num_exits)
+    probability[:, 0] = torch.nan
     times = linear_costs([0] + [1] * (num_exits - 1), [0] * num_exits)
     search = Search(probability, right, times)
     found = search.outcomes(search.frontier())
@@ -153,8 +154,9 @@ def test_the_bound_holds_as_often_as_promised_where_the_plain_choice_does_not():
         # Exit 1 is right with the chance that its gate gives, so a threshold t loses (1 - t)² / 2.
         probability = torch.rand(600, 3)
         right = torch.rand(600, 3) < probability
-        right[:, 2] = True
-        threshold = certified(probability, right, times, 0.05, confidence=0.9)[:, 1].min()
+        right[:, 2], probability[:, 0] = True, torch.nan
+        limit = Limit(harm(right), 0.05)
+        threshold = certified(probability, [limit], times, confidence=0.9)[:, 1].min()
         broken += (1 - threshold.clamp(max=1)) ** 2 / 2 > 0.05
         leaving.append(1 - threshold)
         search = Search(probability, right, times)
@@ -192,7 +194,7 @@ def test_stages_and_heads_are_timed_apart_at_the_size_to_serve(model, truth, mon
         prices = {"stage": 1.0, "head": 0.05}
         return {key: 1.0 if key == "plain" else prices[key[0]] * key[2] for key in runs}
 
-    monkeypatch.setattr(calibration, "measure_costs", costs.measure_costs)
+    monkeypatch.setattr(calibration, "stage_costs", costs.stage_costs)
     monkeypatch.setattr(costs, "time_in_turn", clock)
     point = occamnets.calibrate(model, batches(PHOTOS, truth), speedup=1, batch_size=20)
     assert point.exit_rates == (0, 1 / 3, 0, 2 / 3)

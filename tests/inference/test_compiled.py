@@ -9,6 +9,7 @@ from occamnets import EarlyExit
 from occamnets.inference import engine
 from tests.helpers import CLASSES, as_if_trained, images, spread_over_exits, tiny_resnet
 from tests.inference import BATCH, CarriesEverything, assert_answers_as
+from tests.inference.patterns import PatternNet, patterns
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
@@ -58,6 +59,17 @@ def test_with_buckets_a_batch_of_one_runs_what_was_compiled_for_it(model, monkey
     assert counter.frame_count == 3
     router(BATCH.repeat(3, 1, 1, 1))
     assert counter.frame_count == 4  # only the first stage is not padded
+
+
+@pytest.mark.usefixtures("times")
+def test_a_cascades_passes_compile_once(monkeypatch):
+    counter, (batch, truth, _) = counting(monkeypatch, "eager"), patterns(200)
+    options = {"runtimes": ["torch"], "precisions": ["float32"], "sizes": [16]}
+    fast = occamnets.speed_up(PatternNet(), batch.split(12), compile=True, **options)
+    before = counter.frame_count
+    for rows in (12, 9, 40):
+        assert fast(batch[:rows]).logits.argmax(dim=1).equal(truth[:rows])
+    assert counter.frame_count - before == len(fast.steps) == 2
 
 
 def test_a_carried_batch_size_does_not_recompile(monkeypatch):

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import EarlyExit
-from occamnets.inference import runner
+from occamnets.inference.runtimes import runner
 from tests.helpers import CLASSES, LAYERS, as_if_trained
 from tests.inference import BATCH
 

@@ -13,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import occamnets
-from occamnets import EarlyExit
+from occamnets import Cascade, EarlyExit
 from occamnets.backbone.dataflow import tensors_in
-from occamnets.inference import engine, graphs
-from occamnets.inference.runner import GPU_BUCKETS
+from occamnets.inference.runtimes import graphs, runner
+from occamnets.inference.runtimes.runner import GPU_BUCKETS
 from tests.helpers import CLASSES, HostReads, images, spread_over_exits
 from tests.inference import BATCH, CarriesEverything, assert_answers_as, watched
+from tests.inference.patterns import PatternNet, patterns
 
 
 class SharedPool:
@@ -49,8 +50,8 @@ class SharedPool:
 @pytest.fixture
 def recorder(monkeypatch):
     recorder = SharedPool()
-    monkeypatch.setattr(engine, "_recorder", lambda device: recorder)
-    monkeypatch.setattr(engine.Options, "check", lambda options, device: options)
+    monkeypatch.setattr(runner, "_recorder", lambda device: recorder)
+    monkeypatch.setattr(runner.Options, "check", lambda options, device: options)
     return recorder
 
 
@@ -72,10 +73,10 @@ def test_the_default_buckets_waste_less_than_a_quarter():
 def test_graphs_are_recorded_once_and_results_outlive_later_replays(model, recorder):
     router, batches = with_graphs(model), [BATCH[:n] for n in range(13)]
     first = list(map(router, batches))
-    recorded, recorder.replays = len(router._engine.graphs), 0
+    recorded, recorder.replays = len(router._engine.runtime.graphs), 0
     with ThreadPoolExecutor(3) as threads:
         again = list(threads.map(router, batches))
-    assert 3 < recorded == len(router._engine.graphs) <= 3 * 3
+    assert 3 < recorded == len(router._engine.runtime.graphs) <= 3 * 3
     assert recorder.replays > 2 * len(batches)
     for batch, *results in zip(batches, first, again, router.stream(batches), strict=True):
         for result in results:
@@ -98,7 +99,18 @@ def test_the_number_of_graphs_is_bounded(model, monkeypatch):
     router = with_graphs(model)
     for size in range(32, 40):
         assert_answers_as(model, images(3, size), router(images(3, size)))
-    assert len(router._engine.graphs) == 4
+    assert len(router._engine.runtime.graphs) == 4
+
+
+@pytest.mark.usefixtures("times")
+def test_a_cascades_passes_are_padded_and_recorded_too(recorder):
+    batch = patterns(200)[0]
+    options = {"runtimes": ["torch"], "precisions": ["float32"], "sizes": [16]}
+    eager = occamnets.speed_up(PatternNet(), batch.split(32), **options)
+    graphed = Cascade(eager.report, {}, PatternNet().eval(), runner.Options(False, True, [4, 16]))
+    for rows in (batch[:40], batch[40:47], batch[:40]):
+        assert_close(graphed(rows), eager(rows))
+    assert len(eager.steps) == 2 < len(graphed._engine.runtime.graphs) <= 4 < recorder.replays
 
 
 def refuse(function):
@@ -119,7 +131,7 @@ def test_a_stage_whose_graph_fails_runs_eagerly(model, recorder, record, cause):
         assert_answers_as(model, BATCH, router(BATCH))
     assert len(warnings) == 3
     assert_answers_as(model, BATCH[:5], router(BATCH[:5]))
-    assert len(router._engine.graphs) == 0
+    assert len(router._engine.runtime.graphs) == 0
 
 
 @pytest.mark.usefixtures("recorder")
@@ -127,7 +139,7 @@ def test_a_moved_or_copied_router_records_anew(model):
     router = with_graphs(model)
     expected = router(BATCH).logits
     for other in (copy.deepcopy(router), pickle.loads(pickle.dumps(router)), router.double()):
-        assert len(other._engine.graphs) == 0
+        assert len(other._engine.runtime.graphs) == 0
         other(BATCH)
         assert_close(other(BATCH).logits.float(), expected)
 

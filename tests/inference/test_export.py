@@ -10,7 +10,15 @@ import torch
 from torch import nn
 
 import occamnets
-from tests.helpers import CLASSES, ROOT, as_if_trained, images, spread_over_exits, tiny_occamnet
+from tests.helpers import (
+    CLASSES,
+    ROOT,
+    as_if_trained,
+    images,
+    spread_over_exits,
+    tiny_occamnet,
+    tiny_resnet,
+)
 from tests.inference import BATCH, CarriesEverything, assert_answers_as
 
 
@@ -88,3 +96,15 @@ def test_without_the_extra(model, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ImportError, match=r"occamnets\[onnx\]"):
         occamnets.export_onnx(model, tmp_path / "model.onnx")
+
+
+@pytest.mark.filterwarnings("ignore:At these thresholds", "ignore:.*not a stock")
+def test_the_image_size_follows_the_data(tmp_path):
+    model = occamnets.wrap(tiny_resnet(), ["layer1", "layer2"], keep_head=True)
+    occamnets.distill(model, [images(4, 40)], epochs=2)
+    assert model.served_shape == (3, 40, 40)
+    occamnets.calibrate(model, [images(4, 32, 48)])
+    occamnets.save(model, tmp_path)
+    occamnets.export_onnx(occamnets.load(tmp_path, tiny_resnet()), tmp_path / "model.onnx")
+    (declared,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_inputs()
+    assert declared.shape == ["batch", 3, 32, 48]

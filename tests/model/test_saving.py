@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.model.files import replacing
+from occamnets._common.files import replacing
 from occamnets.model.hooks import is_active
 from occamnets.model.saving import FORMAT_VERSION
 from tests.helpers import as_if_trained, images, spread_over_exits, stock, tiny_resnet

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.batches import check_batches, check_in_order, images_and_labels
 from occamnets.backbone.copying import private_copy
 from occamnets.backbone.probe import evaluating, placement
-from occamnets.inference.inputs import check_batches, check_in_order, images_and_labels
 from occamnets.model.net import OccamNet
 
 

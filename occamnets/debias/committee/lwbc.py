@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from occamnets._common.progress import with_progress
 from occamnets.debias.committee import losses
 from occamnets.debias.committee.consensus import Consensus
 from occamnets.debias.committee.heads import Head, Heads
 from occamnets.debias.committee.recipes import settings_for
-from occamnets.progress import with_progress
 
 _DRAWS_FOR_EACH_CLASS = 10
 

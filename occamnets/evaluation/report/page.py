@@ -14,9 +14,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from PIL import Image
 
+from occamnets._common.files import replacing
 from occamnets.evaluation.report.gallery import Card
 from occamnets.evaluation.result import Evaluation
-from occamnets.model.files import replacing
 
 
 def write_page(

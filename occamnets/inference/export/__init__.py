@@ -1,1 +1,1 @@
-"""Write an OccamNet as one ONNX graph with the routing inside."""
+"""Write a model, or a cascade, as one ONNX graph with the routing inside."""

@@ -13,23 +13,26 @@ from torch import Tensor, nn
 from torch.distributions import Binomial
 
 from occamnets.backbone.probe import probing
-from occamnets.inference.batch import Batch, Readings
-from occamnets.inference.engine import Engine, Options, Part, Step
-from occamnets.inference.plain import PlainHead
-from occamnets.inference.timing import time_in_turn
-from occamnets.inference.tuning import Tuned
+from occamnets.inference.batch import Batch, Readings, Work
+from occamnets.inference.engine import Engine, Step
+from occamnets.inference.runtimes.runner import Options, Runner
+from occamnets.inference.runtimes.tuning import Tuned
+from occamnets.inference.search.timing import time_in_turn
+from occamnets.inference.stages import PlainHead, staged_engine
+from occamnets.model.net import OccamNet
 from occamnets.model.routing import gate_probability
 
 SHARES = torch.linspace(0, 1, 257, dtype=torch.float64, device="cpu")
 _REPEATS = 5
+_PASS_REPEATS = 3  # a pass is a whole network, and so is timed with less noise
 
 
 @dataclass(frozen=True)
 class Costs:
     """Mean seconds for a batch. A table has a row for each exit and a column for each of SHARES."""
 
-    stages: Tensor  # from the exit before
-    heads: Tensor  # with the routing that follows them
+    stages: Tensor  # from the exit before: paid even if the exit is closed
+    heads: Tensor  # paid only at an open exit, with the routing that follows
     plain: float
 
     @classmethod
@@ -49,24 +52,24 @@ class Costs:
 
 
 @torch.inference_mode()
-def measure_costs(tuned: Tuned, options: Options, images: Tensor, progress: bool) -> Costs:
-    """Times a few row counts, because a few survivors take longer for each row than many."""
+def stage_costs(tuned: Tuned[OccamNet], options: Options, images: Tensor, progress: bool) -> Costs:
+    """Of an OccamNet's stages and heads."""
     model, last = tuned.model, len(tuned.model.exits) - 1
     # Some head must read the last stage, or a compiler would drop it.
-    bare = Engine(tuned, {**dict.fromkeys(range(1, last)), last: _Pooled()}, options)
-    counts = sorted({1, max(1, len(images) // 4), len(images)})
+    bare = staged_engine(tuned, {**dict.fromkeys(range(1, last)), last: _Pooled()}, options)
+    counts = _row_counts(len(images))
     runs: dict[Any, Callable[[], object]] = {}
     batch = bare.enter(images)
     for step in bare.steps:
         before, batch = batch, step(batch)[1]
         at_head = _with_feature_map(step, before)
-        head = _head_part(bare, model.exits[step.exit], at_head)
+        head = _head_runner(bare, model.exits[step.exit], at_head)
         for rows in counts if step.exit > 1 else counts[-1:]:
             runs["stage", step.exit, rows] = partial(step, before.resized(rows))
             runs["head", step.exit, rows] = partial(
                 _decide, head, at_head.resized(rows), batch.resized(rows), step.exit < last
             )
-    runs["plain"] = partial(_head_part(bare, PlainHead(model), at_head).runner, at_head)
+    runs["plain"] = partial(_head_runner(bare, PlainHead(model), at_head), at_head)
     seconds = time_in_turn(runs, bare.device, warmup=1, repeats=_REPEATS, progress=progress)
 
     def table(kind: str) -> Tensor:
@@ -78,6 +81,27 @@ def measure_costs(tuned: Tuned, options: Options, images: Tensor, progress: bool
 
     stages = table("stage")
     return Costs(stages, table("head"), float(stages[:, -1].sum()) + seconds["plain"])
+
+
+@torch.inference_mode()
+def pass_costs(engine: Engine, images: Tensor, progress: bool) -> Costs:
+    """Of steps that each start from the images, so that a closed one costs nothing."""
+    batch, counts = engine.enter(images), _row_counts(len(images))
+    runs = {
+        (step.exit, rows): partial(_decide, step, batch.resized(rows), batch.resized(rows), True)
+        for step in engine.steps
+        for rows in counts
+    }
+    seconds = time_in_turn(runs, engine.device, warmup=1, repeats=_PASS_REPEATS, progress=progress)
+    passes = torch.stack(
+        [mean_seconds(counts, [seconds[step.exit, n] for n in counts]) for step in engine.steps]
+    )
+    return Costs(torch.zeros_like(passes), passes, plain=float(passes[-1, -1]))
+
+
+def _row_counts(batch_size: int) -> list[int]:
+    """Those to time: a few survivors take longer for each row than many."""
+    return sorted({1, max(1, batch_size // 4), batch_size})
 
 
 def mean_seconds(counts: Sequence[int], seconds: Sequence[float]) -> Tensor:
@@ -107,26 +131,28 @@ class _HeadAlone(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Readings, Batch]:
         feature_map, carried = batch.carried
-        return self.head.predict(feature_map, carried), batch._replace(carried=(), kind=())
+        return self.head.predict(feature_map, carried), batch.emptied()
 
 
 def _with_feature_map(step: Step, batch: Batch) -> Batch:
     """One row's, repeated: a head takes as long on any numbers."""
-    (feature_map,), after = step.parts[0].segment.with_head(_FeatureMap())(batch.resized(1))
+    segment: Any = step.runners[0].work
+    (feature_map,), after = segment.with_head(_FeatureMap())(batch.resized(1))
     row = after._replace(carried=(feature_map, after.carried), kind=("rows", after.kind))
     return row.resized(batch.rows)
 
 
-def _head_part(engine: Engine, head: nn.Module, batch: Batch) -> Part:
+def _head_runner(engine: Engine, head: nn.Module, batch: Batch) -> Runner:
     with probing(head):
-        part, _ = engine.make_part(_HeadAlone(head), batch.take(torch.tensor([0])), first=False)
+        row = batch.take(torch.tensor([0]))
+        runner, _ = engine.runtime.runner(_HeadAlone(head), row, first=False)
     if engine.options.compile:
-        part.compile_for(batch)
-    return part
+        runner.compile_for(batch)
+    return runner
 
 
-def _decide(head: Part, at_head: Batch, after: Batch, routes: bool) -> None:
-    (_, gate_logit), _ = head.runner(at_head)
+def _decide(work: Work, batch: Batch, after: Batch, routes: bool) -> None:
+    (_, gate_logit), _ = work(batch)
     if routes:
         gate_probability(gate_logit).cpu()
         after.take(torch.arange(0, after.rows, 2))

@@ -1,4 +1,4 @@
-"""Record a segment's kernels once for each bucket, and replay them."""
+"""Record a step's kernels once for each bucket, and replay them."""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import torch
 
-from occamnets.inference.engine import Options
-from occamnets.progress import with_progress
+from occamnets._common.progress import with_progress
+from occamnets.inference.runtimes.runner import Options
 
 Name = TypeVar("Name")
 

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import SequentialSampler
 
-from occamnets.model.net import check_images
+
+def check_images(images: Tensor) -> None:
+    if not isinstance(images, Tensor):
+        raise TypeError(f"Expected a tensor of images, not {type(images).__name__}.")
+    if images.ndim != 4:
+        raise ValueError(
+            f"Expected a batch of shape (B, C, H, W), not {tuple(images.shape)}. "
+            "For one image, pass image[None]."
+        )
+    if not images.is_floating_point():
+        raise TypeError(
+            f"Expected floating-point images, not {images.dtype}. "
+            "Scale and normalise them as in training."
+        )
 
 
 def check_batches(batches: object) -> None:
@@ -32,6 +46,13 @@ def check_in_order(batches: object) -> None:
 
 def images_and_labels(batch: Any) -> tuple[Tensor, Any]:
     """From images alone, or from a sequence that starts with them, as a DataLoader gives."""
+    if isinstance(batch, Mapping) and "pixel_values" in batch:  # Hugging Face's collators
+        batch = batch["pixel_values"], batch.get("labels")
     parts = batch if isinstance(batch, tuple | list) and batch else [batch]
     check_images(parts[0])
     return parts[0], parts[1] if len(parts) > 1 else None
+
+
+def cloned(batch: Any) -> Any:
+    """To keep: a source may reuse its buffer, and a worker's tensor holds a file open."""
+    return tree_map_only(Tensor, Tensor.clone, batch)

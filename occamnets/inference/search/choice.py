@@ -1,16 +1,19 @@
-"""Pick the thresholds that meet a target."""
+"""Pick the thresholds of an OccamNet that meet a target."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from occamnets.inference.calibration.costs import Costs
-from occamnets.inference.calibration.guarantee import certified
-from occamnets.inference.calibration.result import CurvePoint
-from occamnets.inference.calibration.search import Search
+from occamnets.inference.search.bound import Limit, certified, check_drop, harm
+from occamnets.inference.search.costs import Costs
+from occamnets.inference.search.frontier import Search
+from occamnets.inference.search.observations import Observations
+from occamnets.inference.search.operating_point import CurvePoint
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,18 @@ class Target:
             raise ValueError("Give max_accuracy_drop or speedup, not both: each decides the other.")
         if self.shallowest and self.speedup is not None:
             raise ValueError("shallowest goes with max_accuracy_drop. Leave out speedup.")
-        if drop is not None and not 0 <= drop < 1:
-            raise ValueError(
-                f"max_accuracy_drop is a fraction from 0 to below 1, not {drop}: 0.01 is one point."
-            )
+        check_drop(drop)
         if self.speedup is not None and not self.speedup > 0:
             raise ValueError(f"speedup is a ratio such as 1.5, not {self.speedup}.")
         if self.confidence is not None and not (0 < self.confidence < 1 and drop):
             raise ValueError(
                 "confidence is a probability such as 0.95, and needs a max_accuracy_drop above 0."
             )
+
+
+def with_exit_0(seen: Observations) -> tuple[Tensor, Tensor]:
+    """The gates' probabilities and who is right, with a column for the exit that nobody takes."""
+    return F.pad(seen.probability, (1, 0), value=torch.nan), F.pad(seen.right, (1, 0))
 
 
 def choose(
@@ -53,7 +58,9 @@ def choose(
     if target.shallowest:
         ranking = Search(probability, right, Costs.by_depth(right.shape[1]))
     if target.confidence is not None:
-        allowed = certified(probability, right, ranking.costs, drop, target.confidence)
+        allowed = certified(
+            probability, [Limit(harm(right), drop)], ranking.costs, target.confidence
+        )
     else:
         allowed = ranking.frontier() if target.shallowest else frontier
         least = float(right[:, -1].sum()) - (drop + 1e-9) * len(right)

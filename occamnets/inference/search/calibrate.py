@@ -8,18 +8,19 @@ from typing import Any
 
 import torch
 
+from occamnets._common.batches import check_batches
+from occamnets._common.progress import with_progress
 from occamnets.backbone.probe import placement
 from occamnets.inference.batch import Batch
-from occamnets.inference.calibration.choice import Target, choose
-from occamnets.inference.calibration.costs import measure_costs
-from occamnets.inference.calibration.observations import observe
-from occamnets.inference.calibration.result import OperatingPoint
-from occamnets.inference.engine import Options, routed_engine
-from occamnets.inference.inputs import check_batches
-from occamnets.inference.timing import describe_device
-from occamnets.inference.tuning import tuned_copy
+from occamnets.inference.runtimes.runner import Options
+from occamnets.inference.runtimes.tuning import tuned_copy
+from occamnets.inference.search.choice import Target, choose, with_exit_0
+from occamnets.inference.search.costs import stage_costs
+from occamnets.inference.search.observations import observe
+from occamnets.inference.search.operating_point import OperatingPoint
+from occamnets.inference.search.timing import describe_device
+from occamnets.inference.stages import routed_engine
 from occamnets.model.net import OccamNet, check_occamnet
-from occamnets.progress import with_progress
 
 
 def calibrate(
@@ -47,7 +48,7 @@ def calibrate(
     ValueError, and leaves the thresholds as they were.
 
     Args:
-        model: only its thresholds change.
+        model: its weights do not change. It notes the images' size, for `export_onnx`.
         batches: of `(images, labels)`, or of images alone, whose labels are then the last exit's
             answers. Use images that the model was not trained on.
         max_accuracy_drop: choose the fastest thresholds that lose at most this much of the last
@@ -70,14 +71,15 @@ def calibrate(
     options = Options(compile, cuda_graphs).check(placement(model)[0])
     tuned = tuned_copy(model, dtype)
     engine = routed_engine(tuned, range(1, len(model.exits)), options)
-    seen = observe(engine, with_progress(batches, "Calibrating", show=progress))
-    batch_size = batch_size or len(seen.first_batch)
-    (served,) = Batch.of(seen.first_batch).resized(batch_size).carried
-    costs = measure_costs(tuned, options, served, progress)
-    chosen, curve = choose(seen.probability, seen.right, costs, target)
+    seen, first_batch = observe(engine, with_progress(batches, "Calibrating", show=progress))
+    batch_size = batch_size or len(first_batch)
+    (served,) = Batch.of(first_batch.to(engine.device, engine.dtype)).resized(batch_size).carried
+    costs = stage_costs(tuned, options, served, progress)
+    chosen, curve = choose(*with_exit_0(seen), costs, target)
 
     with torch.inference_mode(model.thresholds.is_inference()):
         model.thresholds.copy_(torch.tensor(chosen.thresholds))
+    model.served_shape = tuple(first_batch.shape[1:])
     if chosen.speedup < 1:
         warnings.warn(
             f"At these thresholds the model is slower than the plain one: {chosen.speedup:.3f}x. "
@@ -88,7 +90,7 @@ def calibrate(
         **vars(chosen),
         curve=tuple(curve),
         last_exit_accuracy=int(seen.right[:, -1].sum()) / len(seen.right),
-        labelled=seen.labelled,
+        labelled=seen.labels is not None,
         images=len(seen.right),
         drop_bound=None if confidence is None else max_accuracy_drop,
         confidence=confidence,

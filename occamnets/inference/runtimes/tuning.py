@@ -1,10 +1,11 @@
-"""Make a copy of an OccamNet that is good for inference only, and faster at it."""
+"""Make a copy of a model that is good for inference only, and faster at it."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, cast
 
 import torch
 from timm.layers import BatchNormAct2d, Conv2dSame, FrozenBatchNormAct2d, SyncBatchNormAct
@@ -13,7 +14,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 from torchvision.ops import FrozenBatchNorm2d
 
 from occamnets.backbone.copying import Model, deep_copy
-from occamnets.backbone.probe import agree, noise, probing, record
+from occamnets.backbone.probe import Shape, agree, noise, probing, record
 from occamnets.model.net import OccamNet
 
 # Exact types: a subclass may do anything to its weights, as weight standardisation does.
@@ -22,8 +23,9 @@ _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, FrozenBatchNorm2d)
 _NORMS_WITH_ACTIVATION = (BatchNormAct2d, SyncBatchNormAct, FrozenBatchNormAct2d)
 
 
-class Tuned(NamedTuple):
-    model: OccamNet
+@dataclass(frozen=True)
+class Tuned(Generic[Model]):
+    model: Model
     channels_last: bool
 
 
@@ -34,32 +36,35 @@ def inference_copy(model: Model) -> Model:
     return duplicate
 
 
-def tuned_copy(model: OccamNet, dtype: torch.dtype | None = None) -> Tuned:
+def tuned_copy(
+    model: Model, dtype: torch.dtype | None = None, image_shape: Shape | None = None
+) -> Tuned[Model]:
     """A copy with BatchNorm folded, in channels-last memory.
 
     Each change is kept only if the features stay as they were: a forward may read a folded
-    layer's weights, or `view` a channels-last tensor.
+    layer's weights, or `view` a channels-last tensor. Only an OccamNet needs no `image_shape`.
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ValueError(
             f"dtype must be a floating-point one, as torch.bfloat16 is, not {dtype!r}."
         )
     tuned = inference_copy(model)
-    expected = _features(tuned, torch.contiguous_format)
+    shape = image_shape or cast(OccamNet, model)._cut.image_shape
+    expected = _features(tuned, shape, torch.contiguous_format)
 
-    def attempt(change: Callable[[OccamNet], object], memory_format: torch.memory_format) -> bool:
+    def attempt(change: Callable[[Model], object], memory_format: torch.memory_format) -> bool:
         nonlocal tuned
         candidate = inference_copy(tuned)
-        with probing(candidate):
-            change(candidate)
         try:
-            same = all(map(agree, _features(candidate, memory_format), expected))
+            with probing(candidate):
+                change(candidate)
+            same = all(map(agree, _features(candidate, shape, memory_format), expected))
         except (RuntimeError, AttributeError):
             return False
         tuned = candidate if same else tuned
         return same
 
-    attempt(_fold_batch_norms, torch.contiguous_format)
+    attempt(lambda candidate: _fold_batch_norms(candidate, shape), torch.contiguous_format)
     channels_last = attempt(_to_channels_last, torch.channels_last)
     with torch.inference_mode(False):
         return Tuned(tuned.to(dtype), channels_last)
@@ -77,22 +82,24 @@ def takes_channels_last(model: nn.Module, size: int) -> bool:
     return True
 
 
-def _features(model: OccamNet, memory_format: torch.memory_format) -> tuple[Tensor, ...]:
+def _features(model: nn.Module, shape: Shape, memory_format: torch.memory_format) -> list[Tensor]:
     with probing(model):
-        images = noise(model, model._cut.image_shape).contiguous(memory_format=memory_format)
+        images = noise(model, shape).contiguous(memory_format=memory_format)
+        if not isinstance(model, OccamNet):
+            return [model(images)]
         output = model.forward_exits(images)
-    return (*output.features, output.exit_logits)
+    return [*output.features, output.exit_logits]
 
 
-def _to_channels_last(model: OccamNet) -> None:
+def _to_channels_last(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def _fold_batch_norms(model: OccamNet) -> None:
+def _fold_batch_norms(model: nn.Module, shape: Shape) -> None:
     """Fold each BatchNorm that is the only reader of a convolution into that convolution."""
-    calls = record(model, model._cut.image_shape).calls
+    calls = record(model, shape).calls
     counts = Counter(call.name for call in calls)
     modules = {call: model.get_submodule(call.name) for call in calls if counts[call.name] == 1}
     unhooked = {

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from occamnets._common.plots import new_figure, saved
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,11 +66,7 @@ class OperatingPoint(CurvePoint):
 
     def plot(self, file: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the curve, and save it to `file` if there is one. Needs matplotlib."""
-        try:
-            from matplotlib.figure import Figure
-        except ImportError as error:
-            raise ImportError("plot needs matplotlib: pip install matplotlib") from error
-        figure = Figure(figsize=(6, 4.4), layout="constrained")
+        figure = new_figure(6, 4.4)
         axes = figure.subplots()
         speedups = [point.speedup for point in self.curve]
         accuracies = [100 * point.accuracy for point in self.curve]
@@ -82,10 +79,7 @@ class OperatingPoint(CurvePoint):
         axes.set_ylabel(f"{self._measure} (%)")
         axes.set_title(f"{self.images:,} images; batches of {self.batch_size} on {self.device}")
         figure.legend(loc="outside lower center", ncols=2, frameon=False)
-        if file is not None:
-            Path(file).parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(file, dpi=120)
-        return figure
+        return saved(figure, file)
 
     @property
     def _measure(self) -> str:

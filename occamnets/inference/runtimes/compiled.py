@@ -1,14 +1,13 @@
-"""Compile a segment once for all row counts."""
+"""Compile a step's work once for all row counts."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from occamnets.inference.batch import Batch, Readings, Work
-from occamnets.inference.segment import FlatSegment
+from occamnets.inference.batch import Batch, Flat, Readings, Work
 
 # From 16 rows torch chooses a CPU's convolutions by another rule, and so would compile again.
 MAX_CPU_ROWS = 15
@@ -22,17 +21,17 @@ def version_key(batch: Batch) -> tuple[Any, ...]:
 class Compiled:
     """Compiles only in `prepare`. Anything else, such as a lone survivor, runs eagerly."""
 
-    def __init__(self, segment: nn.Module) -> None:
-        self._segment = segment
+    def __init__(self, work: Work) -> None:
+        self._eager = work
         self._versions: dict[tuple[Any, ...], Work] = {}
 
     def __call__(self, batch: Batch) -> tuple[Readings, Batch]:
-        return self._versions.get(version_key(batch), self._segment)(batch)
+        return self._versions.get(version_key(batch), self._eager)(batch)
 
     def prepare(self, example: Batch) -> Batch:
         if version_key(example) in self._versions:
             return self(example)[1]
-        version = _compile(FlatSegment(self._segment, example))
+        version = _compile(Flat(self._eager, example))
         # Freezing lets the compiler lay the weights out once.
         with torch._inductor.config.patch(freezing=True):
             _, batch = version(example)
@@ -40,21 +39,21 @@ class Compiled:
         return batch
 
 
-def _compile(segment: FlatSegment) -> Work:
+def _compile(flat: Flat) -> Work:
     def run(*tensors: Tensor) -> tuple[Tensor, ...]:
-        return segment(*tensors)
+        return flat(*tensors)
 
-    # Dynamo limits the compilations of each code object, so segments must not share one.
+    # Dynamo limits the compilations of each code object, so steps must not share one.
     run.__code__ = run.__code__.replace()
     compiled = torch.compile(run, dynamic=False)
-    formats = [_memory_format(tensor) for tensor in segment.takes.tensors()]
+    formats = [_memory_format(tensor) for tensor in flat.takes.tensors()]
 
     def work(batch: Batch) -> tuple[Readings, Batch]:
         # Fresh copies, since a view, other strides or a caller's own tensor would each recompile.
         tensors = [t.clone(memory_format=f) for t, f in zip(batch.tensors(), formats, strict=True)]
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return segment.unflatten(compiled(*tensors))
+        return flat.unflatten(compiled(*tensors))
 
     return work
 

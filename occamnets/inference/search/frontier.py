@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from occamnets.inference.calibration.costs import Costs
-from occamnets.model.routing import exits_taken
+from occamnets.inference.search.costs import Costs
+from occamnets.model.routing import first_met
 
 NEVER = 2.0
 _CUTS = 128  # thresholds tried at each exit
 _BEAM = 512  # sets carried from one exit to the next; up to four exits, that is all of them
+_CELLS = 2**22  # of sets by images, worked on at once
 
 
 class Outcomes(NamedTuple):
@@ -24,7 +27,10 @@ class Outcomes(NamedTuple):
 
 
 class Search:
-    """`probability` and `score` are `(N, E)`: what an image's gate says, and what leaving earns."""
+    """`probability` and `score` are `(N, E)`: what an image's gate says, and what leaving earns.
+
+    The last exit takes whoever is left. An exit whose probabilities are NaN is never opened.
+    """
 
     def __init__(self, probability: Tensor, score: Tensor, costs: Costs) -> None:
         self._probability = probability.nan_to_num(-1.0)  # NaN goes on
@@ -36,7 +42,7 @@ class Search:
         """`(K, E)` thresholds, from the best score to the least time. Every open exit pays."""
         closed = torch.full((1, self._num_exits), NEVER, dtype=torch.float32, device="cpu")
         thresholds, outcomes = closed, self.outcomes(closed)
-        for exit in range(1, self._num_exits - 1):
+        for exit in range(self._num_exits - 1):
             kept = _best_layers(outcomes, _BEAM)
             thresholds, outcomes = self._open(exit, thresholds[kept])
         thresholds = self._without_waste(thresholds[_best_layers(outcomes, _BEAM)])
@@ -44,10 +50,18 @@ class Search:
         return thresholds[_undominated(self.outcomes(thresholds))]
 
     def outcomes(self, thresholds: Tensor) -> Outcomes:
-        exits = [exits_taken(self._probability, each) for each in thresholds]
-        score = torch.stack([self._score.gather(1, each[:, None]).sum() for each in exits])
-        leaving = torch.stack([each.bincount(minlength=self._num_exits) for each in exits])
+        scores, counts = [], []
+        for exits in self._exits(thresholds):
+            scores.append(self._score.T.gather(0, exits).sum(dim=1))
+            blank = exits.new_zeros(len(exits), self._num_exits)
+            counts.append(blank.scatter_add_(1, exits, torch.ones_like(exits)))
+        score, leaving = torch.cat(scores), torch.cat(counts)
         return Outcomes(score, leaving, self._seconds(thresholds, leaving))
+
+    def _exits(self, thresholds: Tensor) -> Iterator[Tensor]:
+        """`(k, N)`: where each image leaves, for a few of the sets at a time."""
+        for sets in thresholds.split(max(1, _CELLS // self._probability.numel())):
+            yield first_met(self._probability, sets[:, None])
 
     def _seconds(self, thresholds: Tensor, leaving: Tensor) -> Tensor:
         reaching = leaving.flip(1).cumsum(dim=1).flip(1).double() / self._rows
@@ -62,10 +76,10 @@ class Search:
         gains = (self._score[:, exit] - self._score[:, -1])[order]
         before = self.outcomes(thresholds)
         gained, moved = [], []
-        for each in thresholds:
-            waiting = (exits_taken(self._probability, each) == self._num_exits - 1)[order]
-            gained.append(_prefix_sums(gains * waiting)[taken])
-            moved.append(_prefix_sums(waiting.long())[taken])
+        for exits in self._exits(thresholds):
+            waiting = exits[:, order] == self._num_exits - 1
+            gained.append(_prefix_sums(gains * waiting)[:, taken].flatten())
+            moved.append(_prefix_sums(waiting.long())[:, taken].flatten())
 
         opened = thresholds.repeat_interleave(len(cuts), dim=0)
         opened[:, exit] = cuts.repeat(len(thresholds))
@@ -84,7 +98,7 @@ class Search:
         """
         while True:
             start = thresholds
-            for exit in range(self._num_exits - 2, 0, -1):
+            for exit in range(self._num_exits - 2, -1, -1):
                 closed = thresholds.index_fill(1, torch.tensor(exit), NEVER)
                 wasteful = self.outcomes(closed).seconds <= self.outcomes(thresholds).seconds
                 thresholds = torch.where(wasteful[:, None], closed, thresholds)
@@ -110,7 +124,7 @@ def _cuts(ranked: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _prefix_sums(values: Tensor) -> Tensor:
-    return torch.cat([values.new_zeros(1), values.cumsum(dim=0)])
+    return F.pad(values.cumsum(dim=1), (1, 0))
 
 
 def _undominated(outcomes: Outcomes) -> Tensor:

@@ -1,0 +1,1 @@
+"""What any layer may use: files, batches, tables and progress bars."""

@@ -1,1 +1,0 @@
-"""Choose thresholds from validation data and measured stage times."""

@@ -1,0 +1,1 @@
+"""Time the steps, and choose among them and their thresholds."""

@@ -1,0 +1,156 @@
+"""What a cascade may lose, and the fastest thresholds that keep to it on unseen images."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from occamnets.inference.search import bound
+from occamnets.inference.search.bound import Limit
+from occamnets.inference.search.costs import Costs
+from occamnets.inference.search.frontier import NEVER, Search
+from occamnets.inference.search.observations import Observations
+
+DEFAULT_DROP = 0.01
+# Each step holds a copy of the weights and has a threshold to fit, so it must save this share of
+# the original's time to be worth having.
+_WORTH_A_STEP = 0.005
+_NEWTON_STEPS = 12
+
+
+class Choice(NamedTuple):
+    """Sets of thresholds, each with an entry for every pass. The last pass is the original."""
+
+    thresholds: Tensor
+    best_single: int
+    line: Tensor  # (K, E), from cautious to bold
+
+
+@dataclass(frozen=True)
+class Promise:
+    """`speed_up`'s arguments of these names."""
+
+    max_accuracy_drop: float | None = None
+    min_agreement: float | None = None
+    confidence: float | None = None
+
+    def __post_init__(self) -> None:
+        bound.check_drop(self.max_accuracy_drop)
+        if self.min_agreement is None and self.max_accuracy_drop is None:
+            object.__setattr__(self, "max_accuracy_drop", DEFAULT_DROP)
+        if self.min_agreement is not None and not 0 < self.min_agreement <= 1:
+            raise ValueError(
+                f"min_agreement is a fraction above 0 and up to 1, not {self.min_agreement}: 0.99 "
+                "lets one answer in 100 change."
+            )
+        if self.confidence is not None and not (0 < self.confidence < 1 and self.budget):
+            raise ValueError(
+                "confidence is a probability such as 0.95, and needs a target that allows a loss."
+            )
+
+    @property
+    def budget(self) -> float:
+        """The share of the images that the stricter target lets go."""
+        drop = 1.0 if self.max_accuracy_drop is None else self.max_accuracy_drop
+        return min(drop, round(1 - (self.min_agreement or 0), 12))
+
+    @property
+    def images_needed(self) -> float:
+        """The fewest in the search with which anything but the original can keep the promise."""
+        if self.confidence is not None:
+            return bound.images_to_certify(self.budget, self.confidence)
+        return math.ceil(1 / self.budget - 1 - 1e-9) if self.budget else math.inf
+
+    def choose(self, seen: Observations, costs: Costs) -> Choice:
+        ranking = replace(costs, heads=costs.heads + _step_prices(costs))
+        search = Search(seen.probability, -self._risk(seen), ranking)
+        limits = self._limits(seen)
+        line, singles = search.frontier(), single_passes(seen.probability.shape[1])
+
+        def passing(sets: Tensor) -> Tensor:
+            return bound.within_on_average(sets, seen.probability, limits, costs)
+
+        def fastest(sets: Tensor) -> Tensor:
+            return sets[search.outcomes(sets).seconds.argmin()]
+
+        single = fastest(torch.cat([singles[-1:], singles[passing(singles)]]))
+        if self.confidence is None:
+            allowed = torch.cat([single[None], bound.until_first_failure(line, passing(line))])
+        elif len(seen.probability) < self.images_needed:
+            allowed = singles[-1:]
+        else:
+            allowed = bound.certified(seen.probability, limits, ranking, self.confidence)
+        return Choice(fastest(allowed), int((singles == single).all(dim=1).nonzero()), line)
+
+    def _limits(self, seen: Observations) -> list[Limit]:
+        limits = []
+        if self.min_agreement is not None:
+            limits.append(Limit(bound.harm(seen.agrees), 1 - self.min_agreement))
+        if (drop := self.max_accuracy_drop) is not None and self.confidence is not None:
+            limits.append(Limit(bound.harm(seen.right), drop))
+        elif drop is not None:
+            # The few changes that pass a gate can cancel by luck, so they must also be affordable
+            # at the price of a change in general, which has its own margin.
+            limits.append(Limit(_net_loss(seen), drop))
+            priced = bound.harm(seen.agrees) * _price_of_a_change(seen)
+            limits.append(Limit(priced, drop, standard_errors=0.0))
+        return limits
+
+    def _risk(self, seen: Observations) -> Tensor:
+        """`(N, E)`: the loss to expect, which is smooth where the observed one is 0 or 1."""
+        chance = _chance_of_change(seen)
+        return chance if self.min_agreement is not None else chance * _price_of_a_change(seen)
+
+
+def single_passes(count: int) -> Tensor:
+    """`(E, E)`: for each pass, the thresholds with which it answers every image."""
+    sets = torch.full((count, count), NEVER, device="cpu").fill_diagonal_(0)
+    sets[:, -1] = NEVER
+    return sets
+
+
+def _step_prices(costs: Costs) -> Tensor:
+    prices = torch.full_like(costs.heads, _WORTH_A_STEP * costs.plain)
+    prices[-1, 0] = 0  # the original is there for free if nobody reaches it
+    return prices
+
+
+def _net_loss(seen: Observations) -> Tensor:
+    return seen.right[:, -1:].double() - seen.right.double()
+
+
+def _price_of_a_change(seen: Observations) -> Tensor:
+    """`(E,)`: the accuracy that a pass loses for each answer that it changes, erring high.
+
+    Some changes correct a mistake, and some swap one mistake for another. Without labels it is 1.
+    """
+    net, changes = _net_loss(seen), bound.harm(seen.agrees).sum(dim=0) + 1
+    mean, mean_square = (net.sum(dim=0) + 1) / changes, (net.square().sum(dim=0) + 1) / changes
+    standard_error = ((mean_square - mean.square()).clamp(min=0) / changes).sqrt()
+    return (mean.clamp(min=0) + standard_error).clamp(max=1)
+
+
+def _chance_of_change(seen: Observations) -> Tensor:
+    """`(N, E)`: a logistic fit for each pass, on its own confidence and the original's.
+
+    The second tells the images that are hard for any pass, which are those that later steps get.
+    """
+    confidence = seen.probability.nan_to_num(0).double().clamp(max=1 - 1e-6).T
+    gaps = confidence / (1 - confidence)
+    gaps = gaps / gaps.mean(dim=1, keepdim=True).clamp(min=1e-12)
+    features = torch.stack([torch.ones_like(gaps), gaps, gaps[-1].expand_as(gaps)], dim=2)
+    changed = bound.harm(seen.agrees).T[..., None]
+    ridge = torch.diag(features.new_tensor([0.01, 0.1, 0.1]))
+    weights = features.new_zeros(len(gaps), 3, 1)
+    for _ in range(_NEWTON_STEPS):
+        chance = (features @ weights).sigmoid()
+        slope = features.mT @ (chance - changed) + ridge @ weights
+        curvature = features.mT @ (features * chance * (1 - chance)) + ridge
+        weights -= torch.linalg.solve(curvature, slope)
+    chance = (features @ weights).sigmoid()[..., 0].T
+    chance[:, -1] = 0
+    return chance
