@@ -18,6 +18,7 @@ from occamnets.cli.generate import generate
 from occamnets.cli.predict import predict
 from occamnets.cli.pretrain import pretrain
 from occamnets.cli.report import report
+from occamnets.cli.speed_up import speed_up
 from occamnets.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -35,9 +36,10 @@ def _top_level(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Train and run CNNs in which each image uses only the depth and the regions it needs."""
+    """Make image classifiers faster and less biased: each image uses only what it needs."""
 
 
+app.command()(with_plain_errors(speed_up))
 app.command()(with_plain_errors(demo))
 # `--exits a b c` leaves b and c over.
 app.command(context_settings={"allow_extra_args": True})(with_plain_errors(train))

@@ -6,22 +6,30 @@ from typing import Annotated
 import torch
 import typer
 
+from occamnets.backbone.probe import placement
 from occamnets.cli import common
 from occamnets.data.images import find_images
 from occamnets.inference.benchmark import benchmark
+from occamnets.inference.cascade import Cascade
+from occamnets.inference.cascade_times import CascadeTimes, time_cascade
 from occamnets.training.devices import parse_device
 from occamnets.training.models import build_occamnet
+from occamnets.training.run import cascade_run, holds_cascade
 
 _PAPER_RATES = (0.598, 0.269, 0.133)
+_CASCADE_IMAGES = 128  # enough for the rarer steps to be reached
 
 
 def bench(
     target: Annotated[
-        str, typer.Argument(metavar="RUN|NAME", help=f"A run's folder. Or: {common.MODEL_HELP}")
+        str,
+        typer.Argument(
+            metavar="RUN|NAME", help=f"A run's or a cascade's folder. Or: {common.MODEL_HELP}"
+        ),
     ],
     images: Annotated[
         Path | None,
-        typer.Option(help="A folder of images to draw the batch from, for a run's gates to route."),
+        typer.Option(help="A folder of images to draw from, for a run or a cascade to route."),
     ] = None,
     exit_rates: Annotated[
         str | None,
@@ -44,8 +52,19 @@ def bench(
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
-    """Time routed inference against the plain backbone, eager and equally optimised."""
+    """Time an OccamNet against its plain backbone, or a cascade against each of its steps."""
     rates: Sequence[float] | None = _parse_rates(exit_rates)
+    if holds_cascade(Path(target)):
+        if rates or size or exits or max_head_width or dtype:
+            raise ValueError(
+                "A cascade has its own steps. Drop --exit-rates, --size, --exits, "
+                "--max-head-width and --dtype."
+            )
+        times = _time_folder(
+            Path(target), images, batch_size, repeats, device, compile, cuda_graphs
+        )
+        common.show(times.to_dict(), times, as_json)
+        return
     if Path(target).is_dir():
         if size or exits or max_head_width:
             raise ValueError(
@@ -54,8 +73,7 @@ def bench(
         run = common.open_run(Path(target), device)
         model, size = run.occamnet, run.preprocessing.size
         if images is not None:
-            paths = find_images([images])
-            batch = run.read(*random.Random(0).sample(paths, min(batch_size, len(paths))))
+            batch = run.read(*_draw(images, batch_size))
         elif rates is None:
             source = "calibrated" if run.calibration else "validation"
             common.note(f"Imposing the run's {source} exit rates. --images lets the gates choose.")
@@ -88,6 +106,33 @@ def bench(
         progress=True,
     )
     common.show(result.to_dict(), result, as_json)
+
+
+def _time_folder(
+    folder: Path,
+    images: Path | None,
+    batch_size: int,
+    repeats: int,
+    device: str | None,
+    compile: bool,
+    cuda_graphs: bool,
+) -> CascadeTimes:
+    cascade = Cascade.load(folder)
+    common.move(cascade, parse_device(device))
+    if compile or cuda_graphs:
+        where = placement(cascade)[0]
+        cascade = Cascade.load(folder, device=where, compile=compile, cuda_graphs=cuda_graphs)
+    if images is None:
+        common.note("Imposing the calibrated exit rates. --images lets the steps choose.")
+        noise = torch.randn(batch_size, *cascade.image_shape)
+        return time_cascade(cascade, [noise], repeats, impose=True)
+    batch = cascade_run(cascade, folder).read(*_draw(images, max(batch_size, _CASCADE_IMAGES)))
+    return time_cascade(cascade, batch.split(batch_size), repeats)
+
+
+def _draw(folder: Path, count: int) -> list[Path]:
+    paths = find_images([folder])
+    return random.Random(0).sample(paths, min(count, len(paths)))
 
 
 def _parse_rates(text: str | None) -> list[float] | None:

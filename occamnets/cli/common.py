@@ -12,8 +12,11 @@ from typing import Annotated, Any, Literal, ParamSpec
 
 import torch
 import typer
+from torch import nn
 from tqdm import tqdm
 
+from occamnets.inference.cascade import Cascade
+from occamnets.inference.passes import TORCH
 from occamnets.training.devices import parse_device
 from occamnets.training.run import Run, load_run
 
@@ -30,6 +33,9 @@ Data = Annotated[
     ),
 ]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of train.")]
+ModelFolder = Annotated[
+    Path, typer.Argument(metavar="RUN", help="The --out folder of train or of speed-up.")
+]
 SplitName = Literal["train", "val", "test", "all", "idtest", "oodtest", "validtest", "valoodtest"]
 Split = Annotated[
     SplitName | None,
@@ -124,8 +130,15 @@ def check_picture(file: Path, option: str) -> None:
 
 def open_run(folder: Path, device: str | None) -> Run:
     target, run = parse_device(device), load_run(folder)
-    run.model.to(target)
+    move(run.model, target)
     return run
+
+
+def move(model: nn.Module, device: torch.device) -> None:
+    """A cascade with a step for ONNX Runtime stays on the CPU."""
+    steps = model.steps if isinstance(model, Cascade) else ()
+    if device.type != "cpu" and all(step.runtime == TORCH for step in steps):
+        model.to(device)
 
 
 def format_rates(exit_rates: Sequence[float]) -> str:

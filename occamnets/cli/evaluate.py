@@ -4,7 +4,7 @@ from occamnets.training.devices import default_workers
 
 
 def evaluate(
-    run_folder: common.RunFolder,
+    run_folder: common.ModelFolder,
     data: common.Data,
     split: common.Split = None,
     anomalies: common.Anomalies = None,

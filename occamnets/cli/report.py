@@ -7,7 +7,7 @@ from occamnets.cli import common
 from occamnets.training import apply
 from occamnets.training.devices import default_workers
 from occamnets.training.reporting import report_on
-from occamnets.training.run import REPORT_FILE
+from occamnets.training.run import REPORT_FILE, holds_cascade
 
 
 def report(
@@ -31,6 +31,10 @@ def report(
     out = out or run_folder / REPORT_FILE
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--out names the page to write, such as report.html, not {out}.")
+    if holds_cascade(run_folder):
+        raise ValueError(
+            f"{run_folder} holds a cascade. Evaluate it, or report on its model's run."
+        )
     run = common.open_run(run_folder, device)
     scored = apply.evaluate(run, data, split, anomalies, batch_size, workers)
     report_on(run, run_folder, data, scored, out, speed=speed, batch_size=batch_size)
