@@ -41,7 +41,10 @@ def bench(
     size: common.Size = None,
     exits: common.Exits = None,
     max_head_width: common.MaxHeadWidth = None,
-    batch_size: common.BatchSize = 64,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(min=1, help="Images in a batch.", show_default="64, or a cascade's own"),
+    ] = None,
     compile: common.Compile = False,
     dtype: common.Dtype = None,
     cuda_graphs: common.CudaGraphs = False,
@@ -65,6 +68,7 @@ def bench(
         )
         common.show(times.to_dict(), times, as_json)
         return
+    batch_size = batch_size or 64
     if Path(target).is_dir():
         if size or exits or max_head_width:
             raise ValueError(
@@ -111,13 +115,14 @@ def bench(
 def _time_folder(
     folder: Path,
     images: Path | None,
-    batch_size: int,
+    batch_size: int | None,
     repeats: int,
     device: str | None,
     compile: bool,
     cuda_graphs: bool,
 ) -> CascadeTimes:
     cascade = Cascade.load(folder)
+    batch_size = batch_size or cascade.report.batch_size
     common.move(cascade, parse_device(device))
     if compile or cuda_graphs:
         where = placement(cascade)[0]

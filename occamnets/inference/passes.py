@@ -132,25 +132,24 @@ class Classifier(nn.Module):
             )
         return output
 
-    def for_shape(self, image_shape: Shape) -> Classifier:
-        """For images of another size, which a transformer has to be told of."""
+    def expect(self, image_shape: Shape) -> None:
+        """Tell a transformer that its images will have another size."""
         model: Any = self.model
         if hasattr(model, "set_input_size"):  # timm
-            resized = copy.deepcopy(self, {id(weight): weight for weight in self.parameters()})
-            model = resized.model
             model.set_input_size(img_size=image_shape[1:])
-            return resized.eval()
-        if _takes(model, "interpolate_pos_encoding"):  # Hugging Face
-            resized = Classifier(model)
-            resized.keywords = {"interpolate_pos_encoding": True}
-            return resized
-        return self
+            model.eval()
+        elif _takes(model, "interpolate_pos_encoding"):  # Hugging Face
+            self.keywords = {"interpolate_pos_encoding": True}
 
 
 def _takes(model: nn.Module, keyword: str) -> bool:
+    """By name, or through `**kwargs` for a module inside it."""
     if isinstance(model, torch.jit.ScriptModule):
         return False
-    return keyword in inspect.signature(model.forward).parameters
+    own = inspect.getfullargspec(inspect.unwrap(type(model).forward))
+    return keyword in own.args + own.kwonlyargs or (
+        own.varkw is not None and any(_takes(child, keyword) for child in model.children())
+    )
 
 
 class _UpToExit(nn.Module):
@@ -196,11 +195,14 @@ class PassModules:
     def classifier(self, step: Pass) -> nn.Module:
         """The pass without its resizing and its gate."""
         model = self._tuned_for(step.precision).model
-        if isinstance(model, OccamNet):
-            return model if step.exit is None else _UpToExit(model, step.exit)
         shape = resized_shape(self.image_shape, step.size)
-        with torch.inference_mode(False):
-            return model if shape == self.image_shape else model.for_shape(shape)
+        if shape != self.image_shape:
+            # Its own modules, since some keep what they learn of a size, as Swin's windows do.
+            with torch.inference_mode(False):
+                model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+                if isinstance(model, Classifier):
+                    model.expect(shape)
+        return model if step.exit is None else _UpToExit(model, step.exit)
 
     def _tuned_for(self, precision: str) -> Tuned[Any]:
         if precision not in self._tuned:
@@ -218,5 +220,5 @@ def bare_copy(model: nn.Module) -> nn.Module:
         )
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return bare_copy(model.module)
-    compiled = model._modules.get("_orig_mod")
+    compiled = dict(model.named_children()).get("_orig_mod")
     return inference_copy(model) if compiled is None else bare_copy(compiled)

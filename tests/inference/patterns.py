@@ -6,6 +6,7 @@ from torch import nn
 from occamnets.inference.search import candidates, costs
 
 SIDE = 32
+CHECKER = ((torch.arange(SIDE)[:, None] + torch.arange(SIDE)) % 2 * 2 - 1).float()
 
 
 def patterns(count, seed=0, hard_share=0.25):
@@ -17,9 +18,8 @@ def patterns(count, seed=0, hard_share=0.25):
     images = 0.02 * torch.randn(count, 3, SIDE, SIDE, generator=generator)
     labels = torch.randint(3, (count,), generator=generator)
     hard = torch.rand(count, generator=generator) < hard_share
-    checker = ((torch.arange(SIDE)[:, None] + torch.arange(SIDE)) % 2 * 2 - 1).float()
     strength = 0.5 + torch.rand(count, 1, 1, generator=generator)
-    images[torch.arange(count), labels] += strength * torch.where(hard[:, None, None], checker, 1)
+    images[torch.arange(count), labels] += strength * torch.where(hard[:, None, None], CHECKER, 1)
     images[torch.arange(count), (labels + 1) % 3] += 0.15 * hard[:, None, None]
     return images, labels, hard
 

@@ -22,7 +22,7 @@ from occamnets.inference.passes import Pass, Resize
 from occamnets.inference.runtimes import int8
 from occamnets.inference.runtimes.onnx import Session, export_module
 from tests.helpers import as_if_trained, images, tiny_occamnet
-from tests.inference.patterns import PatternNet, patterns
+from tests.inference.patterns import CHECKER, PatternNet, patterns
 
 IMAGES, LABELS, HARD = patterns(40, seed=2)
 CALIBRATION = patterns(200)[0].split(32)
@@ -88,11 +88,12 @@ def test_the_audit_compares_service_with_calibration_and_changes_no_answer(fast)
     assert audited.audit.holds
 
     # Bright in one channel, with a stronger checker in another: the small pass is sure, and wrong.
-    easy, hard = patterns(400, hard_share=0)[0], patterns(400, hard_share=1)[0]
+    shifted = torch.zeros(400, 3, 32, 32)
+    shifted[:, 0], shifted[:, 1] = 0.55, 1.45 * CHECKER
     buffer = torch.empty_like(IMAGES)
     audited.audit.reset()
     audited.audit.share = 0.25
-    list(audited.stream(buffer.copy_(x) for x in (easy + 3 * hard.roll(1, 1)).split(40)))
+    list(audited.stream(buffer.copy_(x) for x in shifted.split(40)))
     assert audited.audit.images == 400
     assert 70 < audited.audit.checked < 130
     assert audited.audit.agreement < 0.05 < 0.98 < audited.audit.calibrated_agreement

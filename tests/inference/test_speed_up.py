@@ -180,8 +180,38 @@ class HuggingFaceLike(PatternNet):
         return (super().forward(pixel_values),)
 
 
+class HandsOnKeywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = HuggingFaceLike()
+
+    def forward(self, pixel_values, **kwargs):
+        return self.inner(pixel_values, **kwargs)
+
+
+class RemembersSmallImages(PatternNet):
+    smallest = SIDE
+
+    def forward(self, images):
+        self.smallest = min(self.smallest, images.shape[-1])
+        return super().forward(images) * self.smallest / SIDE
+
+
+def test_a_small_pass_leaves_no_trace_in_the_others():
+    logits, _ = in_torch(RemembersSmallImages(), IMAGES.split(32)).run_every_step(IMAGES)
+    assert_close(logits[:, 1], PatternNet().eval()(IMAGES))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_torchscript_model():
+    cascade = in_torch(torch.jit.script(PatternNet()), IMAGES.split(32))
+    assert [step.size for step in cascade.steps] == [16, 32]
+    assert_close(cascade.run_every_step(IMAGES)[0][:, 1], PatternNet().eval()(IMAGES))
+
+
 def test_transformers_are_told_the_size():
-    assert in_torch(HuggingFaceLike(), IMAGES.split(32)).steps[0].size == 16
+    for model in (HuggingFaceLike(), HandsOnKeywords()):
+        assert in_torch(model, IMAGES.split(32)).steps[0].size == 16
     vit = timm.create_model("test_vit", img_size=64, num_classes=3).eval()
     small = PassModules(vit, (3, 64, 64)).classifier(Pass(32, "float32", "torch"))
     assert vit.patch_embed.img_size == (64, 64)

@@ -31,8 +31,11 @@ class Tuned(Generic[Model]):
 
 def inference_copy(model: Model) -> Model:
     with torch.inference_mode(False):
-        duplicate = deep_copy(model).eval().requires_grad_(False)
-    vars(duplicate).pop("forward", None)  # Accelerate's autocast wrapper
+        duplicate = deep_copy(model).eval()
+        for parameter in duplicate.parameters():  # TorchScript has no `requires_grad_`
+            parameter.detach_()
+    if not isinstance(duplicate, torch.jit.ScriptModule):
+        vars(duplicate).pop("forward", None)  # Accelerate's autocast wrapper
     return duplicate
 
 

@@ -24,7 +24,7 @@ from occamnets.model.routing import gate_probability
 
 SHARES = torch.linspace(0, 1, 257, dtype=torch.float64, device="cpu")
 _REPEATS = 5
-_PASS_REPEATS = 3  # a pass is a whole network, and so is timed with less noise
+_PASS_REPEATS = 4
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,10 @@ def pass_costs(engine: Engine, images: Tensor, progress: bool) -> Costs:
         for step in engine.steps
         for rows in counts
     }
-    seconds = time_in_turn(runs, engine.device, warmup=1, repeats=_PASS_REPEATS, progress=progress)
+    # The least, since other work only ever adds time, and one slowed pass would change the choice.
+    seconds = time_in_turn(
+        runs, engine.device, warmup=0, repeats=_PASS_REPEATS, progress=progress, summary=min
+    )
     passes = torch.stack(
         [mean_seconds(counts, [seconds[step.exit, n] for n in counts]) for step in engine.steps]
     )

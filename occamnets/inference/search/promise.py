@@ -19,6 +19,7 @@ DEFAULT_DROP = 0.01
 # Each step holds a copy of the weights and has a threshold to fit, so it must save this share of
 # the original's time to be worth having.
 _WORTH_A_STEP = 0.005
+_LEAST_PRICE = 0.05  # so that a set which changes more answers counts as bolder
 _NEWTON_STEPS = 12
 
 
@@ -94,7 +95,7 @@ class Promise:
             limits.append(Limit(bound.harm(seen.right), drop))
         elif drop is not None:
             # The few changes that pass a gate can cancel by luck, so they must also be affordable
-            # at the price of a change in general, which has its own margin.
+            # at the price of such changes in general.
             limits.append(Limit(_net_loss(seen), drop))
             priced = bound.harm(seen.agrees) * _price_of_a_change(seen)
             limits.append(Limit(priced, drop, standard_errors=0.0))
@@ -103,7 +104,9 @@ class Promise:
     def _risk(self, seen: Observations) -> Tensor:
         """`(N, E)`: the loss to expect, which is smooth where the observed one is 0 or 1."""
         chance = _chance_of_change(seen)
-        return chance if self.min_agreement is not None else chance * _price_of_a_change(seen)
+        if self.min_agreement is not None:
+            return chance
+        return chance * _price_of_a_change(seen).clamp(min=_LEAST_PRICE)
 
 
 def single_passes(count: int) -> Tensor:
@@ -124,33 +127,50 @@ def _net_loss(seen: Observations) -> Tensor:
 
 
 def _price_of_a_change(seen: Observations) -> Tensor:
-    """`(E,)`: the accuracy that a pass loses for each answer that it changes, erring high.
+    """`(N, E)`: the accuracy to expect to lose if a pass changes an answer. Without labels, 1.
 
-    Some changes correct a mistake, and some swap one mistake for another. Without labels it is 1.
+    Where the pass is sure and the original is not, a change is as likely to correct a mistake as to
+    make one. So who is right is fitted to both confidences, over the changes of all passes.
     """
-    net, changes = _net_loss(seen), bound.harm(seen.agrees).sum(dim=0) + 1
-    mean, mean_square = (net.sum(dim=0) + 1) / changes, (net.square().sum(dim=0) + 1) / changes
-    standard_error = ((mean_square - mean.square()).clamp(min=0) / changes).sqrt()
-    return (mean.clamp(min=0) + standard_error).clamp(max=1)
+    changed = ~seen.agrees
+    if seen.labels is None:
+        return torch.ones_like(changed, dtype=torch.float64)
+    roughness = changed.double().mean(dim=0).expand_as(changed)
+    features = torch.cat([_gap_features(seen), roughness[..., None]], dim=2)
+    right = torch.stack([seen.right[:, -1:].expand_as(changed)[changed], seen.right[changed]])
+    weights = _logistic_fit(features[changed].expand(2, -1, -1), right)
+    original_right, pass_right = (features @ weights.T).sigmoid().unbind(dim=2)
+    return original_right - pass_right
 
 
 def _chance_of_change(seen: Observations) -> Tensor:
-    """`(N, E)`: a logistic fit for each pass, on its own confidence and the original's.
+    """`(N, E)`: fitted for each pass to its own confidence and the original's.
 
     The second tells the images that are hard for any pass, which are those that later steps get.
     """
-    confidence = seen.probability.nan_to_num(0).double().clamp(max=1 - 1e-6).T
-    gaps = confidence / (1 - confidence)
-    gaps = gaps / gaps.mean(dim=1, keepdim=True).clamp(min=1e-12)
-    features = torch.stack([torch.ones_like(gaps), gaps, gaps[-1].expand_as(gaps)], dim=2)
-    changed = bound.harm(seen.agrees).T[..., None]
-    ridge = torch.diag(features.new_tensor([0.01, 0.1, 0.1]))
-    weights = features.new_zeros(len(gaps), 3, 1)
-    for _ in range(_NEWTON_STEPS):
-        chance = (features @ weights).sigmoid()
-        slope = features.mT @ (chance - changed) + ridge @ weights
-        curvature = features.mT @ (features * chance * (1 - chance)) + ridge
-        weights -= torch.linalg.solve(curvature, slope)
-    chance = (features @ weights).sigmoid()[..., 0].T
+    features = _gap_features(seen)
+    weights = _logistic_fit(features.transpose(0, 1), ~seen.agrees.T)
+    chance = (features * weights).sum(dim=2).sigmoid()
     chance[:, -1] = 0
     return chance
+
+
+def _gap_features(seen: Observations) -> Tensor:
+    """`(N, E, 3)`: a constant, the pass's gap and the original's, each over its mean."""
+    confidence = seen.probability.nan_to_num(0).double().clamp(max=1 - 1e-6)
+    gaps = confidence / (1 - confidence)
+    gaps = gaps / gaps.mean(dim=0).clamp(min=1e-12)
+    return torch.stack([torch.ones_like(gaps), gaps, gaps[:, -1:].expand_as(gaps)], dim=2)
+
+
+def _logistic_fit(features: Tensor, outcomes: Tensor) -> Tensor:
+    """`(K, F)` weights of K separate fits, from `(K, N, F)` features and `(K, N)` outcomes."""
+    count = features.shape[2]
+    ridge = torch.diag(features.new_tensor([0.01] + [0.1] * (count - 1)))
+    weights = features.new_zeros(len(features), count, 1)
+    for _ in range(_NEWTON_STEPS):
+        chance = (features @ weights).sigmoid()
+        slope = features.mT @ (chance - outcomes[..., None].double()) + ridge @ weights
+        curvature = features.mT @ (features * chance * (1 - chance)) + ridge
+        weights -= torch.linalg.solve(curvature, slope)
+    return weights[..., 0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import TypeVar
 
@@ -22,8 +22,9 @@ def time_in_turn(
     warmup: int,
     repeats: int,
     progress: bool,
+    summary: Callable[[Sequence[float]], float] = statistics.median,
 ) -> dict[Name, float]:
-    """Median seconds for each. Taking turns spreads any drift of the machine over them all."""
+    """Seconds for each. Taking turns spreads any drift of the machine over them all."""
     samples: dict[Name, list[float]] = {name: [] for name in functions}
     for _ in with_progress(range(warmup + repeats), "Timing", show=progress):
         for name, function in functions.items():
@@ -32,7 +33,7 @@ def time_in_turn(
             function()
             _wait_for(device)
             samples[name].append(perf_counter() - start)
-    return {name: statistics.median(seconds[warmup:]) for name, seconds in samples.items()}
+    return {name: summary(seconds[warmup:]) for name, seconds in samples.items()}
 
 
 def describe_device(device: torch.device, options: Options) -> str:
