@@ -1,10 +1,11 @@
-"""The scripts behind the committee's page and the page on shift."""
+"""The scripts behind the pages on speed, on the committee and on shift."""
 
 from functools import partial
 
 import lwbc
 import pytest
 import shift
+import speed_up
 import torch
 from common import DOCS, RESULTS, fill_marked
 from ledger import Ledger
@@ -22,6 +23,12 @@ def test_the_docs_show_the_recorded_runs(name, script, tmp_path):
     assert (
         fill_marked(page, partial(script.table, Ledger(RESULTS / f"{name}.json", tmp_path))) == page
     )
+
+
+def test_the_speed_page_shows_the_recorded_cascades():
+    page = speed_up.PAGE.read_text("utf-8")
+    assert "ResNet-50, 20 classes, 1 point" in page
+    assert fill_marked(page, speed_up.table) == page
 
 
 def test_validation_chooses_and_nothing_runs_twice(tmp_path):

@@ -26,7 +26,15 @@ def run(script, folder):
 
 def test_the_readme(tmp_path):
     printed = run("\n".join(examples(ROOT / "README.md")), tmp_path)
+    assert "plain int8" in printed
     assert "Speed-up over the equally optimised model" in printed
+
+
+def test_speed_up(tmp_path):
+    printed = run("\n".join(examples(ROOT / "docs/speed-up.md")), tmp_path)
+    assert "On 32 held-out images agreement was" in printed
+    assert "in service" in printed
+    assert (tmp_path / "fast.onnx").is_file()
 
 
 def test_serving(tmp_path):

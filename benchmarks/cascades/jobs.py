@@ -1,0 +1,117 @@
+"""The trained models to speed up, their photos, and the targets for each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, Dataset, Subset
+from torchvision.datasets import ImageFolder
+
+import occamnets
+from occamnets.data.dataset import labelled_images, read_splits
+
+ONE_POINT = {"max_accuracy_drop": 0.01}
+AGREEMENT = {"min_agreement": 0.99}
+
+
+class Case(NamedTuple):
+    all_classes: bool
+    arguments: dict[str, Any]
+    targets: dict[str, float]  # the least speed-up over each of these baselines
+
+
+@dataclass
+class Job:
+    """`model` and the labels have all of the classes; `columns` are those in the photos."""
+
+    model: nn.Module
+    calibration: Dataset[Any]
+    test: Dataset[Any]
+    columns: list[int]
+    cases: dict[str, Case]
+    plain: nn.Module  # what the peers export: images to logits
+    other_sizes: list[int] = field(default_factory=list)
+    transformer: bool = False
+
+
+class Logits(nn.Module):
+    def __init__(self, model: nn.Module, read: Callable[[Any, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.model, self.read = model, read
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.read(self.model, images)
+
+
+def resnet50(photos: Path) -> Job:
+    return _timm_job(
+        "resnet50.a1_in1k",
+        photos,
+        {
+            "20 classes, 1 point": Case(False, ONE_POINT, {"int8": 2.2, "best single": 1.4}),
+            "20 classes, float only, 99%": Case(
+                False, AGREEMENT | {"precisions": ["float32"]}, {"float": 2.2}
+            ),
+            "1,000 classes, 1 point": Case(True, ONE_POINT, {"int8": 1.3}),
+            "1,000 classes, 99%": Case(True, AGREEMENT, {"float": 2.0}),
+        },
+    )
+
+
+def resnet18(photos: Path) -> Job:
+    cases = {"20 classes, 1 point": Case(False, ONE_POINT, {"int8": 1.5})}
+    return _timm_job("resnet18.a1_in1k", photos, cases)
+
+
+def vit(photos: Path) -> Job:
+    """On fewer photos and passes, since it takes five times as long as ResNet-50."""
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224").eval()
+    transform = timm.data.create_transform(224, mean=[0.5] * 3, std=[0.5] * 3, crop_pct=1.0)
+    _, val, test, columns = _imagenet_20(photos, transform)
+    val, test = (Subset(split, range(0, len(split), 2)) for split in (val, test))
+    passes = {"sizes": [96, 128], "precisions": ["int8"]}
+    cases = {"20 classes, 1 point": Case(False, ONE_POINT | passes, {"int8": 1.3})}
+    plain = Logits(model, lambda model, images: model(images).logits)
+    return Job(model, val, test, columns, cases, plain, transformer=True)
+
+
+def bar(table: Path, run_folder: Path) -> Job:
+    """The peers get the backbone and the last exit, with none of the other exits."""
+    run, splits = occamnets.load_run(run_folder), read_splits(table)
+    val, test = (
+        labelled_images(splits[n], run.classes, run.preprocessing) for n in ("val", "test")
+    )
+    cases = {"6 classes, 1 point": Case(True, ONE_POINT, {"int8": 1.3})}
+    plain = Logits(run.model, lambda model, images: model.forward_exits(images).exit_logits[:, -1])
+    return Job(run.model, val, test, list(range(len(run.classes))), cases, plain)
+
+
+def _timm_job(name: str, photos: Path, cases: dict[str, Case]) -> Job:
+    """On 1,000 photos: every other training photo, and the validation ones."""
+    model = timm.create_model(name, pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    train, val, test, columns = _imagenet_20(photos, transform)
+    calibration: Dataset[Any] = ConcatDataset([Subset(train, range(0, len(train), 2)), val])
+    return Job(model, calibration, test, columns, cases, model, other_sizes=[128, 160, 192])
+
+
+def _imagenet_20(photos: Path, transform: Any) -> tuple[Any, Any, Any, list[int]]:
+    names = timm.data.ImageNetInfo().label_names()
+    columns = [names.index(name) for name in ImageFolder(photos / "val").classes]
+    splits = ("train", "val", "test")
+    return (*(ImageFolder(photos / s, transform, columns.__getitem__) for s in splits), columns)
+
+
+@torch.no_grad()
+def keep_rows(model: nn.Module, rows: list[int]) -> nn.Module:
+    """Of its classifier, in place."""
+    *_, last = (module for module in model.modules() if isinstance(module, nn.Linear))
+    last.weight, last.bias = nn.Parameter(last.weight[rows]), nn.Parameter(last.bias[rows])
+    last.out_features = len(rows)
+    return model
