@@ -30,7 +30,7 @@ def _compute(model: OccamNet, images: Any) -> list[Tensor]:
     model.eval().to(memory_format=torch.channels_last)
     for batch, _ in DataLoader(images, 4):
         carried = (batch.contiguous(memory_format=torch.channels_last),)
-        for stage, kept in zip(model._cut.stages(model.backbone), maps, strict=True):
+        for stage, kept in zip(model.cut.stages(model.backbone), maps, strict=True):
             feature_map, carried = stage(model.backbone, carried, batch.shape[2:])
             kept.append(feature_map.half())
     return [torch.cat(each) for each in maps]

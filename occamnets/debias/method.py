@@ -71,7 +71,7 @@ class Method(nn.Module):
         groups = torch.zeros(len(target), dtype=torch.long) if groups is None else groups
         groups = read_groups(groups, target, self.known_groups)
         adjust = partial(self._adjust, groups=groups)
-        terms = self.loss._terms(output, target, index, sample_weight, adjust)
+        terms = self.loss.adjusted_terms(output, target, index, sample_weight, adjust)
         return terms | {"penalty": self._penalty(output, target, groups).to(terms["output"])}
 
     def _adjust(self, losses: Tensor, logits: Tensor, labels: Labels, groups: Tensor) -> Tensor:

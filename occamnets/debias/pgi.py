@@ -45,7 +45,7 @@ class PGI(Method):
         loss: OccamLoss | None = None,
     ) -> None:
         check_not_negative(weight=weight, total_steps=total_steps)
-        if isinstance(model, OccamNet) and model._backbone_frozen:
+        if isinstance(model, OccamNet) and model.backbone_frozen:
             warnings.warn("PGI does nothing while the backbone is frozen.", stacklevel=2)
         super().__init__(loss)
         self.weight = weight
@@ -85,7 +85,7 @@ def _classifiers(model: nn.Module, given: nn.Module | None) -> list[nn.Module]:
     heads: list[nn.Module] = []
     if isinstance(model, OccamNet):
         heads = [head for head in model.exits if isinstance(head, ExitHead)]
-        if not model._cut.keeps_classifier:
+        if not model.cut.keeps_classifier:
             return heads
         model = model.backbone
     elif any(isinstance(module, OccamNet) for module in model.modules()):

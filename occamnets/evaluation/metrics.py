@@ -16,7 +16,7 @@ from torchmetrics.functional.classification import (
 )
 
 from occamnets._common.batches import check_batches, check_in_order
-from occamnets.evaluation.outcomes import Outcomes, observe
+from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore
 
 BINS = 15
@@ -49,12 +49,14 @@ def evaluate(
     check_batches(batches)
     if groups is not None or conflicting is not None or majority:
         check_in_order(batches)
-    outcomes = observe(model, batches)
+    outcomes = outcomes_of(model, batches)
     if (outcomes.labels < 0).any():
         raise TypeError("evaluate needs batches of (images, labels), not of images alone.")
     if anomalies is not None:
         check_batches(anomalies)
-        anomalies = observe(model, (b[0] if isinstance(b, tuple | list) else b for b in anomalies))
+        anomalies = outcomes_of(
+            model, (b[0] if isinstance(b, tuple | list) else b for b in anomalies)
+        )
     return summarize(outcomes, classes, groups, majority, anomalies, conflicting)
 
 

@@ -51,16 +51,16 @@ class Outcomes(NamedTuple):
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def observe(model: nn.Module, batches: Iterable[Any]) -> Outcomes:
+def outcomes_of(model: nn.Module, batches: Iterable[Any]) -> Outcomes:
     """Run every exit on batches of `(images, labels)`, or of images alone."""
     with evaluating(model), torch.no_grad():
-        parts = [_observe(model, *images_and_labels(batch)) for batch in batches]
+        parts = [_of_batch(model, *images_and_labels(batch)) for batch in batches]
     if not parts:
         raise ValueError("There are no images to evaluate. A generator serves only once.")
     return Outcomes.join(parts)
 
 
-def _observe(model: nn.Module, images: Tensor, labels: Any) -> Outcomes:
+def _of_batch(model: nn.Module, images: Tensor, labels: Any) -> Outcomes:
     if isinstance(model, Cascade):
         logits, gate = (each.cpu() for each in model.run_every_step(images))
         return _outcomes(logits, labels, gate, first_met(gate, torch.tensor(model.thresholds)))

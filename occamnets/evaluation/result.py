@@ -76,9 +76,9 @@ class Evaluation:
 
     def __str__(self) -> str:
         headline = f"Accuracy: {self.accuracy:.1%} of {self.images:,} images"
-        return "\n\n".join([headline, *map(str, self._tables().values())])
+        return "\n\n".join([headline, *map(str, self.tables().values())])
 
-    def _tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, Table]:
         """Those that have rows."""
         tables = {
             "scores": self._score_table(),

@@ -23,9 +23,9 @@ from occamnets.backbone.probe import Shape, agree, model_name, placement, probin
 from occamnets.inference.passes import ONNX_RUNTIME, Classifier, bare_copy
 from occamnets.inference.report import Report
 from occamnets.model import saving
-from occamnets.model.guess import matching_recipes
+from occamnets.model.blueprint import Blueprint
+from occamnets.model.guess import matching_blueprints
 from occamnets.model.net import OccamNet
-from occamnets.model.recipe import Recipe
 from occamnets.model.weights import checksum, read_weights, write_weights
 
 FORMAT_VERSION = 1
@@ -72,8 +72,12 @@ def read(folder: Path, given: nn.Module | None) -> Contents:
         saved_model = None
         if len(files) < len(report.steps):
             model = fields["model"]
-            recipe = model["recipe"] and Recipe(**model["recipe"])
-            saved_model = _inside(folder, model["folder"]), recipe, getattr(torch, model["dtype"])
+            blueprint = model["blueprint"] and Blueprint(**model["blueprint"])
+            saved_model = (
+                _inside(folder, model["folder"]),
+                blueprint,
+                getattr(torch, model["dtype"]),
+            )
     graphs = {step: _read_graph(step, file) for step, file in files.items()}
     model = saved_model and _read_model(*saved_model, report.image_shape, given)
     return Contents(report, graphs, model, metadata)
@@ -104,12 +108,12 @@ def _write_model(model: nn.Module, report: Report, folder: Path) -> dict[str, An
     state = {key: value.cpu() for key, value in model.state_dict().items()}
     inner, shape = folder / f"model-{checksum(state)}", report.image_shape
     if isinstance(model, OccamNet):
-        saving.write(model, inner, recipe := saving.find_recipe(model))
+        saving.write(model, inner, blueprint := saving.find_blueprint(model))
     else:
         signature = _signature(model, shape)
         write_weights(inner / saving.WEIGHTS_FILE, state, signature)
-        recipe = _plain_recipe(model, report, signature)
-    if recipe is None:
+        blueprint = _plain_blueprint(model, report, signature)
+    if blueprint is None:
         warnings.warn(
             f"{model_name(model)} is not a stock timm or torchvision model, and has steps in "
             "torch. Open the folder with Cascade.load(folder, model=...), giving a model built as "
@@ -117,32 +121,36 @@ def _write_model(model: nn.Module, report: Report, folder: Path) -> dict[str, An
             stacklevel=4,
         )
     dtype = str(placement(model)[1]).removeprefix("torch.")
-    return {"folder": inner.name, "recipe": recipe and asdict(recipe), "dtype": dtype}
+    return {"folder": inner.name, "blueprint": blueprint and asdict(blueprint), "dtype": dtype}
 
 
-def _plain_recipe(model: nn.Module, report: Report, signature: Tensor) -> Recipe | None:
+def _plain_blueprint(model: nn.Module, report: Report, signature: Tensor) -> Blueprint | None:
     known = {"num_classes": report.num_classes}
     with torch.random.fork_rng([]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for recipe in matching_recipes(model, report.image_shape, known):
-            rebuilt = recipe.build().to(*placement(model))
+        for blueprint in matching_blueprints(model, report.image_shape, known):
+            rebuilt = blueprint.build().to(*placement(model))
             unmatched = rebuilt.load_state_dict(model.state_dict(), strict=False)
             if not any(unmatched) and agree(_signature(rebuilt, report.image_shape), signature):
-                return recipe
+                return blueprint
     return None
 
 
 def _read_model(
-    folder: Path, recipe: Recipe | None, dtype: torch.dtype, shape: Shape, given: nn.Module | None
+    folder: Path,
+    blueprint: Blueprint | None,
+    dtype: torch.dtype,
+    shape: Shape,
+    given: nn.Module | None,
 ) -> nn.Module:
     remedy = "Pass Cascade.load(folder, model=...), giving a model built as the saved one was."
-    if given is None and recipe is None:
+    if given is None and blueprint is None:
         raise ValueError(f"The cascade in {folder.parent} is not of a stock model. {remedy}")
     if (folder / saving.CONFIG_FILE).exists() and not isinstance(given, OccamNet):
         return saving.load(folder, given).requires_grad_(False)
     state, signature = read_weights(folder / saving.WEIGHTS_FILE)
     with torch.random.fork_rng([]):
-        model = bare_copy(cast(Recipe, recipe).build() if given is None else given).to(dtype)
+        model = bare_copy(cast(Blueprint, blueprint).build() if given is None else given).to(dtype)
     try:
         model.load_state_dict(state)
     except RuntimeError as error:

@@ -155,7 +155,7 @@ def _takes(model: nn.Module, keyword: str) -> bool:
 class _UpToExit(nn.Module):
     def __init__(self, model: OccamNet, exit: int) -> None:
         super().__init__()
-        self.segment = Segment(model.backbone, model._cut.eval[: exit + 1], model.exits[exit])
+        self.segment = Segment(model.backbone, model.cut.eval[: exit + 1], model.exits[exit])
         self.training = False
 
     def forward(self, images: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from occamnets._common.table import Table
+
 _LABELS = {
     "eager": "plain, eager",
     "optimized": "plain, optimised",
@@ -56,9 +58,13 @@ class Benchmark:
         shape = " x ".join(map(str, self.batch_shape))
         rates = ", ".join(f"{rate:.1%} at exit {j}" for j, rate in enumerate(self.exit_rates) if j)
         source = "imposed, not the gates' own" if self.imposed else "chosen by the gates"
-        rows = [
-            f"{label:<22}{self.seconds[name] * 1e3:>10.1f}"
-            f"{self.batch_shape[0] / self.seconds[name]:>10.0f}{self.macs[name] / 1e6:>14.1f}"
+        rows: list[tuple[str, ...]] = [
+            (
+                label,
+                f"{self.seconds[name] * 1e3:.1f}",
+                f"{self.batch_shape[0] / self.seconds[name]:.0f}",
+                f"{self.macs[name] / 1e6:.1f}",
+            )
             for name, label in _LABELS.items()
             if name in self.seconds
         ]
@@ -66,8 +72,7 @@ class Benchmark:
             [
                 f"Batch of {shape}, {self.dtype}, on {self.device}",
                 "",
-                f"{'':<22}{'ms/batch':>10}{'images/s':>10}{'M MACs/image':>14}",
-                *rows,
+                str(Table(("", "ms/batch", "images/s", "M MACs/image"), rows)),
                 "",
                 f"Exit rates ({source}): {rates}",
                 f"Speed-up over the plain eager model:       {self.speedup_over_eager:.2f}x",

@@ -67,9 +67,9 @@ def staged_engine(
     ends = range(1, max(heads) + 1) if device.type == "cpu" else sorted(heads)
     steps, runners, start = [], [], 0
     with probing(model):
-        row = Batch.of(noise(model, model._cut.image_shape, rows=1))
+        row = Batch.of(noise(model, model.cut.image_shape, rows=1))
         for end in ends:
-            stages, first = model._cut.eval[start : end + 1], start == 0
+            stages, first = model.cut.eval[start : end + 1], start == 0
             segment = Segment(model.backbone, stages, heads.get(end), tuned.channels_last and first)
             runner, row = runtime.runner(segment, row, first)
             runners.append(runner)
@@ -86,7 +86,7 @@ class PlainHead(nn.Module):
     def __init__(self, model: OccamNet) -> None:
         super().__init__()
         self.weight = None
-        if not model._cut.keeps_classifier:
+        if not model.cut.keeps_classifier:
             head: Any = model.exits[-1]
             self.weight = head.conv1.weight.new_ones(model.num_classes, head.conv1.in_channels)
 
@@ -99,7 +99,7 @@ class PlainHead(nn.Module):
 def eager_plain(model: OccamNet, dtype: torch.dtype) -> Segment:
     """The model without exits as its owner would run it, with none of our tuning."""
     untuned = inference_copy(model).to(dtype)
-    return Segment(untuned.backbone, untuned._cut.eval, PlainHead(untuned))
+    return Segment(untuned.backbone, untuned.cut.eval, PlainHead(untuned))
 
 
 def optimized_plain(tuned: Tuned[OccamNet], options: Options) -> Engine:

@@ -127,9 +127,9 @@ class OccamLoss(nn.Module):
         """The weighted terms `output`, `cam` and `gate`, which sum to the loss."""
         if isinstance(output, Tensor) and output.requires_grad and output.ndim == 2:
             self._warn_of_plain_logits()
-        return self._terms(output, target, index, sample_weight, adjust=None)
+        return self.adjusted_terms(output, target, index, sample_weight, adjust=None)
 
-    def _terms(
+    def adjusted_terms(
         self,
         output: OccamOutput | Tensor,
         target: Tensor,

@@ -15,7 +15,7 @@ from timm.layers import BatchNormAct2d, DropPath, SyncBatchNormAct, get_act_laye
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from occamnets.model.recipe import Recipe, torchvision_names
+from occamnets.model.blueprint import Blueprint, torchvision_names
 
 _ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hard_swish")
 _UNSYNCHRONIZED: dict[type, type] = {
@@ -28,23 +28,23 @@ _RUN_TIME_SWITCHES = {"training", "grad_checkpointing", "fused_attn"}
 Guesses = dict[str, list[Any]]
 
 
-def matching_recipes(
+def matching_blueprints(
     backbone: nn.Module, image_shape: tuple[int, ...], known: dict[str, Any]
-) -> Iterator[Recipe]:
-    """Recipes that build every module of `backbone` with the same settings and shapes."""
+) -> Iterator[Blueprint]:
+    """Blueprints that build every module of `backbone` with the same settings and shapes."""
     for guess in _candidates(backbone, image_shape):
-        recipe = replace(guess, arguments=guess.arguments | known)
+        blueprint = replace(guess, arguments=guess.arguments | known)
         try:
             with _WeightlessLayers(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                candidate = recipe.build()
+                candidate = blueprint.build()
         except Exception:  # a wrong guess can fail in any way
             continue
         if _contains(candidate, backbone):
-            yield recipe
+            yield blueprint
 
 
-def _candidates(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[Recipe]:
+def _candidates(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[Blueprint]:
     if own := getattr(backbone, "_occamnets_recipe", None):
         yield own
     elif config := getattr(backbone, "pretrained_cfg", None):
@@ -52,7 +52,7 @@ def _candidates(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[R
         for arguments in _combinations(_timm_guesses(backbone, image_shape)):
             if image_shape[0] != config.get("input_size", (3,))[0]:
                 arguments["in_chans"] = image_shape[0]
-            yield Recipe("timm", name, arguments)
+            yield Blueprint("timm", name, arguments)
     else:
         for name in torchvision_names():
             if torchvision.models.get_model_builder(name).__module__ == type(backbone).__module__:
@@ -60,7 +60,7 @@ def _candidates(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[R
                     if hasattr(backbone, "transform_input"):  # GoogLeNet and Inception
                         arguments.update(transform_input=backbone.transform_input)
                         arguments.update(init_weights=False)
-                    yield Recipe("torchvision", name, arguments)
+                    yield Blueprint("torchvision", name, arguments)
 
 
 def _combinations(guesses: Guesses) -> Iterator[dict[str, Any]]:

@@ -41,7 +41,7 @@ class OccamNet(TimmInterface, nn.Module):
     backbone: nn.Module
     thresholds: Tensor
     served_shape: tuple[int, ...] | None = None
-    _backbone_frozen = False
+    backbone_frozen = False
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class OccamNet(TimmInterface, nn.Module):
             "thresholds",
             torch.full((len(exits),), 0.5, dtype=torch.float32, device=classifier.weight.device),
         )
-        self._cut = cut
+        self.cut = cut
         self._head_options = head_options
 
     def forward(self, images: Tensor) -> OccamOutput | Tensor:
@@ -89,7 +89,7 @@ class OccamNet(TimmInterface, nn.Module):
 
         That keeps what a pretrained backbone learned. `False` frees all of its layers.
         """
-        self._backbone_frozen = freeze
+        self.backbone_frozen = freeze
         if freeze:
             self.backbone.zero_grad()  # an optimiser moves any weight that has a gradient
         self.backbone.requires_grad_(not freeze).train(self.training and not freeze)
@@ -97,16 +97,16 @@ class OccamNet(TimmInterface, nn.Module):
 
     def train(self, mode: bool = True) -> OccamNet:
         super().train(mode)
-        if self._backbone_frozen:
+        if self.backbone_frozen:
             self.backbone.eval()
         return self
 
     def _run_exits(self, images: Tensor) -> list[HeadOutput]:
-        asked = self.grad_checkpointing or self._cut.wants_checkpointing(self.backbone)
+        asked = self.grad_checkpointing or self.cut.wants_checkpointing(self.backbone)
         recompute = asked and torch.is_grad_enabled()
         outputs = []
         carried: Carried = (images,)
-        for stage, head in zip(self._cut.stages(self.backbone), self.exits, strict=True):
+        for stage, head in zip(self.cut.stages(self.backbone), self.exits, strict=True):
             arguments = (self.backbone, carried, images.shape[2:])
             if recompute:
                 feature_map, carried = checkpoint(stage, *arguments, use_reentrant=False)
@@ -131,6 +131,10 @@ class OccamNet(TimmInterface, nn.Module):
         if self.thresholds.dtype != torch.float32:
             self.thresholds = thresholds.to(self.thresholds.device)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        renamed = {"_cut": "cut", "_backbone_frozen": "backbone_frozen"}  # since version 0.1.0
+        super().__setstate__({renamed.get(name, name): value for name, value in state.items()})
 
     def extra_repr(self) -> str:
         return f"exit_names={self.exit_names}"

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import torch
 
+from occamnets.model.blueprint import Blueprint
 from occamnets.model.net import OccamNet
-from occamnets.model.recipe import Recipe
 from occamnets.model.wrap import wrap
 
 
@@ -21,7 +21,7 @@ def occam_resnet18(
     """
     stem, size = ("small_images", 64) if small_images else ("imagenet", 224)
     return wrap(
-        Recipe("occamnets", "narrow_resnet", {"width": width, "stem": stem}).build(),
+        Blueprint("occamnets", "narrow_resnet", {"width": width, "stem": stem}).build(),
         ["layer1", "layer2", "layer3", "layer4"],
         num_classes=num_classes,
         example_input=torch.empty(1, 3, size, size),
@@ -32,7 +32,7 @@ def occam_resnet18(
 def occam_efficientnet_b2(num_classes: int = 1000, *, wide_heads: bool = False) -> OccamNet:
     """OccamEfficientNet-B2: torchvision's, at a width multiplier of 0.88."""
     return wrap(
-        Recipe("occamnets", "narrow_efficientnet_b2").build(),
+        Blueprint("occamnets", "narrow_efficientnet_b2").build(),
         ["features.2", "features.4", "features.6", "features.8"],
         num_classes=num_classes,
         min_head_width=16,
@@ -43,7 +43,7 @@ def occam_efficientnet_b2(num_classes: int = 1000, *, wide_heads: bool = False) 
 def occam_mobilenet_v3(num_classes: int = 1000, *, wide_heads: bool = False) -> OccamNet:
     """OccamMobileNet-v3: torchvision's large one, at a width multiplier of 0.95."""
     return wrap(
-        Recipe("occamnets", "narrow_mobilenet_v3").build(),
+        Blueprint("occamnets", "narrow_mobilenet_v3").build(),
         ["features.1", "features.6", "features.12", "features.16"],
         num_classes=num_classes,
         wide_heads=wide_heads,

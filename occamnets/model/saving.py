@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from occamnets._common.files import read_json, reporting_damage, write_json
 from occamnets.backbone.probe import agree, placement, probing
-from occamnets.model.guess import layer_type, matching_recipes
+from occamnets.model.blueprint import Blueprint
+from occamnets.model.guess import layer_type, matching_blueprints
 from occamnets.model.head import ExitHead, HeadOptions
 from occamnets.model.hooks import is_active
 from occamnets.model.kept_head import KeptHead
 from occamnets.model.net import OccamNet, check_occamnet
-from occamnets.model.recipe import Recipe
 from occamnets.model.weights import read_weights, write_weights
 from occamnets.model.wrap import wrap
 
@@ -31,7 +31,7 @@ PLAIN_KEY = "plain"
 
 @dataclass(frozen=True)
 class _Config:
-    backbone: Recipe | None
+    backbone: Blueprint | None
     exits: list[str]
     num_classes: int
     image_shape: list[int]
@@ -49,15 +49,15 @@ def save(model: OccamNet, folder: str | os.PathLike[str]) -> None:
     other this warns, and `load` needs `backbone=`.
     """
     check_occamnet(model, "save")
-    recipe = find_recipe(model)
-    write(model, Path(folder), recipe)
+    blueprint = find_blueprint(model)
+    write(model, Path(folder), blueprint)
     if not _has_stock_exits(model):
         warnings.warn(
             "The exits have been edited, and load builds stock ones. To keep the edit, wrap and "
             "edit a model again, then load model.safetensors into it.",
             stacklevel=2,
         )
-    if recipe is None:
+    if blueprint is None:
         warnings.warn(
             f"{type(model.backbone).__name__} is not a stock timm or torchvision model, so the "
             "folder cannot rebuild it. Load it with occamnets.load(folder, backbone=...), giving "
@@ -100,38 +100,38 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> O
     return model.eval()
 
 
-def find_recipe(model: OccamNet) -> Recipe | None:
-    """A recipe that is seen to rebuild this model, if there is one."""
+def find_blueprint(model: OccamNet) -> Blueprint | None:
+    """A blueprint that is seen to rebuild this model, if there is one."""
     config = _describe(model, None)
     known = {"num_classes": config.num_classes} if config.keep_head else {}
     with torch.random.fork_rng([]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for recipe in matching_recipes(model.backbone, model._cut.image_shape, known):
+        for blueprint in matching_blueprints(model.backbone, model.cut.image_shape, known):
             try:
-                rebuilt = _rebuild(config, recipe.build()).to(placement(model)[0])
+                rebuilt = _rebuild(config, blueprint.build()).to(placement(model)[0])
                 rebuilt.load_state_dict(model.state_dict())
             except (ValueError, RuntimeError):
                 continue
             if _same_behaviour(rebuilt, model):
-                return recipe
+                return blueprint
     return None
 
 
-def write(model: OccamNet, folder: Path, recipe: Recipe | None) -> None:
+def write(model: OccamNet, folder: Path, blueprint: Blueprint | None) -> None:
     write_weights(folder / WEIGHTS_FILE, model.state_dict(), signature_of(model))
-    write_json(folder / CONFIG_FILE, asdict(_describe(model, recipe)), FORMAT_VERSION)
+    write_json(folder / CONFIG_FILE, asdict(_describe(model, blueprint)), FORMAT_VERSION)
 
 
-def _describe(model: OccamNet, recipe: Recipe | None) -> _Config:
+def _describe(model: OccamNet, blueprint: Blueprint | None) -> _Config:
     return _Config(
-        backbone=recipe,
+        backbone=blueprint,
         exits=model.exit_names,
         num_classes=model.num_classes,
-        image_shape=list(model._cut.image_shape),
+        image_shape=list(model.cut.image_shape),
         dtype=str(placement(model)[1]).removeprefix("torch."),
         heads=model._head_options,
         stop_gradient_hooks=[n for n, hook in model.stop_gradient_hooks.items() if is_active(hook)],
-        keep_head=model._cut.keeps_classifier,
+        keep_head=model.cut.keeps_classifier,
         served_shape=None if model.served_shape is None else list(model.served_shape),
     )
 
@@ -161,16 +161,16 @@ def _same_behaviour(rebuilt: OccamNet, model: OccamNet) -> bool:
 
 
 def _code(model: OccamNet) -> list[str]:
-    stages = model._cut.training
+    stages = model.cut.training
     return [stage.code.source for stage in (*stages, stages[-1].classifier) if stage]
 
 
 def signature_of(model: OccamNet) -> Tensor:
     """What the last exit makes of the fixed pattern."""
     with probing(model):
-        output = model.forward_exits(fixed_pattern(model, model._cut.image_shape))
+        output = model.forward_exits(fixed_pattern(model, model.cut.image_shape))
     pooled = output.features[-1].mean(dim=(0, 2, 3))
-    return torch.cat([pooled, output.exit_logits[0, -1]]) if model._cut.keeps_classifier else pooled
+    return torch.cat([pooled, output.exit_logits[0, -1]]) if model.cut.keeps_classifier else pooled
 
 
 def fixed_pattern(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
@@ -204,7 +204,7 @@ def _read_config(path: Path) -> _Config:
             "occamnets.load_run(folder).model."
         )
     with reporting_damage(path):
-        fields["backbone"] = fields["backbone"] and Recipe(**fields["backbone"])
+        fields["backbone"] = fields["backbone"] and Blueprint(**fields["backbone"])
         fields["heads"] = HeadOptions(**fields["heads"])
         fields["num_classes"] = int(fields["num_classes"])
         fields["image_shape"] = [int(length) for length in fields["image_shape"]]

@@ -17,7 +17,7 @@ from occamnets.data.groups import bias_conflicting, in_majority
 from occamnets.data.images import find_images
 from occamnets.data.samples import UNSPLIT, Sample, fingerprint, with_validation
 from occamnets.evaluation.metrics import summarize
-from occamnets.evaluation.outcomes import Outcomes, observe
+from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation
 from occamnets.inference.early_exit import EarlyExit
 from occamnets.inference.router import Router
@@ -86,13 +86,13 @@ def evaluate(
     if anomalies is not None:
         odd = unlabelled_batches(run, find_images([anomalies]), batch_size, workers)
     majority_from, usual = _usual_samples(data, split, samples)
-    outcomes = observe(run.model, with_progress(batches, "Evaluating"))
+    outcomes = outcomes_of(run.model, with_progress(batches, "Evaluating"))
     evaluation = summarize(
         outcomes,
         run.classes,
         [sample.group for sample in samples],
         in_majority(samples, usual),
-        None if odd is None else observe(run.model, with_progress(odd, "Scoring anomalies")),
+        None if odd is None else outcomes_of(run.model, with_progress(odd, "Scoring anomalies")),
         bias_conflicting(samples, usual),
     )
     return Scored(split, samples, outcomes, evaluation, majority_from)

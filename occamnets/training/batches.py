@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, StackDataset
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     images: Tensor
     labels: Tensor
     positions: Tensor  # in the data set; on the CPU, where reading them stalls no device
@@ -22,7 +22,7 @@ class Batches(Protocol):
 
     def __len__(self) -> int: ...
 
-    def of_epoch(self, epoch: int) -> Iterator[Batch]: ...
+    def of_epoch(self, epoch: int) -> Iterator[TrainingBatch]: ...
 
 
 class LoadedBatches:
@@ -46,9 +46,11 @@ class LoadedBatches:
     def __len__(self) -> int:
         return len(self._loader)
 
-    def of_epoch(self, epoch: int) -> Iterator[Batch]:
+    def of_epoch(self, epoch: int) -> Iterator[TrainingBatch]:
         self._sampler.set_epoch(epoch)
-        return (Batch(images, labels, positions) for (images, labels), positions in self._loader)
+        return (
+            TrainingBatch(images, labels, positions) for (images, labels), positions in self._loader
+        )
 
 
 class HeldBatches:
@@ -70,13 +72,13 @@ class HeldBatches:
     def __len__(self) -> int:
         return len(self._labels) // self._batch_size
 
-    def of_epoch(self, epoch: int) -> Iterator[Batch]:
+    def of_epoch(self, epoch: int) -> Iterator[TrainingBatch]:
         """In an order that the trainer's seed for this epoch decides."""
         order = torch.randperm(len(self._labels))[: len(self) * self._batch_size].view(
             len(self), -1
         )
         for positions, rows in zip(order, order.to(self._labels.device), strict=True):
             images = self._images[rows].float().div_(255)
-            yield Batch(
+            yield TrainingBatch(
                 self._augment(images) if self._augment else images, self._labels[rows], positions
             )

@@ -40,7 +40,7 @@ def distill(
     """
     check_occamnet(model, "distill")
     check_batches(batches)
-    if not model._cut.keeps_classifier:
+    if not model.cut.keeps_classifier:
         raise ValueError("distill needs the model's own classifier. Wrap it with keep_head=True.")
     if _count(batches) == 0 or epochs < 1:
         raise ValueError("distill needs at least one batch and one epoch.")

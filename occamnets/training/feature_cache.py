@@ -74,7 +74,7 @@ def _read(file: Path, made_by: Tensor, may_replace: bool) -> dict[int, Tensor]:
 
 def _backbone_hash(backbone: Backbone) -> int:
     parts = [
-        backbone.recipe.name,
+        backbone.blueprint.name,
         asdict(backbone.preprocessing),
         checksum({key: value.cpu() for key, value in backbone.model.state_dict().items()}),
     ]

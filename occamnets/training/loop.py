@@ -10,7 +10,7 @@ from accelerate.utils import broadcast, set_seed
 from torch import Tensor, nn
 
 from occamnets._common.progress import with_progress
-from occamnets.training.batches import Batch, Batches
+from occamnets.training.batches import Batches, TrainingBatch
 from occamnets.training.objective import Objective
 from occamnets.training.schedule import Schedule
 
@@ -60,7 +60,7 @@ class Trainer:
         broadcast(list(self._model.buffers()))
         return float(accelerator.reduce(total, "mean")) / steps
 
-    def _step(self, batch: Batch) -> Tensor:
+    def _step(self, batch: TrainingBatch) -> Tensor:
         (model, optimizer), device = self._prepared, self._accelerator.device
         images = batch.images.to(device, memory_format=self._memory_format, non_blocking=True)
         labels = batch.labels.to(device, non_blocking=True)

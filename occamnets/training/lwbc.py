@@ -85,7 +85,7 @@ def train_lwbc(
     findings = _findings(lwbc.consensus, data, splits["train"], features.hashes[: sizes[0]])
     run = replace(run, model=OnFeatures(backbone.model, lwbc.classifier))
     write_findings(findings, out)
-    RunWriter(run, backbone.recipe_for(len(classes)), out).keep(best_epoch(history))
+    RunWriter(run, backbone.blueprint_for(len(classes)), out).keep(best_epoch(history))
     (out / CHECKPOINT_FILE).unlink(missing_ok=True)  # of a run that this one replaces
     overview["committee"] = findings.summary()
     return overview | {"validation": best_epoch(history), "history": history}

@@ -14,10 +14,11 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
+from occamnets._common.modules import classifier_of
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.model import presets
+from occamnets.model.blueprint import Blueprint, torchvision_names
 from occamnets.model.net import OccamNet
-from occamnets.model.recipe import Recipe, torchvision_names
 from occamnets.model.wrap import wrap
 
 PRESETS: dict[str, Callable[[int], OccamNet]] = {
@@ -27,7 +28,7 @@ PRESETS: dict[str, Callable[[int], OccamNet]] = {
     "occam_efficientnet_b2": presets.occam_efficientnet_b2,
     "occam_mobilenet_v3": presets.occam_mobilenet_v3,
 }
-_RESNET18 = Recipe("occamnets", "narrow_resnet", {"width": 64})
+_RESNET18 = Blueprint("occamnets", "narrow_resnet", {"width": 64})
 # The standard model that the paper sets beside each preset, and its image size.
 _COUNTERPARTS = {
     "occam_resnet18": (_RESNET18, 224),
@@ -36,8 +37,8 @@ _COUNTERPARTS = {
         replace(_RESNET18, arguments={"width": 64, "stem": "small_images"}),
         64,
     ),
-    "occam_efficientnet_b2": (Recipe("torchvision", "efficientnet_b2"), 224),
-    "occam_mobilenet_v3": (Recipe("torchvision", "mobilenet_v3_large"), 224),
+    "occam_efficientnet_b2": (Blueprint("torchvision", "efficientnet_b2"), 224),
+    "occam_mobilenet_v3": (Blueprint("torchvision", "mobilenet_v3_large"), 224),
 }
 _TORCHVISION = "torchvision/"
 
@@ -65,7 +66,7 @@ def build_occamnet(
                 "torchvision model."
             )
         model = PRESETS[name](num_classes)
-        return model, Preprocessing(size or model._cut.image_shape[1])
+        return model, Preprocessing(size or model.cut.image_shape[1])
     backbone, preprocessing = build_backbone(name, pretrained=pretrained, size=size)
     example = torch.empty(1, 3, preprocessing.size, preprocessing.size)
     model = wrap(
@@ -80,32 +81,26 @@ def build_occamnet(
 
 def build_plain(
     name: str, num_classes: int, *, pretrained: bool = False, size: int | None = None
-) -> tuple[nn.Module, Preprocessing, Recipe]:
+) -> tuple[nn.Module, Preprocessing, Blueprint]:
     """A model with no exits and a new classifier, and how to build it again."""
     if name in PRESETS:
         if pretrained:
             raise ValueError(f"{name} has no pretrained weights. Drop --pretrained.")
-        recipe, usual_size = _COUNTERPARTS[name]
-        recipe = replace(recipe, arguments=recipe.arguments | {"num_classes": num_classes})
-        return recipe.build(), Preprocessing(size or usual_size), recipe
+        blueprint, usual_size = _COUNTERPARTS[name]
+        blueprint = replace(blueprint, arguments=blueprint.arguments | {"num_classes": num_classes})
+        return blueprint.build(), Preprocessing(size or usual_size), blueprint
     stock, preprocessing = build_backbone(name, pretrained=pretrained, size=size)
     arguments: dict[str, Any] = {"num_classes": num_classes}
     if timm.is_model(name):
-        recipe = Recipe("timm", name, arguments | _size_argument(name, size))
+        blueprint = Blueprint("timm", name, arguments | _size_argument(name, size))
     else:
         if hasattr(stock, "transform_input"):  # GoogLeNet and Inception
             arguments.update(transform_input=stock.transform_input, aux_logits=False)
             arguments.update(init_weights=not pretrained)
-        recipe = Recipe("torchvision", name.removeprefix(_TORCHVISION), arguments)
-    model = recipe.build()
+        blueprint = Blueprint("torchvision", name.removeprefix(_TORCHVISION), arguments)
+    model = blueprint.build()
     copy_matching_weights(stock.state_dict(), model)
-    return model, preprocessing, recipe
-
-
-def classifier_of(model: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d]:
-    """The last layer with weights, and its name."""
-    *_, last = ((n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d))
-    return last
+    return model, preprocessing, blueprint
 
 
 def freeze_backbone(model: nn.Module) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from occamnets._common.files import read_json, reporting_damage, write_json
 from occamnets.debias import without_classifier
 from occamnets.debias.committee.heads import Head
-from occamnets.model.recipe import Recipe
+from occamnets.model.blueprint import Blueprint
 from occamnets.model.saving import CONFIG_FILE, FORMAT_VERSION, PLAIN_KEY, WEIGHTS_FILE
 from occamnets.model.weights import read_weights, write_weights
 
@@ -29,8 +29,8 @@ class OnFeatures(nn.Module):
         return self.head(self.backbone(images).flatten(1))
 
 
-def write_plain(model: nn.Module, folder: Path, recipe: Recipe) -> None:
-    config: dict[str, Any] = {PLAIN_KEY: asdict(recipe)}
+def write_plain(model: nn.Module, folder: Path, blueprint: Blueprint) -> None:
+    config: dict[str, Any] = {PLAIN_KEY: asdict(blueprint)}
     if isinstance(model, OnFeatures):
         config["head"] = model.head.arguments
     write_weights(folder / WEIGHTS_FILE, model.state_dict(), signature=torch.zeros(0))
@@ -42,16 +42,16 @@ def holds_plain(folder: Path) -> bool:
     return file.is_file() and PLAIN_KEY in read_json(file, FORMAT_VERSION)
 
 
-def load_plain(folder: Path) -> tuple[nn.Module, Recipe]:
+def load_plain(folder: Path) -> tuple[nn.Module, Blueprint]:
     """In eval mode."""
     config = read_json(folder / CONFIG_FILE, FORMAT_VERSION)
     with reporting_damage(folder / CONFIG_FILE), torch.random.fork_rng([]):
-        recipe = Recipe(**config[PLAIN_KEY])
-        model = recipe.build()
+        blueprint = Blueprint(**config[PLAIN_KEY])
+        model = blueprint.build()
         if "head" in config:
             model = OnFeatures(without_classifier(model), Head(**config["head"]))
     load_weights(model, folder)
-    return model.eval(), recipe
+    return model.eval(), blueprint
 
 
 def load_weights(model: nn.Module, folder: Path) -> None:

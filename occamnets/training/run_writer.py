@@ -11,8 +11,8 @@ from typing import Any
 from occamnets.data.samples import Splits
 from occamnets.inference.cascade_files import CASCADE_FILE
 from occamnets.model import saving
+from occamnets.model.blueprint import Blueprint
 from occamnets.model.net import OccamNet
-from occamnets.model.recipe import Recipe
 from occamnets.training.checkpoint import CHECKPOINT_FILE, read_checkpoint, write_checkpoint
 from occamnets.training.frozen import BACKBONE_FILE
 from occamnets.training.plain_files import write_plain
@@ -93,7 +93,7 @@ def best_epoch(history: History) -> dict[str, Any]:
 @dataclass(frozen=True)
 class RunWriter:
     run: Run
-    recipe: Recipe
+    blueprint: Blueprint
     out: Path
 
     def catch_up(self, history: History) -> None:
@@ -112,9 +112,9 @@ class RunWriter:
 
     def keep(self, validation: dict[str, Any]) -> None:
         if isinstance(self.run.model, OccamNet):
-            saving.write(self.run.model, self.out, self.recipe)
+            saving.write(self.run.model, self.out, self.blueprint)
         else:
-            write_plain(self.run.model, self.out, self.recipe)
+            write_plain(self.run.model, self.out, self.blueprint)
         write_description(replace(self.run, validation=validation), self.out)
         warn_of_stale_files(self.out)
         if (self.out / CURVE_FILE).exists():

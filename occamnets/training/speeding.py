@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
+from occamnets._common.modules import classifier_of
 from occamnets.data.dataset import has_own_layout, read_splits
 from occamnets.data.folders import has_labels, split_folders
 from occamnets.data.images import find_images
@@ -13,7 +14,6 @@ from occamnets.data.samples import UNSPLIT, Sample, abridged
 from occamnets.inference.cascade import Cascade
 from occamnets.inference.cascade_files import CASCADE_FILE
 from occamnets.training import serving, trained
-from occamnets.training.models import classifier_of
 from occamnets.training.run import CASCADE_PLOT, Run, warn_of_stale_files
 from occamnets.training.run_writer import check_writable, holds_run
 

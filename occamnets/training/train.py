@@ -22,7 +22,7 @@ from occamnets.data.samples import Sample, Splits, class_names, fingerprint
 from occamnets.inference.runtimes.tuning import takes_channels_last
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model import saving
-from occamnets.model.recipe import Recipe
+from occamnets.model.blueprint import Blueprint
 from occamnets.training.batches import LoadedBatches
 from occamnets.training.findings import consensus_on
 from occamnets.training.hard_groups import infer_groups
@@ -71,7 +71,7 @@ def train(
     check_images_open(paths, progress=accelerator.is_local_main_process)
 
     job = _Job(options, splits, class_names(splits), accelerator, workers)
-    model, preprocessing, recipe = job.build_model(options.plain)
+    model, preprocessing, blueprint = job.build_model(options.plain)
     if method.needs_groups and groups is None:
         groups = Groups.of_two(checkpoint["hard"]) if checkpoint else job.infer_groups()
         source, state = "jtt", {"hard": groups.minority}
@@ -80,7 +80,7 @@ def train(
     trainer = job.make_trainer(run, groups, weights)
     if checkpoint:
         trainer.load_state_dict(checkpoint["trainer"])
-    history, writer = checkpoint.get("history", []), RunWriter(run, recipe, out)
+    history, writer = checkpoint.get("history", []), RunWriter(run, blueprint, out)
 
     overview = describe_start(run, splits, out) | {"frozen": options.training.freeze_backbone}
     if accelerator.is_main_process:
@@ -107,28 +107,28 @@ class _Job:
     accelerator: Accelerator
     workers: int
 
-    def build_model(self, plain: bool) -> tuple[nn.Module, Preprocessing, Recipe]:
+    def build_model(self, plain: bool) -> tuple[nn.Module, Preprocessing, Blueprint]:
         options = self.options
         arguments: dict[str, Any] = {"pretrained": options.pretrained, "size": options.size}
         torch.manual_seed(options.seed)
-        recipe: Recipe | None
+        blueprint: Blueprint | None
         with self.accelerator.local_main_process_first():  # one download for each machine
             if plain:
-                model, preprocessing, recipe = build_plain(
+                model, preprocessing, blueprint = build_plain(
                     options.model, len(self.classes), **arguments
                 )
             else:
                 arguments.update(exits=options.exits, max_head_width=options.max_head_width)
                 model, preprocessing = build_occamnet(options.model, len(self.classes), **arguments)
-                recipe = saving.find_recipe(model)
-        if recipe is None:
+                blueprint = saving.find_blueprint(model)
+        if blueprint is None:
             raise ValueError(
                 f"A saved {options.model} could not be rebuilt from its name, so the run would not "
                 "open. Choose another model, or train this one in Python."
             )
         if options.training.freeze_backbone:
             freeze_backbone(model)
-        return model, options.training.adapt(preprocessing, options.pretrained), recipe
+        return model, options.training.adapt(preprocessing, options.pretrained), blueprint
 
     def make_trainer(self, run: Run, groups: Groups | None, weights: Tensor | None) -> Trainer:
         options, training = self.options, self.options.training

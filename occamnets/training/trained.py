@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from occamnets._common.files import reporting_damage
+from occamnets._common.modules import classifier_of
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import abridged, clean_name
-from occamnets.training.models import build_backbone, build_plain, classifier_of
+from occamnets.training.models import build_backbone, build_plain
 
 # Where training scripts put the weights. timm's own loader also takes the averaged ones first.
 _NESTINGS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net")

@@ -14,7 +14,7 @@ from occamnets.data.dataset import labelled_images
 from occamnets.data.groups import bias_conflicting
 from occamnets.data.samples import Splits
 from occamnets.evaluation.metrics import summarize
-from occamnets.evaluation.outcomes import Outcomes, observe
+from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.training.options import Selection
 from occamnets.training.run import Run
 
@@ -47,7 +47,7 @@ class Selector:
             dataset = labelled_images(share, run.classes, run.preprocessing)
             loader = DataLoader(dataset, batch_size, num_workers=workers)
             show = accelerator.is_local_main_process
-            own = [observe(run.model, with_progress(loader, "Validating", show))]
+            own = [outcomes_of(run.model, with_progress(loader, "Validating", show))]
         return self.figures(Outcomes.join(gather_object(own)))
 
     def figures(self, outcomes: Outcomes) -> dict[str, Any]:

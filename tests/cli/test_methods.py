@@ -129,9 +129,9 @@ def test_a_plain_run_scores_and_predicts_and_refuses_what_needs_exits(data, tmp_
 @pytest.mark.parametrize("name", ["torchvision/squeezenet1_1", "googlenet", "occam_resnet18_64px"])
 def test_a_plain_model_gives_logits_in_training_and_can_be_built_again(name, monkeypatch):
     monkeypatch.setattr(torch.nn.init, "trunc_normal_", lambda *_, **__: None)  # slow
-    model, _, recipe = build_plain(name, 3)
+    model, _, blueprint = build_plain(name, 3)
     assert model.train()(images(2, 64)).shape == (2, 3)
-    assert repr(recipe.build()) == repr(model)
+    assert repr(blueprint.build()) == repr(model)
 
 
 @pytest.mark.parametrize(

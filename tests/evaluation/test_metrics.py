@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from occamnets.evaluation import evaluate
 from occamnets.evaluation.metrics import summarize
-from occamnets.evaluation.outcomes import Outcomes, observe
+from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import FactorScore, GroupScore
 from tests.helpers import images, labels, spread_over_exits, tiny_resnet
 
@@ -81,10 +81,12 @@ def test_anomalies_are_ranked_by_low_confidence():
     assert summarize(OUTCOMES, anomalies=anomalies).anomaly_average_precision == (1 + 2 / 4) / 2
 
 
-def test_observe_routes_as_eval_forward_and_keeps_the_mode(model):
+def test_outcomes_route_as_eval_forward_and_keeps_the_mode(model):
     exits = spread_over_exits(model, images(30))
     expected = model(images(30)).argmax(1)
-    outcomes = observe(model.train(), zip(images(30).split(7), labels(30).split(7), strict=True))
+    outcomes = outcomes_of(
+        model.train(), zip(images(30).split(7), labels(30).split(7), strict=True)
+    )
     assert torch.equal(outcomes.exit, exits)
     assert torch.equal(outcomes.routed(outcomes.answers), expected)
     assert model.training

@@ -138,7 +138,7 @@ def test_no_thresholds_beat_the_frontier(seed, num_exits):
     probability[:, 0] = torch.nan
     times = linear_costs([0] + [1] * (num_exits - 1), [0] * num_exits)
     search = Search(probability, right, times)
-    found = search.outcomes(search.frontier())
+    found = search.tallies(search.frontier())
     for middle in product([*levels, 2.0], repeat=num_exits - 2):
         exits = [
             next((j for j, t in enumerate(middle, 1) if row[j] >= t), num_exits - 1)
@@ -161,7 +161,7 @@ def test_the_bound_holds_as_often_as_promised_where_the_plain_choice_does_not():
         leaving.append(1 - threshold)
         search = Search(probability, right, times)
         frontier = search.frontier()
-        threshold = frontier[search.outcomes(frontier).score >= 570][-1, 1]
+        threshold = frontier[search.tallies(frontier).score >= 570][-1, 1]
         plainly_broken += (1 - threshold) ** 2 / 2 > 0.05
     # At a true rate of 10%, 60 trials give more than 14 less than once in a thousand.
     assert broken <= 14 < plainly_broken

@@ -145,7 +145,7 @@ def test_a_killed_save_leaves_the_old_cascade_or_the_new_one(fast, tmp_path, mon
     "build", [lambda: timm.create_model("test_resnet", num_classes=3), tiny_occamnet]
 )
 @pytest.mark.filterwarnings("ignore:.*not a stock")
-def test_steps_in_torch_load_from_a_recipe_or_a_given_model(build, tmp_path):
+def test_steps_in_torch_load_from_a_blueprint_or_a_given_model(build, tmp_path):
     model = as_if_trained(build(), IMAGES)
     cascade = occamnets.speed_up(model, CALIBRATION, min_agreement=0.8, **IN_TORCH)
     cascade.save(tmp_path)

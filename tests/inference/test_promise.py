@@ -40,7 +40,7 @@ def losses_and_speed(promise, trials, images):
         exits = first_met(unseen.probability, thresholds)[:, None]
         drop = unseen.right[:, -1].double().mean() - unseen.right.gather(1, exits).double().mean()
         changed = 1 - unseen.agrees.gather(1, exits).double().mean()
-        seconds = Search(unseen.probability, unseen.right, COSTS).outcomes(thresholds[None]).seconds
+        seconds = Search(unseen.probability, unseen.right, COSTS).tallies(thresholds[None]).seconds
         found.append([drop, changed, 8 / seconds[0]])
     return torch.tensor(found).T
 

@@ -185,15 +185,15 @@ def test_a_newer_format(folder):
 
 
 @pytest.mark.parametrize(
-    "recipe",
+    "blueprint",
     [
         {"library": "os", "name": "system", "arguments": {}},
         {"library": "timm", "name": "local-dir:resnet18", "arguments": {}},
         {"library": "timm", "name": "resnet18", "arguments": {"checkpoint_path": "other.pt"}},
     ],
 )
-def test_a_config_can_only_name_a_registered_model(folder, recipe):
-    edit_config(folder, backbone=recipe)
+def test_a_config_can_only_name_a_registered_model(folder, blueprint):
+    edit_config(folder, backbone=blueprint)
     with pytest.raises(ValueError, match=r"cannot be built.*(has no model|not arguments)"):
         occamnets.load(folder)
 

@@ -46,7 +46,7 @@ def write_page(
         title=title,
         facts=facts,
         evaluation=evaluation,
-        tables=evaluation._tables(),
+        tables=evaluation.tables(),
         majority_from=majority_from,
         figures=figures,
         galleries=galleries,

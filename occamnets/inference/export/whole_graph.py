@@ -48,13 +48,13 @@ def _on_cpu(model: nn.Module) -> nn.Module:
 
 
 def _occamnet_graph(model: OccamNet, shape: Shape | None) -> tuple[ModelProto, dict[str, Any]]:
-    shape = shape or model.served_shape or model._cut.image_shape
+    shape = shape or model.served_shape or model.cut.image_shape
     thresholds = model.thresholds.tolist()
     steps, start = {}, 0
     with probing(model):
         batch = Batch.of(noise(model, shape, rows=3))
         for exit in open_exits(thresholds):
-            segment = Segment(model.backbone, model._cut.eval[start : exit + 1], model.exits[exit])
+            segment = Segment(model.backbone, model.cut.eval[start : exit + 1], model.exits[exit])
             try:
                 steps[exit] = export_module(Flat(segment, batch), batch.tensors())
             except NotExportableError as error:

@@ -52,7 +52,7 @@ def tuned_copy(
             f"dtype must be a floating-point one, as torch.bfloat16 is, not {dtype!r}."
         )
     tuned = inference_copy(model)
-    shape = image_shape or cast(OccamNet, model)._cut.image_shape
+    shape = image_shape or cast(OccamNet, model).cut.image_shape
     expected = _features(tuned, shape, torch.contiguous_format)
 
     def attempt(change: Callable[[Model], object], memory_format: torch.memory_format) -> bool:

@@ -49,7 +49,7 @@ def within_on_average(
     """
     passed = torch.ones(len(sets), dtype=torch.bool, device="cpu")
     for loss, budget, standard_errors in limits:
-        total = Search(probability, loss, costs).outcomes(sets).score
+        total = Search(probability, loss, costs).tallies(sets).score
         allowed = budget * (len(loss) + 1)
         passed &= total + max(1.0, standard_errors * math.sqrt(allowed)) <= allowed + 1e-9
     return passed
@@ -76,7 +76,7 @@ def certified(
     counts = torch.arange(len(tested) + 1, dtype=torch.float64, device="cpu")
     passed = torch.ones(len(line), dtype=torch.bool, device="cpu")
     for loss, budget, _ in limits:
-        lost = Search(probability[tested], loss[tested], costs).outcomes(line).score
+        lost = Search(probability[tested], loss[tested], costs).tallies(line).score
         p_values = Binomial(len(tested), counts.new_tensor(budget)).log_prob(counts).exp().cumsum(0)
         passed &= p_values[lost.long()] <= 1 - confidence
     return until_first_failure(line, passed)

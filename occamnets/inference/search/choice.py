@@ -64,13 +64,13 @@ def choose(
     else:
         allowed = ranking.frontier() if target.shallowest else frontier
         least = float(right[:, -1].sum()) - (drop + 1e-9) * len(right)
-        allowed = allowed[search.outcomes(allowed).score >= least]
-    cheapest = ranking.outcomes(allowed).seconds.argmin()
+        allowed = allowed[search.tallies(allowed).score >= least]
+    cheapest = ranking.tallies(allowed).seconds.argmin()
     return points(search, allowed[cheapest][None])[0], curve
 
 
 def points(search: Search, thresholds: Tensor) -> list[CurvePoint]:
-    columns = (column.tolist() for column in (thresholds, *search.outcomes(thresholds)))
+    columns = (column.tolist() for column in (thresholds, *search.tallies(thresholds)))
     return [
         CurvePoint(
             thresholds=tuple(each),

@@ -80,7 +80,7 @@ class Evidence:
 
     def _score(self, name: str, thresholds: Tensor) -> Score:
         """Time needs no label and is steadier on more images, so it is over all of them."""
-        outcomes = Search(self.seen.probability, self.seen.right, self.costs).outcomes(
+        tallies = Search(self.seen.probability, self.seen.right, self.costs).tallies(
             thresholds[None]
         )
         exits = first_met(self.seen.probability, thresholds)
@@ -88,7 +88,7 @@ class Evidence:
             float(_at(each, exits)[self.held_out].double().mean())
             for each in (self.seen.right, self.seen.agrees)
         )
-        seconds = float(outcomes.seconds) / self.batch_size
+        seconds = float(tallies.seconds) / self.batch_size
         return Score(name, seconds, None if self.seen.labels is None else accuracy, agreement)
 
     def _losses(self, exits: Tensor, exact: bool) -> dict[str, Any]:

@@ -18,7 +18,7 @@ _BEAM = 512  # sets carried from one exit to the next; up to four exits, that is
 _CELLS = 2**22  # of sets by images, worked on at once
 
 
-class Outcomes(NamedTuple):
+class Tallies(NamedTuple):
     """For each of K sets of thresholds."""
 
     score: Tensor  # (K,), summed over the images
@@ -41,22 +41,22 @@ class Search:
     def frontier(self) -> Tensor:
         """`(K, E)` thresholds, from the best score to the least time. Every open exit pays."""
         closed = torch.full((1, self._num_exits), NEVER, dtype=torch.float32, device="cpu")
-        thresholds, outcomes = closed, self.outcomes(closed)
+        thresholds, tallies = closed, self.tallies(closed)
         for exit in range(self._num_exits - 1):
-            kept = _best_layers(outcomes, _BEAM)
-            thresholds, outcomes = self._open(exit, thresholds[kept])
-        thresholds = self._without_waste(thresholds[_best_layers(outcomes, _BEAM)])
+            kept = _best_layers(tallies, _BEAM)
+            thresholds, tallies = self._open(exit, thresholds[kept])
+        thresholds = self._without_waste(thresholds[_best_layers(tallies, _BEAM)])
         thresholds = torch.cat([closed, thresholds])
-        return thresholds[_undominated(self.outcomes(thresholds))]
+        return thresholds[_undominated(self.tallies(thresholds))]
 
-    def outcomes(self, thresholds: Tensor) -> Outcomes:
+    def tallies(self, thresholds: Tensor) -> Tallies:
         scores, counts = [], []
         for exits in self._exits(thresholds):
             scores.append(self._score.T.gather(0, exits).sum(dim=1))
             blank = exits.new_zeros(len(exits), self._num_exits)
             counts.append(blank.scatter_add_(1, exits, torch.ones_like(exits)))
         score, leaving = torch.cat(scores), torch.cat(counts)
-        return Outcomes(score, leaving, self._seconds(thresholds, leaving))
+        return Tallies(score, leaving, self._seconds(thresholds, leaving))
 
     def _exits(self, thresholds: Tensor) -> Iterator[Tensor]:
         """`(k, N)`: where each image leaves, for a few of the sets at a time."""
@@ -69,12 +69,12 @@ class Search:
         is_open[:, -1] = True
         return self.costs.seconds(reaching, is_open)
 
-    def _open(self, exit: int, thresholds: Tensor) -> tuple[Tensor, Outcomes]:
+    def _open(self, exit: int, thresholds: Tensor) -> tuple[Tensor, Tallies]:
         """Each set with every threshold for `exit`, which takes its rows from the last exit."""
         ranked, order = self._probability[:, exit].sort(descending=True)
         cuts, taken = _cuts(ranked)
         gains = (self._score[:, exit] - self._score[:, -1])[order]
-        before = self.outcomes(thresholds)
+        before = self.tallies(thresholds)
         gained, moved = [], []
         for exits in self._exits(thresholds):
             waiting = exits[:, order] == self._num_exits - 1
@@ -89,7 +89,7 @@ class Search:
         leaving[:, -1] -= torch.cat(moved)
         useful = (leaving[:, exit] > 0) | (opened[:, exit] == NEVER)
         opened, score, leaving = opened[useful], score[useful], leaving[useful]
-        return opened, Outcomes(score, leaving, self._seconds(opened, leaving))
+        return opened, Tallies(score, leaving, self._seconds(opened, leaving))
 
     def _without_waste(self, thresholds: Tensor) -> Tensor:
         """Close each exit that costs more time than it saves.
@@ -100,7 +100,7 @@ class Search:
             start = thresholds
             for exit in range(self._num_exits - 2, -1, -1):
                 closed = thresholds.index_fill(1, torch.tensor(exit), NEVER)
-                wasteful = self.outcomes(closed).seconds <= self.outcomes(thresholds).seconds
+                wasteful = self.tallies(closed).seconds <= self.tallies(thresholds).seconds
                 thresholds = torch.where(wasteful[:, None], closed, thresholds)
             if thresholds.equal(start):
                 return thresholds
@@ -127,20 +127,20 @@ def _prefix_sums(values: Tensor) -> Tensor:
     return F.pad(values.cumsum(dim=1), (1, 0))
 
 
-def _undominated(outcomes: Outcomes) -> Tensor:
+def _undominated(tallies: Tallies) -> Tensor:
     """Positions, from the slowest to the fastest."""
-    order = outcomes.score.argsort(descending=True, stable=True)
-    order = order[outcomes.seconds[order].argsort(stable=True)]
-    scores = outcomes.score[order]
+    order = tallies.score.argsort(descending=True, stable=True)
+    order = order[tallies.seconds[order].argsort(stable=True)]
+    scores = tallies.score[order]
     best_so_far = torch.cat([scores.new_tensor([-torch.inf]), scores.cummax(dim=0).values[:-1]])
     return order[scores > best_so_far].flip(0)
 
 
-def _best_layers(outcomes: Outcomes, count: int) -> Tensor:
+def _best_layers(tallies: Tallies, count: int) -> Tensor:
     """The undominated sets, then those that only they dominate, and so on up to about `count`."""
-    remaining = torch.arange(len(outcomes.score), device="cpu")
+    remaining = torch.arange(len(tallies.score), device="cpu")
     kept: list[Tensor] = []
     while len(remaining) and sum(map(len, kept)) < count:
-        kept.append(remaining[_undominated(Outcomes(*(field[remaining] for field in outcomes)))])
+        kept.append(remaining[_undominated(Tallies(*(field[remaining] for field in tallies)))])
         remaining = remaining[~torch.isin(remaining, kept[-1])]
     return torch.cat(kept)

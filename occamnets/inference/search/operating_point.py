@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from occamnets._common.plots import new_figure, saved
+from occamnets._common.table import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,11 +44,12 @@ class OperatingPoint(CurvePoint):
         return asdict(self)
 
     def __str__(self) -> str:
-        lines = ["exit  threshold  leaving"]
+        rows: list[tuple[str, ...]] = []
         for exit, rate in enumerate(self.exit_rates[1:], start=1):
             threshold = f"{self.thresholds[exit]:.4g}" if self.thresholds[exit] <= 1 else "off"
             threshold = "" if exit == len(self.exit_rates) - 1 else threshold
-            lines.append(f"{exit:>4}  {threshold:>9}  {rate:>7.1%}")
+            rows.append((str(exit), threshold, f"{rate:.1%}"))
+        lines = [str(Table(("exit", "threshold", "leaving"), rows, name_columns=0))]
         baseline = f"; the last exit alone has {self.last_exit_accuracy:.1%}" * self.labelled
         lines += [
             "",

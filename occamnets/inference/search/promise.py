@@ -76,7 +76,7 @@ class Promise:
             return bound.within_on_average(sets, seen.probability, limits, costs)
 
         def fastest(sets: Tensor) -> Tensor:
-            return sets[search.outcomes(sets).seconds.argmin()]
+            return sets[search.tallies(sets).seconds.argmin()]
 
         single = fastest(torch.cat([singles[-1:], singles[passing(singles)]]))
         if self.confidence is None:

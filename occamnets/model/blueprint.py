@@ -17,7 +17,7 @@ _OWN: dict[str, Callable[..., nn.Module]] = {
     "narrow_efficientnet_b2": paper_backbones.narrow_efficientnet_b2,
     "narrow_mobilenet_v3": paper_backbones.narrow_mobilenet_v3,
 }
-# A recipe comes from a file, so it may not pass arguments that read or download anything.
+# A blueprint comes from a file, so it may not pass arguments that read or download anything.
 _ARGUMENTS = {
     "timm": {
         "act_layer",
@@ -44,7 +44,7 @@ _ARGUMENTS = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Blueprint:
     library: str
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Recipe:
     def build(self) -> nn.Module:
         """With fresh weights, and nothing downloaded."""
         if unknown := set(self.arguments) - _ARGUMENTS.get(self.library, set()):
-            raise ValueError(f"{sorted(unknown)} are not arguments that a recipe may pass")
+            raise ValueError(f"{sorted(unknown)} are not arguments that a blueprint may pass")
         if self.library == "timm" and timm.is_model(self.name) and ":" not in self.name:
             return timm.create_model(self.name, **self.arguments)
         if self.library == "torchvision" and self.name in torchvision_names():
