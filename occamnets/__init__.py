@@ -1,5 +1,8 @@
 """Image classifiers in which each image uses only the size, depth and regions that it needs."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
 from occamnets import _moved, debias  # noqa: F401
 from occamnets.backbone.survey import Endpoint, endpoints
 from occamnets.inference.benchmark import benchmark
@@ -18,8 +21,10 @@ from occamnets.model.output import OccamOutput
 from occamnets.model.presets import occam_efficientnet_b2, occam_mobilenet_v3, occam_resnet18
 from occamnets.model.saving import load, save
 from occamnets.model.wrap import wrap
+from occamnets.runs.run import Run, load_run
 from occamnets.training.distill import distill
-from occamnets.training.run import Run, load_run
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Benchmark",
@@ -48,3 +53,12 @@ __all__ = [
     "stop_gradient",
     "wrap",
 ]
+
+if TYPE_CHECKING:
+    from occamnets import data, evaluation  # noqa: F401
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in ("data", "evaluation"):  # on first use, since they need the cli extra
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _import_module(f"{__name__}.{name}")

@@ -3,12 +3,21 @@
 import sys
 from types import ModuleType
 
-from occamnets.inference.search.operating_point import OperatingPoint
+from occamnets.inference.search.operating_point import CurvePoint, OperatingPoint
 from occamnets.model.blueprint import Blueprint
+from occamnets.runs.findings import Findings
+from occamnets.runs.plain import OnFeatures
+from occamnets.runs.run import Run
 
 _MOVED: dict[str, dict[str, type]] = {
-    "occamnets.inference.calibration.result": {"OperatingPoint": OperatingPoint},
+    "occamnets.inference.calibration.result": {
+        "CurvePoint": CurvePoint,
+        "OperatingPoint": OperatingPoint,
+    },
     "occamnets.model.recipe": {"Recipe": Blueprint},
+    "occamnets.training.findings": {"Findings": Findings},
+    "occamnets.training.plain_files": {"OnFeatures": OnFeatures},
+    "occamnets.training.run": {"Run": Run},
 }
 
 for _name, _classes in _MOVED.items():

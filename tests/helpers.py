@@ -1,5 +1,6 @@
 """Small models and data that many tests use."""
 
+import shutil
 import socket
 from pathlib import Path
 
@@ -148,3 +149,26 @@ def write_coco_on_places(root, rows=18):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def left_by_each_kill(folder, write):
+    """Copies of `folder` as a kill would leave it, before each rename or deletion, and after."""
+    copies = []
+
+    def copy():
+        copies.append(shutil.copytree(folder, folder.with_name(f"{folder.name}-{len(copies)}")))
+
+    def copying_first(operation):
+        def operate(path, *args, **kwargs):
+            if path.is_relative_to(folder):
+                copy()
+            return operation(path, *args, **kwargs)
+
+        return operate
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("replace", "rename", "unlink", "rmdir"):
+            patch.setattr(Path, name, copying_first(getattr(Path, name)))
+        write()
+    copy()
+    return copies

@@ -13,9 +13,11 @@ from accelerate import Accelerator
 from torch import nn
 
 from occamnets._common.files import read_json, write_json
+from occamnets._common.folders import writing
 from occamnets.data.groups import Groups
 from occamnets.evaluation import evaluate
-from occamnets.training.checkpoint import CHECKPOINT_FILE, read_checkpoint, write_checkpoint
+from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
+from occamnets.runs.folder import CHECKPOINT_FILE
 from occamnets.training.devices import make_accelerator
 from occamnets.training.hard_groups import infer_groups
 from occamnets.training.loop import Trainer
@@ -98,7 +100,8 @@ class Job:
             start, title = time.monotonic(), f"{self.experiment.name}, seed {self.seed}, epoch"
             state["losses"].append(trainer.train_epoch(title))
             state["seconds"] += time.monotonic() - start
-            write_checkpoint(self.folder, state | {"trainer": trainer.state_dict()})
+            with writing(self.folder) as draft:
+                write_checkpoint(draft, state | {"trainer": trainer.state_dict()})
             if time.monotonic() > deadline:
                 raise OutOfTimeError
         result = {
@@ -112,7 +115,8 @@ class Job:
                 for split, arguments in task.evaluations.items()
             },
         }
-        write_json(self.folder / _RESULT_FILE, result, _FORMAT_VERSION)
+        with writing(self.folder) as draft:
+            write_json(draft / _RESULT_FILE, result, _FORMAT_VERSION)
 
     def trained_model(self, classes: int) -> nn.Module:
         model = build_network(self.experiment, self.scale, classes, self.recipe.size)

@@ -13,7 +13,7 @@ from occamnets import OccamLoss
 from occamnets.data.dataset import labelled_images, read_splits
 from occamnets.data.samples import class_names
 from occamnets.evaluation import evaluate
-from occamnets.training.batches import Batch
+from occamnets.training.batches import TrainingBatch
 from occamnets.training.devices import make_accelerator
 from occamnets.training.loop import Trainer
 from occamnets.training.models import build_occamnet
@@ -55,10 +55,10 @@ class _Task:
     def __len__(self) -> int:
         return len(self.parts["train"]) // RECIPE.batch_size
 
-    def of_epoch(self, epoch: int) -> Iterator[Batch]:
+    def of_epoch(self, epoch: int) -> Iterator[TrainingBatch]:
         shuffled = self.parts["train"][torch.randperm(len(self.parts["train"]))]
         for rows in shuffled.split(RECIPE.batch_size)[: len(self)]:
-            yield Batch(self.inputs(rows), self.labels[rows], rows)
+            yield TrainingBatch(self.inputs(rows), self.labels[rows], rows)
 
     def train_and_score(self, model: nn.Module, loss: nn.Module, lr: float, seed: int) -> Figures:
         """The last epoch, at thresholds of 0.5."""

@@ -1,1 +1,1 @@
-"""What any layer may use: files, batches, tables and progress bars."""
+"""What any layer may use: files and folders, batches, modules, tables and progress bars."""

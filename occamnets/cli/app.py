@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from occamnets import __version__
 from occamnets.cli.bench import bench
 from occamnets.cli.calibrate import calibrate
 from occamnets.cli.common import with_plain_errors
@@ -26,7 +26,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 def _print_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"occamnets {version('occamnets')}")
+        typer.echo(f"occamnets {__version__}")
         raise typer.Exit
 
 

@@ -4,10 +4,9 @@ from typing import Annotated
 import typer
 
 from occamnets.cli import common
-from occamnets.inference.search.calibrate import calibrate as choose_thresholds
-from occamnets.training import apply, serving
+from occamnets.jobs.calibrate import calibrate_run
+from occamnets.jobs.splits import Photos
 from occamnets.training.devices import default_workers
-from occamnets.training.run import CURVE_FILE
 
 
 def calibrate(
@@ -16,13 +15,17 @@ def calibrate(
     max_accuracy_drop: Annotated[
         float | None,
         typer.Option(
-            help="Take the fastest thresholds within this of the last exit; 0.01 is one point.",
+            help="Take the fastest thresholds that lose at most this much of the last exit's "
+            "accuracy; 0.01 is one point.",
             show_default="0, unless --speedup is given",
         ),
     ] = None,
     speedup: Annotated[
         float | None,
-        typer.Option(help="Take the most accurate that are this much faster than the plain model."),
+        typer.Option(
+            help="Take the most accurate thresholds that are this many times as fast as the "
+            "plain model."
+        ),
     ] = None,
     confidence: Annotated[
         float | None,
@@ -44,7 +47,9 @@ def calibrate(
         typer.Option(metavar="FILE.png", help="Draw the curve here, as well as in RUN."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Leave RUN as it is.")] = False,
-    batch_size: Annotated[int, typer.Option(min=1, help="The size that you will serve.")] = 64,
+    batch_size: Annotated[
+        int, typer.Option(min=1, help="The batch size that you will serve.")
+    ] = 64,
     compile: common.Compile = False,
     dtype: common.Dtype = None,
     cuda_graphs: common.CudaGraphs = False,
@@ -55,35 +60,35 @@ def calibrate(
     """Set a run's thresholds from validation images and the stage times on this device."""
     if plot is not None:
         common.check_picture(plot, "--plot")
-    run = common.open_run(run_folder, device)
-    model = run.occamnet
-    if labels:
-        name, samples = serving.calibration_split(run, data, split)
-        batches = apply.labelled_batches(run, samples, batch_size, workers)
-    else:
-        name, paths = serving.unlabelled_split(run, data, split)
-        batches = apply.unlabelled_batches(run, paths, batch_size, workers)
-    if name in ("all", "train"):
-        common.note(f"Using {name} images. Any that the run was trained on will flatter the exits.")
-    point = choose_thresholds(
-        model,
-        batches,
+    result = calibrate_run(
+        run_folder,
+        data,
+        split=split,
+        labels=labels,
+        plot=plot,
+        dry_run=dry_run,
+        batch_size=batch_size,
+        workers=workers,
+        device=device,
+        on_start=_say_start,
         max_accuracy_drop=max_accuracy_drop,
         speedup=speedup,
         confidence=confidence,
         shallowest=shallowest,
-        batch_size=batch_size,
         compile=compile,
         dtype=common.parse_dtype(dtype),
         cuda_graphs=cuda_graphs,
-        progress=True,
     )
-    lines = [f"Split: {name}", str(point), ""]
-    pictures = [plot] * (plot is not None) + [run_folder / CURVE_FILE] * (not dry_run)
-    for picture in pictures:
-        point.plot(picture)
-        lines.append(f"Curve: {picture}")
-    if not dry_run:
-        serving.save_calibration(run, point, run_folder)
+    lines = [f"Split: {result.split}", str(result.point), ""]
+    lines += [f"Curve: {picture}" for picture in result.pictures]
     lines.append(f"{run_folder} {'is unchanged' if dry_run else 'now has these thresholds'}.")
-    common.show({"split": name, **point.to_dict()}, "\n".join(lines), as_json)
+    common.show(result.to_dict(), "\n".join(lines), as_json)
+
+
+def _say_start(photos: Photos) -> None:
+    if photos.split in ("all", "train"):
+        common.note(
+            f"Using {photos.split} images. Any that the run was trained on will flatter the exits."
+        )
+    if photos.samples is None:
+        common.note("There are no labels, so the last exit's answers stand in for them.")

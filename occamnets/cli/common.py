@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -12,16 +13,13 @@ from typing import Annotated, Any, Literal, ParamSpec
 
 import torch
 import typer
-from torch import nn
 from tqdm import tqdm
 
-from occamnets.inference.cascade import Cascade
-from occamnets.inference.passes import TORCH
-from occamnets.training.devices import parse_device
-from occamnets.training.run import Run, load_run
+from occamnets.data.images import MAX_PIXELS
 
 P = ParamSpec("P")
 
+MAX_SIZE = math.isqrt(MAX_PIXELS)
 MODEL_HELP = "A timm model, torchvision/NAME, or a preset such as occam_resnet18."
 
 Data = Annotated[
@@ -53,11 +51,16 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images in a batch.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random choice.")]
 Size = Annotated[
-    int | None, typer.Option(min=8, help="Image side in pixels.", show_default="the model's own")
+    int | None,
+    typer.Option(min=8, max=MAX_SIZE, help="Image side in pixels.", show_default="the model's own"),
 ]
 Exits = Annotated[
     list[str] | None,
-    typer.Option(help="Module names, with commas between.", show_default="chosen by cost"),
+    typer.Option(
+        help="The modules after which exits go, with commas between. "
+        "`occamnets endpoints` lists them.",
+        show_default="chosen by cost",
+    ),
 ]
 MaxHeadWidth = Annotated[
     int | None,
@@ -68,25 +71,33 @@ MaxHeadWidth = Annotated[
     ),
 ]
 Device = Annotated[
-    str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="a GPU if there is one")
+    str | None,
+    typer.Option(
+        help="The device to run on, such as cpu or cuda:1.", show_default="a GPU if there is one"
+    ),
 ]
-Compile = Annotated[bool, typer.Option("--compile", help="Compile the stages first.")]
+Compile = Annotated[bool, typer.Option("--compile", help="Run the model through torch.compile.")]
 Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
-    typer.Option(help="To run in.", show_default="the model's own"),
+    typer.Option(help="The number format to run the model in.", show_default="the model's own"),
 ]
-CudaGraphs = Annotated[bool, typer.Option("--cuda-graphs", help="Replay CUDA graphs.")]
+CudaGraphs = Annotated[
+    bool, typer.Option("--cuda-graphs", help="On a GPU, record each step once and replay it.")
+]
 Pretrained = Annotated[
     bool, typer.Option("--pretrained", help="Start from the backbone's published weights.")
 ]
 Precision = Annotated[
     Literal["no", "bf16", "fp16"] | None,
-    typer.Option(help="Mixed precision.", show_default="16 bits on CUDA"),
+    typer.Option(
+        help="Train in this 16-bit format where it is safe, or in float32 with no.",
+        show_default="16 bits on CUDA",
+    ),
 ]
 Resume = Annotated[
     bool, typer.Option("--resume", help="Go on from the last finished epoch in --out, if any.")
 ]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier run.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in --out.")]
 Workers = Annotated[int, typer.Option(min=0, help="Processes that read images.")]
 
 
@@ -102,8 +113,18 @@ def with_plain_errors(command: Callable[P, None]) -> Callable[P, None]:
             except (ValueError, OSError, ImportError) as error:
                 note(f"Error: {error}")
                 raise typer.Exit(1) from error
+            except (MemoryError, RuntimeError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+                note("Error: There is not enough memory. Lower --size or --batch-size.")
+                raise typer.Exit(1) from error
 
     return run
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch has no class for it."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error)
 
 
 def note(text: str) -> None:
@@ -123,22 +144,16 @@ def parse_dtype(name: str | None) -> torch.dtype | None:
     return None if name is None else getattr(torch, name)
 
 
+def check_file(file: Path, option: str, what: str, *examples: str) -> None:
+    """That an option names a file with the extension of one of the `examples`."""
+    if file.is_dir() or file.suffix.lower() not in [Path(name).suffix for name in examples]:
+        raise ValueError(f"{option} names the {what} to write, such as {examples[0]}, not {file}.")
+
+
 def check_picture(file: Path, option: str) -> None:
-    if file.is_dir() or file.suffix.lower() not in (".png", ".jpg", ".pdf", ".svg"):
-        raise ValueError(f"{option} names the picture to write, such as picture.png, not {file}.")
-
-
-def open_run(folder: Path, device: str | None) -> Run:
-    target, run = parse_device(device), load_run(folder)
-    move(run.model, target)
-    return run
-
-
-def move(model: nn.Module, device: torch.device) -> None:
-    """A cascade with a step for ONNX Runtime stays on the CPU."""
-    steps = model.steps if isinstance(model, Cascade) else ()
-    if device.type != "cpu" and all(step.runtime == TORCH for step in steps):
-        model.to(device)
+    check_file(
+        file, option, "picture", *(f"picture.{kind}" for kind in ("png", "jpg", "pdf", "svg"))
+    )
 
 
 def format_rates(exit_rates: Sequence[float]) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from occamnets.cli import common
-from occamnets.training import demo as job
+from occamnets.jobs import demo as job
 
 
 def demo(
@@ -16,11 +16,11 @@ def demo(
             show_default="digits drawn from fonts",
         ),
     ] = None,
-    out: Annotated[Path, typer.Option(help="The picture of class maps.")] = Path(
+    out: Annotated[Path, typer.Option(help="Where to draw the class maps.")] = Path(
         "occamnets-demo.png"
     ),
     seed: common.Seed = 0,
-    epochs: Annotated[int, typer.Option(min=1, help="For each model.")] = 5,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the images, for each model.")] = 5,
     images: Annotated[int, typer.Option(min=10, help="Training images to generate.")] = 50_000,
     as_json: common.Json = False,
 ) -> None:
@@ -31,13 +31,12 @@ def demo(
         "of the time. In the test they do not."
     )
     result = job.demo(digits, out, seed=seed, epochs=epochs, images=images)
-    occam = result["occam"]
     text = (
-        f"Unbiased accuracy, plain ResNet: {result['erm']['accuracy']:.1%}\n"
-        f"Unbiased accuracy, OccamNet:     {occam['accuracy']:.1%}\n"
-        f"Exit rates: {common.format_rates(occam['exit_rates'])}\n"
-        f"Speed-up: {occam['speedup_over_eager']:.2f}x the plain eager model, "
-        f"{occam['speedup']:.2f}x the equally optimised one\n"
+        f"Unbiased accuracy, plain ResNet: {result.plain.accuracy:.1%}\n"
+        f"Unbiased accuracy, OccamNet:     {result.occam.accuracy:.1%}\n"
+        f"Exit rates: {common.format_rates(result.occam.exit_rates)}\n"
+        f"Speed-up: {result.timing.speedup_over_eager:.2f}x the plain eager model, "
+        f"{result.timing.speedup:.2f}x the equally optimised one\n"
         f"Class maps: {out}"
     )
-    common.show(result, text, as_json)
+    common.show(result.to_dict(), text, as_json)

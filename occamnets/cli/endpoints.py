@@ -4,6 +4,7 @@ from typing import Annotated
 import torch
 import typer
 
+from occamnets._common.table import Table
 from occamnets.backbone.defaults import default_sites
 from occamnets.backbone.survey import Survey
 from occamnets.cli import common
@@ -22,10 +23,12 @@ def endpoints(
     survey = Survey(backbone, torch.empty(1, 3, preprocessing.size, preprocessing.size))
     defaults = default_sites(survey)
     rows = [asdict(site.endpoint) | {"default": site in defaults} for site in survey.blocks()]
-    width = max(len(str(row["name"])) for row in rows)
-    lines = [f"{'name':<{width}}  channels  stride  cost"] + [
-        f"{row['name']:<{width}}  {row['channels']:>8}  {row['stride']:>6}  {row['cost']:>4.0%}"
-        + ("  default exit" if row["default"] else "")
+    cells: list[tuple[str, ...]] = [
+        (
+            *(str(row[key]) for key in ("name", "channels", "stride")),
+            f"{row['cost']:.0%}",
+            "default exit" if row["default"] else "",
+        )
         for row in rows
     ]
-    common.show(rows, "\n".join(lines), as_json)
+    common.show(rows, Table(("name", "channels", "stride", "cost", ""), cells), as_json)

@@ -1,5 +1,6 @@
 from occamnets.cli import common
-from occamnets.training import apply
+from occamnets.jobs import evaluate as job
+from occamnets.jobs.opening import open_run
 from occamnets.training.devices import default_workers
 
 
@@ -14,8 +15,8 @@ def evaluate(
     as_json: common.Json = False,
 ) -> None:
     """Score a run on labelled images: overall, and by exit, class, group and factor."""
-    run = common.open_run(run_folder, device)
-    scored = apply.evaluate(run, data, split, anomalies, batch_size, workers)
+    run = open_run(run_folder, device)
+    scored = job.evaluate(run, data, split, anomalies, batch_size, workers)
     lines = [f"Split: {scored.split}", str(scored.evaluation)]
     if scored.majority_from:
         lines += [

@@ -1,13 +1,10 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from occamnets.cli import common
-from occamnets.data.images import find_images
-from occamnets.data.table import has_other_content, write_table
-from occamnets.inference.cascade import Cascade
-from occamnets.training import apply
+from occamnets.jobs import predict as job
 from occamnets.training.devices import decoding_workers
 
 
@@ -31,21 +28,9 @@ def predict(
     as_json: common.Json = False,
 ) -> None:
     """Classify images, and write each one's path, label, confidence and exit."""
-    if out.is_dir() or out.suffix.lower() != ".csv":
-        raise ValueError(f"--out names the CSV file to write, such as predictions.csv, not {out}.")
-    if has_other_content(out, apply.PREDICTION_COLUMNS):
-        raise FileExistsError(
-            f"{out} holds something other than predictions. Choose another --out."
-        )
-    images = find_images(paths)
-    run = common.open_run(run_folder, device)
-    if isinstance(run.model, Cascade):
-        run.model.audit.share = audit
-    elif audit:
-        raise ValueError(f"--audit checks a cascade, and {run_folder} holds none. Drop it.")
-    write_table(out, apply.PREDICTION_COLUMNS, apply.predict(run, images, batch_size, workers))
-    result: dict[str, Any] = {"images": len(images), "out": str(out)}
-    text = f"Wrote {len(images):,} prediction(s) to {out}"
-    if isinstance(run.model, Cascade) and audit:
-        result["audit"], text = run.model.audit.to_dict(), f"{text}\n\n{run.model.audit}"
-    common.show(result, text, as_json)
+    common.check_file(out, "--out", "CSV file", "predictions.csv")
+    result = job.predict(
+        run_folder, paths, out, audit=audit, batch_size=batch_size, workers=workers, device=device
+    )
+    text = f"Wrote {result.images:,} prediction(s) to {out}"
+    common.show(result.to_dict(), f"{text}\n\n{result.audit}" if audit else text, as_json)

@@ -4,8 +4,9 @@ from typing import Annotated
 import typer
 
 from occamnets.cli import common
-from occamnets.training import pretrain as job
+from occamnets.jobs import pretrain as job
 from occamnets.training.devices import default_workers, make_accelerator
+from occamnets.training.options import PretrainOptions
 
 
 def pretrain(
@@ -37,7 +38,7 @@ def pretrain(
     result = job.pretrain(
         data,
         out,
-        job.PretrainOptions(model, pretrained, size, epochs, batch_size, lr, least_crop, seed),
+        PretrainOptions(model, pretrained, size, epochs, batch_size, lr, least_crop, seed),
         accelerator,
         resume=resume,
         overwrite=overwrite,
@@ -45,6 +46,6 @@ def pretrain(
         on_epoch=lambda epoch, loss: common.note(f"Epoch {epoch}: loss {loss:.3f}"),
     )
     if accelerator.is_main_process:
-        text = f"{out} holds a backbone trained on {result['images']:,} images"
-        common.show(result, text, as_json)
+        text = f"{out} holds a backbone trained on {result.images:,} images"
+        common.show(result.to_dict(), text, as_json)
     accelerator.end_training()

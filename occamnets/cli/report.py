@@ -3,11 +3,13 @@ from typing import Annotated
 
 import typer
 
+from occamnets._common.files import check_writable
 from occamnets.cli import common
-from occamnets.training import apply
+from occamnets.jobs.evaluate import evaluate
+from occamnets.jobs.opening import open_run
+from occamnets.jobs.report import report_on
+from occamnets.runs.folder import REPORT_FILE, holds_cascade
 from occamnets.training.devices import default_workers
-from occamnets.training.reporting import report_on
-from occamnets.training.run import REPORT_FILE, holds_cascade
 
 
 def report(
@@ -29,14 +31,14 @@ def report(
 ) -> None:
     """Write one HTML page that shows where a run fails, and what it looked at."""
     out = out or run_folder / REPORT_FILE
-    if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"--out names the page to write, such as report.html, not {out}.")
+    common.check_file(out, "--out", "page", REPORT_FILE, "report.htm")
+    check_writable(out.parent)
     if holds_cascade(run_folder):
         raise ValueError(
             f"{run_folder} holds a cascade. Evaluate it, or report on its model's run."
         )
-    run = common.open_run(run_folder, device)
-    scored = apply.evaluate(run, data, split, anomalies, batch_size, workers)
+    run = open_run(run_folder, device)
+    scored = evaluate(run, data, split, anomalies, batch_size, workers)
     report_on(run, run_folder, data, scored, out, speed=speed, batch_size=batch_size)
     committee = run.committee and run.committee.summary()
     common.show(

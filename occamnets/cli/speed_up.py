@@ -5,11 +5,11 @@ import typer
 
 from occamnets.cli import common
 from occamnets.data.samples import abridged
-from occamnets.inference.search.speed_up import speed_up as find_cascade
-from occamnets.training import apply, speeding
-from occamnets.training.devices import default_workers, parse_device
-from occamnets.training.models import names_a_folder
-from occamnets.training.run import CASCADE_PLOT, holds_cascade
+from occamnets.jobs.speed_up import Source, make_cascade
+from occamnets.jobs.splits import Photos
+from occamnets.runs.folder import CASCADE_PLOT
+from occamnets.runs.run import Run
+from occamnets.training.devices import default_workers
 
 
 def speed_up(
@@ -85,11 +85,13 @@ def speed_up(
     precisions: Annotated[
         str | None,
         typer.Option(
-            help="Those to try, of int8,float32,bfloat16,float16.",
+            help="The number formats to try, of int8,float32,bfloat16,float16.",
             show_default="int8 and float32 on a CPU; 16 bits on a GPU",
         ),
     ] = None,
-    batch_size: Annotated[int, typer.Option(min=1, help="The size that you will serve.")] = 32,
+    batch_size: Annotated[
+        int, typer.Option(min=1, help="The batch size that you will serve.")
+    ] = 32,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier cascade.")
     ] = False,
@@ -98,52 +100,32 @@ def speed_up(
     as_json: common.Json = False,
 ) -> None:
     """Make a trained classifier faster: each image gets only the size and precision it needs."""
-    speeding.check_out(out, overwrite)
-    sides = _parse_sizes(sizes)
-    if names_a_folder(model):
-        if pretrained or weights or size or classes or only_these_classes:
-            raise ValueError(
-                "A run has its own weights, size and classes. Drop --pretrained, --weights, "
-                "--size, --classes and --only-these-classes."
-            )
-        if holds_cascade(Path(model)):
-            raise ValueError(f"{model} holds a cascade. Give the model that it was made from.")
-        source = common.open_run(Path(model), device)
-        photos = speeding.photos_for_run(source, data, split, labels)
-    else:
-        if pretrained == (weights is not None):
-            raise ValueError(
-                f"{model} is no run's folder. If it is a model's name, give either --pretrained "
-                "or --weights FILE."
-            )
-        photos = speeding.photos_for_name(data, split, labels, pretrained)
-        source = speeding.named_run(model, weights, size, classes, photos, only_these_classes)
-        source.model.to(parse_device(device))
-    common.note(
-        f"Using {len(photos.paths):,} {'labelled' if photos.samples else 'unlabelled'} photos "
-        f"({photos.split}) at {source.preprocessing.size} px. Any that the model was trained on "
-        f"will flatter the result.\n{len(source.classes):,} classes: {abridged(source.classes)}"
-    )
-    if photos.samples:
-        batches = apply.labelled_batches(source, photos.samples, batch_size, workers)
-    else:
-        batches = apply.unlabelled_batches(source, photos.paths, batch_size, workers)
-    cascade = find_cascade(
-        source.model,
-        batches,
+    result = make_cascade(
+        Source(model, pretrained, weights, size, classes, only_these_classes),
+        data,
+        out,
+        split=split,
+        labels=labels,
+        overwrite=overwrite,
+        batch_size=batch_size,
+        workers=workers,
+        device=device,
+        on_start=_say_start,
         max_accuracy_drop=max_accuracy_drop,
         min_agreement=min_agreement,
         confidence=confidence,
-        batch_size=batch_size,
-        sizes=sides,
+        sizes=_parse_sizes(sizes),
         precisions=common.comma_separated([precisions or ""]),
-        progress=True,
     )
-    speeding.save_cascade(cascade, source, out)
-    common.show(
-        {"out": str(out), "split": photos.split, **cascade.report.to_dict()},
-        f"{cascade.report}\n\nWrote {out}, with a plot in {CASCADE_PLOT}.",
-        as_json,
+    text = f"{result.report}\n\nWrote {out}, with a plot in {CASCADE_PLOT}."
+    common.show(result.to_dict(), text, as_json)
+
+
+def _say_start(run: Run, photos: Photos) -> None:
+    common.note(
+        f"Using {len(photos.paths):,} {'labelled' if photos.samples else 'unlabelled'} photos "
+        f"({photos.split}) at {run.preprocessing.size} px. Any that the model was trained on "
+        f"will flatter the result.\n{len(run.classes):,} classes: {abridged(run.classes)}"
     )
 
 

@@ -5,10 +5,10 @@ import typer
 
 from occamnets.cli import common
 from occamnets.cli.train_text import describe_result, say_epoch, say_start
-from occamnets.training import train as job
+from occamnets.jobs import train as job
+from occamnets.jobs.lwbc import train_lwbc
 from occamnets.training.devices import default_workers, make_accelerator
-from occamnets.training.lwbc import train_lwbc
-from occamnets.training.options import Method, Options, Selection
+from occamnets.training.options import LwbcOptions, Method, Selection, TrainOptions
 from occamnets.training.recipes import RecipeName
 
 
@@ -32,7 +32,7 @@ def train(
     exits: common.Exits = None,
     max_head_width: common.MaxHeadWidth = None,
     plain: Annotated[
-        bool, typer.Option("--plain", help="No exits: the model to compare with.")
+        bool, typer.Option("--plain", help="Train the model with no exits, as a baseline.")
     ] = False,
     method: Annotated[
         Method, typer.Option(help="All but erm work against bias. lwbc freezes the backbone.")
@@ -46,7 +46,12 @@ def train(
         ),
     ] = None,
     jtt: Annotated[
-        bool, typer.Option("--jtt", help="Infer groups, even if DATA has some.")
+        bool,
+        typer.Option(
+            "--jtt",
+            help="Take the fifth of the images that a briefly trained model finds hardest as the "
+            "minority group, even if DATA has groups.",
+        ),
     ] = False,
     committee: Annotated[
         Path | None,
@@ -55,7 +60,9 @@ def train(
             help="An lwbc run on DATA, whose committee gives the groups or else sample weights.",
         ),
     ] = None,
-    members: Annotated[int | None, _from_recipe("Of lwbc's committee.", 30, min=1)] = None,
+    members: Annotated[
+        int | None, _from_recipe("The classifiers in lwbc's committee.", 30, min=1)
+    ] = None,
     draws: Annotated[
         int | None,
         typer.Option(
@@ -86,11 +93,20 @@ def train(
     epochs: Annotated[
         int | None, _from_recipe("Passes over the training images.", 10, min=1)
     ] = None,
-    batch_size: Annotated[int | None, _from_recipe("Images for each process.", 64, min=1)] = None,
+    batch_size: Annotated[
+        int | None, _from_recipe("Images in a batch, for each process.", 64, min=1)
+    ] = None,
     lr: Annotated[float | None, _from_recipe("The peak learning rate.", 1e-3)] = None,
-    weight_decay: Annotated[float | None, _from_recipe("The optimiser's.", 0.01)] = None,
+    weight_decay: Annotated[
+        float | None, _from_recipe("How strongly the optimiser pulls the weights towards 0.", 0.01)
+    ] = None,
     tau: Annotated[
-        float | None, _from_recipe("The loss's tau_0. Lower makes gates stricter.", 0.85, max=1)
+        float | None,
+        _from_recipe(
+            "About the share of images that the first gate learns to let out. Lower is stricter.",
+            0.85,
+            max=1,
+        ),
     ] = None,
     augment: Annotated[
         bool, typer.Option(help="Augment training images as the recipe does.")
@@ -105,7 +121,7 @@ def train(
     """Train an OccamNet or a plain model, and keep the epoch that validates best."""
     if context.args and not exits:
         raise typer.BadParameter(f"Unexpected arguments: {' '.join(context.args)}")
-    options = Options.over_recipe(
+    options = (LwbcOptions if method == "lwbc" else TrainOptions).over_recipe(
         recipe,
         model=model,
         pretrained=pretrained,
@@ -130,7 +146,7 @@ def train(
     )
     accelerator = make_accelerator(precision)
     shared: dict[str, Any] = {"overwrite": overwrite, "workers": workers, "on_start": say_start}
-    if method == "lwbc":
+    if isinstance(options, LwbcOptions):
         if resume:
             raise ValueError("lwbc starts again from its cache. Use --overwrite for --resume.")
         if precision or accelerator.num_processes > 1:
@@ -145,5 +161,5 @@ def train(
             data, out, options, accelerator, resume=resume, on_epoch=say_epoch, **shared
         )
     if accelerator.is_main_process:
-        common.show(result, describe_result(result), as_json)
+        common.show(result.to_dict(), describe_result(result), as_json)
     accelerator.end_training()

@@ -1,24 +1,19 @@
-"""The folder of a saved cascade.
-
-Each large file has its checksum in its name, and `cascade.json`, which names them, is replaced
-last. So the folder holds the old cascade or the new one, whole, whenever a save is killed.
-"""
+"""The folder of a saved cascade. Each large file has its checksum in its name."""
 
 from __future__ import annotations
 
-import json
-import re
-import shutil
 import warnings
 import zlib
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.files import read_json, replacing, reporting_damage, write_json
+from occamnets._common.files import read_json, reporting_damage, write_json
+from occamnets._common.folders import read_whole, writing
+from occamnets._common.records import as_record
 from occamnets.backbone.probe import Shape, agree, model_name, placement, probing
 from occamnets.inference.passes import ONNX_RUNTIME, Classifier, bare_copy
 from occamnets.inference.report import Report
@@ -30,7 +25,25 @@ from occamnets.model.weights import checksum, read_weights, write_weights
 
 FORMAT_VERSION = 1
 CASCADE_FILE = "cascade.json"
-_OWN_NAME = re.compile(r"step-\d+-[0-9a-f]{8}\.onnx|model-[0-9a-f]{8}")
+_CHECKSUM = "[0-9a-f]" * 8
+LARGE_FILES = (f"step-*-{_CHECKSUM}.onnx", f"model-{_CHECKSUM}")
+
+
+@dataclass(frozen=True)
+class _ModelEntry:
+    folder: str
+    blueprint: Blueprint | None
+    dtype: str
+
+
+@dataclass(frozen=True)
+class _Index:
+    """What `cascade.json` holds."""
+
+    graphs: list[str]
+    model: _ModelEntry | None
+    metadata: dict[str, Any]
+    report: Report
 
 
 class Contents(NamedTuple):
@@ -41,23 +54,22 @@ class Contents(NamedTuple):
 
 
 def write(contents: Contents, folder: Path) -> None:
-    json.dumps(contents.metadata)  # so that what JSON cannot hold fails before anything is written
-    names = {step: _graph_name(step, graph) for step, graph in contents.graphs.items()}
-    for step, name in names.items():
-        with replacing(folder / name) as partial:
-            partial.write_bytes(contents.graphs[step])
-    model = None
-    if contents.model is not None:
-        model = _write_model(contents.model, contents.report, folder)
-    fields = {"graphs": list(names.values()), "model": model, "metadata": contents.metadata}
-    write_json(folder / CASCADE_FILE, fields | {"report": asdict(contents.report)}, FORMAT_VERSION)
-    current = {*names.values(), model and model["folder"]}
-    for path in folder.iterdir():
-        if _OWN_NAME.fullmatch(path.name) and path.name not in current:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    with writing(folder, outdated=LARGE_FILES) as draft:
+        names = {step: _graph_name(step, graph) for step, graph in contents.graphs.items()}
+        for step, name in names.items():
+            (draft / name).write_bytes(contents.graphs[step])
+        model = None
+        if contents.model is not None:
+            model = _write_model(contents.model, contents.report, draft)
+        index = _Index(list(names.values()), model, contents.metadata, contents.report)
+        write_json(draft / CASCADE_FILE, asdict(index), FORMAT_VERSION)
 
 
 def read(folder: Path, given: nn.Module | None) -> Contents:
+    return read_whole(folder, lambda: _read(folder, given))
+
+
+def _read(folder: Path, given: nn.Module | None) -> Contents:
     path = folder / CASCADE_FILE
     if not path.is_file():
         raise FileNotFoundError(
@@ -66,25 +78,25 @@ def read(folder: Path, given: nn.Module | None) -> Contents:
         )
     fields = read_json(path, FORMAT_VERSION)
     with reporting_damage(path):
-        report, metadata = Report.from_dict(fields["report"]), dict(fields["metadata"])
-        positions = [i for i, step in enumerate(report.steps) if step.runtime == ONNX_RUNTIME]
-        files = dict(zip(positions, (_inside(folder, n) for n in fields["graphs"]), strict=True))
+        index = as_record(_Index, fields)
+        steps = index.report.steps
+        if not steps or not all(0 <= step.threshold <= 1 for step in steps):
+            raise ValueError("it needs steps, with thresholds from 0 to 1")
+        positions = [i for i, step in enumerate(steps) if step.runtime == ONNX_RUNTIME]
+        files = dict(zip(positions, (_inside(folder, n) for n in index.graphs), strict=True))
         saved_model = None
-        if len(files) < len(report.steps):
-            model = fields["model"]
-            blueprint = model["blueprint"] and Blueprint(**model["blueprint"])
-            saved_model = (
-                _inside(folder, model["folder"]),
-                blueprint,
-                getattr(torch, model["dtype"]),
-            )
+        if len(files) < len(steps):
+            if (entry := index.model) is None:
+                raise ValueError("it has steps in torch, and no model")
+            dtype = getattr(torch, entry.dtype)
+            saved_model = _inside(folder, entry.folder), entry.blueprint, dtype
     graphs = {step: _read_graph(step, file) for step, file in files.items()}
-    model = saved_model and _read_model(*saved_model, report.image_shape, given)
-    return Contents(report, graphs, model, metadata)
+    model = saved_model and _read_model(*saved_model, index.report.image_shape, given)
+    return Contents(index.report, graphs, model, index.metadata)
 
 
 def _inside(folder: Path, name: str) -> Path:
-    if not _OWN_NAME.fullmatch(name):
+    if Path(name).name != name or not any(map(Path(name).match, LARGE_FILES)):
         raise ValueError(f"{name!r} is not the name of a cascade's file")
     return folder / name
 
@@ -103,10 +115,11 @@ def _read_graph(step: int, file: Path) -> bytes:
     return graph
 
 
-def _write_model(model: nn.Module, report: Report, folder: Path) -> dict[str, Any]:
+def _write_model(model: nn.Module, report: Report, folder: Path) -> _ModelEntry:
     """The model that the steps in torch are made from."""
     state = {key: value.cpu() for key, value in model.state_dict().items()}
     inner, shape = folder / f"model-{checksum(state)}", report.image_shape
+    inner.mkdir()
     if isinstance(model, OccamNet):
         saving.write(model, inner, blueprint := saving.find_blueprint(model))
     else:
@@ -121,7 +134,7 @@ def _write_model(model: nn.Module, report: Report, folder: Path) -> dict[str, An
             stacklevel=4,
         )
     dtype = str(placement(model)[1]).removeprefix("torch.")
-    return {"folder": inner.name, "blueprint": blueprint and asdict(blueprint), "dtype": dtype}
+    return _ModelEntry(inner.name, blueprint, dtype)
 
 
 def _plain_blueprint(model: nn.Module, report: Report, signature: Tensor) -> Blueprint | None:

@@ -77,19 +77,6 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"speedup": self.speedup}
 
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Report:
-        fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
-        fields.pop("speedup", None)
-        fields["steps"] = tuple(CascadeStep(**step) for step in fields["steps"])
-        for name in ("cascade", "original", "plain_int8", "best_single"):
-            fields[name] = fields[name] and Score(**fields[name])
-        for name in ("tried", "curve"):
-            fields[name] = tuple(Score(**score) for score in fields[name])
-        if not fields["steps"] or not all(0 <= step.threshold <= 1 for step in fields["steps"]):
-            raise ValueError("it needs steps, with thresholds from 0 to 1")
-        return cls(**fields)
-
     def __str__(self) -> str:
         paragraphs = [self._promise(), self._outcome(), *self.notes]
         paragraphs += [f"Left out {what}: {why}" for what, why in self.left_out.items()]

@@ -59,7 +59,7 @@ class Blueprint:
             return torchvision.models.get_model(self.name, **self.arguments)
         if self.library == "occamnets" and self.name in _OWN:
             model = _OWN[self.name](**self.arguments)
-            vars(model)["_occamnets_recipe"] = self  # no registry could tell it later
+            vars(model)["_occamnets_recipe"] = self  # no registry knows it; pickles hold this name
             return model
         raise ValueError(f"the installed {self.library} has no model {self.name!r}")
 

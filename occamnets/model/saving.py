@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from occamnets._common.files import read_json, reporting_damage, write_json
+from occamnets._common.folders import read_whole, writing
+from occamnets._common.records import as_record
 from occamnets.backbone.probe import agree, placement, probing
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.guess import layer_type, matching_blueprints
@@ -43,14 +45,15 @@ class _Config:
 
 
 def save(model: OccamNet, folder: str | os.PathLike[str]) -> None:
-    """Write `config.json` and `model.safetensors` to `folder`, replacing any that are there.
+    """Write `config.json` and `model.safetensors` to `folder`, in place of any there, in one step.
 
     A stock timm or torchvision backbone then loads from the folder alone, offline. For any
     other this warns, and `load` needs `backbone=`.
     """
     check_occamnet(model, "save")
     blueprint = find_blueprint(model)
-    write(model, Path(folder), blueprint)
+    with writing(Path(folder)) as draft:
+        write(model, draft, blueprint)
     if not _has_stock_exits(model):
         warnings.warn(
             "The exits have been edited, and load builds stock ones. To keep the edit, wrap and "
@@ -75,14 +78,7 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> O
             not used. The result is on its device, and otherwise on the CPU.
     """
     folder = Path(folder)
-    for name in (CONFIG_FILE, WEIGHTS_FILE):
-        if not (folder / name).is_file():
-            raise FileNotFoundError(
-                f"{folder} has no {name}. Give a folder that occamnets.save or `occamnets train` "
-                "wrote."
-            )
-    config = _read_config(folder / CONFIG_FILE)
-    state, signature = read_weights(folder / WEIGHTS_FILE)
+    config, state, signature = read_whole(folder, lambda: _read(folder))
     with torch.random.fork_rng([]):
         model = _rebuild(config, _stock_backbone(config, folder) if backbone is None else backbone)
     try:
@@ -118,6 +114,7 @@ def find_blueprint(model: OccamNet) -> Blueprint | None:
 
 
 def write(model: OccamNet, folder: Path, blueprint: Blueprint | None) -> None:
+    """Into a folder from `writing`."""
     write_weights(folder / WEIGHTS_FILE, model.state_dict(), signature_of(model))
     write_json(folder / CONFIG_FILE, asdict(_describe(model, blueprint)), FORMAT_VERSION)
 
@@ -196,6 +193,16 @@ def _stock_backbone(config: _Config, folder: Path) -> nn.Module:
         raise ValueError(f"The backbone in {folder} cannot be built: {error}. {remedy}") from error
 
 
+def _read(folder: Path) -> tuple[_Config, dict[str, Tensor], Tensor | None]:
+    for name in (CONFIG_FILE, WEIGHTS_FILE):
+        if not (folder / name).is_file():
+            raise FileNotFoundError(
+                f"{folder} has no {name}. Give a folder that occamnets.save or `occamnets train` "
+                "wrote."
+            )
+    return _read_config(folder / CONFIG_FILE), *read_weights(folder / WEIGHTS_FILE)
+
+
 def _read_config(path: Path) -> _Config:
     fields: dict[str, Any] = read_json(path, FORMAT_VERSION)
     if PLAIN_KEY in fields:
@@ -204,12 +211,9 @@ def _read_config(path: Path) -> _Config:
             "occamnets.load_run(folder).model."
         )
     with reporting_damage(path):
-        fields["backbone"] = fields["backbone"] and Blueprint(**fields["backbone"])
-        fields["heads"] = HeadOptions(**fields["heads"])
-        fields["num_classes"] = int(fields["num_classes"])
-        fields["image_shape"] = [int(length) for length in fields["image_shape"]]
-        if fields.get("served_shape") is not None:
-            fields["served_shape"] = [int(length) for length in fields["served_shape"]]
-        if not getattr(torch, fields["dtype"]).is_floating_point:
-            raise ValueError(f"{fields['dtype']} is no dtype for a model")
-        return _Config(**fields)
+        config = as_record(_Config, fields)
+        if not getattr(torch, config.dtype).is_floating_point:
+            raise ValueError(f"{config.dtype} is no dtype for a model")
+        if len(config.image_shape) != 3 or min(config.image_shape) < 1:
+            raise ValueError(f"{config.image_shape} is no shape of an image")
+    return config

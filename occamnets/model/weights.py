@@ -11,15 +11,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from occamnets._common.files import replacing, reporting_damage
+from occamnets._common.files import reporting_damage
 
 
-def write_weights(path: Path, state: dict[str, Tensor], signature: Tensor) -> None:
+def write_weights(path: Path, state: dict[str, Tensor], signature: Tensor | None = None) -> None:
+    """To a path from `replacing`, or in a folder from `writing`."""
     # Copies, because safetensors refuses tied and channels-last tensors.
     state = {key: value.to("cpu", copy=True).contiguous() for key, value in state.items()}
-    metadata = {"crc32": checksum(state), "signature": json.dumps(signature.tolist())}
-    with replacing(path) as partial:
-        partial.write_bytes(safetensors.torch.save(state, metadata))
+    numbers = [] if signature is None else signature.tolist()
+    metadata = {"crc32": checksum(state), "signature": json.dumps(numbers)}
+    path.write_bytes(safetensors.torch.save(state, metadata))
 
 
 def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:

@@ -1,1 +1,1 @@
-"""The ready-made training loop, and the jobs that the command line runs."""
+"""The training loops, with their options and recipes, on Accelerate."""

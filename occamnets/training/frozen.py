@@ -1,75 +1,97 @@
-"""A backbone that gives features: from a NAME, from `occamnets pretrain`, or from a plain run."""
+"""A frozen backbone, and its features of image files, which a file keeps by their content."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor
+from torch.utils.data import DataLoader
 
-from occamnets._common.files import read_json, reporting_damage, write_json
-from occamnets.data.preprocessing import Preprocessing
-from occamnets.debias import without_classifier
-from occamnets.model.blueprint import Blueprint
-from occamnets.model.saving import WEIGHTS_FILE
-from occamnets.model.weights import write_weights
+from occamnets._common.files import replacing
+from occamnets._common.progress import with_progress
+from occamnets.data.dataset import ImageFiles, check_images_open
+from occamnets.data.hashing import hash_of, image_hashes
+from occamnets.debias import extract_features, without_classifier
+from occamnets.model.weights import checksum, read_weights, write_weights
+from occamnets.runs.plain import Backbone
+from occamnets.runs.run import load_backbone
 from occamnets.training.models import build_plain, names_a_folder
-from occamnets.training.plain_files import OnFeatures, holds_plain, load_plain, load_weights
-from occamnets.training.run import load_run
 
 FORMAT_VERSION = 1
-BACKBONE_FILE = "backbone.json"
 
 
-class Backbone(NamedTuple):
-    model: nn.Module
-    preprocessing: Preprocessing
-    blueprint: Blueprint  # of the model with a classifier
-
-    def blueprint_for(self, num_classes: int) -> Blueprint:
-        return replace(
-            self.blueprint, arguments=self.blueprint.arguments | {"num_classes": num_classes}
-        )
+class Features(NamedTuple):
+    rows: Tensor
+    hashes: list[int]
+    computed: int  # images that were not in the file
 
 
 def open_backbone(name: str, pretrained: bool, size: int | None) -> Backbone:
+    """From a model's name, or from the folder of `occamnets pretrain` or of a plain run."""
     if Path(name).parent.name not in ("", "torchvision") and not Path(name).is_dir():
         raise FileNotFoundError(f"There is no folder {name}. Check --model.")
     if not names_a_folder(name):
         model, preprocessing, blueprint = build_plain(name, 2, pretrained=pretrained, size=size)
         return Backbone(without_classifier(model), preprocessing, blueprint)
-    folder = Path(name)
-    if (folder / BACKBONE_FILE).exists():
-        backbone = _read_backbone(folder)
-    elif holds_plain(folder):
-        model, blueprint = load_plain(folder)
-        model = model.backbone if isinstance(model, OnFeatures) else without_classifier(model)
-        backbone = Backbone(model, load_run(folder).preprocessing, blueprint)
-    else:
-        raise ValueError(
-            f"{folder} holds no backbone. Give the --out folder of `occamnets pretrain`, or of "
-            "`occamnets train --plain`."
-        )
+    backbone = load_backbone(Path(name))
     if pretrained or size not in (None, backbone.preprocessing.size):
-        raise ValueError(f"{folder} has its own weights and size. Drop --pretrained and --size.")
+        raise ValueError(f"{name} has its own weights and size. Drop --pretrained and --size.")
     return backbone
 
 
-def write_backbone(backbone: Backbone, folder: Path, options: dict[str, Any]) -> None:
-    write_weights(folder / WEIGHTS_FILE, backbone.model.state_dict(), signature=torch.zeros(0))
-    fields = {"recipe": asdict(backbone.blueprint), "preprocessing": asdict(backbone.preprocessing)}
-    write_json(folder / BACKBONE_FILE, fields | {"options": options}, FORMAT_VERSION)
+def cached_features(
+    backbone: Backbone,
+    paths: Sequence[Path],
+    file: Path,
+    *,
+    may_replace: bool,
+    batch_size: int,
+    workers: int,
+) -> Features:
+    """In the order of the paths. Those that the file lacks are added to it."""
+    check_images_open(paths, progress=True)
+    made_by = torch.tensor([FORMAT_VERSION, _backbone_hash(backbone)])
+    rows = _read(file, made_by, may_replace)
+    hashes = image_hashes(paths)
+    missing = {key: path for key, path in zip(hashes, paths, strict=True) if key not in rows}
+    if missing:
+        images = ImageFiles(list(missing.values()), backbone.preprocessing)
+        batches = with_progress(DataLoader(images, batch_size, num_workers=workers), "Features")
+        rows.update(zip(missing, extract_features(backbone.model, batches).cpu(), strict=True))
+        state = {"images": torch.tensor(list(rows)), "features": torch.stack(list(rows.values()))}
+        with replacing(file) as partial:
+            write_weights(partial, state | {"made_by": made_by})
+    return Features(torch.stack([rows[key] for key in hashes]), hashes, len(missing))
 
 
-def _read_backbone(folder: Path) -> Backbone:
-    fields = read_json(folder / BACKBONE_FILE, FORMAT_VERSION)
-    with reporting_damage(folder / BACKBONE_FILE):
-        blueprint, preprocessing = (
-            Blueprint(**fields["recipe"]),
-            Preprocessing(**fields["preprocessing"]),
-        )
-        model = without_classifier(blueprint.build())
-    load_weights(model, folder)
-    return Backbone(model, preprocessing, blueprint)
+def _read(file: Path, made_by: Tensor, may_replace: bool) -> dict[int, Tensor]:
+    if not file.exists():
+        return {}
+    try:
+        state, _ = read_weights(file)
+    except ValueError:
+        state = {}
+    if "made_by" in state and state["made_by"].equal(made_by):
+        return dict(zip(state["images"].tolist(), state["features"], strict=True))
+    if may_replace:
+        return {}
+    problem = (
+        "holds features from another backbone, or from other weights or another size"
+        if "made_by" in state
+        else "is not a feature cache, or is damaged"
+    )
+    raise ValueError(f"{file} {problem}. Give --features a new file's name.")
+
+
+def _backbone_hash(backbone: Backbone) -> int:
+    parts = [
+        backbone.blueprint.name,
+        asdict(backbone.preprocessing),
+        checksum({key: value.cpu() for key, value in backbone.model.state_dict().items()}),
+    ]
+    return hash_of(json.dumps(parts).encode())

@@ -1,4 +1,4 @@
-"""What decides the result of `occamnets train`."""
+"""What decides the result of each trainer. A field is the command's option of that name."""
 
 from __future__ import annotations
 
@@ -17,14 +17,10 @@ Method = Literal[MethodName, "lwbc"]
 GROUP_SELECTIONS = ("group-balanced", "unbiased", "conflicting", "worst-group")
 GROUP_SOURCES = {"data": "from the data", "jtt": "inferred by JTT", "committee": "from a committee"}
 
-_COMMITTEES = ("epochs", "batch_size", "lr", "members", "draws")
-_ONLY_FOR_LWBC = ("members", "draws")
-_NOT_FOR_LWBC = ("exits", "max_head_width", "weight_decay", "tau", "strength", "jtt", "committee")
-
 
 @dataclass(frozen=True)
-class Options:
-    """Each field is the command's option of that name. Older runs lack those with defaults."""
+class TrainOptions:
+    """Of `occamnets train`, by backpropagation. Older runs lack the fields with defaults."""
 
     model: str
     pretrained: bool
@@ -40,18 +36,13 @@ class Options:
     seed: int
     recipe: RecipeName = "default"
     plain: bool = False
-    method: Method = "erm"
+    method: MethodName = "erm"
     strength: float | None = None
     jtt: bool = False
     select: Selection = "accuracy"
     committee: str | None = None
-    members: int | None = None
-    draws: int | None = None
 
     def __post_init__(self) -> None:
-        if self.method == "lwbc":
-            self.committee_settings  # noqa: B018 (checks them before any features are made)
-            return
         if self.jtt and self.committee:
             raise ValueError("--jtt and --committee both infer groups. Choose one.")
         if self.plain and (self.exits or self.max_head_width):
@@ -66,23 +57,15 @@ class Options:
             raise ValueError("PGI trains the backbone, which is frozen. Add --recipe finetune.")
 
     @classmethod
-    def over_recipe(cls, recipe: RecipeName | None, **given: Any) -> Options:
+    def over_recipe(cls, recipe: RecipeName | None, **given: Any) -> TrainOptions:
         """Those given as None are the recipe's."""
-        method = given["method"]
-        recipe = recipe or ("pretrained" if given["pretrained"] and method != "lwbc" else "default")
-        for name in _NOT_FOR_LWBC if method == "lwbc" else _ONLY_FOR_LWBC:
-            if given[name] is not None and given[name] is not False:
-                raise ValueError(f"--method {method} has no use for {_flag(name)}. Drop it.")
+        recipe = recipe or ("pretrained" if given["pretrained"] else "default")
         if given["plain"] and given["tau"] is not None:
             raise ValueError("A --plain model has no gates. Drop --tau.")
-        if method == "lwbc":
-            defaults = vars(settings_for(recipe))
-        elif recipe in RECIPES:
-            defaults = vars(RECIPES[recipe].schedule) | vars(RECIPES[recipe])
-        else:
+        if recipe not in RECIPES:
             raise ValueError(f"--recipe {recipe} is the committee's. Add --method lwbc.")
-        given = {name: defaults.get(name) if v is None else v for name, v in given.items()}
-        return cls(recipe=recipe, **given)
+        defaults = vars(RECIPES[recipe].schedule) | vars(RECIPES[recipe])
+        return cls(recipe=recipe, **_own(cls, given, defaults))
 
     @property
     def training(self) -> TrainingRecipe:
@@ -99,28 +82,89 @@ class Options:
 
     @property
     def method_choice(self) -> MethodChoice:
-        assert self.method != "lwbc"
         return RECIPES[self.recipe].method(self.method, self.plain, self.strength)
 
+
+@dataclass(frozen=True)
+class LwbcOptions:
+    """Of `occamnets train --method lwbc`."""
+
+    model: str
+    pretrained: bool
+    size: int | None
+    recipe: RecipeName
+    epochs: int
+    batch_size: int
+    lr: float
+    members: int
+    draws: int | None
+    select: Selection
+    seed: int
+    method: Literal["lwbc"] = "lwbc"
+
+    def __post_init__(self) -> None:
+        self.settings  # noqa: B018 (checks them before any features are made)
+
+    @classmethod
+    def over_recipe(cls, recipe: RecipeName | None, **given: Any) -> LwbcOptions:
+        """Those given as None are the recipe's."""
+        del given["plain"], given["augment"]  # it is plain and unaugmented whatever they say
+        recipe = recipe or "default"
+        return cls(recipe=recipe, **_own(cls, given, vars(settings_for(recipe))))
+
     @property
-    def committee_settings(self) -> Settings:
-        return settings_for(self.recipe, **{name: getattr(self, name) for name in _COMMITTEES})
-
-    def check_resumes(self, started_with: dict[str, Any], out: Path) -> None:
-        defaults = {f.name: f.default for f in fields(self) if f.default is not MISSING}
-        started_with = defaults | started_with
-        if self.committee and started_with["committee"]:  # it may move; its votes are compared
-            started_with["committee"] = self.committee
-        check_same_options(vars(self), started_with, out)
+    def settings(self) -> Settings:
+        names = ("epochs", "batch_size", "lr", "members", "draws")
+        return settings_for(self.recipe, **{name: getattr(self, name) for name in names})
 
 
-def check_same_options(options: dict[str, Any], started_with: dict[str, Any], out: Path) -> None:
-    for name, value in options.items():
-        if name != "epochs" and value != started_with.get(name, value):
+@dataclass(frozen=True)
+class PretrainOptions:
+    """Of `occamnets pretrain`."""
+
+    model: str
+    pretrained: bool
+    size: int | None
+    epochs: int
+    batch_size: int
+    lr: float
+    least_crop: float
+    seed: int
+
+
+def check_resumes(
+    options: TrainOptions | PretrainOptions, checkpoint: dict[str, Any], out: Path, same_data: bool
+) -> None:
+    defaults = {f.name: f.default for f in fields(options) if f.default is not MISSING}
+    started_with = defaults | checkpoint["options"]
+    for name, value in vars(options).items():
+        was = started_with.get(name, value)
+        # A committee's folder may move, and its votes are compared with the data.
+        may_differ = name == "epochs" or (name == "committee" and was and value)
+        if value != was and not may_differ:
             raise ValueError(
-                f"{out} was started with {_flag(name)} = {started_with[name]}, not {value}. Resume "
-                "with the same options; only --epochs may change."
+                f"{out} was started with {_flag(name)} = {was}, not {value}. Resume with the same "
+                "options; only --epochs may change."
             )
+    if not same_data:
+        raise ValueError(
+            f"{out} was started on other images, labels or groups. Resume with the same data, or "
+            "choose another --out."
+        )
+    if options.epochs < (done := checkpoint["trainer"]["epochs_done"]):
+        raise ValueError(
+            f"{out} has trained for {done} epochs already, which is more than --epochs "
+            f"{options.epochs}. Ask for {done} or more, or start again with --overwrite."
+        )
+
+
+def _own(kind: type, given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """The options that are fields of `kind`. Any other must not have been set."""
+    names = {field.name for field in fields(kind)}
+    for name, value in given.items():
+        if name not in names and value is not None and value is not False:
+            raise ValueError(f"--method {given['method']} has no use for {_flag(name)}. Drop it.")
+    return {n: defaults.get(n) if v is None else v for n, v in given.items() if n in names}
 
 
 def _flag(name: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import gather_object
@@ -15,12 +14,13 @@ from occamnets.data.groups import bias_conflicting
 from occamnets.data.samples import Splits
 from occamnets.evaluation.metrics import summarize
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
+from occamnets.runs.run import Run
+from occamnets.runs.writer import Epoch
 from occamnets.training.options import Selection
-from occamnets.training.run import Run
 
 
 class Selector:
-    """An epoch's figures. `score`, if there is one, chooses the epoch in place of `accuracy`."""
+    """Scores epochs by the measure that is to choose among them."""
 
     def __init__(self, select: Selection, splits: Splits) -> None:
         self._select = "group-balanced" if select == "unbiased" else select
@@ -40,7 +40,7 @@ class Selector:
 
     def validate(
         self, run: Run, batch_size: int, workers: int, accelerator: Accelerator
-    ) -> dict[str, Any]:
+    ) -> Outcomes:
         """Each process takes a share of the images."""
         size, own = math.ceil(len(self._samples) / accelerator.num_processes), []
         if share := self._samples[accelerator.process_index * size :][:size]:
@@ -48,11 +48,11 @@ class Selector:
             loader = DataLoader(dataset, batch_size, num_workers=workers)
             show = accelerator.is_local_main_process
             own = [outcomes_of(run.model, with_progress(loader, "Validating", show))]
-        return self.figures(Outcomes.join(gather_object(own)))
+        return Outcomes.join(gather_object(own))
 
-    def figures(self, outcomes: Outcomes) -> dict[str, Any]:
-        figures = {"accuracy": outcomes.accuracy, "exit_rates": list(outcomes.exit_rates)}
+    def score(self, number: int, outcomes: Outcomes, loss: float | None = None) -> Epoch:
+        score = None
         if self._select != "accuracy":
             scores = summarize(outcomes, groups=self._groups, conflicting=self._conflicting)
-            figures["score"] = getattr(scores, f"{self._select.replace('-', '_')}_accuracy")
-        return figures
+            score = getattr(scores, f"{self._select.replace('-', '_')}_accuracy")
+        return Epoch(number, outcomes.accuracy, list(outcomes.exit_rates), loss, score)

@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.training import pretrain
-from occamnets.training.checkpoint import read_checkpoint
+from occamnets.jobs import pretrain
+from occamnets.runs.checkpoint import read_checkpoint
 from occamnets.training.frozen import open_backbone
 from tests.cli import QUICK, error, figures, invoke
 from tests.cli.test_report import Page
@@ -76,7 +76,7 @@ def test_the_run_opens_like_any_other(lwbc, table, tmp_path):
     assert [row["label"] for row in rows] == [
         run.classes[i] for i in run.model(run.read(*files)).argmax(dim=1)
     ]
-    assert "has no exits" in error("export", out)
+    assert "has no exits" in error("bench", out)
 
 
 def test_selection_by_a_named_metric_says_that_it_uses_groups(table, backbone, tmp_path):
@@ -145,13 +145,13 @@ def test_paths_that_would_lose_work_are_refused(lwbc, table, tmp_path):
 
 
 def test_pretraining_moves_the_backbone_and_resumes(table, backbone, tmp_path, monkeypatch):
-    def die_after(*args, write=pretrain.write_checkpoint):
+    def die_after(*args, write=pretrain.save_backbone):
         write(*args)
         raise KeyboardInterrupt
 
     arguments = ["pretrain", table, "--out", tmp_path, "--epochs", 2, *QUICK, "--resume"]
     with monkeypatch.context() as patch:
-        patch.setattr(pretrain, "write_checkpoint", die_after)
+        patch.setattr(pretrain, "save_backbone", die_after)
         invoke(*arguments)
     assert read_checkpoint(tmp_path)["trainer"]["epochs_done"] == 1
     halfway = open_backbone(str(tmp_path), False, None).model

@@ -9,10 +9,10 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.training import train as training
-from occamnets.training.checkpoint import read_checkpoint, write_checkpoint
+from occamnets.jobs import train as training
+from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
+from occamnets.runs.writer import RunWriter
 from occamnets.training.models import build_plain
-from occamnets.training.run_writer import RunWriter
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import images, write_coco_on_places
 
@@ -119,7 +119,7 @@ def test_a_plain_run_scores_and_predicts_and_refuses_what_needs_exits(data, tmp_
     figures("predict", run, data / "test/red", "--out", out)
     rows = csv.DictReader(out.read_text().splitlines())
     assert [(row["label"], row["exit"]) for row in rows] == [("red", "")] * 2
-    for command in (["calibrate", run, data], ["export", run], ["bench", run]):
+    for command in (["calibrate", run, data], ["bench", run]):
         assert "has no exits" in error(*command)
     with pytest.raises(ValueError, match="holds a plain model"):
         occamnets.load(run)

@@ -17,7 +17,7 @@ from occamnets.data.preprocessing import Preprocessing
 from occamnets.evaluation.outcomes import outcomes_of
 from occamnets.evaluation.report import gallery
 from occamnets.evaluation.speed_curve import speed_curve
-from occamnets.training.run import write_description
+from occamnets.runs.run import write_description
 from tests.cli import QUICK, error, figures
 from tests.helpers import as_if_trained, images, spread_over_exits, write_photo
 

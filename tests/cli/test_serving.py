@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import occamnets
-from occamnets.training import serving
+from occamnets.runs.writer import save_calibration
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, write_class_folders, write_photo
 
@@ -61,8 +61,8 @@ def test_without_labels_the_split_is_still_validation(run, data, tmp_path):
 def test_what_a_new_model_outdates_is_named(run, data):
     (run / "model.onnx").touch()
     with pytest.warns(UserWarning, match="model.onnx is now out of date"):
-        serving.save_calibration(*calibrated(run), run)
-    (run / "model.onnx").replace(run / "calibration.png")
+        save_calibration(*calibrated(run), run)
+    (run / "model.onnx").unlink()
     with warnings.catch_warnings():
         warnings.simplefilter("default")
         result = invoke("train", data, "--out", run, "--epochs", 1, "--overwrite", *QUICK)

@@ -11,7 +11,9 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.training import speeding, trained
+from occamnets.jobs.opening import open_trained
+from occamnets.jobs.speed_up import Source, named_run
+from occamnets.jobs.splits import photos_for_name
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, write_class_folders, write_photo
 from tests.inference.patterns import fix_times
@@ -137,7 +139,7 @@ def test_weights_as_training_scripts_save_them(name, content, tmp_path):
     state = timm.create_model("test_resnet", num_classes=3).state_dict()
     save = safetensors.torch.save_file if name.endswith("safetensors") else torch.save
     save(content(state), tmp_path / name)
-    assert_close(trained.open_trained("test_resnet", tmp_path / name, 32)[0].state_dict(), state)
+    assert_close(open_trained("test_resnet", tmp_path / name, 32)[0].state_dict(), state)
 
 
 @pytest.mark.parametrize(
@@ -153,15 +155,15 @@ def test_weights_as_training_scripts_save_them(name, content, tmp_path):
 def test_other_files_are_refused(content, message, tmp_path):
     torch.save(content(timm.create_model("test_resnet")), tmp_path / "model.pt")
     with pytest.raises(ValueError, match=message):
-        trained.open_trained("test_resnet", tmp_path / "model.pt", None)
+        open_trained("test_resnet", tmp_path / "model.pt", None)
 
 
 def test_class_names_come_from_a_file_imagenet_or_the_photos(photos, tmp_path):
     def named(count, photos, names=None, only=False):
         model = timm.create_model("test_resnet", num_classes=count)
         torch.save(model.state_dict(), weights := tmp_path / "model.pt")
-        chosen = speeding.photos_for_name(photos, None, labels=True, pretrained=False)
-        return model, speeding.named_run("test_resnet", weights, 32, names, chosen, only)
+        chosen = photos_for_name(photos, None, labels=True, pretrained=False)
+        return model, named_run(Source("test_resnet", False, weights, 32, names, only), chosen)
 
     assert named(3, photos)[1].classes == ["blue", "green", "red"]
     with pytest.raises(ValueError, match="--classes FILE"):
@@ -190,7 +192,7 @@ def test_the_test_split_and_learned_photos_are_used_only_if_asked_for(labels, tm
         write_class_folders(tmp_path / split, count)
 
     def count(split, pretrained):
-        return len(speeding.photos_for_name(tmp_path, split, labels, pretrained).paths)
+        return len(photos_for_name(tmp_path, split, labels, pretrained).paths)
 
     assert [count(None, True), count(None, False), count("test", True)] == [15, 6, 3]
     assert count("all", False) == 18

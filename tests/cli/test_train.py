@@ -9,8 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.model import saving
-from occamnets.training.checkpoint import read_checkpoint, write_checkpoint
+from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
 from occamnets.training.loop import Trainer
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import free_port, write_class_folders, write_photo
@@ -43,20 +42,17 @@ def test_the_kept_epoch_is_the_best_on_validation_data(data, tmp_path, monkeypat
     assert (again["images"], again["accuracy"]) == (3, result["validation"]["accuracy"])
 
 
-@pytest.mark.parametrize(("owner", "step"), [(Trainer, "train_epoch"), (saving, "write")])
-def test_a_killed_run_resumes_to_the_unbroken_result(owner, step, data, tmp_path, monkeypatch):
+def test_a_killed_run_resumes_to_the_unbroken_result(data, tmp_path, monkeypatch):
     arguments = ["train", data, "--epochs", 3, *QUICK, "--resume", "--out"]
     unbroken = figures(*arguments, tmp_path / "unbroken")
 
-    original = getattr(owner, step)
-
-    def die_once_there_is_a_checkpoint(*args):
+    def die_once_there_is_a_checkpoint(*args, original=Trainer.train_epoch):
         if (tmp_path / "killed/checkpoint.pt").exists():
             raise KeyboardInterrupt
         return original(*args)
 
     with monkeypatch.context() as patch:
-        patch.setattr(owner, step, die_once_there_is_a_checkpoint)
+        patch.setattr(Trainer, "train_epoch", die_once_there_is_a_checkpoint)
         assert invoke(*arguments, tmp_path / "killed").exit_code != 0
     assert len(read_checkpoint(tmp_path / "killed")["history"]) == 1
     assert figures(*arguments, tmp_path / "killed")["history"] == unbroken["history"]

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 
 import onnxruntime
@@ -21,7 +22,7 @@ from occamnets import Cascade
 from occamnets.inference.passes import Pass, Resize
 from occamnets.inference.runtimes import int8
 from occamnets.inference.runtimes.onnx import Session, export_module
-from tests.helpers import as_if_trained, images, tiny_occamnet
+from tests.helpers import as_if_trained, images, left_by_each_kill, tiny_occamnet
 from tests.inference.patterns import CHECKER, PatternNet, patterns
 
 IMAGES, LABELS, HARD = patterns(40, seed=2)
@@ -117,27 +118,16 @@ def test_the_first_format_still_opens():
 
 
 @pytest.mark.usefixtures("times")
-def test_a_killed_save_leaves_the_old_cascade_or_the_new_one(fast, tmp_path, monkeypatch):
+def test_a_killed_save_leaves_the_old_cascade_or_the_new_one(fast, tmp_path):
+    folder = tmp_path / "fast"
     with pytest.warns(UserWarning, match="not a stock"):
-        occamnets.speed_up(PatternNet(), CALIBRATION, **IN_TORCH).save(tmp_path)
-    (tmp_path / "notes.txt").write_text("mine")
-    old, replace = Cascade.load(tmp_path, model=PatternNet()), Path.replace
-    for survived in range(3):
-        renames = iter(range(survived))
-
-        def dying(path, target, renames=renames):
-            if next(renames, None) is None:
-                raise KeyboardInterrupt
-            return replace(path, target)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Path, "replace", dying)
-            with pytest.raises(KeyboardInterrupt):
-                fast.save(tmp_path)
-        assert_close(Cascade.load(tmp_path, model=PatternNet())(IMAGES), old(IMAGES))
-    fast.save(tmp_path)
-    assert Cascade.load(tmp_path).report == fast.report
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".onnx", ".onnx", ".txt"]
+        occamnets.speed_up(PatternNet(), CALIBRATION, **IN_TORCH).save(folder)
+    (folder / "notes.txt").write_text("mine")
+    old = Cascade.load(folder, model=PatternNet()).report
+    kills = left_by_each_kill(folder, lambda: fast.save(folder))
+    reports = [Cascade.load(left, model=PatternNet()).report for left in kills]
+    assert [report for report, _ in groupby(reports)] == [old, fast.report]
+    assert sorted(path.suffix for path in folder.iterdir()) == [".json", ".onnx", ".onnx", ".txt"]
 
 
 @pytest.mark.usefixtures("times")

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,16 @@ from torch import nn
 from torch.testing import assert_close
 
 import occamnets
-from occamnets._common.files import replacing
 from occamnets.model.hooks import is_active
 from occamnets.model.saving import FORMAT_VERSION
-from tests.helpers import as_if_trained, images, spread_over_exits, stock, tiny_resnet
+from tests.helpers import (
+    as_if_trained,
+    images,
+    left_by_each_kill,
+    spread_over_exits,
+    stock,
+    tiny_resnet,
+)
 
 SAVED_MODELS = Path(__file__).parent / "saved"
 
@@ -198,13 +205,8 @@ def test_a_config_can_only_name_a_registered_model(folder, blueprint):
         occamnets.load(folder)
 
 
-def test_a_failed_write_leaves_the_old_file(tmp_path):
-    def fail_halfway(path):
-        with replacing(path) as partial:
-            partial.write_text("ne")
-            raise KeyboardInterrupt
-
-    (tmp_path / "file").write_text("old")
-    with pytest.raises(KeyboardInterrupt):
-        fail_halfway(tmp_path / "file")
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
+def test_a_killed_save_leaves_the_old_model_or_the_new_one(tmp_path):
+    folder, models = tmp_path / "model", [occamnets.occam_resnet18(n, width=8) for n in (2, 3)]
+    occamnets.save(models[0], folder)
+    kills = left_by_each_kill(folder, lambda: occamnets.save(models[1], folder))
+    assert [n for n, _ in groupby(occamnets.load(left).num_classes for left in kills)] == [2, 3]

@@ -4,7 +4,7 @@ import torch
 from occamnets import OccamLoss
 from occamnets.data.augment import shift_and_mirror
 from occamnets.data.groups import group_within_classes
-from occamnets.training.batches import Batch, HeldBatches
+from occamnets.training.batches import HeldBatches, TrainingBatch
 from occamnets.training.objective import build_objective
 from occamnets.training.recipes import RECIPES
 from tests.helpers import images, labels
@@ -36,7 +36,7 @@ def test_the_papers_schedules(name, kind, expected):
 def test_held_batches_pair_each_image_with_its_label_and_position():
     pixels = torch.arange(11, dtype=torch.uint8)[:, None, None, None].expand(-1, 3, 2, 2)
     batches = list(HeldBatches(pixels, 2 * torch.arange(11), 4, torch.device("cpu")).of_epoch(0))
-    seen = Batch(*map(torch.cat, zip(*batches, strict=True)))
+    seen = TrainingBatch(*map(torch.cat, zip(*batches, strict=True)))
     assert len(seen.positions.unique()) == 8
     assert (255 * seen.images[:, 0, 0, 0]).round().equal(seen.positions.float())
     assert seen.labels.equal(2 * seen.positions)

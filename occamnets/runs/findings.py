@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
 from occamnets._common.files import read_json, reporting_damage, write_json
+from occamnets._common.records import as_record
 from occamnets.data.hashing import image_hash, image_hashes
 from occamnets.data.samples import Sample
 from occamnets.debias import Consensus
+from occamnets.runs.folder import FINDINGS_FILE
 
 FORMAT_VERSION = 1
-FINDINGS_FILE = "committee.json"
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,25 @@ class Findings(Consensus):
         }
 
 
-def write_findings(findings: Findings, folder: Path) -> None:
+class _Stored(TypedDict):
+    right: list[int]
+    members: int
+    alpha: float
+    paths: list[str]
+    labels: list[str]
+    hashes: list[int]
+    conflicting: list[bool] | None
+
+
+def write_findings(findings: Findings, draft: Path) -> None:
     fields = vars(findings) | {"right": findings.right.tolist()}
-    write_json(folder / FINDINGS_FILE, fields, FORMAT_VERSION)
+    write_json(draft / FINDINGS_FILE, fields, FORMAT_VERSION)
 
 
 def read_findings(folder: Path) -> Findings:
     fields = read_json(folder / FINDINGS_FILE, FORMAT_VERSION)
     with reporting_damage(folder / FINDINGS_FILE):
+        as_record(_Stored, fields)
         if len({len(fields[key]) for key in ("right", "paths", "labels", "hashes")}) > 1:
             raise ValueError("its lists differ in length")
         return Findings(torch.tensor(fields.pop("right")), **fields)

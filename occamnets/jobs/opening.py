@@ -1,4 +1,4 @@
-"""Open the trained classifier that a command is given by name, with its weights and classes."""
+"""Open the trained classifier that a command is given: a run, or a name with its weights."""
 
 from __future__ import annotations
 
@@ -17,10 +17,27 @@ from occamnets._common.files import reporting_damage
 from occamnets._common.modules import classifier_of
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import abridged, clean_name
+from occamnets.inference.cascade import Cascade
+from occamnets.inference.passes import TORCH
+from occamnets.runs.run import Run, load_run
+from occamnets.training.devices import parse_device
 from occamnets.training.models import build_backbone, build_plain
 
 # Where training scripts put the weights. timm's own loader also takes the averaged ones first.
 _NESTINGS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net")
+
+
+def open_run(folder: Path, device: str | None) -> Run:
+    target, run = parse_device(device), load_run(folder)
+    move(run.model, target)
+    return run
+
+
+def move(model: nn.Module, device: torch.device) -> None:
+    """A cascade with a step for ONNX Runtime stays on the CPU."""
+    steps = model.steps if isinstance(model, Cascade) else ()
+    if device.type != "cpu" and all(step.runtime == TORCH for step in steps):
+        model.to(device)
 
 
 def open_trained(

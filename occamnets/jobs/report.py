@@ -10,10 +10,10 @@ from pathlib import Path
 from occamnets.evaluation.report import charts, gallery
 from occamnets.evaluation.report.page import write_page
 from occamnets.evaluation.speed_curve import speed_curve
+from occamnets.jobs.evaluate import Scored
 from occamnets.model.net import OccamNet
-from occamnets.training.apply import Scored
+from occamnets.runs.run import Run
 from occamnets.training.options import GROUP_SELECTIONS, GROUP_SOURCES
-from occamnets.training.run import Run
 
 
 def report_on(

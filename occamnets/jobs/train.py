@@ -20,59 +20,82 @@ from occamnets.data.groups import Groups, groups_of
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import Sample, Splits, class_names, fingerprint
 from occamnets.inference.runtimes.tuning import takes_channels_last
+from occamnets.jobs.splits import training_splits
+from occamnets.jobs.trained import Plan, Trained, claiming_together
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model import saving
 from occamnets.model.blueprint import Blueprint
+from occamnets.runs.checkpoint import Checkpoint, checkpoint_to_resume
+from occamnets.runs.findings import consensus_on
+from occamnets.runs.run import Run, load_run
+from occamnets.runs.writer import Epoch, RunWriter, check_room_to_train
 from occamnets.training.batches import LoadedBatches
-from occamnets.training.findings import consensus_on
 from occamnets.training.hard_groups import infer_groups
 from occamnets.training.loop import Trainer
 from occamnets.training.models import build_occamnet, build_plain, freeze_backbone
 from occamnets.training.objective import build_objective
-from occamnets.training.options import Options
-from occamnets.training.run import Run, load_run
-from occamnets.training.run_writer import (
-    RunWriter,
-    best_epoch,
-    check_holds_no_backbone,
-    checkpoint_to_resume,
-    describe_start,
-)
-from occamnets.training.splits import training_splits
+from occamnets.training.options import TrainOptions, check_resumes
 from occamnets.training.validation import Selector
 
 
 def train(
     data: Path,
     out: Path,
-    options: Options,
+    options: TrainOptions,
     accelerator: Accelerator,
     *,
     resume: bool,
     overwrite: bool,
     workers: int,
-    on_start: Callable[[dict[str, Any]], None],
-    on_epoch: Callable[[dict[str, Any]], None],
-) -> dict[str, Any]:
+    on_start: Callable[[Plan], None],
+    on_epoch: Callable[[Epoch], None],
+) -> Trained:
     """Keep in `out` the epoch that is best on validation data, and the state after the latest."""
-    check_holds_no_backbone(out)
     if options.committee and Path(options.committee).resolve() == out.resolve():
         raise ValueError(f"{out} holds the committee that this run needs. Choose another --out.")
-    checkpoint = checkpoint_to_resume(out, resume, overwrite) or {}
     splits = training_splits(data, options.seed)
-    selector, method = Selector(options.select, splits), options.method_choice
+    selector = Selector(options.select, splits)
+    job = _Job(options, splits, class_names(splits), accelerator, workers)
+    with claiming_together(out, accelerator):
+        checkpoint = checkpoint_to_resume(out, "trained model", resume=resume, overwrite=overwrite)
+        trainer, writer, state = _prepare(job, data, out, checkpoint)
+        plan = Plan(writer.run, splits, out, options.training.freeze_backbone)
+        history = [Epoch(**epoch) for epoch in checkpoint["history"]] if checkpoint else []
+        if accelerator.is_main_process:
+            if checkpoint:
+                writer.restore(history, checkpoint)
+            on_start(plan)
+        while trainer.epochs_done < options.epochs:
+            loss = trainer.train_epoch()
+            if not math.isfinite(loss):
+                raise ValueError(f"The loss became {loss}. Start again with a lower --lr.")
+            outcomes = selector.validate(plan.run, options.batch_size, workers, accelerator)
+            history.append(selector.score(trainer.epochs_done, outcomes, loss))
+            if accelerator.is_main_process:
+                writer.write_epoch(history, state | {"trainer": trainer.state_dict()})
+                on_epoch(history[-1])
+    return Trained(plan, history)
+
+
+def _prepare(
+    job: _Job, data: Path, out: Path, checkpoint: Checkpoint | None
+) -> tuple[Trainer, RunWriter, Checkpoint]:
+    """With what each checkpoint must keep of the groups. Quick checks come before slow work."""
+    options, splits = job.options, job.splits
     source, groups, weights = _known_emphasis(options, data, splits["train"])
     emphasis = groups.numbers if groups else weights
-    state: dict[str, Any] = {"groups": None if emphasis is None else emphasis.tolist()}
+    state: Checkpoint = {"groups": None if emphasis is None else emphasis.tolist()}
     if checkpoint:
-        options.check_resumes(checkpoint["options"], out)
-        _check_same_data(checkpoint, splits, state["groups"], out)
-    paths = [sample.path for sample in splits["train"] + splits["val"]]
-    check_images_open(paths, progress=accelerator.is_local_main_process)
-
-    job = _Job(options, splits, class_names(splits), accelerator, workers)
+        started_on = checkpoint["data"], checkpoint.get("groups")
+        same_data = started_on == (fingerprint(splits), state["groups"])
+        check_resumes(options, checkpoint, out, same_data)
     model, preprocessing, blueprint = job.build_model(options.plain)
-    if method.needs_groups and groups is None:
+    if job.accelerator.is_main_process:
+        check_room_to_train(model, out)
+    paths = [sample.path for sample in splits["train"] + splits["val"]]
+    check_images_open(paths, progress=job.accelerator.is_local_main_process)
+
+    if options.method_choice.needs_groups and groups is None:
         groups = Groups.of_two(checkpoint["hard"]) if checkpoint else job.infer_groups()
         source, state = "jtt", {"hard": groups.minority}
     run = Run(model, job.classes, preprocessing, asdict(options), {}, fingerprint(splits))
@@ -80,28 +103,12 @@ def train(
     trainer = job.make_trainer(run, groups, weights)
     if checkpoint:
         trainer.load_state_dict(checkpoint["trainer"])
-    history, writer = checkpoint.get("history", []), RunWriter(run, blueprint, out)
-
-    overview = describe_start(run, splits, out) | {"frozen": options.training.freeze_backbone}
-    if accelerator.is_main_process:
-        on_start(overview)
-        writer.catch_up(history)
-    while trainer.epochs_done < options.epochs:
-        loss = trainer.train_epoch()
-        if not math.isfinite(loss):
-            raise ValueError(f"The loss became {loss}. Start again with a lower --lr.")
-        figures = selector.validate(run, options.batch_size, workers, accelerator)
-        history.append({"epoch": trainer.epochs_done, "loss": loss, **figures})
-        if accelerator.is_main_process:
-            writer.write_epoch(history, state | {"trainer": trainer.state_dict()})
-            on_epoch(history[-1])
-    accelerator.wait_for_everyone()
-    return overview | {"validation": best_epoch(history), "history": history}
+    return trainer, RunWriter(run, blueprint, out), state
 
 
 @dataclass(frozen=True)
 class _Job:
-    options: Options
+    options: TrainOptions
     splits: Splits
     classes: list[str]
     accelerator: Accelerator
@@ -173,7 +180,7 @@ class _Job:
 
 
 def _known_emphasis(
-    options: Options, data: Path, samples: list[Sample]
+    options: TrainOptions, data: Path, samples: list[Sample]
 ) -> tuple[str, Groups | None, Tensor | None]:
     """Where they come from, and the groups or else the sample weights, unless JTT is to tell."""
     needs_groups = options.method_choice.needs_groups
@@ -188,11 +195,3 @@ def _known_emphasis(
     if len(consensus.groups.unique()) == 1:
         warnings.warn("The committee puts all of the images in one group.", stacklevel=2)
     return "committee", Groups.of_two(consensus.groups.bool()), None
-
-
-def _check_same_data(checkpoint: dict[str, Any], splits: Splits, groups: Any, out: Path) -> None:
-    if checkpoint["data"] != fingerprint(splits) or checkpoint.get("groups") != groups:
-        raise ValueError(
-            f"{out} was started on other images, labels or groups. Resume with the same data, or "
-            "choose another --out."
-        )

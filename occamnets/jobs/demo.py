@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from occamnets._common.files import check_writable
 from occamnets.data.biased_digits import biased_digits
 from occamnets.data.factors import UNBIASED
 from occamnets.data.glyphs import Glyphs, font_glyphs, mnist_glyphs
 from occamnets.evaluation.class_maps import draw_class_maps
 from occamnets.evaluation.metrics import evaluate
+from occamnets.evaluation.result import Evaluation
 from occamnets.inference.benchmark import benchmark
+from occamnets.inference.result import Benchmark
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.paper_backbones import NarrowResNet
 from occamnets.model.wrap import wrap
@@ -33,10 +36,34 @@ _HEAD_WIDTH = 16  # the default would outweigh so small a backbone
 _EXITS = ("layer1", "layer2", "layer3", "layer4")
 
 
-def demo(
-    digits: Path | None, picture: Path, *, seed: int, epochs: int, images: int
-) -> dict[str, Any]:
+class Comparison(NamedTuple):
+    digits: str
+    seed: int
+    plain: Evaluation
+    occam: Evaluation
+    timing: Benchmark
+    picture: Path
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "digits": self.digits,
+            "p_bias": P_BIAS,
+            "seed": self.seed,
+            "erm": {"accuracy": self.plain.accuracy},
+            "occam": {
+                "accuracy": self.occam.accuracy,
+                "exit_rates": self.occam.exit_rates,
+                "exit_accuracy": self.occam.exit_accuracy,
+                "speedup": self.timing.speedup,
+                "speedup_over_eager": self.timing.speedup_over_eager,
+            },
+            "picture": str(self.picture),
+        }
+
+
+def demo(digits: Path | None, picture: Path, *, seed: int, epochs: int, images: int) -> Comparison:
     """Both models keep their last epoch, and are scored once, on unbiased images."""
+    check_writable(picture.parent)
     train_digits, test_digits = _glyphs(digits, images, seed)
     training = biased_digits(train_digits, p_bias=P_BIAS, size=_SIZE, seed=2 * seed)
     test = biased_digits(test_digits, p_bias=UNBIASED, size=_SIZE, seed=2 * seed + 1)
@@ -60,20 +87,10 @@ def demo(
     scores = evaluate(occam, test_batches)
     timing = benchmark(occam, test_images[:256], repeats=15)
     draw_class_maps(occam, test_images[:10], test_digits.labels[:10], picture)
-    return {
-        "digits": "fonts" if digits is None else "mnist",
-        "p_bias": P_BIAS,
-        "seed": seed,
-        "erm": {"accuracy": evaluate(plain, test_batches).accuracy},
-        "occam": {
-            "accuracy": scores.accuracy,
-            "exit_rates": scores.exit_rates,
-            "exit_accuracy": scores.exit_accuracy,
-            "speedup": timing.speedup,
-            "speedup_over_eager": timing.speedup_over_eager,
-        },
-        "picture": str(picture),
-    }
+    plain_scores = evaluate(plain, test_batches)
+    return Comparison(
+        "fonts" if digits is None else "mnist", seed, plain_scores, scores, timing, picture
+    )
 
 
 def _glyphs(folder: Path | None, count: int, seed: int) -> tuple[Glyphs, Glyphs]:

@@ -1,0 +1,144 @@
+"""Change several files of a folder at once, so that it holds the old set or the new one, whole.
+
+The new files are written to `.draft`. Renaming that to `.ready` is the moment of change: the old
+files are then deleted and the new ones moved up. If the writer dies before that moment, the draft
+is dropped. If it dies after it, the next reader or writer finishes the move.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock, Timeout
+
+from occamnets._common.files import check_writable, flush, reporting_no_room
+
+T = TypeVar("T")
+
+_LOCK, _DRAFT, _READY, _OUTDATED = ".lock", ".draft", ".ready", ".outdated"
+_SECONDS_FOR_ANOTHER_SAVE = 30
+_claims: set[tuple[int, Path]] = set()  # each thread's
+
+
+class FolderInUseError(OSError):
+    pass
+
+
+@contextmanager
+def claiming(folder: Path, wait: float = 0) -> Iterator[None]:
+    """Keeps other writers out of `folder`. The claim ends with the process, however that ends."""
+    claim = threading.get_ident(), folder.resolve()
+    if claim in _claims:
+        yield
+        return
+    check_writable(folder)
+    new_folders = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK)
+    try:
+        lock.acquire(timeout=wait)
+    except Timeout:
+        raise FolderInUseError(
+            f"Another process is writing to {folder}. Wait for it, or choose another folder."
+        ) from None
+    _claims.add(claim)
+    try:
+        _move_up(folder)
+        _delete(folder / _DRAFT)
+        yield
+    finally:
+        _claims.remove(claim)
+        with suppress(OSError):  # Windows deletes it on release
+            (folder / _LOCK).unlink()
+        lock.release()
+        with suppress(OSError):  # they stay if anything was written
+            for each in new_folders:
+                each.rmdir()
+
+
+@contextmanager
+def writing(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
+    """Yields an empty folder, whose files all go into `folder` if the block succeeds.
+
+    Args:
+        folder: its other files are left alone.
+        outdated: patterns for those of its files that are deleted in the same step.
+    """
+    draft = folder / _DRAFT
+    with claiming(folder, wait=_SECONDS_FOR_ANOTHER_SAVE), reporting_no_room(folder):
+        try:
+            draft.mkdir()
+            yield draft
+            old = [*draft.iterdir(), *(path for each in outdated for path in folder.glob(each))]
+            (draft / _OUTDATED).write_text(json.dumps([path.name for path in old]))
+            for path in [*draft.glob("*"), *draft.glob("*/*")]:  # not a data set's many images
+                if path.is_file():
+                    flush(path)
+            draft.replace(folder / _READY)
+        finally:
+            _delete(draft)
+        _move_up(folder)
+
+
+def read_whole(folder: Path, read: Callable[[], T]) -> T:
+    """What `read` makes of the folder, from files that were written together."""
+    while True:
+        settle(folder)
+        before = _versions(folder)
+        try:
+            result = read()
+        except (OSError, ValueError):
+            if _versions(folder) == before:
+                raise
+        else:
+            if _versions(folder) == before:
+                return result
+
+
+def settle(folder: Path) -> None:
+    """Waits for a change that is under way, or finishes it if its writer died."""
+    while (folder / _READY).exists():
+        try:
+            with claiming(folder):
+                _move_up(folder)
+        except FolderInUseError:
+            time.sleep(0.01)
+
+
+def _versions(folder: Path) -> set[tuple[str, int, int]]:
+    """Of the files that make a model. A checkpoint or a log may change at any time."""
+    versions = set()
+    for pattern in ("*.json", "*.safetensors", _READY):
+        for path in folder.glob(pattern):
+            with suppress(FileNotFoundError):
+                versions.add((path.name, (stat := path.stat()).st_ino, stat.st_mtime_ns))
+    return versions
+
+
+def _move_up(folder: Path) -> None:
+    """Can be killed and run again. Old and new files never lie side by side."""
+    ready = folder / _READY
+    if not ready.exists():
+        return
+    if (ready / _OUTDATED).exists():
+        outdated = json.loads((ready / _OUTDATED).read_text())
+        for path in [path for path in folder.iterdir() if path.name in outdated]:
+            _delete(path)
+        (ready / _OUTDATED).unlink()
+    for path in sorted(ready.iterdir()):
+        path.replace(folder / path.name)
+    ready.rmdir()
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

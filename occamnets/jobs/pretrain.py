@@ -1,0 +1,97 @@
+"""`occamnets pretrain`: from image files with no labels to a backbone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+import torch
+from accelerate import Accelerator
+from torch.utils.data import StackDataset
+
+from occamnets.data.dataset import ImageFiles, check_images_open, training_images
+from occamnets.data.samples import names_checksum
+from occamnets.inference.runtimes.tuning import takes_channels_last
+from occamnets.jobs.trained import claiming_together
+from occamnets.runs.checkpoint import checkpoint_to_resume
+from occamnets.runs.plain import Backbone
+from occamnets.runs.writer import check_room_to_train, save_backbone
+from occamnets.training.batches import LoadedBatches
+from occamnets.training.frozen import open_backbone
+from occamnets.training.loop import Trainer
+from occamnets.training.options import PretrainOptions, check_resumes
+from occamnets.training.schedule import Schedule
+
+
+class Pretrained(NamedTuple):
+    out: Path
+    images: int
+    losses: list[float]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._asdict() | {"out": str(self.out)}
+
+
+def pretrain(
+    data: Path,
+    out: Path,
+    options: PretrainOptions,
+    accelerator: Accelerator,
+    *,
+    resume: bool,
+    overwrite: bool,
+    workers: int,
+    on_epoch: Callable[[int, float], None],
+) -> Pretrained:
+    """Keep the latest epoch's backbone in `out`."""
+    paths = training_images(data)
+    state = {"options": asdict(options), "data": names_checksum([path.name for path in paths])}
+    with claiming_together(out, accelerator):
+        kind: Final = "pretrained backbone"
+        checkpoint = checkpoint_to_resume(out, kind, resume=resume, overwrite=overwrite)
+        if checkpoint:
+            check_resumes(options, checkpoint, out, checkpoint["data"] == state["data"])
+        backbone, trainer = _prepare(paths, options, accelerator, workers)
+        if accelerator.is_main_process:
+            check_room_to_train(backbone.model, out)
+        check_images_open(paths, progress=accelerator.is_local_main_process)
+
+        losses = []
+        if checkpoint:
+            trainer.load_state_dict(checkpoint["trainer"])
+            losses = checkpoint["losses"]
+            if accelerator.is_main_process:  # which mends a missing or damaged file
+                save_backbone(backbone, checkpoint, out)
+        while trainer.epochs_done < options.epochs:
+            losses.append(trainer.train_epoch())
+            if not math.isfinite(losses[-1]):
+                raise ValueError(f"The loss became {losses[-1]}. Start again with a lower --lr.")
+            if accelerator.is_main_process:
+                latest = {"losses": losses, "trainer": trainer.state_dict()}
+                save_backbone(backbone, state | latest, out)
+                on_epoch(trainer.epochs_done, losses[-1])
+    return Pretrained(out, len(paths), losses)
+
+
+def _prepare(
+    paths: list[Path], options: PretrainOptions, accelerator: Accelerator, workers: int
+) -> tuple[Backbone, Trainer]:
+    from occamnets.training.byol import TwoViews, byol_trainer  # only this needs lightly
+
+    torch.manual_seed(options.seed)
+    with accelerator.local_main_process_first():  # one download for each machine
+        backbone = open_backbone(options.model, options.pretrained, options.size)
+    views = ImageFiles(paths, TwoViews(backbone.preprocessing, options.least_crop))
+    unlabelled = StackDataset(views, [0] * len(paths))  # type: ignore[arg-type]
+    return backbone, byol_trainer(
+        backbone.model,
+        backbone.preprocessing.size,
+        LoadedBatches(unlabelled, options.batch_size, options.seed, accelerator, workers),
+        Schedule(options.epochs, options.lr, weight_decay=0.01),
+        accelerator,
+        seed=options.seed,
+        channels_last=takes_channels_last(backbone.model, backbone.preprocessing.size),
+    )

@@ -1,0 +1,1 @@
+"""The folders that the commands write: their formats, their readers and their one writer."""

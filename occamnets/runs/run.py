@@ -1,0 +1,185 @@
+"""A run: a saved model with its classes and preprocessing, as `occamnets train` writes it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from occamnets._common.files import read_json, reporting_damage, write_json
+from occamnets._common.folders import read_whole
+from occamnets._common.records import as_record
+from occamnets.data.images import open_image
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.debias import without_classifier
+from occamnets.inference.cascade import Cascade
+from occamnets.inference.cascade_files import CASCADE_FILE
+from occamnets.model.net import OccamNet
+from occamnets.model.saving import load
+from occamnets.runs.findings import Findings, read_findings
+from occamnets.runs.folder import BACKBONE_FILE, RUN_FILE, holds_cascade
+from occamnets.runs.plain import Backbone, OnFeatures, holds_plain, read_backbone, read_plain
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trained model, and what it takes to use it on pictures."""
+
+    model: nn.Module
+    """An `OccamNet`; a plain model from `--plain` or `--method lwbc`; or `speed-up`'s `Cascade`."""
+    classes: list[str]
+    """The name of each column of the logits."""
+    preprocessing: Preprocessing
+    """Call it on an RGB `PIL.Image` for the model's input."""
+    options: dict[str, Any]
+    """What `occamnets train` was given."""
+    validation: dict[str, Any]
+    """The kept epoch's `epoch`, `accuracy` and `exit_rates`."""
+    data_fingerprint: int
+    calibration: dict[str, Any] | None = None
+    """What `occamnets calibrate` chose, if it has been run."""
+    groups: dict[str, Any] | None = None
+    """Of those that it used: `source` ("data", "jtt", "committee"), `count`, `minority_images`."""
+    committee: Findings | None = None
+    """With `--method lwbc`: the `Consensus` on the training images, with their `paths`."""
+
+    @property
+    def occamnet(self) -> OccamNet:
+        """The model, for work that needs exits."""
+        if isinstance(self.model, Cascade):
+            raise ValueError("This folder holds a cascade. Give the run that it was made from.")
+        if not isinstance(self.model, OccamNet):
+            raise ValueError("This run's model has no exits. Train one without --plain or lwbc.")
+        return self.model
+
+    def read(self, *paths: str | os.PathLike[str]) -> Tensor:
+        """A batch for the model, from image files."""
+        return torch.stack([self.preprocessing(open_image(Path(path))) for path in paths])
+
+
+class _Options(TypedDict):
+    model: str
+    seed: int
+
+
+class _Routing(TypedDict):
+    exit_rates: list[float]
+
+
+class _Groups(TypedDict):
+    source: str
+
+
+@dataclass(frozen=True)
+class _Description:
+    """What `run.json` holds. Its objects are checked for the keys that commands read."""
+
+    classes: list[str]
+    preprocessing: Preprocessing
+    options: _Options
+    validation: _Routing
+    data_fingerprint: int
+    calibration: _Routing | None = None
+    groups: _Groups | None = None
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    """Open a folder that `occamnets train` or `speed-up` wrote, with its classes."""
+    path = Path(folder)
+    if holds_cascade(path):
+        return cascade_run(Cascade.load(path), path)
+    return read_whole(path, lambda: _read_run(path))
+
+
+def load_backbone(folder: Path) -> Backbone:
+    """From what `occamnets pretrain` wrote, or from a run with no exits."""
+
+    def read() -> Backbone:
+        if (folder / BACKBONE_FILE).exists():
+            return read_backbone(folder)
+        if not holds_plain(folder):
+            raise ValueError(
+                f"{folder} holds no backbone. Give the --out folder of `occamnets pretrain`, or of "
+                "`occamnets train --plain`."
+            )
+        model, blueprint = read_plain(folder)
+        model = model.backbone if isinstance(model, OnFeatures) else without_classifier(model)
+        return Backbone(model, _read_description(folder).preprocessing, blueprint)
+
+    return read_whole(folder, read)
+
+
+def cascade_run(cascade: Cascade, folder: Path) -> Run:
+    """The cascade of that folder, with the classes and the preprocessing in its metadata."""
+    if not cascade.metadata.keys() >= {"classes", "preprocessing"}:
+        raise ValueError(
+            f"The cascade in {folder} does not say how to read image files. Make it with "
+            "`occamnets speed-up`, or before you save it set its metadata to "
+            '{"classes": [...], "preprocessing": {"size": ..., "mean": ..., "std": ...}}.'
+        )
+    defaults = {"options": {"model": "", "seed": 0}, "data_fingerprint": 0}
+    known = ("classes", "preprocessing", *defaults)
+    given = {name: value for name, value in cascade.metadata.items() if name in known}
+    with reporting_damage(folder / CASCADE_FILE):
+        description = as_record(_Description, defaults | given | {"validation": {"exit_rates": []}})
+        _check_classes(description, cascade.num_classes)
+    return Run(cascade, **vars(description))
+
+
+def cascade_metadata(source: Run) -> dict[str, Any]:
+    """What `cascade_run` needs to know of the run that a cascade was made from."""
+    return {
+        "classes": source.classes,
+        "preprocessing": asdict(source.preprocessing),
+        # With these, the images that training held out can still be told.
+        "options": {name: source.options[name] for name in ("model", "seed")},
+        "data_fingerprint": source.data_fingerprint,
+    }
+
+
+def write_description(run: Run, draft: Path) -> None:
+    description = _Description(
+        **{name: getattr(run, name) for name in _Description.__annotations__}
+    )
+    write_json(draft / RUN_FILE, asdict(description), FORMAT_VERSION)
+
+
+def _read_run(folder: Path) -> Run:
+    description = _read_description(folder)
+    model: nn.Module
+    if holds_plain(folder):
+        model, blueprint = read_plain(folder)
+        num_classes = blueprint.arguments["num_classes"]
+    else:
+        model = load(folder)
+        num_classes = model.num_classes
+    with reporting_damage(folder / RUN_FILE):
+        _check_classes(description, num_classes)
+    committee = read_findings(folder) if isinstance(model, OnFeatures) else None
+    return Run(model, **vars(description), committee=committee)
+
+
+def _read_description(folder: Path) -> _Description:
+    path = folder / RUN_FILE
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{folder} has no {RUN_FILE}, which holds class names and preprocessing. Give the "
+            "--out folder of `occamnets train` or `occamnets speed-up`."
+        )
+    fields = read_json(path, FORMAT_VERSION)
+    with reporting_damage(path):
+        description = as_record(_Description, fields)
+        description.preprocessing(Image.new("RGB", (8, 8)))  # its values must fit together
+    return description
+
+
+def _check_classes(description: _Description, count: int) -> None:
+    if len(description.classes) != count:
+        raise ValueError(f"it does not name the model's {count} classes")

@@ -1,0 +1,169 @@
+"""A command leaves its folder whole, and says so in one line when it cannot."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import occamnets
+from occamnets._common.folders import claiming
+from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
+from occamnets.runs.run import load_backbone
+from occamnets.training.loop import Trainer
+from tests.cli import error, figures, invoke
+from tests.helpers import images, left_by_each_kill, write_class_folders
+from tests.released import COMMANDS, FROZEN, TRAINING
+
+PHOTOS = FROZEN / "photos"
+PLAIN = [*COMMANDS["plain-run"][1:], *TRAINING]
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return lambda name: shutil.copytree(FROZEN / name, tmp_path / "out")
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    monkeypatch.delattr(Trainer, "train_epoch")
+
+
+def two_sets(kills, read):
+    """The distinct things that `read` finds, in order."""
+    return [found for found, _ in groupby(map(read, kills))]
+
+
+def test_overwriting_a_committee_run_leaves_it_or_the_new_run_whole(copy, tmp_path):
+    def read(folder):
+        run = occamnets.load_run(folder)
+        names = sorted(path.name for path in folder.glob("[!.]*"))
+        return run.classes, run.model(images(1, 32)).tolist(), names
+
+    out, other = copy("committee-run"), write_class_folders(tmp_path / "d", 3, ["red", "green"])
+    before = read(out)
+    train = ["train", other, "--out", out, *PLAIN, "--epochs", 1, "--overwrite"]
+    kills = left_by_each_kill(out, lambda: figures(*train))
+    assert two_sets(kills, read) == [before, read(out)]
+    assert read(out)[::2] == (
+        ["green", "red"],
+        ["checkpoint.pt", "config.json", "model.safetensors", "run.json"],
+    )
+
+
+@pytest.mark.filterwarnings("ignore:At these thresholds")
+def test_thresholds_and_their_record_change_together(copy):
+    def read(folder):
+        run = occamnets.load_run(folder)
+        assert run.model.thresholds.tolist() == pytest.approx(run.calibration["thresholds"])
+        return run.calibration["images"], (folder / "calibration.png").exists()
+
+    out = copy("occamnet-run")
+    calibrate = ["calibrate", out, PHOTOS, "--split", "all", "--workers", 0, "--batch-size", 4]
+    kills = left_by_each_kill(out, lambda: figures(*calibrate))
+    assert two_sets(kills, read) == [(3, False), (15, True)]
+
+
+def test_a_backbone_and_its_checkpoint_change_together(copy):
+    def read(folder):
+        weight = next(load_backbone(folder).model.parameters())
+        state = read_checkpoint(folder)["trainer"]
+        assert torch.equal(weight, state["model"]["online.0.conv1.0.weight"])
+        return state["epochs_done"]
+
+    out = copy("backbone")
+    again = [*COMMANDS["backbone"][1:], *TRAINING, "--epochs", 3, "--resume"]
+    kills = left_by_each_kill(out, lambda: figures("pretrain", PHOTOS, "--out", out, *again))
+    assert two_sets(kills, read) == [2, 3]
+
+
+def test_a_second_writer_is_refused(copy):
+    out = copy("plain-run")
+    with ThreadPoolExecutor(1) as first:
+        claim = claiming(out)
+        first.submit(claim.__enter__).result()
+        for command in (
+            ["train", PHOTOS, "--out", out, *PLAIN, "--overwrite"],
+            ["train", PHOTOS, "--out", out, "--method", "lwbc", "--model", out, "--overwrite"],
+            ["pretrain", PHOTOS, "--out", out, "--model", "frozen_resnet"],
+            ["calibrate", out, PHOTOS],
+        ):
+            assert "Another process is writing" in error(*command)
+        first.submit(claim.__exit__, None, None, None).result()
+
+
+@pytest.mark.filterwarnings("default:.*again from the checkpoint")
+@pytest.mark.usefixtures("no_training")
+@pytest.mark.parametrize(
+    "damage", [lambda file: file.unlink(), lambda file: file.write_text("cut")]
+)
+def test_resuming_mends_lost_weights_or_says_that_it_cannot(damage, copy):
+    out = copy("plain-run")
+    resume = ["train", PHOTOS, "--out", out, *PLAIN, "--resume", "--epochs"]
+    assert "2 epochs already, which is more than --epochs 1" in error(*resume, 1)
+
+    damage(out / "model.safetensors")
+    assert "Writing the model again" in invoke(*resume, 2).stderr
+    expected = occamnets.load_run(FROZEN / "plain-run").model(images(2, 32))
+    torch.testing.assert_close(occamnets.load_run(out).model(images(2, 32)), expected)
+
+    state = read_checkpoint(out)
+    state["history"][0]["accuracy"] = 1.0
+    write_checkpoint(out, state)
+    damage(out / "model.safetensors")
+    assert "The best epoch was 1, and the checkpoint has only epoch 2" in error(*resume, 2)
+
+
+@pytest.mark.usefixtures("no_training")
+def test_no_room_is_found_before_training(tmp_path, monkeypatch):
+    train = ["train", PHOTOS, *PLAIN, "--out"]
+    assert invoke(*train, tmp_path / "run", "--size", 100_000).exit_code == 2
+    monkeypatch.setattr(Trainer, "__init__", lambda *_, **__: torch.empty(2**58))
+    assert "not enough memory. Lower --size" in error(*train, tmp_path / "run")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    assert "its disk has 0.0 MB free" in error(*train, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def fields(content, path=()):
+    """The path to each value, in an object and those inside it."""
+    for key, value in content.items():
+        yield (*path, key)
+        if isinstance(value, dict) and key not in (
+            "options",
+            "validation",
+            "calibration",
+            "groups",
+        ):
+            yield from fields(value, (*path, key))
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("occamnet-run", "config.json"),
+        ("plain-run", "run.json"),
+        ("committee-run", "config.json"),
+        ("committee-run", "committee.json"),
+    ],
+)
+def test_a_wrong_type_in_any_field_gets_one_message(name, file, copy):
+    out = copy(name)
+    text = (out / file).read_text()
+    for *parents, key in fields(json.loads(text)):
+        inner = content = json.loads(text)
+        for parent in parents:
+            inner = inner[parent]
+        inner[key] = [7] if isinstance(inner[key], str) else "seven"
+        (out / file).write_text(json.dumps(content))
+        with pytest.raises(ValueError, match=f"{file} is damaged|cannot be built"):
+            occamnets.load_run(out)
+
+
+def test_the_message_names_the_field(copy):
+    out = copy("plain-run")
+    (out / "run.json").write_text((out / "run.json").read_text().replace('"seed": 0', '"seed": ""'))
+    assert 'options.seed must be a whole number, not ""' in error("evaluate", out, PHOTOS)
