@@ -6,13 +6,14 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.cli import figures
+from tests.helpers import COLORS, ROOT, write_class_folders, write_photo
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
 
 
 def run(script, folder):
@@ -35,6 +36,22 @@ def test_speed_up(tmp_path):
     assert "On 32 held-out images agreement was" in printed
     assert "in service" in printed
     assert (tmp_path / "fast.onnx").is_file()
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+def test_train_an_occamnet(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/train-an-occamnet.md"
+    exec("\n".join(examples(page)), names := {})
+    assert names["exits"].shape == (64,)
+    assert "Speed-up over the equally optimised model" in capsys.readouterr().out
+
+    write_class_folders(tmp_path / "photos")
+    for color, pixel in COLORS.items():
+        write_photo(tmp_path / "test-photos" / color / "new.png", pixel, seed=9)
+    for line in examples(page, "sh")[0].splitlines():
+        figures(*line.split()[1:])
+    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 4
 
 
 def test_serving(tmp_path):
