@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from cascades import picture
 from common import DOCS, RESULTS, cpu_name, fill_marked, markdown_table, write_results
 
 MODELS = {
@@ -113,6 +114,7 @@ def main(name: str, *paths: str) -> None:
         cases = contest.contest(getattr(jobs, name)(*map(Path, paths)), Path("runs/speed_up", name))
         write_results(f"speed_up_{name}", {"cpu": cpu_name(), "cases": cases})
     PAGE.write_text(fill_marked(PAGE.read_text("utf-8"), table), "utf-8")
+    picture.draw(recorded(), DOCS / "cascades.png")
     print(table("cascades"), table("losses"), table("steps"), sep="\n")
     if missed := {name: misses(case) for name, case in cases.items() if misses(case)}:
         sys.exit(f"Missed: {missed}")

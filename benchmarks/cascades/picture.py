@@ -1,0 +1,39 @@
+"""The README's picture: ResNet-50's cascades and its peers, on the test photos."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+_PEERS = {
+    "float": ("The model in ONNX Runtime", "s", "black"),
+    "int8": ("Plain int8", "D", "tab:blue"),
+    "OpenVINO int8": ("OpenVINO int8", "v", "tab:cyan"),
+}
+
+
+def draw(cases: dict[str, Any], file: Path) -> None:
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    for axes, classes in zip(figure.subplots(1, 2), ("20 classes", "1,000 classes"), strict=True):
+        own = [case for name, case in cases.items() if name.startswith(f"ResNet-50, {classes}")]
+        peers = own[0]["test"]
+        smaller = [peers[name] for name in peers if name.startswith("int8 at")]
+        axes.plot(
+            *_points(*smaller, peers["int8"]), ".:", color="gray", label="int8, smaller images"
+        )
+        for name, (label, marker, color) in _PEERS.items():
+            axes.plot(*_points(peers[name]), marker, color=color, label=label)
+        cascades = [case["test"]["cascade"] for case in own]
+        axes.plot(*_points(*cascades), "*", color="tab:red", markersize=14, label="speed_up")
+        axes.set(title=f"ResNet-50, {classes}", xlabel="Milliseconds for an image", xlim=(0, None))
+        axes.set_ylabel("Test accuracy (%)")
+        axes.margins(y=0.1)
+        axes.grid(alpha=0.3)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
+    )
+    figure.savefig(file, dpi=100)
+
+
+def _points(*scores: dict[str, float]) -> tuple[list[float], list[float]]:
+    return [score["ms"] for score in scores], [100 * score["accuracy"] for score in scores]
