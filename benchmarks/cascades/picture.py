@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 _PEERS = {
-    "float": ("The model in ONNX Runtime", "s", "black"),
+    "float": ("Float", "s", "black"),
     "int8": ("Plain int8", "D", "tab:blue"),
     "OpenVINO int8": ("OpenVINO int8", "v", "tab:cyan"),
 }
@@ -15,19 +15,25 @@ _PEERS = {
 def draw(cases: dict[str, Any], file: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, classes in zip(figure.subplots(1, 2), ("20 classes", "1,000 classes"), strict=True):
-        own = [case for name, case in cases.items() if name.startswith(f"ResNet-50, {classes}")]
-        peers = own[0]["test"]
+        title = f"ResNet-50, {classes}"
+        own = {name: case["test"] for name, case in cases.items() if name.startswith(title)}
+        peers = next(iter(own.values()))
         smaller = [peers[name] for name in peers if name.startswith("int8 at")]
         axes.plot(
             *_points(*smaller, peers["int8"]), ".:", color="gray", label="int8, smaller images"
         )
         for name, (label, marker, color) in _PEERS.items():
             axes.plot(*_points(peers[name]), marker, color=color, label=label)
-        cascades = [case["test"]["cascade"] for case in own]
+        cascades = [test["cascade"] for test in own.values()]
         axes.plot(*_points(*cascades), "*", color="tab:red", markersize=14, label="speed_up")
-        axes.set(title=f"ResNet-50, {classes}", xlabel="Milliseconds for an image", xlim=(0, None))
+        for name, x, y in zip(own, *_points(*cascades), strict=True):
+            target = name.removeprefix(f"{title}, ")
+            axes.annotate(
+                target, (x, y), (0, 9), textcoords="offset points", ha="center", fontsize=8
+            )
+        axes.set(title=title, xlabel="Milliseconds for an image", xlim=(0, None))
         axes.set_ylabel("Test accuracy (%)")
-        axes.margins(y=0.1)
+        axes.margins(y=0.14)
         axes.grid(alpha=0.3)
     figure.legend(
         *axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False

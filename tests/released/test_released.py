@@ -98,7 +98,7 @@ def test_a_pickled_preset_knows_its_backbone(pickles, tmp_path):
 def test_pickled_results_can_be_read(pickles):
     results = pickles["results"]
     assert "Speed-up over" in str(results["Benchmark"])
-    assert "Agreement with the last exit" in str(results["OperatingPoint"])
+    assert "the last exit alone has" in str(results["OperatingPoint"])
     assert "accuracy" in str(results["Evaluation"]).lower()
     assert results["LWBC"].consensus.weights.shape == (6,)
     run = results["Run"]
