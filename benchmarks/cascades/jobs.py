@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from torchvision.datasets import ImageFolder
 
 import occamnets
+from occamnets._common.modules import classifier_of
 from occamnets.data.dataset import labelled_images, read_splits
 
 ONE_POINT = {"max_accuracy_drop": 0.01}
@@ -111,7 +112,7 @@ def _imagenet_20(photos: Path, transform: Any) -> tuple[Any, Any, Any, list[int]
 @torch.no_grad()
 def keep_rows(model: nn.Module, rows: list[int]) -> nn.Module:
     """Of its classifier, in place."""
-    *_, last = (module for module in model.modules() if isinstance(module, nn.Linear))
+    _, last = classifier_of(model)
     last.weight, last.bias = nn.Parameter(last.weight[rows]), nn.Parameter(last.bias[rows])
     last.out_features = len(rows)
     return model

@@ -27,7 +27,7 @@ def private_copy(model: nn.Module) -> nn.Module:
             "This model is compiled, scripted or parallelised, which hides its modules. "
             "Pass the plain model, and compile or parallelise the result."
         )
-    if any(isinstance(getattr(module, "_cut", None), Cut) for module in model.modules()):
+    if any(isinstance(getattr(module, "cut", None), Cut) for module in model.modules()):
         raise ValueError(
             "This model is already wrapped. Pass the original model, and wrap it once."
         )

@@ -7,6 +7,7 @@ import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -20,7 +21,6 @@ from occamnets.backbone.check import (
 from occamnets.backbone.code import split
 from occamnets.backbone.layout import Layout
 from occamnets.backbone.probe import Recording, model_name, noise, probing
-from occamnets.backbone.prune import prune
 from occamnets.backbone.stage import Cut, Stage
 from occamnets.backbone.survey import Site
 from occamnets.backbone.trace import trace
@@ -65,7 +65,7 @@ def cut(
 
     _warn_of_silenced_hooks(entered)
     flags = {f"{name}.training" for name in mode_switches if name}
-    prune(model, _targets(eval_graph) | _targets(training_graph) | flags)
+    _prune(model, _targets(eval_graph) | _targets(training_graph) | flags)
     if any(_drops_in_place(module) for module in model.modules()):
         training_stages = [replace(stage, writes_to_input=True) for stage in training_stages]
     if keep_classifier:
@@ -109,6 +109,30 @@ def _sources(stages: Sequence[Stage]) -> list[str]:
 
 def _targets(graph: fx.Graph) -> set[str]:
     return {str(node.target) for node in graph.nodes if node.op in ("call_module", "get_attr")}
+
+
+def _prune(model: nn.Module, targets: Collection[str]) -> None:
+    """Delete the modules and parameters that no target is, holds or lies within.
+
+    Every parameter that is left then gets a gradient.
+    """
+    used = {id(attrgetter(target)(model)) for target in targets}
+    holders = {id(model)} | {
+        id(model.get_submodule(target[:dot]))
+        for target in targets
+        for dot, character in enumerate(target)
+        if character == "."
+    }
+    whole = {
+        id(inner) for module in model.modules() if id(module) in used for inner in module.modules()
+    }
+    needed, pruned = used | holders, holders - whole
+    for module in [module for module in model.modules() if id(module) in pruned]:
+        for name, member in [*module._modules.items(), *module._parameters.items()]:
+            if member is not None and id(member) not in needed:
+                delattr(module, name)
+                if type(module).train is not nn.Module.train:  # its own may name the member
+                    vars(module)[name] = nn.Module()
 
 
 def _drops_in_place(module: nn.Module) -> bool:

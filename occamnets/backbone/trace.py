@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import pickle
+import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from timm.models import get_notrace_functions
 from torch import Tensor, fx, nn
@@ -15,7 +18,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.probe import Call
-from occamnets.backbone.untraceable import autocast_depth, check_context, without_side_effects
 
 # While it traces, fx patches nn.Module for the whole process.
 _ONE_TRACE_AT_A_TIME = threading.Lock()
@@ -39,7 +41,7 @@ def trace(
 ) -> fx.Graph:
     """The graph up to the last of `names`, or on to the logits, without work that none needs."""
     tracer = _Tracer(model, names, entered, calls, to_the_end)
-    with _ONE_TRACE_AT_A_TIME, torch.enable_grad(), without_side_effects(model), suppress(_LastCut):
+    with _ONE_TRACE_AT_A_TIME, torch.enable_grad(), _no_side_effects(model), suppress(_LastCut):
         tracer.trace(model)
     if tracer.reached != list(names):
         raise ValueError(f"its forward reaches {tracer.reached}, not {list(names)}")
@@ -85,7 +87,7 @@ class _Tracer(fx.Tracer):
         self._names = {module: name for name, module in model.named_modules()}
         counts = Counter(call.name for call in calls)
         self._nestings = {call.name: call.nesting for call in calls if counts[call.name] == 1}
-        self._autocast_depth = autocast_depth()
+        self._autocast_depth = _autocast_depth()
         self._thread = threading.get_ident()
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
@@ -100,7 +102,7 @@ class _Tracer(fx.Tracer):
         ]
 
     def create_proxy(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> Any:
-        check_context(self._autocast_depth)
+        _check_context(self._autocast_depth)
         proxy = super().create_proxy(kind, target, *args, **kwargs)
         if torch.is_grad_enabled() or kind == "get_attr":
             return proxy
@@ -158,3 +160,39 @@ def _has_effect(model: nn.Module, node: fx.Node) -> bool:
         or node.target in (mark_cut, torch._assert)
         or _works_in_place(model, node)
     )
+
+
+def _autocast_depth() -> int:
+    """How many `torch.autocast` blocks are open, enabled or not. Torch has no plain getter."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _check_context(autocast_depth_outside: int) -> None:
+    """Raise inside a block that a trace would lose without a word."""
+    if _autocast_depth() != autocast_depth_outside:
+        raise ValueError("a trace would lose its torch.autocast block")
+    if not torch._C._is_fwd_grad_enabled():  # torch switches it off in just these two
+        raise ValueError("a trace would lose its custom autograd.Function or inference mode")
+
+
+@contextmanager
+def _no_side_effects(model: nn.Module) -> Iterator[None]:
+    """Forget what a traced forward stores on its modules; raise if that matters."""
+    attributes = {module: dict(vars(module)) for module in model.modules()}
+    random_state = _random_state()
+    try:
+        yield
+    finally:
+        for module, before in attributes.items():
+            vars(module).clear()
+            vars(module).update(before)
+    if _random_state() != random_state:
+        raise ValueError("its forward draws a random number that a trace would freeze")
+    for name, buffer in model.named_buffers():
+        if isinstance(buffer, fx.Proxy):
+            raise ValueError(f"its forward assigns to the buffer {name!r}; update it in place")
+
+
+def _random_state() -> bytes:
+    return pickle.dumps((torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()))

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from occamnets._common.labels import Labels
 from occamnets.debias.groups import read_counts
 from occamnets.debias.method import Method, check_not_negative
-from occamnets.loss.labels import Labels
 from occamnets.loss.occam_loss import OccamLoss
 
 

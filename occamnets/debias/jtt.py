@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from occamnets._common.batches import check_batches, check_in_order, images_and_labels
+from occamnets._common.labels import check_probabilities, read_labels
+from occamnets._common.modules import logits_of
 from occamnets.backbone.probe import evaluating, placement
-from occamnets.loss.labels import read_labels
 
 
 def jtt_groups(model: nn.Module, batches: Iterable[Any], *, share: float = 0.2) -> Tensor:
@@ -29,10 +30,11 @@ def jtt_groups(model: nn.Module, batches: Iterable[Any], *, share: float = 0.2) 
     losses = [torch.zeros(0, device="cpu")]
     with evaluating(model), torch.no_grad():
         for images, target in map(images_and_labels, batches):
-            if not isinstance(target, Tensor):
-                raise TypeError("jtt_groups needs batches of (images, labels), both tensors.")
-            logits = model(images.to(*placement(model))).float().cpu()
-            labels = read_labels(target.cpu(), logits, ignore_index=-100)
+            if target is None:
+                raise TypeError("jtt_groups needs batches of (images, labels), not images alone.")
+            logits = logits_of(model(images.to(*placement(model)))).float().cpu()
+            labels = read_labels(target, logits)
+            check_probabilities(labels)
             loss = F.cross_entropy(logits, labels.target, reduction="none")
             losses.append(labels.only_counted(loss, fill=-torch.inf))
     loss = torch.cat(losses)

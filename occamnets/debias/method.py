@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.labels import Labels
 from occamnets.debias.groups import read_groups
-from occamnets.loss.labels import Labels
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.output import OccamOutput
 

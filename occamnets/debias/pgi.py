@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from occamnets._common.labels import Labels, read_labels
+from occamnets._common.modules import classifier_of
 from occamnets.debias.method import Method, check_not_negative
 from occamnets.debias.tap import Tap
-from occamnets.loss.labels import Labels, read_labels
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.head import ExitHead, HeadOutput
 from occamnets.model.net import OccamNet
@@ -90,12 +91,10 @@ def _classifiers(model: nn.Module, given: nn.Module | None) -> list[nn.Module]:
         model = model.backbone
     elif any(isinstance(module, OccamNet) for module in model.modules()):
         raise TypeError("Give PGI what occamnets.wrap returned, with nothing around it.")
-    linear_layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    if given is None and not linear_layers:
-        raise ValueError(
-            "The model has no linear layer. Pass classifier=, the module of its logits."
-        )
-    return [*heads, linear_layers[-1] if given is None else given]
+    try:
+        return [*heads, classifier_of(model)[1] if given is None else given]
+    except ValueError as error:
+        raise ValueError(f"{error} Pass classifier=, the module of its logits.") from None
 
 
 def _divergence(logits: Tensor, labels: Labels, minority: Tensor) -> Tensor:

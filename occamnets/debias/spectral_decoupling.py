@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from occamnets._common.labels import Labels
 from occamnets.debias.method import Method
-from occamnets.loss.labels import Labels
 from occamnets.loss.occam_loss import OccamLoss
 
 

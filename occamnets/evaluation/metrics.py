@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import compress
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from torchmetrics.functional.classification import (
 )
 
 from occamnets._common.batches import check_batches, check_in_order
+from occamnets._common.labels import IGNORED
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore
 
@@ -39,6 +41,7 @@ def evaluate(
 
     Args:
         batches: `(images, labels)`, unshuffled if `groups`, `majority` or `conflicting` is given.
+            Labels are class numbers or probabilities. Images labelled -100 are left out.
         classes: the name of each column of the logits. By default, its number.
         groups: each image's group, as a name or a number, or `None` where it is unknown.
         majority: for each factor, such as the background, whether each image has the value that
@@ -50,14 +53,28 @@ def evaluate(
     if groups is not None or conflicting is not None or majority:
         check_in_order(batches)
     outcomes = outcomes_of(model, batches)
-    if (outcomes.labels < 0).any():
+    if (outcomes.labels == -1).any():
         raise TypeError("evaluate needs batches of (images, labels), not of images alone.")
     if anomalies is not None:
         check_batches(anomalies)
         anomalies = outcomes_of(
             model, (b[0] if isinstance(b, tuple | list) else b for b in anomalies)
         )
-    return summarize(outcomes, classes, groups, majority, anomalies, conflicting)
+    counted = outcomes.labels != IGNORED
+    if not counted.any():
+        raise ValueError(f"Every label is {IGNORED}, which means ignored, so nothing is scored.")
+
+    def kept(name: str, column: Column) -> list[Any]:
+        return list(compress(_listed(name, column, len(counted)), counted.tolist()))
+
+    return summarize(
+        Outcomes(*(each[counted] for each in outcomes)),
+        classes,
+        None if groups is None else kept("groups", groups),
+        {name: kept(f"majority[{name!r}]", usual) for name, usual in (majority or {}).items()},
+        anomalies,
+        None if conflicting is None else kept("conflicting", conflicting),
+    )
 
 
 def summarize(

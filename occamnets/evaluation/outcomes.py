@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from occamnets._common.batches import images_and_labels
+from occamnets._common.labels import read_classes
+from occamnets._common.modules import logits_of
 from occamnets.backbone.probe import evaluating, placement
 from occamnets.inference.cascade import Cascade
 from occamnets.model.net import OccamNet
@@ -18,7 +20,7 @@ from occamnets.model.routing import exit_rates, exits_taken, first_met, gate_pro
 class Outcomes(NamedTuple):
     """For N images and E exits, or steps of a cascade. A plain model counts as one exit."""
 
-    labels: Tensor  # (N,); -1 for an image that has none
+    labels: Tensor  # (N,); -1 for an image that has none, and IGNORED as it was given
     answers: Tensor  # (N, E)
     confidence: Tensor  # (N, E): the answer's softmax score
     in_top_five: Tensor  # (N, E): whether the label is
@@ -66,7 +68,7 @@ def _of_batch(model: nn.Module, images: Tensor, labels: Any) -> Outcomes:
         return _outcomes(logits, labels, gate, first_met(gate, torch.tensor(model.thresholds)))
     images = images.to(*placement(model))
     if not isinstance(model, OccamNet):
-        return plain_outcomes(model(images), labels)
+        return plain_outcomes(logits_of(model(images)), labels)
     output = model.forward_exits(images)
     gate = gate_probability(output.gate_logits)
     return _outcomes(output.exit_logits, labels, gate, exits_taken(gate, model.thresholds))
@@ -81,23 +83,9 @@ def _outcomes(logits: Tensor, labels: Any, gate: Tensor, exit: Tensor) -> Outcom
     scores = logits.float().softmax(dim=2).cpu()
     if not scores.isfinite().all():
         raise ValueError("The model's output holds NaN or infinity. Check its weights and input.")
-    labels = torch.full((len(logits),), -1) if labels is None else _read(labels, scores)
-    top = scores.topk(min(5, scores.shape[2]), dim=2).indices
+    rows, _, classes = scores.shape
+    labels = torch.full((rows,), -1) if labels is None else read_classes(labels, rows, classes)
+    top = scores.topk(min(5, classes), dim=2).indices
     in_top_five = (top == labels[:, None, None]).any(dim=2)
     confidence, answers = scores.max(dim=2)
     return Outcomes(labels, answers, confidence, in_top_five, gate.cpu(), exit.cpu())
-
-
-def _read(labels: Any, scores: Tensor) -> Tensor:
-    rows, _, classes = scores.shape
-    if (
-        not isinstance(labels, Tensor)
-        or labels.shape != (rows,)
-        or labels.is_floating_point()
-        or ((labels < 0) | (labels >= classes)).any()
-    ):
-        raise ValueError(
-            f"Labels must be a tensor with one integer from 0 to {classes - 1} for each image, "
-            "since those are the model's classes."
-        )
-    return labels.long().cpu()

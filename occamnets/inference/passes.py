@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from occamnets._common.modules import logits_of
 from occamnets.backbone.probe import Shape, model_name, placement
 from occamnets.inference.batch import Batch, Readings
 from occamnets.inference.runtimes.tuning import Tuned, inference_copy, tuned_copy
@@ -116,11 +116,7 @@ class Classifier(nn.Module):
         self.training = False
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.model(images, **self.keywords)
-        if isinstance(output, Mapping):
-            output = output.get("logits")
-        elif isinstance(output, tuple | list):
-            output = getattr(output, "logits", output[0])
+        output = logits_of(self.model(images, **self.keywords))
         if isinstance(output, Tensor) and output.ndim == 1 and images.shape[0] == 1:
             return output[None]  # the model's `squeeze()` took the batch axis
         if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from occamnets.loss.labels import Labels
+from occamnets._common.labels import Labels
 
 _UNSEEN = -1
 

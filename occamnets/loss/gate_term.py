@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from occamnets.loss.labels import Labels
+from occamnets._common.labels import Labels
 
 
 def balanced_gate_loss(gate_logits: Tensor, leave: Tensor, labels: Labels, beta: float) -> Tensor:

@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from occamnets.loss.cam_term import suppression
+from occamnets._common.labels import Labels, check_probabilities, read_labels
 from occamnets.loss.gate_record import GateRecord
 from occamnets.loss.gate_term import balanced_gate_loss, quantile_targets
-from occamnets.loss.labels import Labels, read_labels
-from occamnets.loss.output_term import exit_weights
+from occamnets.loss.terms import exit_weights, suppression
 from occamnets.model.output import OccamOutput
 
 TAU_0 = 0.85  # docs/shift.md has the evidence
@@ -49,6 +48,7 @@ class OccamLoss(nn.Module):
     """
 
     weight: Tensor | None
+    _has_read_probabilities = False
 
     def __init__(
         self,
@@ -108,7 +108,8 @@ class OccamLoss(nn.Module):
 
         Args:
             output: what the model returned.
-            target: `(B,)` classes or `(B, C)` probabilities.
+            target: `(B,)` classes or `(B, C)` probabilities. Multi-hot and regression targets
+                are refused, unless there is a `criterion`.
             index: each sample's position in the data set. Selects the paper's gate targets,
                 which are remembered for each sample, over those that need only the batch.
             sample_weight: `(B,)` factors on each sample's classification loss.
@@ -146,7 +147,7 @@ class OccamLoss(nn.Module):
             )
         logits = _full_precision(output.exit_logits)
         gate_logits = _full_precision(output.gate_logits)
-        labels = read_labels(target, logits[:, 0], self.ignore_index)
+        labels = self._labels(target, logits[:, 0])
         rows, num_exits = gate_logits.shape
 
         label_scores = labels.score(logits.detach().softmax(dim=2).transpose(1, 2))
@@ -185,12 +186,22 @@ class OccamLoss(nn.Module):
             0, self.tau_max
         )
 
+    def _labels(self, target: Tensor, logits: Tensor) -> Labels:
+        labels = read_labels(target, logits, self.ignore_index)
+        if labels.soft and self.criterion is None:
+            # Waiting for the device gives the better message, so the first batch does.
+            wait = not torch.compiler.is_compiling() and not self._has_read_probabilities
+            check_probabilities(labels, wait)
+            if wait:
+                self._has_read_probabilities = True
+        return labels
+
     def _plain_terms(
         self, logits: Tensor, target: Tensor, sample_weight: Tensor | None, adjust: Adjust | None
     ) -> dict[str, Tensor]:
         if logits.ndim != 2:
             raise ValueError(f"Expected logits of shape (B, C), not {tuple(logits.shape)}.")
-        labels = read_labels(target, logits, self.ignore_index)
+        labels = self._labels(target, logits)
         losses = self._exit_losses(logits[:, None], labels, adjust)[:, 0]
         loss = self._weighted_mean(losses, labels, sample_weight)
         return {"output": loss, "cam": torch.zeros_like(loss), "gate": torch.zeros_like(loss)}

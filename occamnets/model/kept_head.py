@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.modules import classifier_of
 from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.probe import agree, noise, probing
 from occamnets.backbone.stage import Carried, Cut
@@ -37,10 +38,10 @@ class KeptHead(nn.Module):
 
 def find_linear_layer(backbone: nn.Module, cut: Cut) -> str | None:
     """The layer that is the whole classifier but for average pooling. Only that has class maps."""
-    layers = [(name, m) for name, m in backbone.named_modules() if isinstance(m, nn.Linear)]
-    if not layers:
+    try:
+        name, layer = classifier_of(backbone)
+    except ValueError:
         return None
-    name, layer = layers[-1]
     calls: list[tuple[Tensor, Tensor]] = []
 
     def keep(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from occamnets import OccamLoss
-from occamnets.loss import cam_term
+from occamnets.loss import terms as terms_module
 from tests.helpers import CLASSES, SHARED, HostReads, images, labels, needs
 from tests.loss.outputs import output_of, random_output, rows_of
 
@@ -111,6 +111,7 @@ def test_a_wholly_ignored_batch_gives_zero_and_zero_gradients(options, index):
     assert not any(gradient.any() for gradient in gradients)
 
 
+@pytest.mark.filterwarnings("ignore:A row of labels sums to")
 @pytest.mark.parametrize("target", [TARGET, TARGET.where(TARGET != 0, -100), torch.rand(8, 3)])
 @pytest.mark.parametrize(
     "options", [{}, {"weight": torch.tensor([1.0, 2.0, 5.0]), "label_smoothing": 0.2}]
@@ -159,10 +160,10 @@ def test_large_class_maps_are_built_in_chunks_with_the_same_result(monkeypatch):
         loss = OccamLoss()(output, TARGET)
         return loss, torch.autograd.grad(loss, output.features)
 
-    whole, sizes, class_maps = loss_and_gradients(), [], cam_term.class_maps
-    monkeypatch.setattr(cam_term, "_CHUNK_SIZE", 3 * 24)
+    whole, sizes, class_maps = loss_and_gradients(), [], terms_module.class_maps
+    monkeypatch.setattr(terms_module, "_CHUNK_SIZE", 3 * 24)
     monkeypatch.setattr(
-        cam_term, "class_maps", lambda f, *r: sizes.append(len(f)) or class_maps(f, *r)
+        terms_module, "class_maps", lambda f, *r: sizes.append(len(f)) or class_maps(f, *r)
     )
     assert_close(loss_and_gradients(), whole)
     assert max(sizes) == 4

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from occamnets._common.batches import check_batches, check_in_order, images_and_labels
+from occamnets._common.modules import classifier_of
 from occamnets.backbone.copying import private_copy
 from occamnets.backbone.probe import evaluating, placement
 from occamnets.model.net import OccamNet
@@ -22,11 +24,8 @@ def without_classifier(model: nn.Module) -> nn.Module:
     if reset := getattr(model, "reset_classifier", None):
         reset(0)
         return model
-    layers = [name for name, m in model.named_modules() if isinstance(m, nn.Linear)]
-    # SqueezeNet classifies by a convolution, and then pools.
-    layers = layers or [name for name, _ in model.named_modules() if name == "classifier.1"]
-    if layers:
-        model.set_submodule(layers[-1], nn.Identity())
+    with suppress(ValueError):  # it has none
+        model.set_submodule(classifier_of(model)[0], nn.Identity())
     return model
 
 

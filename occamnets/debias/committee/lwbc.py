@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from occamnets._common.labels import IGNORED, read_classes
 from occamnets._common.progress import with_progress
 from occamnets.debias.committee import losses
 from occamnets.debias.committee.consensus import Consensus
@@ -167,16 +168,7 @@ def _checked(features: Tensor, labels: Tensor, num_classes: int | None) -> tuple
         raise ValueError("features must be a tensor with a row for each sample: (N, width).")
     if not features.isfinite().all():
         raise ValueError("The features hold NaN or infinity. Check the backbone and its input.")
-    if any(isinstance(label, str) for label in labels[:1]):
-        raise ValueError("labels must be class numbers from 0, not names.")
-    labels = torch.as_tensor(labels, device=features.device)
-    if (
-        labels.shape != features.shape[:1]
-        or labels.is_floating_point()
-        or ((labels < 0) | (labels >= (num_classes or torch.inf))).any()
-    ):
-        raise ValueError(
-            f"labels must be {len(features):,} class numbers, one for each row of the features, "
-            "from 0 and below num_classes."
-        )
-    return features.detach().float(), labels.long()
+    labels = read_classes(labels, len(features), num_classes or None)
+    if (labels == IGNORED).any():
+        raise ValueError("LWBC needs a label for every sample. Leave out the ignored ones.")
+    return features.detach().float(), labels.to(features.device)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from occamnets._common.batches import images_and_labels
+from occamnets._common.labels import IGNORED, read_classes
 from occamnets.inference.engine import Engine
 
-_IGNORED = -100
 NO_IMAGES = (
     "The batches hold no image to calibrate on. If they are an iterator that has been used up, "
     "make it again."
@@ -63,9 +63,9 @@ def observe(engine: Engine, batches: Iterable[Any]) -> tuple[Observations, Tenso
     positions = torch.arange(sum(map(len, answers)), device="cpu")
     truth = torch.cat(truths) if truths else None
     seen = Observations(torch.cat(probabilities), torch.cat(answers), truth, positions)
-    if truth is not None and (truth == _IGNORED).all():
-        raise ValueError(f"Every label is {_IGNORED}, which means ignored. Give the images alone.")
-    return seen if truth is None else seen.take(truth != _IGNORED), first_batch
+    if truth is not None and (truth == IGNORED).all():
+        raise ValueError(f"Every label is {IGNORED}, which means ignored. Give the images alone.")
+    return seen if truth is None else seen.take(truth != IGNORED), first_batch
 
 
 def check_finite(logits: Tensor) -> None:
@@ -73,28 +73,3 @@ def check_finite(logits: Tensor) -> None:
         raise ValueError(
             "The model gave NaN or infinite logits. Check the images, and in float16 try bfloat16."
         )
-
-
-def read_classes(labels: Any, rows: int, num_classes: int) -> Tensor:
-    """`(rows,)` on the host, from class numbers or from probabilities."""
-    remedy = "To calibrate on agreement with the model's own answers, give the images alone."
-    try:
-        # A copy: each tensor from a DataLoader's worker keeps a file open while it lives.
-        labels = torch.as_tensor(labels).to("cpu", copy=True)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"Labels must be class numbers, not {labels!r:.40}. {remedy}") from error
-    if labels.shape == (rows, num_classes):
-        return labels.float().argmax(dim=1)
-    if labels.shape != (rows,) or labels.is_floating_point():
-        raise ValueError(
-            f"Labels must be integer classes of shape ({rows},) or probabilities of shape "
-            f"({rows}, {num_classes}), not {labels.dtype} of shape {tuple(labels.shape)}. {remedy}"
-        )
-    labels = labels.long()
-    outside = labels[((labels < 0) | (labels >= num_classes)) & (labels != _IGNORED)]
-    if len(outside):
-        raise ValueError(
-            f"The label {int(outside[0])} is out of range: the model has {num_classes} classes, 0 "
-            f"to {num_classes - 1}. {remedy}"
-        )
-    return labels

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from occamnets._common.batches import check_batches, cloned
+from occamnets._common.labels import read_classes
 from occamnets._common.progress import with_progress
 from occamnets.backbone.probe import placement
 from occamnets.inference.audit import check_share
@@ -24,7 +25,7 @@ from occamnets.inference.runtimes.runner import Options
 from occamnets.inference.search.candidates import Candidates, Space
 from occamnets.inference.search.costs import pass_costs
 from occamnets.inference.search.evidence import Evidence
-from occamnets.inference.search.observations import observe, read_classes
+from occamnets.inference.search.observations import observe
 from occamnets.inference.search.promise import Promise
 from occamnets.inference.search.sample import (
     HELD_OUT_SHARE,

@@ -1,4 +1,4 @@
-"""The suppression term: cells that do not speak for the label should speak for no class."""
+"""The terms that train the classifiers: each exit's sample weights, and map suppression."""
 
 from __future__ import annotations
 
@@ -8,15 +8,33 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from occamnets.loss.labels import Labels
+from occamnets._common.labels import Labels
 from occamnets.model.output import OccamOutput, class_maps
 
 # Larger class maps are built this many numbers at a time, and again in the backward pass.
 _CHUNK_SIZE = 2**23
 
 
+def exit_weights(
+    label_scores: Tensor,
+    gate_logits: Tensor,
+    labels: Labels,
+    *,
+    gamma: float,
+    offset: float,
+    eps: float,
+) -> Tensor:
+    """`(B, E)`. Exit 0 favours what it finds easy; later exits, what the gate before held back."""
+    weights = torch.cat([label_scores[:, :1] ** gamma, (-gate_logits[:, :-1]).sigmoid()], dim=1)
+    weights = labels.only_counted(weights.detach())
+    return weights / (weights.amax(dim=0) + eps) + offset
+
+
 def suppression(output: OccamOutput, exit: int, labels: Labels) -> Tensor:
-    """`(B,)`: the mean over cells of KL(uniform || cell), where the label's logit is low."""
+    """`(B,)`: the mean over cells of KL(uniform || cell), where the label's logit is low.
+
+    Cells that do not speak for the label should speak for no class.
+    """
     features = output.features[exit]
     weight, bias = output.class_weights[exit][0], output.class_biases[exit][0]
     rows, _, height, width = features.shape
