@@ -11,6 +11,7 @@ from occamnets._common.intervals import Interval
 from occamnets._common.plots import new_figure, saved
 from occamnets._common.table import Table
 from occamnets.inference.passes import CascadeStep
+from occamnets.inference.search.groups import GroupLoss, group_clause, loss_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,6 +69,9 @@ class Report:
     num_classes: int
     batch_size: int
     device: str
+    groups: tuple[GroupLoss, ...] = ()
+    """What each class loses in each group."""
+    max_group_drop: float | None = None
 
     @property
     def speedup(self) -> float:
@@ -85,6 +89,7 @@ class Report:
                 f"Batches of {self.batch_size} on {self.device}",
                 str(self._step_table()),
                 str(self._comparison()),
+                *([str(loss_table(self.groups))] if self.groups else []),
                 "\n".join(textwrap.fill(p, _WIDTH, subsequent_indent="  ") for p in paragraphs),
             ]
         )
@@ -154,9 +159,10 @@ class Report:
         if self.min_agreement is not None:
             terms.append(f"keep {100 * self.min_agreement:g}% of the answers")
         how = f"with {100 * self.confidence:g}% confidence" if self.confidence else "on average"
+        what = " and ".join(terms) + group_clause(self.groups, self.max_group_drop)
         return (
-            f"Chosen on {self.search_images:,} images to {' and '.join(terms)}, {how}. That holds "
-            "only for images like these."
+            f"Chosen on {self.search_images:,} images to {what}, {how}. That holds only for images "
+            "like these."
         )
 
     def _outcome(self) -> str:

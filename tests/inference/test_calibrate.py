@@ -181,6 +181,23 @@ def test_a_bound_says_where_it_holds_and_what_it_needs(model, truth):
         occamnets.calibrate(model, [PHOTOS], max_accuracy_drop=0.01, confidence=0.95)
 
 
+def test_each_groups_loss_is_told_and_can_be_bounded(model, truth):
+    groups = ["rare" if label == 3 and i % 4 == 0 else "usual" for i, label in enumerate(truth)]
+    options = {"max_accuracy_drop": 0.2, "groups": groups, "classes": list("abcde")}
+
+    def losses(point):
+        return {(each.label, each.group): each.loss for each in point.groups}
+
+    careless = occamnets.calibrate(model, batches(PHOTOS, truth), **options)
+    assert losses(careless)["b", "usual"] == -1
+    assert losses(careless)["d", "usual"] > 0.5
+    with pytest.warns(UserWarning, match="1 of 3 groups .*: class 'd' in 'rare'. .* about 19 imag"):
+        point = occamnets.calibrate(model, batches(PHOTOS, truth), max_group_drop=0.05, **options)
+    assert losses(point) == {("b", "usual"): -1, ("d", "rare"): 0, ("d", "usual"): 0}
+    assert (model(PHOTOS).argmax(dim=1) == truth).all()
+    assert "0.0  too small" in str(point)
+
+
 def test_a_stage_is_paid_for_whenever_any_row_reaches_it():
     fixed, linear = costs.mean_seconds([1, 4], [3, 3]), costs.mean_seconds([1, 4], [1, 4])
     assert fixed[[0, 128, 256]].tolist() == pytest.approx([0, 3 * (1 - 0.5**4), 3], abs=1e-9)

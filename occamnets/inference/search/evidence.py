@@ -14,6 +14,7 @@ from occamnets.inference.passes import CascadeStep, Pass
 from occamnets.inference.report import Score
 from occamnets.inference.search.costs import Costs
 from occamnets.inference.search.frontier import NEVER, Search
+from occamnets.inference.search.groups import Grouping
 from occamnets.inference.search.observations import Observations
 from occamnets.inference.search.promise import Promise, single_passes
 from occamnets.model.routing import first_met
@@ -36,9 +37,10 @@ class Evidence:
     costs: Costs
     batch_size: int
 
-    def findings(self, promise: Promise, plain_int8: int | None) -> Findings:
+    def findings(self, promise: Promise, grouping: Grouping, plain_int8: int | None) -> Findings:
         """Chooses on the images that are not held out, and scores on those that are."""
-        choice = promise.choose(self.seen.take(~self.held_out), self.costs)
+        choosing, held = self.seen.take(~self.held_out), self.seen.take(self.held_out)
+        choice = promise.choose(choosing, self.costs)
         used = self._used(choice.thresholds)
         singles = single_passes(len(self.passes))
         tried = [self._score(str(p), each) for p, each in zip(self.passes, singles, strict=True)]
@@ -46,6 +48,7 @@ class Evidence:
         exits = first_met(self.seen.probability, choice.thresholds).clamp(max=used[-1])
         early = exits < used[-1]
         agreeing = _at(self.seen.answers, exits) == self.seen.answers[:, used[-1]]
+        exact = used == [len(self.passes) - 1]
         steps = tuple(
             CascadeStep(
                 **vars(self.passes[j]),
@@ -67,7 +70,10 @@ class Evidence:
             "held_out_images": int(self.held_out.sum()),
             "early_answers": int(early.sum()),
             "early_agreeing": int((early & agreeing).sum()),
-            **self._losses(exits, exact=len(used) == 1 and used[0] == len(self.passes) - 1),
+            **self._losses(exits, exact),
+            "groups": grouping.losses(
+                choosing, held, exits[self.held_out], 0 if exact else promise.images_for_a_group
+            ),
             **vars(promise),
         }
         return Findings([self.passes[j] for j in used], fields)

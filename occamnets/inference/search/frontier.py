@@ -58,6 +58,16 @@ class Search:
         score, leaving = torch.cat(scores), torch.cat(counts)
         return Tallies(score, leaving, self._seconds(thresholds, leaving))
 
+    def score_by_group(self, thresholds: Tensor, groups: Tensor, count: int) -> Tensor:
+        """`(K, count)`, from each image's group. Those in group -1 count nowhere."""
+        totals = [
+            self._score.new_zeros(len(exits), count + 1).index_add_(
+                1, groups + 1, self._score.T.gather(0, exits)
+            )
+            for exits in self._exits(thresholds)
+        ]
+        return torch.cat(totals)[:, 1:]
+
     def _exits(self, thresholds: Tensor) -> Iterator[Tensor]:
         """`(k, N)`: where each image leaves, for a few of the sets at a time."""
         for sets in thresholds.split(max(1, _CELLS // self._probability.numel())):

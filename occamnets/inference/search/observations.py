@@ -25,6 +25,7 @@ class Observations(NamedTuple):
     answers: Tensor  # (N, E)
     labels: Tensor | None  # (N,)
     positions: Tensor  # (N,), among all the images; those labelled as ignored are left out
+    groups: Tensor | None = None  # (N,), from 0; -1 for an image whose group is unknown
 
     @property
     def agrees(self) -> Tensor:
@@ -37,10 +38,7 @@ class Observations(NamedTuple):
         return self.agrees if self.labels is None else self.answers == self.labels[:, None]
 
     def take(self, rows: Tensor) -> Observations:
-        labels = None if self.labels is None else self.labels[rows]
-        return Observations(
-            self.probability[rows], self.answers[rows], labels, self.positions[rows]
-        )
+        return Observations._make(None if field is None else field[rows] for field in self)
 
 
 def observe(engine: Engine, batches: Iterable[Any]) -> tuple[Observations, Tensor]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from occamnets._common.plots import new_figure, saved
 from occamnets._common.table import Table
+from occamnets.inference.search.groups import GroupLoss, group_clause, loss_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,6 +40,9 @@ class OperatingPoint(CurvePoint):
     batch_size: int
     dtype: str
     device: str
+    groups: tuple[GroupLoss, ...] = ()
+    """What each class loses in each group, on the calibration images."""
+    max_group_drop: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -50,6 +54,8 @@ class OperatingPoint(CurvePoint):
             threshold = "" if exit == len(self.exit_rates) - 1 else threshold
             rows.append((str(exit), threshold, f"{rate:.1%}"))
         lines = [str(Table(("exit", "threshold", "leaving"), rows, name_columns=0))]
+        if self.groups:
+            lines += ["", str(loss_table(self.groups))]
         baseline = f"; the last exit alone has {self.last_exit_accuracy:.1%}" * self.labelled
         lines += [
             "",
@@ -58,9 +64,11 @@ class OperatingPoint(CurvePoint):
             f"  for batches of {self.batch_size}, {self.dtype}, on {self.device}",
         ]
         if self.drop_bound is not None and self.confidence is not None:
+            clause = group_clause(self.groups, self.max_group_drop)
             lines.append(
                 f"With {100 * self.confidence:g}% confidence the drop is at most "
-                f"{100 * self.drop_bound:g} point(s). That holds only for data like these images."
+                f"{100 * self.drop_bound:g} point(s){clause}. That holds only for data like these "
+                "images."
             )
         elif self.exit_rates[-1] < 1:
             lines.append("These images chose the thresholds, so expect a larger drop on others.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ DEFAULT_DROP = 0.01
 _WORTH_A_STEP = 0.005
 _LEAST_PRICE = 0.05  # so that a set which changes more answers counts as bolder
 _NEWTON_STEPS = 12
+_FEWEST_TO_FIT = 20
 
 
 class Choice(NamedTuple):
@@ -38,11 +38,14 @@ class Promise:
     max_accuracy_drop: float | None = None
     min_agreement: float | None = None
     confidence: float | None = None
+    max_group_drop: float | None = None
 
     def __post_init__(self) -> None:
-        bound.check_drop(self.max_accuracy_drop)
+        bound.check_drop("max_accuracy_drop", self.max_accuracy_drop)
+        bound.check_drop("max_group_drop", self.max_group_drop)
         if self.min_agreement is None and self.max_accuracy_drop is None:
-            object.__setattr__(self, "max_accuracy_drop", DEFAULT_DROP)
+            drop = DEFAULT_DROP if self.max_group_drop is None else self.max_group_drop
+            object.__setattr__(self, "max_accuracy_drop", drop)
         if self.min_agreement is not None and not 0 < self.min_agreement <= 1:
             raise ValueError(
                 f"min_agreement is a fraction above 0 and up to 1, not {self.min_agreement}: 0.99 "
@@ -62,9 +65,12 @@ class Promise:
     @property
     def images_needed(self) -> float:
         """The fewest in the search with which anything but the original can keep the promise."""
-        if self.confidence is not None:
-            return bound.images_to_certify(self.budget, self.confidence)
-        return math.ceil(1 / self.budget - 1 - 1e-9) if self.budget else math.inf
+        return bound.images_needed(self.budget, self.confidence)
+
+    @property
+    def images_for_a_group(self) -> float:
+        drop = self.max_group_drop
+        return 0 if drop is None else bound.images_needed(drop, self.confidence)
 
     def choose(self, seen: Observations, costs: Costs) -> Choice:
         ranking = replace(costs, heads=costs.heads + _step_prices(costs))
@@ -91,19 +97,30 @@ class Promise:
         limits = []
         if self.min_agreement is not None:
             limits.append(Limit(bound.harm(seen.agrees), 1 - self.min_agreement))
-        if (drop := self.max_accuracy_drop) is not None and self.confidence is not None:
-            limits.append(Limit(bound.harm(seen.right), drop))
-        elif drop is not None:
-            # The few changes that pass a gate can cancel by luck, so they must also be affordable
-            # at the price of such changes in general.
-            limits.append(Limit(_net_loss(seen), drop))
-            priced = bound.harm(seen.agrees) * _price_of_a_change(seen)
-            limits.append(Limit(priced, drop, standard_errors=0.0))
+        if self.max_accuracy_drop is not None:
+            limits += self._drop_limits(seen, self.max_accuracy_drop, None)
+        if self.max_group_drop is not None:
+            limits += self._drop_limits(seen, self.max_group_drop, seen.groups)
         return limits
+
+    def _drop_limits(self, seen: Observations, drop: float, groups: Tensor | None) -> list[Limit]:
+        if self.confidence is not None:
+            return [Limit(bound.harm(seen.right), drop, groups=groups)]
+        # The few changes that pass a gate can cancel by luck, so they must also be affordable at
+        # the price of such changes in general.
+        priced = bound.harm(seen.agrees) * _price_of_a_change(seen)
+        return [
+            Limit(bound.net_loss(seen.right), drop, groups=groups),
+            Limit(priced, drop, standard_errors=0.0, groups=groups),
+        ]
 
     def _risk(self, seen: Observations) -> Tensor:
         """`(N, E)`: the loss to expect, which is smooth where the observed one is 0 or 1."""
         chance = _chance_of_change(seen)
+        if self.max_group_drop is not None and seen.groups is not None:
+            chance += _chance_within_groups(seen, seen.groups) * bound.balancing_weights(
+                seen.groups
+            )
         if self.min_agreement is not None:
             return chance
         return chance * _price_of_a_change(seen).clamp(min=_LEAST_PRICE)
@@ -120,10 +137,6 @@ def _step_prices(costs: Costs) -> Tensor:
     prices = torch.full_like(costs.heads, _WORTH_A_STEP * costs.plain)
     prices[-1, 0] = 0  # the original is there for free if nobody reaches it
     return prices
-
-
-def _net_loss(seen: Observations) -> Tensor:
-    return seen.right[:, -1:].double() - seen.right.double()
 
 
 def _price_of_a_change(seen: Observations) -> Tensor:
@@ -152,6 +165,15 @@ def _chance_of_change(seen: Observations) -> Tensor:
     weights = _logistic_fit(features.transpose(0, 1), ~seen.agrees.T)
     chance = (features * weights).sum(dim=2).sigmoid()
     chance[:, -1] = 0
+    return chance
+
+
+def _chance_within_groups(seen: Observations, groups: Tensor) -> Tensor:
+    """Fitted anew to each large group, since a pass that takes a shortcut is sure, and wrong."""
+    chance = _chance_of_change(seen)
+    numbers, sizes = groups.unique(return_counts=True)
+    for group in numbers[sizes >= _FEWEST_TO_FIT]:
+        chance[groups == group] = _chance_of_change(seen.take(groups == group))
     return chance
 
 

@@ -25,6 +25,7 @@ from occamnets.inference.runtimes.runner import Options
 from occamnets.inference.search.candidates import Candidates, Space
 from occamnets.inference.search.costs import pass_costs
 from occamnets.inference.search.evidence import Evidence
+from occamnets.inference.search.groups import Column, Grouping, too_small_note
 from occamnets.inference.search.observations import observe
 from occamnets.inference.search.promise import Promise
 from occamnets.inference.search.sample import (
@@ -43,6 +44,9 @@ def speed_up(
     max_accuracy_drop: float | None = None,
     min_agreement: float | None = None,
     confidence: float | None = None,
+    groups: Column | None = None,
+    max_group_drop: float | None = None,
+    classes: Sequence[str] | None = None,
     batch_size: int | None = None,
     sizes: Sequence[int] | None = None,
     precisions: Sequence[str | torch.dtype] | None = None,
@@ -76,6 +80,11 @@ def speed_up(
         min_agreement: such as 0.99: the share of the model's answers that must stay as they are.
         confidence: such as 0.95. Makes the targets hold with this probability, and not only on
             average. It costs speed, and needs more images.
+        groups: each image's group, as a name or a number, or `None` where it is unknown. The
+            batches must then be unshuffled. The result tells what each class loses in each group.
+        max_group_drop: the accuracy that any one of those may lose. Alone, it is also the
+            `max_accuracy_drop`. A warning names any that has too few images for that to hold.
+        classes: the name of each column of the logits, for the table of groups.
         batch_size: that you will serve. By default, the first batch's.
         sizes: the shorter sides to try, beside the images' own. By default four, from 2/7 to 5/7.
         precisions: to try: of `int8`, `float32`, `bfloat16` and `float16`. By default the first two
@@ -87,9 +96,10 @@ def speed_up(
         audit: in service, check this share of the early answers against the last step.
         progress: show progress bars.
     """
-    promise = Promise(max_accuracy_drop, min_agreement, confidence)
+    promise = Promise(max_accuracy_drop, min_agreement, confidence, max_group_drop)
     space = Space(sizes, precisions, runtimes, crop)
     check_batches(batches)
+    grouping = Grouping(groups, classes, batches, max_group_drop)
     check_share(audit)
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
@@ -100,11 +110,12 @@ def speed_up(
     if isinstance(batches, Iterator):
         batches = list(map(cloned, batches))
 
-    sample = draw_sample(with_progress(batches, "Reading", show=progress))
+    sample = draw_sample(grouping.checking(with_progress(batches, "Reading", show=progress)))
     batch_size = batch_size or sample.first_rows
     candidates = Candidates(model, sample.images, batch_size)
     for labels, rows in sample.labels:  # now, and not after minutes of work
         read_classes(labels, rows, candidates.num_classes)
+    grouping.check_classes(candidates.num_classes)
     notes = _warned(_too_few_images(promise, sample.total))
 
     passes = candidates.shortlist(space, progress)
@@ -117,9 +128,9 @@ def speed_up(
     del engine
 
     held_out = is_held_out([keys[position] for position in seen.positions.tolist()])
-    evidence = Evidence(passes, seen, held_out, costs, batch_size)
+    evidence = Evidence(passes, grouping.assign(seen), held_out, costs, batch_size)
     plain_int8 = next((j for j, each in enumerate(passes) if candidates.is_plain_int8(each)), None)
-    chosen, fields = evidence.findings(promise, plain_int8)
+    chosen, fields = evidence.findings(promise, grouping, plain_int8)
     report = Report(
         **fields,
         left_out=candidates.left_out,
@@ -129,7 +140,8 @@ def speed_up(
         batch_size=batch_size,
         device=device,
     )
-    notes += _warned(_doubtful_labels(report), _broken_promise(report))
+    small = too_small_note(report.groups, promise.images_for_a_group / (1 - HELD_OUT_SHARE))
+    notes += _warned(_doubtful_labels(report), small, _broken_promise(report))
     report = replace(report, notes=(*notes, *_unconfirmed(report)))
 
     graphs = candidates.graphs(chosen)
@@ -170,7 +182,7 @@ def _doubtful_labels(report: Report) -> str | None:
 
 
 def _broken_promise(report: Report) -> str | None:
-    if _keeps(report, report.loss_interval[0], report.agreement_interval[1]):
+    if _keeps(report, hopeful=True):
         return None
     return (
         "The held-out images lost more than was promised, beyond chance. Give more images, or "
@@ -179,8 +191,7 @@ def _broken_promise(report: Report) -> str | None:
 
 
 def _unconfirmed(report: Report) -> list[str]:
-    confirmed = _keeps(report, report.loss_interval[1], report.agreement_interval[0])
-    if confirmed or _broken_promise(report):
+    if _keeps(report, hopeful=False) or _broken_promise(report):
         return []
     return [
         "The held-out images are too few to confirm the promise: their interval reaches past it. "
@@ -188,6 +199,14 @@ def _unconfirmed(report: Report) -> list[str]:
     ]
 
 
-def _keeps(report: Report, loss: float, agreement: float) -> bool:
+def _keeps(report: Report, hopeful: bool) -> bool:
+    """Whether the promise is kept at the better end of every interval, or else at the worse."""
+    end = 0 if hopeful else 1
     drop = 1.0 if report.max_accuracy_drop is None else report.max_accuracy_drop
-    return loss <= drop and agreement >= (report.min_agreement or 0.0)
+    group_drop = 1.0 if report.max_group_drop is None else report.max_group_drop
+    intervals = [each.loss_interval for each in report.groups if not each.too_small]
+    return (
+        report.loss_interval[end] <= drop
+        and report.agreement_interval[1 - end] >= (report.min_agreement or 0.0)
+        and all(interval[end] <= group_drop for interval in intervals if interval)
+    )
