@@ -124,9 +124,10 @@ COLORS = {"blue": (30, 30, 220), "green": (30, 220, 30), "red": (220, 30, 30)}
 
 
 def write_class_folders(root, per_class=4, classes=COLORS):
+    first = {"val": 1000, "test": 2000}.get(root.name, 0)  # no image is in two splits
     for name in classes:
         for i in range(per_class):
-            write_photo(root / name / f"{i}.png", COLORS[name], seed=i)
+            write_photo(root / name / f"{i}.png", COLORS[name], seed=first + i)
     return root
 
 

@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from occamnets.data import BiasedDigits, biased_mnist
-from occamnets.data.augment import shift_and_mirror
 from occamnets.data.coco_on_places import ANOMALIES
 from occamnets.data.dataset import ImageFiles, labelled_images, read_splits
 from occamnets.data.groups import Groups, group_within_classes, in_majority
 from occamnets.data.images import find_images
-from occamnets.data.preprocessing import Preprocessing
+from occamnets.data.preprocessing import Preprocessing, shift_and_mirror
 from occamnets.data.samples import class_names
 from occamnets.training.batches import Batches, HeldBatches, LoadedBatches
 from occamnets.training.devices import default_workers

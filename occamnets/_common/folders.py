@@ -22,7 +22,8 @@ from occamnets._common.files import check_writable, flush, reporting_no_room
 
 T = TypeVar("T")
 
-_LOCK, _DRAFT, _READY, _OUTDATED = ".lock", ".draft", ".ready", ".outdated"
+LOCK_FILE = ".lock"
+_DRAFT, _READY, _OUTDATED = ".draft", ".ready", ".outdated"
 _SECONDS_FOR_ANOTHER_SAVE = 30
 _claims: set[tuple[int, Path]] = set()  # each thread's
 
@@ -41,7 +42,7 @@ def claiming(folder: Path, wait: float = 0) -> Iterator[None]:
     check_writable(folder)
     new_folders = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK)
+    lock = FileLock(folder / LOCK_FILE)
     try:
         lock.acquire(timeout=wait)
     except Timeout:
@@ -56,7 +57,7 @@ def claiming(folder: Path, wait: float = 0) -> Iterator[None]:
     finally:
         _claims.remove(claim)
         with suppress(OSError):  # Windows deletes it on release
-            (folder / _LOCK).unlink()
+            (folder / LOCK_FILE).unlink()
         lock.release()
         with suppress(OSError):  # they stay if anything was written
             for each in new_folders:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 def new_figure(width: float, height: float) -> Figure:
     try:
         from matplotlib.figure import Figure
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise ImportError("plot needs matplotlib: pip install matplotlib") from error
     return Figure(figsize=(width, height), layout="constrained")
 

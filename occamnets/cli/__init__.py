@@ -5,13 +5,17 @@ from __future__ import annotations
 import importlib
 import sys
 
+_CLI_EXTRA = ("typer", "accelerate", "jinja2", "matplotlib", "torchmetrics")
+
 
 def main() -> None:
-    try:
-        for package in ("typer", "accelerate", "matplotlib", "torchmetrics"):
+    for package in _CLI_EXTRA:
+        try:
             importlib.import_module(package)
-    except ImportError:
-        sys.exit('The occamnets command needs the cli extra: pip install "occamnets[cli]"')
+        except ImportError as error:
+            if isinstance(error, ModuleNotFoundError) and error.name in _CLI_EXTRA:
+                sys.exit('The occamnets command needs the cli extra: pip install "occamnets[cli]"')
+            sys.exit(f"{package} is installed, but cannot be imported: {error}. Reinstall it.")
     from occamnets.cli.app import app
 
     app(prog_name="occamnets")

@@ -67,8 +67,6 @@ def bench(
                 "A run has its own size and exits. Drop --size, --exits and --max-head-width."
             )
         result = job.bench_run(folder, images, rates, on_imposing=_say_imposing, **of_exits)
-    elif len(Path(target.removeprefix("torchvision/")).parts) > 1:
-        raise FileNotFoundError(f"There is no folder {target}. Give the --out folder of train.")
     elif images is not None:
         raise ValueError(f"--images needs trained gates, and {target} is no run's folder.")
     else:

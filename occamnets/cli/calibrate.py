@@ -9,6 +9,7 @@ from occamnets.jobs.splits import Photos
 from occamnets.training.devices import default_workers
 
 
+@common.reads_data
 def calibrate(
     run_folder: common.RunFolder,
     data: common.Data,

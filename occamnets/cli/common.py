@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
 import sys
@@ -15,19 +16,52 @@ import torch
 import typer
 from tqdm import tqdm
 
+from occamnets._common.table import printable
+from occamnets.data import preprocessing
 from occamnets.data.images import MAX_PIXELS
+from occamnets.data.samples import DataSource
 
 P = ParamSpec("P")
 
 MAX_SIZE = math.isqrt(MAX_PIXELS)
 MODEL_HELP = "A timm model, torchvision/NAME, or a preset such as occam_resnet18."
+_DATA_PANEL = "Reading the data"
+
+
+def parse_data(text: str) -> DataSource:
+    """For a parameter of a command that `reads_data`."""
+    return DataSource(Path(text))
+
+
+def _table_option(help: str, default: str, metavar: str = "NAME") -> Any:
+    return typer.Option(
+        metavar=metavar, help=help, show_default=default, rich_help_panel=_DATA_PANEL
+    )
+
 
 Data = Annotated[
-    Path,
+    DataSource,
     typer.Argument(
         metavar="DATA",
+        parser=parse_data,
         help="Class folders (bare, or under train/, val/, test/), a CSV file with path and label "
-        "columns, or BAR, Biased MNISTv2, COCO-on-Places or CelebA as published.",
+        "columns, a Hugging Face image folder, or BAR, Biased MNISTv2, COCO-on-Places or CelebA "
+        "as published.",
+    ),
+]
+SkipBadFiles = Annotated[
+    bool,
+    typer.Option(
+        "--skip-bad-files",
+        help="Go on without the images that are missing or cannot be read, and list them.",
+        rich_help_panel=_DATA_PANEL,
+    ),
+]
+Fit = Annotated[
+    preprocessing.Fit | None,
+    typer.Option(
+        help="How an oblong image becomes square. crop cuts its ends off; pad and squash keep all.",
+        show_default="the model's own, usually crop",
     ),
 ]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of train.")]
@@ -40,7 +74,7 @@ Split = Annotated[
     typer.Option(
         metavar="NAME",
         help="The images to score: train, val, test, all, or one of COCO-on-Places' others.",
-        show_default="test, else val, else all",
+        show_default="test, else val or those that training held out, else all",
     ),
 ]
 Anomalies = Annotated[
@@ -101,6 +135,47 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run th
 Workers = Annotated[int, typer.Option(min=0, help="Processes that read images.")]
 
 
+def _with_options(
+    data: DataSource,
+    path_column: Annotated[
+        str | None, _table_option("The table's column of image files.", "path, or file_name")
+    ] = None,
+    label_column: Annotated[
+        str | None, _table_option("Its column of classes, or CelebA's attribute.", "label")
+    ] = None,
+    group_column: Annotated[str | None, _table_option("Its column of groups.", "group")] = None,
+    split_column: Annotated[str | None, _table_option("Its column of splits.", "split")] = None,
+    image_folder: Annotated[
+        Path | None, _table_option("Where its paths start.", "the table's folder", "FOLDER")
+    ] = None,
+    skip_bad_files: SkipBadFiles = False,
+) -> DataSource:
+    named = {
+        "path": path_column,
+        "label": label_column,
+        "group": group_column,
+        "split": split_column,
+    }
+    columns = {role: name for role, name in named.items() if name is not None}
+    return DataSource(data.path, columns, image_folder, skip_bad_files)
+
+
+def reads_data(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options that say how to read its `data`, which arrives with them set."""
+    _, *options = inspect.signature(_with_options, eval_str=True).parameters.values()
+    own = inspect.signature(command, eval_str=True)
+    parameters = [*own.parameters.values(), *options]
+
+    @wraps(command)
+    def run(data: DataSource, **arguments: Any) -> None:
+        given = {option.name: arguments.pop(option.name) for option in options}
+        command(data=_with_options(data, **given), **arguments)
+
+    run.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
 def with_plain_errors(command: Callable[P, None]) -> Callable[P, None]:
     """Report bad input and warnings as a line of text, without a traceback."""
 
@@ -129,11 +204,11 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 def note(text: str) -> None:
     """On standard error, which leaves standard output to the result."""
-    tqdm.write(text, file=sys.stderr)
+    tqdm.write(printable(text), file=sys.stderr)
 
 
 def show(result: Any, text: object, as_json: bool) -> None:
-    typer.echo(json.dumps(result, indent=2) if as_json else str(text))
+    typer.echo(json.dumps(result, indent=2) if as_json else printable(str(text)))
 
 
 def comma_separated(values: Iterable[str] | None) -> list[str] | None:

@@ -4,6 +4,7 @@ from occamnets.jobs.opening import open_run
 from occamnets.training.devices import default_workers
 
 
+@common.reads_data
 def evaluate(
     run_folder: common.ModelFolder,
     data: common.Data,
@@ -17,6 +18,8 @@ def evaluate(
     """Score a run on labelled images: overall, and by exit, class, group and factor."""
     run = open_run(run_folder, device)
     scored = job.evaluate(run, data, split, anomalies, batch_size, workers)
+    if scored.split in ("all", "train"):
+        common.note("Any of these images that the run was trained on will flatter the scores.")
     lines = [f"Split: {scored.split}", str(scored.evaluation)]
     if scored.majority_from:
         lines += [

@@ -6,8 +6,7 @@ import typer
 
 from occamnets._common.folders import writing
 from occamnets.cli import common
-from occamnets.data.biased_digits import MIN_SIZE, SPLIT_SIZES, biased_mnist
-from occamnets.data.factors import FACTORS
+from occamnets.data.biased_digits import FACTORS, MIN_SIZE, SPLIT_SIZES, biased_mnist
 from occamnets.data.images import entries
 from occamnets.data.mnist_archive import write_archive
 

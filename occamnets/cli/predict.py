@@ -22,6 +22,7 @@ def predict(
             help="Of a cascade's early answers, the share to check against its last step.",
         ),
     ] = 0.0,
+    skip_bad_files: common.SkipBadFiles = False,
     batch_size: common.BatchSize = 64,
     workers: common.Workers = decoding_workers(),
     device: common.Device = None,
@@ -30,7 +31,14 @@ def predict(
     """Classify images, and write each one's path, label, confidence and exit."""
     common.check_file(out, "--out", "CSV file", "predictions.csv")
     result = job.predict(
-        run_folder, paths, out, audit=audit, batch_size=batch_size, workers=workers, device=device
+        run_folder,
+        paths,
+        out,
+        audit=audit,
+        skip_bad_files=skip_bad_files,
+        batch_size=batch_size,
+        workers=workers,
+        device=device,
     )
     text = f"Wrote {result.images:,} prediction(s) to {out}"
     common.show(result.to_dict(), f"{text}\n\n{result.audit}" if audit else text, as_json)

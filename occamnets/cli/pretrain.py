@@ -4,22 +4,27 @@ from typing import Annotated
 import typer
 
 from occamnets.cli import common
+from occamnets.data.samples import DataSource
 from occamnets.jobs import pretrain as job
 from occamnets.training.devices import default_workers, make_accelerator
 from occamnets.training.options import PretrainOptions
 
 
+@common.reads_data
 def pretrain(
     data: Annotated[
-        Path,
+        DataSource,
         typer.Argument(
-            metavar="DATA", help="Images at any depth or, if it has splits, its training images."
+            metavar="DATA",
+            parser=common.parse_data,
+            help="Images at any depth or, if it has splits, its training images.",
         ),
     ],
     model: Annotated[str, typer.Option(metavar="NAME", help=common.MODEL_HELP)],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="The folder to write.")],
     pretrained: common.Pretrained = False,
     size: common.Size = None,
+    fit: common.Fit = None,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the images.")] = 100,
     batch_size: common.BatchSize = 128,
     lr: Annotated[float, typer.Option(min=0, help="The peak learning rate.")] = 1e-3,
@@ -38,7 +43,7 @@ def pretrain(
     result = job.pretrain(
         data,
         out,
-        PretrainOptions(model, pretrained, size, epochs, batch_size, lr, least_crop, seed),
+        PretrainOptions(model, pretrained, size, epochs, batch_size, lr, least_crop, seed, fit),
         accelerator,
         resume=resume,
         overwrite=overwrite,

@@ -12,6 +12,7 @@ from occamnets.runs.folder import REPORT_FILE, holds_cascade
 from occamnets.training.devices import default_workers
 
 
+@common.reads_data
 def report(
     run_folder: common.RunFolder,
     data: common.Data,

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from occamnets.cli import common
-from occamnets.data.samples import abridged
+from occamnets.data.samples import DataSource, abridged
 from occamnets.jobs.speed_up import Source, make_cascade
 from occamnets.jobs.splits import Photos
 from occamnets.runs.folder import CASCADE_PLOT
@@ -12,6 +12,7 @@ from occamnets.runs.run import Run
 from occamnets.training.devices import default_workers
 
 
+@common.reads_data
 def speed_up(
     model: Annotated[
         str,
@@ -22,9 +23,10 @@ def speed_up(
         ),
     ],
     data: Annotated[
-        Path,
+        DataSource,
         typer.Argument(
             metavar="PHOTOS",
+            parser=common.parse_data,
             help="A thousand or more like those that you will serve: a folder of images, class "
             "folders, or a CSV file with path and label columns.",
         ),
@@ -78,6 +80,7 @@ def speed_up(
         ),
     ] = None,
     size: common.Size = None,
+    fit: common.Fit = None,
     sizes: Annotated[
         str | None,
         typer.Option(help="The smaller sides to try, as in 96,160.", show_default="four"),
@@ -101,7 +104,7 @@ def speed_up(
 ) -> None:
     """Make a trained classifier faster: each image gets only the size and precision it needs."""
     result = make_cascade(
-        Source(model, pretrained, weights, size, classes, only_these_classes),
+        Source(model, pretrained, weights, size, classes, only_these_classes, fit),
         data,
         out,
         split=split,

@@ -16,6 +16,7 @@ def _from_recipe(help: str, default: float, min: float = 0, max: float | None = 
     return typer.Option(min=min, max=max, help=help, show_default=f"{default:g}, or the recipe's")
 
 
+@common.reads_data
 def train(
     context: typer.Context,
     data: common.Data,
@@ -29,6 +30,7 @@ def train(
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write.")],
     pretrained: common.Pretrained = False,
     size: common.Size = None,
+    fit: common.Fit = None,
     exits: common.Exits = None,
     max_head_width: common.MaxHeadWidth = None,
     plain: Annotated[
@@ -126,6 +128,7 @@ def train(
         model=model,
         pretrained=pretrained,
         size=size,
+        fit=fit,
         exits=common.comma_separated([*(exits or ()), *context.args]),
         max_head_width=max_head_width,
         epochs=epochs,

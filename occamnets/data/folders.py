@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import warnings
 from pathlib import Path
@@ -12,6 +13,10 @@ from occamnets.data.samples import SPLIT_NAMES, UNSPLIT, Sample, Splits, class_n
 # What cameras and scripts put before the number is no class.
 _LABEL_AND_NUMBER = re.compile(r"(?!(?:img|image|dsc[nf]?|pxl|photo)_)(.+)_\d+", re.IGNORECASE)
 _LAYOUT = "Put each class's images in a folder of its own, or list them in a CSV file."
+
+
+class UnlabelledError(ValueError):
+    """Images are in no class folder, and their names give no class."""
 
 
 def read_folders(root: Path, with_test: bool) -> Splits:
@@ -60,7 +65,7 @@ def _read_split(folder: Path) -> list[Sample]:
     inside = entries(folder)
     loose = [path for path in inside if is_image(path)]
     files = {
-        file: clean_name(path.name)
+        file: _class_name(path.name, path)
         for path in inside
         if path.is_dir()
         for file in files_under(path)
@@ -77,8 +82,19 @@ def _read_split(folder: Path) -> list[Sample]:
 
 def _label_in_name(path: Path) -> str:
     if match := _LABEL_AND_NUMBER.fullmatch(path.stem):
-        return clean_name(match[1])
-    raise ValueError(
+        return _class_name(match[1], path)
+    raise UnlabelledError(
         f"{path} has no label: it is in no class folder, and is not named <class>_<number>. "
         f"{_LAYOUT}"
     )
+
+
+def _class_name(name: str, path: Path) -> str:
+    try:
+        return clean_name(name.encode().decode())
+    except UnicodeEncodeError:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise ValueError(
+            f"The name of {shown} is not UTF-8, so it cannot name a class. Rename it; if it came "
+            "from a zip file, `convmv` can convert all such names."
+        ) from None

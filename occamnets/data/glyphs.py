@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import gzip
-import math
+from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +12,10 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
+from torchvision.datasets.mnist import read_image_file, read_label_file
+from torchvision.datasets.utils import extract_archive
+
+from occamnets._common.files import reporting_damage
 
 _SIZE = 28
 # All ship with matplotlib.
@@ -73,8 +77,8 @@ def font_glyphs(characters: str, count: int, seed: int) -> Glyphs:
 
 
 def mnist_glyphs(folder: Path, part: Literal["train", "t10k"]) -> Glyphs:
-    images = _read_idx(folder, f"{part}-images-idx3-ubyte", axes=3)
-    labels = _read_idx(folder, f"{part}-labels-idx1-ubyte", axes=1).long()
+    images = _read(folder / f"{part}-images-idx3-ubyte", read_image_file)
+    labels = _read(folder / f"{part}-labels-idx1-ubyte", read_label_file)
     if len(images) != len(labels) or labels.unique().tolist() != list(range(10)):
         raise ValueError(
             f"The {part} files in {folder} do not give one label to each image, using all the "
@@ -83,19 +87,15 @@ def mnist_glyphs(folder: Path, part: Literal["train", "t10k"]) -> Glyphs:
     return Glyphs(images, labels)
 
 
-def _read_idx(folder: Path, name: str, axes: int) -> Tensor:
-    path = next((p for p in (folder / name, folder / f"{name}.gz") if p.is_file()), None)
-    if path is None:
+def _read(file: Path, reader: Callable[[str], Tensor]) -> Tensor:
+    if file.is_file():
+        with reporting_damage(file):
+            return reader(str(file))
+    if not (packed := file.with_suffix(".gz")).is_file():
         raise FileNotFoundError(
-            f"{folder} has no {name}. Give the folder that directly holds MNIST's four files; "
-            "torchvision keeps them in MNIST/raw."
+            f"{file.parent} has no {file.name}. Give the folder that directly holds MNIST's four "
+            "files; torchvision keeps them in MNIST/raw."
         )
-    try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        magic, *shape = np.frombuffer(content, ">u4", count=1 + axes).tolist()
-        pixels = np.frombuffer(content, np.uint8, offset=4 * (1 + axes))
-        if magic != 0x800 + axes or len(pixels) != math.prod(shape):
-            raise ValueError("its header does not match its contents")
-    except (ValueError, EOFError, gzip.BadGzipFile) as error:
-        raise ValueError(f"{path} is not an MNIST file: {error}. Download it again.") from error
-    return torch.from_numpy(pixels.reshape(shape).copy())
+    with TemporaryDirectory() as scratch, reporting_damage(packed):
+        extract_archive(packed, scratch)
+        return reader(str(Path(scratch, file.name)))

@@ -30,10 +30,10 @@ class Groups(NamedTuple):
 
 
 def groups_of(samples: Sequence[Sample]) -> Groups | None:
-    """By class, group and every factor. None if the samples have only classes."""
+    """By class, group and every factor. Without those, by class and `conflicting`, or None."""
     names = sorted({name for sample in samples for name in sample.cues})
     if not names:
-        return None
+        return _groups_by_conflict(samples)
     values = [tuple(map(sample.cues.get, names)) for sample in samples]
     if unknown := [sample for sample, each in zip(samples, values, strict=True) if None in each]:
         missing = next(name for name in names if name not in unknown[0].cues)
@@ -49,6 +49,20 @@ def groups_of(samples: Sequence[Sample]) -> Groups | None:
             stacklevel=2,
         )
     return groups
+
+
+def _groups_by_conflict(samples: Sequence[Sample]) -> Groups | None:
+    marks = [sample.conflicting for sample in samples]
+    if set(marks) == {True, False}:
+        numbers = group_within_classes([sample.label for sample in samples], marks).numbers
+        return Groups(numbers, torch.tensor(marks))
+    if set(marks) != {None}:
+        warnings.warn(
+            "'conflicting' gives the groups only if every training image has it, some yes and "
+            "some no. They will be inferred in its place.",
+            stacklevel=2,
+        )
+    return None
 
 
 def group_within_classes(labels: Sequence[Hashable], values: Sequence[Hashable]) -> Groups:

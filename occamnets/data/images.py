@@ -1,28 +1,26 @@
-"""Find image files, and open them as RGB."""
+"""Find image files, decode them, and know them by their content."""
 
 from __future__ import annotations
 
+import hashlib
+import json
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 from PIL import Image, ImageOps
 
-from occamnets.data import hdf5
+from occamnets._common.folders import LOCK_FILE
+from occamnets._common.progress import with_progress
+from occamnets.data import coco_on_places
 
 MAX_PIXELS = 80_000_000
 _SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"}
 _SUFFIXES |= {".tif", ".tiff", ".webp"}
-_RUN_FILES = ("run.json", "checkpoint.pt", "backbone.json", "features.safetensors", "cascade.json")
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
-
-
-class UnreadableImageError(ValueError):
-    def __init__(self, message: str) -> None:
-        # A DataLoader raises a worker's error anew, with a traceback in front of the message.
-        super().__init__(message.rpartition(f"{type(self).__name__}: ")[2].strip())
+# Every folder that a command writes has one of these, with our `format_version` in it.
+_DESCRIPTIONS = ("run.json", "backbone.json", "cascade.json")
 
 
 def is_image(path: Path) -> bool:
@@ -30,29 +28,54 @@ def is_image(path: Path) -> bool:
 
 
 def entries(folder: Path) -> list[Path]:
-    """Sorted, without hidden files, those that operating systems leave behind, and our runs."""
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if not (
-            path.name.startswith(".") or path.name.lower() in _SYSTEM_FILES or _holds_runs(path)
-        )
-    )
+    """What may be data, sorted: no hidden or system file, output of ours, or link that loops."""
+    found, here = [], folder.resolve()
+    for path in sorted(_visible(folder)):
+        if not path.is_dir():
+            found.append(path)
+        elif here.is_relative_to(path.resolve()):
+            warnings.warn(f"Skipped {path}: it links back to a folder above it.", stacklevel=2)
+        elif not _is_output(path):
+            found.append(path)
+        elif picture := next(filter(is_image, path.rglob("*")), None):
+            warnings.warn(
+                f"Skipped {path}, with pictures such as {picture.name}: occamnets wrote a run "
+                "there. Keep runs and data apart.",
+                stacklevel=2,
+            )
+    return found
 
 
-def _holds_runs(path: Path) -> bool:
-    """Such as `runs` after `occamnets train . --out runs/first`."""
-    if not path.is_dir():
-        return False
-    inside = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
-    return any(entry.name in _RUN_FILES for entry in inside) or (
-        bool(inside) and all(map(_holds_runs, inside))
-    )
+def _visible(folder: Path) -> list[Path]:
+    paths = folder.iterdir()
+    return [p for p in paths if not (p.name.startswith(".") or p.name.lower() in _SYSTEM_FILES)]
 
 
-def files_under(folder: Path) -> Iterator[Path]:
-    for path in entries(folder):
-        yield from files_under(path) if path.is_dir() else [path]
+def _is_output(folder: Path) -> bool:
+    """Whether a command wrote this folder, or every folder in it, as after `--out runs/first`."""
+    if (folder / LOCK_FILE).exists() and not any(map(is_image, folder.iterdir())):
+        return True  # a run under way, or killed before its first epoch
+    for name in _DESCRIPTIONS:
+        with suppress(OSError, ValueError, TypeError):
+            if "format_version" in json.loads((folder / name).read_bytes()):
+                return True
+    inside = _visible(folder)
+    return bool(inside) and all(p.is_dir() and not p.is_symlink() and _is_output(p) for p in inside)
+
+
+def files_under(top: Path) -> Iterator[Path]:
+    """At any depth. A folder that links lead to more than once is read once."""
+    seen: set[Path] = set()
+
+    def walk(folder: Path) -> Iterator[Path]:
+        if folder.resolve() in seen:
+            warnings.warn(f"Skipped {folder}: a link already led to its files.", stacklevel=2)
+            return
+        seen.add(folder.resolve())
+        for path in entries(folder):
+            yield from walk(path) if path.is_dir() else [path]
+
+    return walk(top)
 
 
 def only_images(files: list[Path]) -> list[Path]:
@@ -73,7 +96,7 @@ def find_images(paths: list[Path]) -> list[Path]:
         if path.is_dir():
             images = only_images(list(files_under(path)))
         else:
-            images = hdf5.image_paths(path) if hdf5.is_hdf5(path) else [path]
+            images = coco_on_places.rows(path) if coco_on_places.is_part(path) else [path]
         if not images:
             raise ValueError(f"{path} holds no images. Give image files or folders of them.")
         found += images
@@ -81,41 +104,61 @@ def find_images(paths: list[Path]) -> list[Path]:
 
 
 def open_image(path: Path) -> Image.Image:
-    if hdf5.is_hdf5(path.parent):
-        try:
-            return hdf5.read_image(path)
-        except ValueError as error:
-            raise UnreadableImageError(str(error)) from error
-    with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            image = Image.fromarray(np.asarray(image) / 257 + 0.5)
-        return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
-
-
-def check_header(path: Path) -> None:
-    """Catches most unreadable files without the cost of decoding them."""
-    if not hdf5.is_hdf5(path.parent):
-        with _opened(path):
-            pass
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    too_large = f"it has more than {MAX_PIXELS:,} pixels"
+    """Upright, and in the file's own mode: `Preprocessing` makes it RGB."""
+    if coco_on_places.is_part(path.parent):
+        return coco_on_places.read_image(path)
     try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if image.mode in ("F", "I") and image.format != "PPM":
-                raise ValueError("its 32-bit pixels have no set range, as 8-bit and 16-bit ones do")
-            yield image
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise UnreadableImageError(
-            f"Cannot read the image {path}: {too_large}. Shrink it."
+        return _decode(path)
+    except Exception as error:  # each of Pillow's decoders has its own
+        raise ValueError(
+            f"Cannot read the image {path}: {_cause(error)}. Replace or remove it."
         ) from error
-    except (OSError, ValueError, SyntaxError) as error:
-        cause = "not an image file" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise UnreadableImageError(
-            f"Cannot read the image {path}: {cause}. Replace or remove it."
-        ) from error
+
+
+def fault_of(path: Path) -> str | None:
+    """Why `open_image` would refuse the file, if it would."""
+    try:
+        if not coco_on_places.is_part(path.parent):
+            _decode(path, small=True)
+    except Exception as error:
+        return _cause(error)
+    return None
+
+
+def _decode(path: Path, small: bool = False) -> Image.Image:
+    with Image.open(path) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        if image.mode in ("F", "I") and image.format != "PPM":
+            raise ValueError("its 32-bit pixels have no set range, as 8-bit and 16-bit ones do")
+        if small:
+            image.draft("L", (1, 1))  # reads all of a JPEG, at a fraction of the cost
+        return ImageOps.exif_transpose(image)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
+        return f"it has more than {MAX_PIXELS:,} pixels"
+    if isinstance(error, Image.UnidentifiedImageError):
+        return "not an image file"
+    return getattr(error, "strerror", None) or str(error)
+
+
+def has_transparency(path: Path) -> bool:
+    if coco_on_places.is_part(path.parent):
+        return False
+    with Image.open(path) as image:
+        return image.has_transparency_data
+
+
+def image_hashes(paths: Sequence[Path]) -> list[int]:
+    return [image_hash(path) for path in with_progress(paths, "Reading images")]
+
+
+def image_hash(path: Path) -> int:
+    """Of its content, whatever its name. A row of an HDF5 file has no bytes of its own."""
+    return hash_of(path.read_bytes() if path.is_file() else open_image(path).tobytes())
+
+
+def hash_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)

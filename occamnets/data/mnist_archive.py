@@ -11,11 +11,11 @@ from PIL import Image
 
 from occamnets._common.files import reporting_damage
 from occamnets._common.progress import with_progress
-from occamnets.data.biased_digits import BiasedDigits
-from occamnets.data.factors import FACTORS
-from occamnets.data.samples import Sample, Splits
+from occamnets.data.biased_digits import FACTORS, BiasedDigits
+from occamnets.data.samples import DataSource, Sample, Splits
 
 _PAPERS_BIAS = "full_0.95"
+_VALIDATION_BIAS = "full_0.5"  # where the authors' code takes its validation images, at every level
 
 
 def is_archive(folder: Path) -> bool:
@@ -23,18 +23,23 @@ def is_archive(folder: Path) -> bool:
     return (folder / "trainval.json").exists() or any(folder.glob("full_*/trainval.json"))
 
 
-def read_archive(folder: Path, with_test: bool) -> Splits:
-    level = _bias_level(folder)
-    root = level.resolve().parent if level == folder else folder
+def read_archive(source: DataSource, with_test: bool) -> Splits:
+    source.check_needs_no_table()
+    level = _bias_level(source.path)
+    root = level.resolve().parent if level == source.path else source.path
     images = _read_part(level / "trainval")
-    splits = {}
-    for name in ("train", "val"):
-        file = root / f"{name}_ixs.json"
-        with reporting_damage(_existing(file)):
-            splits[name] = [images[index] for index in json.loads(file.read_bytes())]
+    splits = {"train": _chosen(images, root / "train_ixs.json")}
+    if (root / _VALIDATION_BIAS / "trainval.json").exists():
+        images = _read_part(root / _VALIDATION_BIAS / "trainval")
+    splits["val"] = _chosen(images, root / "val_ixs.json")
     if with_test:
         splits["test"] = list(_read_part(root / "full" / "test").values())
     return {name: samples for name, samples in splits.items() if samples}
+
+
+def _chosen(images: dict[int, Sample], file: Path) -> list[Sample]:
+    with reporting_damage(_existing(file)):
+        return [images[index] for index in json.loads(file.read_bytes())]
 
 
 def _bias_level(folder: Path) -> Path:
@@ -54,10 +59,18 @@ def _read_part(images: Path) -> dict[int, Sample]:
             record["index"]: Sample(
                 images / f"{record['index']:d}.jpg",
                 f"{record['digit']:d}",
-                factors=tuple((f, str(record[f"{f}_ix"])) for f in FACTORS if f"{f}_ix" in record),
+                factors=_factors(record),
             )
             for record in json.loads(file.read_bytes())
         }
+
+
+def _factors(record: dict[str, Any]) -> tuple[tuple[str, str], ...]:
+    names = [name for name in FACTORS if f"{name}_ix" in record]
+    # Only the published records hold the digit's box. Their position's number is the scale's.
+    if "digit_position" in record:
+        names = [name for name in names if name != "digit_position"]
+    return tuple((name, str(record[f"{name}_ix"])) for name in names)
 
 
 def _existing(file: Path) -> Path:

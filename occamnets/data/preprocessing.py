@@ -2,36 +2,62 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, get_args
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 from PIL import Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 from torchvision import transforms
 from torchvision.transforms import functional
 
-from occamnets.data.augment import shift_and_mirror
+from occamnets._common.progress import with_progress
+from occamnets.data.images import open_image
 
 Augmentation = Literal["none", "crop", "wide_crop", "imagenet_crop", "shift"]
+Fit = Literal["crop", "pad", "squash"]
 
+TIMM_FITS: dict[str, Fit] = {"center": "crop", "border": "pad", "squash": "squash"}
 # The least share of the area that a crop keeps, and the least ratio of its width to its height.
 _CROPS = {"crop": (0.7, 3 / 4), "wide_crop": (0.7, 1.0), "imagenet_crop": (0.08, 3 / 4)}
+_SURVEYED = 32
+_FULL_RANGE = 2**16 - 1
+_NEARLY_WHITE = 224
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Crop the central square, `crop_share` of the shorter side; resize to `size`; normalise."""
+    """Make a picture RGB and square, keep `crop_share` of its side, resize it, and normalise."""
 
     size: int
     mean: Sequence[float] = IMAGENET_DEFAULT_MEAN
     std: Sequence[float] = IMAGENET_DEFAULT_STD
     crop_share: float = 0.875
     interpolation: str = "bilinear"
+    # Version 0.1.0 saved none of the following, so each default is what it did.
+    fit: Fit = "crop"
+    """How an oblong picture becomes square: its ends are cut, its sides filled, or it is scaled."""
+    flatten: bool = False
+    """Whether transparent pixels show a plain ground, and not whatever colour they hold."""
+    white_level: int = _FULL_RANGE
+    """The value of a 16-bit pixel that counts as white."""
+
+    def __post_init__(self) -> None:
+        if self.fit not in get_args(Fit):
+            raise ValueError(f"fit is {' or '.join(get_args(Fit))}, not {self.fit!r}")
 
     def __call__(self, image: Image.Image) -> Tensor:
-        """`(3, size, size)` from an RGB image."""
+        """`(3, size, size)` from an image in any mode."""
+        image = self.prepared(image, int(self.size / self.crop_share))
+        if self.fit != "crop":
+            margin = round((image.width - self.size) / 2)
+            return self._tensor(image, margin, margin, self.size, self.size)
         side = self.crop_share * min(image.size)
         return self._tensor(image, (image.width - side) / 2, (image.height - side) / 2, side, side)
 
@@ -41,11 +67,42 @@ class Preprocessing:
             return self(image)
         if kind == "shift":
             return shift_and_mirror(self(image)[None])[0]
-        area, ratio = _CROPS[kind]
+        image, (area, ratio) = self.prepared(image), _CROPS[kind]
         top, left, height, width = transforms.RandomResizedCrop.get_params(
             image, scale=[area, 1.0], ratio=[ratio, 4 / 3]
         )
         return transforms.RandomHorizontalFlip()(self._tensor(image, left, top, width, height))
+
+    def prepared(self, image: Image.Image, side: int | None = None) -> Image.Image:
+        """As RGB, ready to be cropped. Padding or squashing makes it `side` pixels square."""
+        image = self._rgb(image)
+        if self.fit == "crop":
+            return image
+        side, resample = side or 2 * self.size, Image.Resampling[self.interpolation.upper()]
+        if self.fit == "squash":
+            return image.resize((side, side), resample)
+        width, height = (max(1, round(side * each / max(image.size))) for each in image.size)
+        square = Image.new("RGB", (side, side), tuple(round(255 * each) for each in self.mean))
+        corner = ((side - width) // 2, (side - height) // 2)
+        square.paste(image.resize((width, height), resample), corner)
+        return square
+
+    def suited_to(self, paths: Sequence[Path], fit: Fit | None = None) -> Preprocessing:
+        """For a new run on these images. Without a `fit`, it warns if its own would lose much."""
+        step, lost, deep = max(1, len(paths) // _SURVEYED), [], False
+        for image in map(open_image, paths[::step]):
+            lost.append(1 - min(image.size) / max(image.size))
+            deep |= _is_16_bit(image)
+        if fit is None and self.fit == "crop" and (cut := np.quantile(lost, 0.75)) > 0.5:
+            warnings.warn(
+                f"These images are oblong, and the central square leaves out {cut:.0%} or more of "
+                "many. --fit pad or --fit squash shows the model all; --fit crop keeps this.",
+                stacklevel=2,
+            )
+        suited = replace(self, fit=fit or self.fit, flatten=True)
+        if fit in ("pad", "squash"):
+            suited = replace(suited, crop_share=1.0)
+        return replace(suited, white_level=_white_level(paths)) if deep else suited
 
     def picture(self, image: Tensor) -> Tensor:
         """What the model saw, from 0 to 1 again."""
@@ -60,3 +117,54 @@ class Preprocessing:
             (self.size, self.size), resample, (left, top, left + width, top + height)
         )
         return functional.normalize(functional.to_tensor(image), self.mean, self.std)
+
+    def _rgb(self, image: Image.Image) -> Image.Image:
+        if _is_16_bit(image):  # which `convert` would clip to white
+            pixels = np.asarray(image)
+            self._warn_if_out_of_range(int(pixels.max()))
+            image = Image.fromarray(pixels / (self.white_level / 255) + 0.5)
+        elif image.has_transparency_data:
+            image = _flattened(image.convert("RGBA")) if self.flatten else image.convert("RGBA")
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+    def _warn_if_out_of_range(self, brightest: int) -> None:
+        if brightest > self.white_level or 0 < brightest <= self.white_level / 16:
+            effect = "is clipped" if brightest > self.white_level else "looks nearly black"
+            warnings.warn(
+                f"A 16-bit image {effect}: this model takes {self.white_level:,} as white. Scale "
+                "the images to that, or train on such images.",
+                stacklevel=2,
+            )
+
+
+def _is_16_bit(image: Image.Image) -> bool:
+    return image.mode.startswith("I")
+
+
+def _white_level(paths: Sequence[Path]) -> int:
+    """The top of the fewest bits that hold every 16-bit pixel: one scale, so brightness counts."""
+    images = map(open_image, with_progress(paths, "Finding the images' bit depth"))
+    brightest = max(int(np.asarray(image).max()) for image in images if _is_16_bit(image))
+    return 2 ** max(8, brightest.bit_length()) - 1
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    """On white, as viewers show it, unless all of its ink is white."""
+    on_white, on_black = (Image.new("RGBA", image.size, ground) for ground in ("white", "black"))
+    on_white.alpha_composite(image)
+    darkest, most_opaque = np.asarray(on_white).min(), np.asarray(image)[..., 3].max()
+    is_white_ink = darkest >= _NEARLY_WHITE and most_opaque >= 128
+    return Image.alpha_composite(on_black, image) if is_white_ink else on_white
+
+
+def shift_and_mirror(images: Tensor, padding: int = 8) -> Tensor:
+    """Pad `(B, C, H, W)` by reflection, crop each back at random, and mirror half of them."""
+    count, _, height, width = images.shape
+    device, padding = images.device, min(padding, height - 1, width - 1)
+    top, left = torch.randint(2 * padding + 1, (2, count, 1), device=device)
+    rows = top + torch.arange(height, device=device)
+    columns = left + torch.arange(width, device=device)
+    columns = columns.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1))
+    padded = F.pad(images, [padding] * 4, mode="reflect")
+    each = torch.arange(count, device=device)[:, None, None]
+    return padded[each, :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)

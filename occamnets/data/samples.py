@@ -1,12 +1,15 @@
-"""Labelled images, by split."""
+"""The DATA that a command is given, and its labelled images by split."""
 
 from __future__ import annotations
 
 import random
+import re
 import unicodedata
+import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +24,34 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
+
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
+_LOOKS_BLANK = {"na", "n/a", "#n/a", "nan", "<na>", "null"}
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """A folder or a table of images, and how to read it. In a message it stands for its path."""
+
+    path: Path
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The table's own name for any of "path", "label", "group" and "split"."""
+    image_folder: Path | None = None
+    """Where the table's paths start, if not beside it."""
+    skip_bad_files: bool = False
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def check_needs_no_table(self, but: Collection[str] = ()) -> None:
+        """For the reader of a layout in which the table's options would do nothing."""
+        flags = [f"--{role}-column" for role in self.columns if role not in but]
+        if flags := flags + ["--image-folder"] * (self.image_folder is not None):
+            raise ValueError(
+                f"{self} is not read from a table, so it has no use for {', '.join(flags)}. Give "
+                "the CSV file itself in place of its folder."
+            )
 
 
 class Sample(NamedTuple):
@@ -44,6 +75,61 @@ Splits = dict[str, list[Sample]]
 def clean_name(name: str) -> str:
     """macOS spells accents in file names differently from other systems."""
     return unicodedata.normalize("NFC", name.strip())
+
+
+def plain_spelling(name: str) -> str:
+    """What names have in common if they look alike, or are one whole number.
+
+    >>> plain_spelling("sea\\xa0lion"), plain_spelling("2.0"), plain_spelling("2.10")
+    ('sea lion', '2', '2.10')
+    """
+    name = " ".join(_INVISIBLE.sub("", name).split())
+    return match[1] if (match := _WHOLE_NUMBER.fullmatch(name)) else name
+
+
+def spelled_as(classes: Sequence[str], labels: Collection[str]) -> dict[str, str]:
+    """Each label as `classes` spells it, or unchanged if it is none of them."""
+    exact, alike = set(classes), {plain_spelling(name): name for name in classes}
+    return {x: x if x in exact else alike.get(plain_spelling(x), x) for x in labels}
+
+
+def with_one_spelling(splits: Splits, data: Path) -> Splits:
+    """Joins the names that can only be one, such as 0 and 0.0, and warns of those that may be."""
+    used: dict[str, set[str]] = defaultdict(set)
+    for sample in (sample for samples in splits.values() for sample in samples):
+        for column, value in (("label", sample.label), *sample.cues.items()):
+            used[column].add(value)
+    joined = {column: _join_spellings(names, column, data) for column, names in used.items()}
+
+    def respelled(sample: Sample) -> Sample:
+        return sample._replace(
+            label=joined["label"][sample.label],
+            group=sample.group and joined["group"][sample.group],
+            factors=tuple((name, joined[name][value]) for name, value in sample.factors),
+        )
+
+    return {name: list(map(respelled, samples)) for name, samples in splits.items()}
+
+
+def _join_spellings(names: set[str], column: str, data: Path) -> dict[str, str]:
+    def warn(found: Collection[str], outcome: str) -> None:
+        listed = " and ".join(map(repr, sorted(found)))
+        warnings.warn(f"{data} has {listed} under {column!r}, which {outcome}.", stacklevel=2)
+
+    same, similar = defaultdict(list), defaultdict(set)
+    for name in sorted(names):
+        same[plain := plain_spelling(name)].append(name)
+        similar[plain.casefold().lstrip("0")].add(plain)
+    for spellings in same.values():
+        if len(spellings) > 1:
+            warn(spellings, "count as one")
+    for folded, values in similar.items():
+        if len(values) > 1:
+            warn(values, "count as different. Spell them alike")
+        elif folded in _LOOKS_BLANK:
+            warn(values, "counts as a value. Unknown is blank")
+    # A lone spelling stays as it is: runs know their classes by it.
+    return {name: plain if len(each) > 1 else name for plain, each in same.items() for name in each}
 
 
 def class_names(splits: Splits) -> list[str]:

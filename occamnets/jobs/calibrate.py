@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from occamnets._common.files import check_writable
 from occamnets._common.folders import claiming
+from occamnets.data.samples import DataSource
 from occamnets.inference.search.calibrate import calibrate
 from occamnets.inference.search.operating_point import OperatingPoint
 from occamnets.jobs.opening import open_run
@@ -29,7 +30,7 @@ class Calibrated(NamedTuple):
 
 def calibrate_run(
     folder: Path,
-    data: Path,
+    data: DataSource,
     *,
     split: str | None,
     labels: bool,

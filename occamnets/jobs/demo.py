@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from occamnets._common.files import check_writable
-from occamnets.data.biased_digits import biased_digits
-from occamnets.data.factors import UNBIASED
+from occamnets.data.biased_digits import UNBIASED, biased_digits
 from occamnets.data.glyphs import Glyphs, font_glyphs, mnist_glyphs
 from occamnets.evaluation.class_maps import draw_class_maps
 from occamnets.evaluation.metrics import evaluate

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from occamnets._common.progress import with_progress
-from occamnets.data.dataset import read_splits
+from occamnets.data.dataset import read_splits, usable_images
 from occamnets.data.groups import bias_conflicting, in_majority
-from occamnets.data.images import find_images
-from occamnets.data.samples import Sample
+from occamnets.data.samples import DataSource, Sample
 from occamnets.evaluation.metrics import summarize
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation
@@ -34,13 +33,19 @@ class Scored(NamedTuple):
 
 
 def evaluate(
-    run: Run, data: Path, split: str | None, anomalies: Path | None, batch_size: int, workers: int
+    run: Run,
+    data: DataSource,
+    split: str | None,
+    anomalies: Path | None,
+    batch_size: int,
+    workers: int,
 ) -> Scored:
     split, samples = choose_split(run, data, split)
     batches = labelled_batches(run, samples, batch_size, workers)
     odd = None
     if anomalies is not None:
-        odd = unlabelled_batches(run, find_images([anomalies]), batch_size, workers)
+        paths = usable_images([anomalies], data.skip_bad_files)
+        odd = unlabelled_batches(run, paths, batch_size, workers)
     majority_from, usual = _usual_samples(data, split, samples)
     outcomes = outcomes_of(run.model, with_progress(batches, "Evaluating"))
     evaluation = summarize(
@@ -55,7 +60,7 @@ def evaluate(
 
 
 def _usual_samples(
-    data: Path, split: str, samples: list[Sample]
+    data: DataSource, split: str, samples: list[Sample]
 ) -> tuple[str | None, list[Sample]]:
     """The split that tells each class's usual values: the training one, if it has these cues."""
     if not any(sample.cues for sample in samples):

@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from occamnets._common.folders import claiming
+from occamnets.data.dataset import check_images_open
 from occamnets.data.groups import bias_conflicting
-from occamnets.data.samples import Sample, Splits, class_names, fingerprint
+from occamnets.data.samples import DataSource, Sample, Splits, class_names, fingerprint
 from occamnets.debias import LWBC, Consensus
 from occamnets.evaluation.outcomes import plain_outcomes
 from occamnets.jobs.splits import training_splits
-from occamnets.jobs.trained import Plan, Trained
+from occamnets.jobs.trained import Plan, Trained, run_preprocessing
 from occamnets.runs.findings import Findings, name_within
 from occamnets.runs.folder import FEATURES_FILE, check_free
 from occamnets.runs.plain import Backbone, OnFeatures
@@ -29,7 +30,7 @@ from occamnets.training.validation import Selector
 
 
 def train_lwbc(
-    data: Path,
+    data: DataSource,
     out: Path,
     options: LwbcOptions,
     device: torch.device,
@@ -49,9 +50,13 @@ def train_lwbc(
         check_free(out, "trained model", overwrite)
         backbone = _frozen_backbone(options, device)
         check_room_to_train(backbone.model, out)
+        paths = [sample.path for sample in splits["train"] + splits["val"]]
+        check_images_open(paths, progress=True)
+        preprocessing = run_preprocessing(backbone.preprocessing, options, paths)
+        backbone = backbone._replace(preprocessing=preprocessing)
         features = cached_features(
             backbone,
-            [sample.path for sample in splits["train"] + splits["val"]],
+            paths,
             cache_file,
             may_replace=cache is None,
             batch_size=options.batch_size,
@@ -72,7 +77,7 @@ def train_lwbc(
         run = replace(
             run,
             model=OnFeatures(backbone.model, lwbc.classifier),
-            committee=_findings(lwbc.consensus, data, splits["train"], features.hashes),
+            committee=_findings(lwbc.consensus, data.path, splits["train"], features.hashes),
         )
         is_own_cache = cache_file.resolve() == (out / FEATURES_FILE).resolve()
         writer = RunWriter(run, backbone.blueprint_for(len(classes)), out, is_own_cache)
@@ -115,7 +120,7 @@ def _fit(
         history.append(selector.score(settings.warmup_epochs + len(history) + 1, outcomes))
         return history[-1].merit
 
-    lwbc = LWBC(rows, labels, num_classes=len(numbers), seed=options.seed, **asdict(settings))
+    lwbc = LWBC(rows, labels, classes=list(numbers), seed=options.seed, **asdict(settings))
     return lwbc.fit(score, progress=True), history
 
 

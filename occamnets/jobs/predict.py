@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from occamnets._common.files import check_writable
 from occamnets._common.progress import with_progress
 from occamnets.backbone.probe import placement
-from occamnets.data.images import find_images
+from occamnets.data.dataset import usable_images
 from occamnets.data.table import has_other_content, write_table
 from occamnets.inference.audit import Audit
 from occamnets.inference.cascade import Cascade
@@ -42,6 +42,7 @@ def predict(
     out: Path,
     *,
     audit: float,
+    skip_bad_files: bool,
     batch_size: int,
     workers: int,
     device: str | None,
@@ -51,7 +52,8 @@ def predict(
             f"{out} holds something other than predictions. Choose another --out."
         )
     check_writable(out.parent)
-    images, run, watch = find_images(paths), open_run(folder, device), None
+    run, watch = open_run(folder, device), None
+    images = usable_images(paths, skip_bad_files)
     if audit:
         if not isinstance(run.model, Cascade):
             raise ValueError(f"--audit checks a cascade, and {folder} holds none. Drop it.")

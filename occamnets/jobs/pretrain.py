@@ -12,11 +12,12 @@ import torch
 from accelerate import Accelerator
 from torch.utils.data import StackDataset
 
-from occamnets.data.dataset import ImageFiles, check_images_open, training_images
-from occamnets.data.samples import names_checksum
+from occamnets.data.dataset import ImageFiles, check_images_open
+from occamnets.data.samples import DataSource, names_checksum
 from occamnets.inference.runtimes.tuning import takes_channels_last
-from occamnets.jobs.trained import claiming_together
-from occamnets.runs.checkpoint import checkpoint_to_resume
+from occamnets.jobs.splits import training_images
+from occamnets.jobs.trained import claiming_together, run_preprocessing
+from occamnets.runs.checkpoint import Checkpoint, checkpoint_to_resume
 from occamnets.runs.plain import Backbone
 from occamnets.runs.writer import check_room_to_train, save_backbone
 from occamnets.training.batches import LoadedBatches
@@ -36,7 +37,7 @@ class Pretrained(NamedTuple):
 
 
 def pretrain(
-    data: Path,
+    data: DataSource,
     out: Path,
     options: PretrainOptions,
     accelerator: Accelerator,
@@ -54,10 +55,8 @@ def pretrain(
         checkpoint = checkpoint_to_resume(out, kind, resume=resume, overwrite=overwrite)
         if checkpoint:
             check_resumes(options, checkpoint, out, checkpoint["data"] == state["data"])
-        backbone, trainer = _prepare(paths, options, accelerator, workers)
-        if accelerator.is_main_process:
-            check_room_to_train(backbone.model, out)
-        check_images_open(paths, progress=accelerator.is_local_main_process)
+        backbone, trainer = _prepare(paths, out, options, checkpoint, accelerator, workers)
+        state["preprocessing"] = asdict(backbone.preprocessing)
 
         losses = []
         if checkpoint:
@@ -77,13 +76,23 @@ def pretrain(
 
 
 def _prepare(
-    paths: list[Path], options: PretrainOptions, accelerator: Accelerator, workers: int
+    paths: list[Path],
+    out: Path,
+    options: PretrainOptions,
+    checkpoint: Checkpoint | None,
+    accelerator: Accelerator,
+    workers: int,
 ) -> tuple[Backbone, Trainer]:
     from occamnets.training.byol import TwoViews, byol_trainer  # only this needs lightly
 
     torch.manual_seed(options.seed)
     with accelerator.local_main_process_first():  # one download for each machine
         backbone = open_backbone(options.model, options.pretrained, options.size)
+    if accelerator.is_main_process:
+        check_room_to_train(backbone.model, out)
+    check_images_open(paths, progress=accelerator.is_local_main_process)
+    preprocessing = run_preprocessing(backbone.preprocessing, options, paths, checkpoint)
+    backbone = backbone._replace(preprocessing=preprocessing)
     views = ImageFiles(paths, TwoViews(backbone.preprocessing, options.least_crop))
     unlabelled = StackDataset(views, [0] * len(paths))  # type: ignore[arg-type]
     return backbone, byol_trainer(

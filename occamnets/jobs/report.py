@@ -7,6 +7,7 @@ from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
+from occamnets.data.samples import DataSource
 from occamnets.evaluation.report import charts, gallery
 from occamnets.evaluation.report.page import write_page
 from occamnets.evaluation.speed_curve import speed_curve
@@ -19,7 +20,7 @@ from occamnets.training.options import GROUP_SELECTIONS, GROUP_SOURCES
 def report_on(
     run: Run,
     folder: Path,
-    data: Path,
+    data: DataSource,
     scored: Scored,
     out: Path,
     *,
@@ -39,7 +40,7 @@ def report_on(
     if found := run.committee:
         figures["committee"] = charts.committee(found, found.conflicting)
         cards = gallery.hard_cards(
-            found, found.labels, partial(found.file_in, data), run.preprocessing
+            found, found.labels, partial(found.file_in, data.path), run.preprocessing
         )
         committee = found.summary() | {"cards": cards}
     write_page(
@@ -57,7 +58,7 @@ def report_on(
     )
 
 
-def _facts(run: Run, data: Path, scored: Scored) -> dict[str, str]:
+def _facts(run: Run, data: DataSource, scored: Scored) -> dict[str, str]:
     kind = "with exits" if isinstance(run.model, OccamNet) else "plain"
     method = run.options.get("method", "erm")
     if run.groups:
@@ -69,5 +70,5 @@ def _facts(run: Run, data: Path, scored: Scored) -> dict[str, str]:
     return {
         "Model": f"{run.options['model']}, {kind}, {run.preprocessing.size} px",
         "Method": method,
-        "Data": f"{data.resolve().name}, {scored.split} split, {len(scored.samples):,} images",
+        "Data": f"{data.path.resolve().name}, {scored.split} split, {len(scored.samples):,} images",
     }

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from occamnets._common.folders import claiming
 from occamnets._common.modules import classifier_of
-from occamnets.data.samples import abridged
+from occamnets.data.dataset import check_images_open
+from occamnets.data.preprocessing import Fit
+from occamnets.data.samples import DataSource, abridged, plain_spelling, spelled_as
 from occamnets.inference.report import Report
 from occamnets.inference.search.speed_up import speed_up
 from occamnets.jobs import opening
@@ -29,6 +31,7 @@ class Source(NamedTuple):
     size: int | None = None
     classes: Path | None = None
     only_these_classes: bool = False
+    fit: Fit | None = None
 
 
 class SpedUp(NamedTuple):
@@ -42,7 +45,7 @@ class SpedUp(NamedTuple):
 
 def make_cascade(
     source: Source,
-    data: Path,
+    data: DataSource,
     out: Path,
     *,
     split: str | None,
@@ -67,13 +70,13 @@ def make_cascade(
 
 
 def _open(
-    source: Source, data: Path, split: str | None, labels: bool, device: str | None
+    source: Source, data: DataSource, split: str | None, labels: bool, device: str | None
 ) -> tuple[Run, Photos]:
     if names_a_folder(source.model):
         if source != Source(source.model):
             raise ValueError(
                 "A run has its own weights, size and classes. Drop --pretrained, --weights, "
-                "--size, --classes and --only-these-classes."
+                "--size, --fit, --classes and --only-these-classes."
             )
         if holds_cascade(Path(source.model)):
             raise ValueError(
@@ -101,6 +104,7 @@ def named_run(source: Source, photos: Photos) -> Run:
         classes = _class_names(count, labels, published=source.weights is None)
     else:
         classes = opening.read_class_names(source.classes, count)
+    labels = list(spelled_as(classes, labels).values())
     if unknown := sorted(set(labels) - set(classes)):
         raise ValueError(
             f"The photos' labels ({abridged(unknown)}) are not among the model's {count:,} classes "
@@ -111,6 +115,8 @@ def named_run(source: Source, photos: Photos) -> Run:
             raise ValueError("--only-these-classes needs labelled photos of two classes or more.")
         opening.keep_classes(model, [classes.index(label) for label in labels])
         classes = labels
+    check_images_open(photos.paths, progress=True)
+    preprocessing = preprocessing.suited_to(photos.paths, source.fit)
     return Run(
         model, classes, preprocessing, {"model": source.model, "seed": 0}, {}, data_fingerprint=0
     )
@@ -119,8 +125,8 @@ def named_run(source: Source, photos: Photos) -> Run:
 def _class_names(count: int, labels: list[str], published: bool) -> list[str]:
     """Those of the photos if they are as many, in the order that torchvision gives folders."""
     numbers, imagenet = list(map(str, range(count))), opening.imagenet_classes(count)
-    if labels and set(labels) <= set(numbers):
-        if len(labels) == count and labels != numbers and not published:
+    if labels and set(map(plain_spelling, labels)) <= set(numbers):
+        if len(labels) == count and list(map(plain_spelling, labels)) != numbers and not published:
             raise ValueError(
                 "The labels are numbers, which training may have put in the order 0, 1, 2 or, as "
                 "ImageFolder does, 0, 1, 10. List the model's classes with --classes FILE."

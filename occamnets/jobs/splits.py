@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from occamnets.data.checks import warn_of_copies
 from occamnets.data.dataset import (
     ImageFiles,
     check_images_open,
-    has_own_layout,
+    image_files,
+    is_only_folders,
     labelled_images,
     read_splits,
 )
-from occamnets.data.folders import has_labels, split_folders
-from occamnets.data.images import find_images
+from occamnets.data.folders import has_labels
 from occamnets.data.samples import (
     UNSPLIT,
+    DataSource,
     Sample,
     Splits,
     class_names,
@@ -40,7 +42,7 @@ class Photos(NamedTuple):
         return unlabelled_batches(run, self.paths, batch_size, workers)
 
 
-def training_splits(data: Path, seed: int) -> Splits:
+def training_splits(data: DataSource, seed: int) -> Splits:
     splits = with_validation(read_splits(data, with_test=False), seed)
     if "train" not in splits:
         raise ValueError(f"{data} has no train split. Add one.")
@@ -54,61 +56,68 @@ def training_splits(data: Path, seed: int) -> Splits:
         )
     if untrained := sorted(set(class_names(splits)) - set(trained)):
         warnings.warn(f"These classes have no training images: {untrained}.", stacklevel=2)
-    if both := {s.path for s in splits["train"]} & {s.path for s in splits["val"]}:
-        warnings.warn(
-            f"{len(both)} image(s) are listed under both train and val, such as {min(both)}, so "
-            "validation accuracy will be too high.",
-            stacklevel=2,
-        )
+    warn_of_copies(splits, "val")
     return splits
 
 
-def choose_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Sample]]:
-    """By default the test split, else the validation split, else everything."""
+def training_images(data: DataSource) -> list[Path]:
+    """The train split's files, or all where there are no splits. They need no labels."""
+    found = image_files(data, with_test=False)
+    if not (paths := found.get("train") or found.get(UNSPLIT)):
+        raise ValueError(f"{data} has no train split. Add one.")
+    return sorted(paths)
+
+
+def choose_split(run: Run, data: DataSource, name: str | None) -> tuple[str, list[Sample]]:
+    """By default the test split, else the validation or held-out images, else everything."""
     splits = read_splits(data, with_test=name not in ("train", "val"))
-    if name in ("train", "val") and splits.keys() in ({"train"}, {UNSPLIT}):
-        splits = with_validation(splits, run.options["seed"])  # as training divided them
-        if fingerprint(splits) != run.data_fingerprint:
-            raise ValueError(
-                f"{data} has no val split, and does not hold just the images that this run was "
-                "trained on, so those held out cannot be told. Use --split all, or that data."
-            )
-    name = name or next(n for n in ("test", "val", UNSPLIT, "train") if n in splits)
+    if name != UNSPLIT and (divided := _as_training_divided(run, splits)):
+        splits = divided
+    elif name in ("train", "val") and splits.keys() in ({"train"}, {UNSPLIT}):
+        raise ValueError(
+            f"{data} has no val split, and does not hold just the images that this run was "
+            "trained on, so those held out cannot be told. Use --split all, or that data."
+        )
+    name = name or next((n for n in ("test", "val", UNSPLIT, "train") if n in splits), UNSPLIT)
     if name == UNSPLIT:
-        return name, [sample for samples in splits.values() for sample in samples]
-    if name not in splits:
-        raise ValueError(f"{data} has no {name} split. Choose from: {', '.join(splits)}.")
+        splits = {name: [sample for samples in splits.values() for sample in samples]}
+    if not splits.get(name):
+        others = ", ".join(splits) or "test"
+        raise ValueError(f"{data} has no {name} split. Choose with --split from: {others}.")
+    warn_of_copies({n: splits[n] for n in ("train", name) if n in splits}, name)
     return name, splits[name]
 
 
-def _calibration_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Sample]]:
+def _as_training_divided(run: Run, splits: Splits) -> Splits | None:
+    """If these are the very images from which the run held out its validation ones."""
+    if splits.keys() not in ({"train"}, {UNSPLIT}):
+        return None
+    try:
+        divided = with_validation(splits, run.options["seed"])
+    except ValueError:  # too few to have trained on
+        return None
+    return divided if fingerprint(divided) == run.data_fingerprint else None
+
+
+def _calibration_split(run: Run, data: DataSource, name: str | None) -> tuple[str, list[Sample]]:
     """By default the validation split, or all of an unsplit set that training did not use."""
     if name is None:
         splits = read_splits(data, with_test=False)
-        other_images = splits.keys() == {UNSPLIT} and not _was_trained_on(run, splits[UNSPLIT])
+        other_images = splits.keys() == {UNSPLIT} and not _as_training_divided(run, splits)
         name = UNSPLIT if other_images else "val"
     return choose_split(run, data, name)
 
 
-def _unlabelled_split(run: Run, data: Path, name: str | None) -> tuple[str, list[Path]]:
+def _unlabelled_split(run: Run, data: DataSource, name: str | None) -> tuple[str, list[Path]]:
     """The same choice, of image files, where there need be no labels."""
-    folders = (
-        split_folders(data) if data.is_dir() and name is None and not has_own_layout(data) else {}
-    )
-    if whole := next((n for n in ("val", UNSPLIT) if n in folders), None):
-        return whole, find_images([folders[whole]])
+    found = image_files(data, with_test=False) if name is None and is_only_folders(data) else {}
+    if whole := next((n for n in ("val", UNSPLIT) if n in found), None):
+        return whole, found[whole]
     name, samples = _calibration_split(run, data, name)
     return name, [sample.path for sample in samples]
 
 
-def _was_trained_on(run: Run, samples: list[Sample]) -> bool:
-    if len({sample.label for sample in samples}) == len({sample.path for sample in samples}):
-        return False  # training would have had no image to hold out
-    splits = with_validation({UNSPLIT: samples}, run.options["seed"])
-    return fingerprint(splits) == run.data_fingerprint
-
-
-def photos_for_run(run: Run, data: Path, split: str | None, labels: bool) -> Photos:
+def photos_for_run(run: Run, data: DataSource, split: str | None, labels: bool) -> Photos:
     """For choosing thresholds: by default those that the run was not trained on."""
     if labels and not _is_unlabelled(data):
         split, samples = _calibration_split(run, data, split)
@@ -116,14 +125,12 @@ def photos_for_run(run: Run, data: Path, split: str | None, labels: bool) -> Pho
     return Photos(*_unlabelled_split(run, data, split), None)
 
 
-def photos_for_name(data: Path, split: str | None, labels: bool, pretrained: bool) -> Photos:
+def photos_for_name(data: DataSource, split: str | None, labels: bool, pretrained: bool) -> Photos:
     """By default never the test split, nor a train split that the weights may have learned."""
-    found: dict[str, list[Path]] | dict[str, list[Sample]]
-    labels = labels and not _is_unlabelled(data)
-    if labels or not _is_folders(data):
-        found = read_splits(data, with_test=split not in (None, "train", "val"))
-    else:
-        found = {name: [folder] for name, folder in split_folders(data).items()}
+    with_test = split not in (None, "train", "val")
+    labelled = read_splits(data, with_test) if labels and not _is_unlabelled(data) else {}
+    found = {name: [sample.path for sample in each] for name, each in labelled.items()}
+    found = found or image_files(data, with_test)
     if split is None:
         usable = [name for name in (UNSPLIT, "train", "val") if name in found]
         names = usable if pretrained else usable[-1:]
@@ -132,20 +139,14 @@ def photos_for_name(data: Path, split: str | None, labels: bool, pretrained: boo
     if not names:
         raise ValueError(
             f"{data} has no {split or 'train or val'} split. Choose with --split from: "
-            f"{', '.join(found)}."
+            f"{', '.join(found) or 'test'}."
         )
-    items = [item for name in names for item in found[name]]
-    samples = [item for item in items if isinstance(item, Sample)]
-    paths = [s.path for s in samples] or find_images([i for i in items if isinstance(i, Path)])
-    return Photos(" and ".join(names), paths, samples if labels else None)
+    samples = [sample for name in names for sample in labelled.get(name, ())]
+    return Photos(" and ".join(names), [p for name in names for p in found[name]], samples or None)
 
 
-def _is_folders(data: Path) -> bool:
-    return data.is_dir() and not has_own_layout(data)
-
-
-def _is_unlabelled(data: Path) -> bool:
-    return _is_folders(data) and not has_labels(data)
+def _is_unlabelled(data: DataSource) -> bool:
+    return is_only_folders(data) and not has_labels(data.path)
 
 
 def labelled_batches(

@@ -18,10 +18,10 @@ from torch.utils.data import DataLoader
 from occamnets.data.dataset import check_images_open, labelled_images
 from occamnets.data.groups import Groups, groups_of
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import Sample, Splits, class_names, fingerprint
+from occamnets.data.samples import DataSource, Sample, Splits, class_names, fingerprint
 from occamnets.inference.runtimes.tuning import takes_channels_last
 from occamnets.jobs.splits import training_splits
-from occamnets.jobs.trained import Plan, Trained, claiming_together
+from occamnets.jobs.trained import Plan, Trained, claiming_together, run_preprocessing
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model import saving
 from occamnets.model.blueprint import Blueprint
@@ -39,7 +39,7 @@ from occamnets.training.validation import Selector
 
 
 def train(
-    data: Path,
+    data: DataSource,
     out: Path,
     options: TrainOptions,
     accelerator: Accelerator,
@@ -78,11 +78,14 @@ def train(
 
 
 def _prepare(
-    job: _Job, data: Path, out: Path, checkpoint: Checkpoint | None
+    job: _Job, data: DataSource, out: Path, checkpoint: Checkpoint | None
 ) -> tuple[Trainer, RunWriter, Checkpoint]:
     """With what each checkpoint must keep of the groups. Quick checks come before slow work."""
+    if checkpoint and job.options.size is None:  # the default may have changed since
+        job = replace(job, options=replace(job.options, size=checkpoint["options"]["size"]))
     options, splits = job.options, job.splits
-    source, groups, weights = _known_emphasis(options, data, splits["train"])
+    jtt = options.jtt or "hard" in (checkpoint or ())
+    source, groups, weights = _known_emphasis(options, data, splits["train"], jtt)
     emphasis = groups.numbers if groups else weights
     state: Checkpoint = {"groups": None if emphasis is None else emphasis.tolist()}
     if checkpoint:
@@ -94,16 +97,19 @@ def _prepare(
         check_room_to_train(model, out)
     paths = [sample.path for sample in splits["train"] + splits["val"]]
     check_images_open(paths, progress=job.accelerator.is_local_main_process)
+    preprocessing = run_preprocessing(preprocessing, options, paths, checkpoint)
 
     if options.method_choice.needs_groups and groups is None:
-        groups = Groups.of_two(checkpoint["hard"]) if checkpoint else job.infer_groups()
+        groups = (
+            Groups.of_two(checkpoint["hard"]) if checkpoint else job.infer_groups(preprocessing)
+        )
         source, state = "jtt", {"hard": groups.minority}
     run = Run(model, job.classes, preprocessing, asdict(options), {}, fingerprint(splits))
     run = replace(run, groups=groups and {"source": source, **groups.describe()})
     trainer = job.make_trainer(run, groups, weights)
     if checkpoint:
         trainer.load_state_dict(checkpoint["trainer"])
-    return trainer, RunWriter(run, blueprint, out), state
+    return trainer, RunWriter(run, blueprint, out), state | {"preprocessing": asdict(preprocessing)}
 
 
 @dataclass(frozen=True)
@@ -159,8 +165,8 @@ class _Job:
             channels_last=takes_channels_last(run.model, run.preprocessing.size),
         )
 
-    def infer_groups(self) -> Groups:
-        plain, preprocessing, _ = self.build_model(plain=True)
+    def infer_groups(self, preprocessing: Preprocessing) -> Groups:
+        plain, _, _ = self.build_model(plain=True)
         images = labelled_images(self.splits["train"], self.classes, preprocessing)
         return infer_groups(
             plain,
@@ -180,16 +186,16 @@ class _Job:
 
 
 def _known_emphasis(
-    options: TrainOptions, data: Path, samples: list[Sample]
+    options: TrainOptions, data: DataSource, samples: list[Sample], jtt: bool
 ) -> tuple[str, Groups | None, Tensor | None]:
     """Where they come from, and the groups or else the sample weights, unless JTT is to tell."""
     needs_groups = options.method_choice.needs_groups
     if options.committee is None:
-        return "data", groups_of(samples) if needs_groups and not options.jtt else None, None
+        return "data", groups_of(samples) if needs_groups and not jtt else None, None
     findings = load_run(options.committee).committee
     if findings is None:
         raise ValueError(f"{options.committee} has no committee. Train it with --method lwbc.")
-    consensus = consensus_on(samples, data, findings)
+    consensus = consensus_on(samples, data.path, findings)
     if not needs_groups:
         return "committee", None, consensus.weights
     if len(consensus.groups.unique()) == 1:

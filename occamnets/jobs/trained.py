@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 
 from occamnets._common.folders import claiming
+from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import Splits
 from occamnets.model.net import OccamNet
+from occamnets.runs.checkpoint import Checkpoint
 from occamnets.runs.run import Run
 from occamnets.runs.writer import Epoch, best_epoch
+from occamnets.training.models import names_a_folder
+from occamnets.training.options import LwbcOptions, PretrainOptions, TrainOptions
 
 
 @contextmanager
@@ -71,3 +75,20 @@ class Trained:
             "validation": best_epoch(self.history).to_dict(),
             "history": [epoch.to_dict() for epoch in self.history],
         }
+
+
+def run_preprocessing(
+    own: Preprocessing,
+    options: TrainOptions | LwbcOptions | PretrainOptions,
+    paths: Sequence[Path],
+    checkpoint: Checkpoint | None = None,
+) -> Preprocessing:
+    """The model's `own`, suited to the images. Weights that we trained keep what they had."""
+    if names_a_folder(options.model):
+        if options.fit not in (None, own.fit):
+            raise ValueError(f"{options.model} was trained with --fit {own.fit}. Drop --fit.")
+        return own
+    if checkpoint is None:
+        return own.suited_to(paths, options.fit)
+    # Version 0.1.0 recorded none, and always cropped.
+    return replace(own, **checkpoint.get("preprocessing", {"fit": "crop"}))

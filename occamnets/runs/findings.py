@@ -13,7 +13,7 @@ import torch
 
 from occamnets._common.files import read_json, reporting_damage, write_json
 from occamnets._common.records import as_record
-from occamnets.data.hashing import image_hash, image_hashes
+from occamnets.data.images import image_hash, image_hashes
 from occamnets.data.samples import Sample
 from occamnets.debias import Consensus
 from occamnets.runs.folder import FINDINGS_FILE

@@ -23,7 +23,7 @@ try:
     from lightly.models.utils import update_momentum
     from lightly.transforms import BYOLView1Transform, BYOLView2Transform
     from lightly.utils.scheduler import cosine_schedule
-except ImportError as error:
+except ModuleNotFoundError as error:
     raise ImportError('BYOL needs lightly: pip install "occamnets[byol]"') from error
 
 _MOMENTUM = 0.99  # at the start. BYOL's 0.996 is for runs of 300,000 steps.
@@ -34,7 +34,7 @@ class TwoViews:
     """Two augmentations of a picture, joined along the channels so that they batch as one image."""
 
     def __init__(self, preprocessing: Preprocessing, least_crop: float) -> None:
-        size = preprocessing.size
+        self._preprocessing, size = preprocessing, preprocessing.size
         self._views = [
             view(
                 input_size=size,
@@ -46,6 +46,7 @@ class TwoViews:
         ]
 
     def __call__(self, image: Image.Image) -> Tensor:
+        image = self._preprocessing.prepared(image)
         return torch.cat([view(image) for view in self._views])
 
 

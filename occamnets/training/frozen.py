@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader
 
 from occamnets._common.files import replacing
 from occamnets._common.progress import with_progress
-from occamnets.data.dataset import ImageFiles, check_images_open
-from occamnets.data.hashing import hash_of, image_hashes
+from occamnets.data.dataset import ImageFiles
+from occamnets.data.images import has_transparency, hash_of, image_hashes
+from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import extract_features, without_classifier
 from occamnets.model.weights import checksum, read_weights, write_weights
 from occamnets.runs.plain import Backbone
@@ -33,8 +34,6 @@ class Features(NamedTuple):
 
 def open_backbone(name: str, pretrained: bool, size: int | None) -> Backbone:
     """From a model's name, or from the folder of `occamnets pretrain` or of a plain run."""
-    if Path(name).parent.name not in ("", "torchvision") and not Path(name).is_dir():
-        raise FileNotFoundError(f"There is no folder {name}. Check --model.")
     if not names_a_folder(name):
         model, preprocessing, blueprint = build_plain(name, 2, pretrained=pretrained, size=size)
         return Backbone(without_classifier(model), preprocessing, blueprint)
@@ -54,11 +53,13 @@ def cached_features(
     workers: int,
 ) -> Features:
     """In the order of the paths. Those that the file lacks are added to it."""
-    check_images_open(paths, progress=True)
     made_by = torch.tensor([FORMAT_VERSION, _backbone_hash(backbone)])
     rows = _read(file, made_by, may_replace)
     hashes = image_hashes(paths)
-    missing = {key: path for key, path in zip(hashes, paths, strict=True) if key not in rows}
+    # Flattening changes only the images with transparency, so the rest keep their rows.
+    flattened = [backbone.preprocessing.flatten and has_transparency(path) for path in paths]
+    keys = [~key if changed else key for key, changed in zip(hashes, flattened, strict=True)]
+    missing = {key: path for key, path in zip(keys, paths, strict=True) if key not in rows}
     if missing:
         images = ImageFiles(list(missing.values()), backbone.preprocessing)
         batches = with_progress(DataLoader(images, batch_size, num_workers=workers), "Features")
@@ -66,7 +67,7 @@ def cached_features(
         state = {"images": torch.tensor(list(rows)), "features": torch.stack(list(rows.values()))}
         with replacing(file) as partial:
             write_weights(partial, state | {"made_by": made_by})
-    return Features(torch.stack([rows[key] for key in hashes]), hashes, len(missing))
+    return Features(torch.stack([rows[key] for key in keys]), hashes, len(missing))
 
 
 def _read(file: Path, made_by: Tensor, may_replace: bool) -> dict[int, Tensor]:
@@ -81,7 +82,7 @@ def _read(file: Path, made_by: Tensor, may_replace: bool) -> dict[int, Tensor]:
     if may_replace:
         return {}
     problem = (
-        "holds features from another backbone, or from other weights or another size"
+        "holds features from another backbone, or from other weights or preprocessing"
         if "made_by" in state
         else "is not a feature cache, or is damaged"
     )
@@ -89,9 +90,14 @@ def _read(file: Path, made_by: Tensor, may_replace: bool) -> dict[int, Tensor]:
 
 
 def _backbone_hash(backbone: Backbone) -> int:
+    settings = asdict(backbone.preprocessing)
+    del settings["flatten"]
+    for name in ("fit", "white_level"):  # as version 0.1.0 hashed it, where they change nothing
+        if settings[name] == getattr(Preprocessing, name):
+            del settings[name]
     parts = [
         backbone.blueprint.name,
-        asdict(backbone.preprocessing),
+        settings,
         checksum({key: value.cpu() for key, value in backbone.model.state_dict().items()}),
     ]
     return hash_of(json.dumps(parts).encode())

@@ -15,7 +15,7 @@ import torchvision
 from torch import Tensor, nn
 
 from occamnets._common.modules import classifier_of
-from occamnets.data.preprocessing import Preprocessing
+from occamnets.data.preprocessing import TIMM_FITS, Preprocessing
 from occamnets.model import presets
 from occamnets.model.blueprint import Blueprint, torchvision_names
 from occamnets.model.net import OccamNet
@@ -47,6 +47,14 @@ def names_a_folder(name: str) -> bool:
     """A model's name comes before a folder's."""
     known = name in PRESETS or timm.is_model(name) or name in torchvision_names()
     return not known and Path(name).is_dir()
+
+
+def takes_one_size(name: str) -> bool:
+    """Whether the model is built for one size of image, as a transformer is."""
+    if timm.is_model(name):
+        config = timm.get_pretrained_cfg(name.partition(".")[0])
+        return getattr(config, "fixed_input_size", False)
+    return name.removeprefix(_TORCHVISION).startswith(("vit_", "maxvit_"))
 
 
 def build_occamnet(
@@ -138,8 +146,11 @@ def build_backbone(
     else:
         known = [*timm.list_models(), *(_TORCHVISION + n for n in torchvision_names()), *PRESETS]
         close = difflib.get_close_matches(name, known, n=1)
+        if timm.is_model(bare := name.removeprefix("timm/")) and ":" not in name:
+            close = [bare]
+        nor = f", and no folder {name}" if "/" in name.removeprefix(_TORCHVISION) else ""
         raise ValueError(
-            f"There is no model {name!r}. {f'Did you mean {close[0]!r}? ' if close else ''}"
+            f"There is no model {name!r}{nor}. {f'Did you mean {close[0]!r}? ' if close else ''}"
             f"Name one from timm, one from torchvision as in '{_TORCHVISION}resnet18', or one "
             f"of {', '.join(PRESETS)}."
         )
@@ -148,12 +159,20 @@ def build_backbone(
     except Exception as error:  # an unknown tag, or any of the ways in which a download fails
         remedy = "Check the network, or drop --pretrained." if pretrained else "Check the name."
         raise ValueError(f"Cannot build {name}: {str(error).rstrip('.')}. {remedy}") from error
+    if (
+        build is _torchvision_model
+        and takes_one_size(name)
+        and size not in (None, preprocessing.size)
+    ):
+        raise ValueError(
+            f"{name} takes images of {preprocessing.size} px only, not {size}. Pass --size "
+            f"{preprocessing.size}, or name timm's version."
+        )
     return model, replace(preprocessing, size=size or preprocessing.size)
 
 
 def _size_argument(name: str, size: int | None) -> dict[str, Any]:
-    fixed_size = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
-    return {"img_size": size} if size and fixed_size else {}
+    return {"img_size": size} if size and takes_one_size(name) else {}
 
 
 def _timm_model(name: str, pretrained: bool, size: int | None) -> tuple[nn.Module, Preprocessing]:
@@ -165,6 +184,7 @@ def _timm_model(name: str, pretrained: bool, size: int | None) -> tuple[nn.Modul
         config["std"],
         min(config["crop_pct"], 1.0),
         config["interpolation"],
+        TIMM_FITS.get(config["crop_mode"], "crop"),
     )
 
 

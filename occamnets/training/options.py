@@ -6,7 +6,9 @@ from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from occamnets.data.preprocessing import Fit
 from occamnets.debias.committee.recipes import Settings, settings_for
+from occamnets.training.models import takes_one_size
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.recipes import RECIPES, RecipeName, TrainingRecipe
 
@@ -41,6 +43,7 @@ class TrainOptions:
     jtt: bool = False
     select: Selection = "accuracy"
     committee: str | None = None
+    fit: Fit | None = None
 
     def __post_init__(self) -> None:
         if self.jtt and self.committee:
@@ -65,6 +68,8 @@ class TrainOptions:
         if recipe not in RECIPES:
             raise ValueError(f"--recipe {recipe} is the committee's. Add --method lwbc.")
         defaults = vars(RECIPES[recipe].schedule) | vars(RECIPES[recipe])
+        if given["pretrained"] and takes_one_size(given["model"]):
+            defaults["size"] = None
         return cls(recipe=recipe, **_own(cls, given, defaults))
 
     @property
@@ -101,6 +106,7 @@ class LwbcOptions:
     select: Selection
     seed: int
     method: Literal["lwbc"] = "lwbc"
+    fit: Fit | None = None
 
     def __post_init__(self) -> None:
         self.settings  # noqa: B018 (checks them before any features are made)
@@ -130,6 +136,7 @@ class PretrainOptions:
     lr: float
     least_crop: float
     seed: int
+    fit: Fit | None = None
 
 
 def check_resumes(

@@ -23,7 +23,7 @@ def test_evaluate_scores_the_test_split_by_class_name(run, data):
 
 def test_evaluate_a_csv_with_groups(run, data, tmp_path):
     table, photo = tmp_path / "list.csv", data / "test/red/0.png"
-    table.write_text(f"path,label,group\n{photo},red,true\n{photo},blue,false\n")
+    table.write_text(f"path,label,group\n{photo},red,true\n{photo.with_stem('1')},blue,false\n")
     assert figures("evaluate", run, table)["group_accuracy"] == {"false": 0, "true": 1}
     table.write_text(f"path,label\n{photo},pink\n")
     assert "'pink', which is not one of the model's classes" in error("evaluate", run, table)

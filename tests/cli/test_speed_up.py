@@ -11,6 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
+from occamnets.data.samples import DataSource
 from occamnets.jobs.opening import open_trained
 from occamnets.jobs.speed_up import Source, named_run
 from occamnets.jobs.splits import photos_for_name
@@ -162,7 +163,7 @@ def test_class_names_come_from_a_file_imagenet_or_the_photos(photos, tmp_path):
     def named(count, photos, names=None, only=False):
         model = timm.create_model("test_resnet", num_classes=count)
         torch.save(model.state_dict(), weights := tmp_path / "model.pt")
-        chosen = photos_for_name(photos, None, labels=True, pretrained=False)
+        chosen = photos_for_name(DataSource(photos), None, labels=True, pretrained=False)
         return model, named_run(Source("test_resnet", False, weights, 32, names, only), chosen)
 
     assert named(3, photos)[1].classes == ["blue", "green", "red"]
@@ -192,7 +193,7 @@ def test_the_test_split_and_learned_photos_are_used_only_if_asked_for(labels, tm
         write_class_folders(tmp_path / split, count)
 
     def count(split, pretrained):
-        return len(photos_for_name(tmp_path, split, labels, pretrained).paths)
+        return len(photos_for_name(DataSource(tmp_path), split, labels, pretrained).paths)
 
     assert [count(None, True), count(None, False), count("test", True)] == [15, 6, 3]
     assert count("all", False) == 18

@@ -3,8 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from occamnets.data.augment import shift_and_mirror
-from occamnets.data.preprocessing import Preprocessing
+from occamnets.data.preprocessing import Preprocessing, shift_and_mirror
 
 
 def test_a_shifted_image_is_a_crop_of_the_reflected_one_or_its_mirror():

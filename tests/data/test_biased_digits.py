@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from occamnets.data import biased_mnist
-from occamnets.data.biased_digits import _COLORS, biased_digits
-from occamnets.data.factors import FACTORS, PARENTS, draw_factors
+from occamnets.data.biased_digits import _COLORS, FACTORS, PARENTS, biased_digits, draw_factors
 from occamnets.data.glyphs import Glyphs, mnist_glyphs
 from tests.helpers import SHARED, needs
 
@@ -99,7 +98,7 @@ def test_mnist_files(suffix, encode, tmp_path):
     glyphs = mnist_glyphs(tmp_path, "train")
     assert (glyphs.images[9].tolist(), glyphs.labels[9]) == ([[36, 37], [38, 39]], 9)
     (tmp_path / f"train-images-idx3-ubyte{suffix}").write_bytes(encode(pixels)[:-9])
-    with pytest.raises(ValueError, match="is not an MNIST file"):
+    with pytest.raises(ValueError, match=f"idx3-ubyte{suffix} is damaged"):
         mnist_glyphs(tmp_path, "train")
 
 

@@ -1,3 +1,5 @@
+import os
+import sys
 import unicodedata
 from collections import Counter
 
@@ -23,8 +25,57 @@ def labels_of(root):
 def test_bare_class_folders_with_clutter(tmp_path):
     touch(tmp_path, "cat/1.JPG", "cat/more/2.jpeg", "pole vault/a b.png")
     touch(tmp_path, "cat/._1.JPG", "cat/Thumbs.db", ".git/x.png", "__MACOSX/cat/1.jpg", "notes.txt")
-    touch(tmp_path, "runs/first/run.json", "runs/first/config.json", "killed/checkpoint.pt")
     assert labels_of(tmp_path) == {"all": ["cat", "cat", "pole vault"]}
+
+
+def test_only_our_own_description_marks_a_run(tmp_path):
+    touch(tmp_path, "cat/1.jpg", "cat/checkpoint.pt", "dog/1.jpg", "runs/first/run.json")
+    (tmp_path / "dog/run.json").write_text('{"name": "from another tool"}')
+    (tmp_path / "runs/first/run.json").write_text('{"format_version": 1}')
+    with pytest.warns(UserWarning, match=r"Skipped 2 file\(s\) with no known image extension"):
+        assert labels_of(tmp_path) == {"all": ["cat", "dog"]}
+
+
+def test_a_runs_pictures_are_no_class(tmp_path):
+    touch(tmp_path, "cat/1.jpg", "dog/1.jpg", "runs/first/calibration.png")
+    (tmp_path / "runs/first/run.json").write_text('{"format_version": 1}')
+    with pytest.warns(UserWarning, match=r"runs, with pictures such as calibration\.png"):
+        assert labels_of(tmp_path) == {"all": ["cat", "dog"]}
+
+
+@pytest.mark.parametrize(
+    "links",
+    [{"cat/self": "."}, {"cat/up": ".."}, {"again": "."}, {"cat/twice": "more"}],
+    ids=lambda links: next(iter(links)),
+)
+def test_links_repeat_no_image(links, tmp_path):
+    touch(tmp_path, "cat/1.jpg", "cat/more/2.jpg", "dog/1.jpg")
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(target)
+    with pytest.warns(UserWarning, match="Skipped .*link"):
+        assert labels_of(tmp_path) == {"all": ["cat", "cat", "dog"]}
+
+
+def test_links_to_images_kept_elsewhere_are_followed(tmp_path):
+    touch(tmp_path, "store/a/1.jpg", "store/b/1.jpg", "data/dog/1.jpg")
+    (tmp_path / "data/cat").symlink_to("../store/a")
+    (tmp_path / "data/dog/more").symlink_to("../../store/b")
+    assert labels_of(tmp_path / "data") == {"all": ["cat", "dog", "dog"]}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+@pytest.mark.parametrize("name", [b"caf\xe9/1.jpg", b"caf\xe9_1.jpg"])
+def test_a_class_whose_name_is_not_utf8(name, tmp_path):
+    with pytest.raises(ValueError, match=r"caf\\xe9.* is not UTF-8.* Rename it"):
+        read_splits(touch(tmp_path, os.fsdecode(name)))
+
+
+def test_folders_whose_names_look_alike(tmp_path):
+    touch(tmp_path, "train/sea lion/1.jpg", "train/Seal/1.jpg")
+    touch(tmp_path, "val/sea\xa0lion/1.jpg", "val/seal/1.jpg")
+    with pytest.warns(UserWarning, match="count as") as caught:
+        assert class_names(read_splits(tmp_path)) == ["Seal", "sea lion", "seal"]
+    assert ["as one" in str(each.message) for each in caught] == [True, False]
 
 
 def test_split_folders_by_their_usual_names(tmp_path):

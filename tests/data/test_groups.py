@@ -39,6 +39,12 @@ def test_groups_are_all_there_or_not_at_all():
         groups_of(samples("aab", "xxy"))
 
 
+def test_a_conflicting_column_with_gaps_is_not_dropped_in_silence():
+    marked, blank = samples("aa", "??")
+    with pytest.warns(UserWarning, match="'conflicting' gives the groups only if"):
+        assert groups_of([marked._replace(conflicting=True), blank]) is None
+
+
 def test_the_training_split_says_what_is_usual():
     training = samples("aaabb", "xxyxy")
     usual = in_majority(samples("aaaabbc", "yyx?xzx"), training)
@@ -48,7 +54,7 @@ def test_the_training_split_says_what_is_usual():
 def test_factor_columns(tmp_path):
     write_photo(tmp_path / "a.png", (0, 0, 0))
     table = tmp_path / "list.csv"
-    table.write_text("path,label,Factor: Place,factor:light,note\na.png,cat,indoors,,hello\n")
+    table.write_text("path,label,Factor: Place,factor:light\na.png,cat,indoors,\n")
     assert read_splits(table)["all"][0].cues == {"place": "indoors"}
     table.write_text("path,label,factor:place,factor:place\na.png,cat,in,out\n")
     with pytest.raises(ValueError, match="two 'factor:place' columns"):

@@ -8,9 +8,11 @@ import h5py
 import numpy as np
 import pytest
 
+from occamnets.data.biased_digits import FACTORS
 from occamnets.data.dataset import read_splits
-from occamnets.data.factors import FACTORS
+from occamnets.data.groups import bias_conflicting
 from occamnets.data.images import find_images, open_image
+from occamnets.data.samples import DataSource
 from tests.helpers import write_coco_on_places, write_photo
 
 
@@ -51,6 +53,20 @@ def test_the_archives_bias_level_is_the_papers_or_the_one_named(archive):
         read_splits(archive)
 
 
+def test_the_archives_validation_images_are_the_authors(archive):
+    shutil.copytree(archive / "full_0.95", archive / "full_0.5")
+    for data in (archive, archive / "full_0.95"):
+        assert [s.path for s in read_splits(data)["val"]] == [archive / "full_0.5/trainval/1.jpg"]
+
+
+def test_the_published_position_is_no_factor_of_its_own(archive):
+    file = archive / "full/test.json"
+    file.write_text(
+        json.dumps([json.loads(file.read_text())[0] | {"digit_position": [0, 0, 9, 9]}])
+    )
+    assert set(FACTORS) - set(read_splits(archive)["test"][0].cues) == {"digit_position"}
+
+
 def test_a_partial_or_damaged_archive(archive):
     shutil.rmtree(archive / "full")
     assert list(read_splits(archive, with_test=False)) == ["train", "val"]
@@ -73,12 +89,24 @@ def test_coco_on_places(tmp_path):
     }
     first = [(sample.label, sample.group) for sample in splits["train"][:3]]
     assert first == [("boat", "majority"), ("boat", "majority"), ("airplane", "minority")]
-    assert splits["test"][17][1:3] == ("bus", None)
+    assert splits["test"][17][1:3] == ("bus", "minority")
     with h5py.File(tmp_path / "train.h5py") as file:
         stored = file["images"][5].transpose(1, 2, 0)
     assert np.abs(np.asarray(open_image(splits["train"][5].path)) - 255 * stored).max() <= 0.5
     assert len(find_images([tmp_path / "anotest.h5py"])) == 18
     assert list(read_splits(tmp_path, with_test=False)) == ["train", "val"]
+
+
+def test_cocos_shifted_images_all_conflict_and_its_anomalies_are_rare(tmp_path):
+    with h5py.File(write_coco_on_places(tmp_path) / "valsgtest.h5py", "a") as file:
+        file["g"] = np.zeros(18, np.int32)
+    with h5py.File(tmp_path / "train.h5py", "a") as file:
+        file["g"][:] = 0
+    with h5py.File(tmp_path / "anotest.h5py", "w") as file:
+        file.create_dataset("images", (900, 3, 64, 64), "float32")
+    splits = read_splits(tmp_path)
+    assert all(bias_conflicting(splits["val"], splits["train"]))
+    assert [int(path.name) for path in find_images([tmp_path / "anotest.h5py"])] == [*range(100)]
 
 
 @pytest.mark.parametrize(
@@ -124,7 +152,8 @@ def celeba(tmp_path):
     for i in range(1, 5):
         write_photo(base / f"img_align_celeba/00000{i}.jpg", (9, 9, 9))
     (base / "list_attr_celeba.txt").write_bytes(
-        b"4\r\nBald Blond_Hair Male Young \r\n000001.jpg -1  1 -1  1\r\n000002.jpg -1  1  1 -1\r\n"
+        b"4\r\nHeavy_Makeup Blond_Hair Male Young \r\n"
+        b"000001.jpg -1  1 -1  1\r\n000002.jpg -1  1  1 -1\r\n"
         b"000003.jpg  1 -1  1  1\r\n000004.jpg -1 -1 -1  1\r\n"
     )
     (base / "list_eval_partition.txt").write_text(
@@ -144,6 +173,17 @@ def test_celeba_is_hair_colour_by_sex(celeba):
         "val": [("3", "not blond", "male", False)],
         "test": [("4", "not blond", "female", True)],
     }
+
+
+def test_celebas_other_task(celeba):
+    splits = read_splits(DataSource(celeba, {"label": "Heavy_Makeup"}))
+    assert [(s.label, s.group, s.conflicting) for s in splits["train"] + splits["val"]] == [
+        ("not heavy makeup", "female", True),
+        ("not heavy makeup", "male", False),
+        ("heavy makeup", "male", True),
+    ]
+    with pytest.raises(ValueError, match=r"no attribute 'makeup'\. Choose from: Heavy_Makeup, "):
+        read_splits(DataSource(celeba, {"label": "Makeup"}))
 
 
 def test_celeba_cut_short_or_incomplete(celeba):

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from occamnets import OccamLoss
-from occamnets.data.augment import shift_and_mirror
 from occamnets.data.groups import group_within_classes
+from occamnets.data.preprocessing import shift_and_mirror
 from occamnets.training.batches import HeldBatches, TrainingBatch
 from occamnets.training.objective import build_objective
 from occamnets.training.recipes import RECIPES

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -38,6 +38,7 @@ class LWBC:
         labels: `(N,)` classes, from 0.
         recipe: "default", or the paper's "celeba", "bar", "nico" or "imagenet9".
         num_classes: by default, up to the highest label.
+        classes: their names, for messages. They also give `num_classes`.
         seed: decides the subsets, the first weights and the batches.
         settings: in place of the recipe's: `members`, `draws`, `bootstrap`, `alpha`,
             `distillation`, `temperature`, `scale`, `lr`, `batch_size`, `warmup_epochs`, `epochs`.
@@ -53,16 +54,20 @@ class LWBC:
         *,
         recipe: str = "default",
         num_classes: int | None = None,
+        classes: Sequence[str] = (),
         seed: int = 0,
         **settings: Any,
     ) -> None:
         self.settings = settings_for(recipe, **settings)
+        num_classes = num_classes or len(classes) or None
         self._features, self._labels = _checked(features, labels, num_classes)
-        classes = num_classes or int(self._labels.max()) + 1
+        count = num_classes or int(self._labels.max()) + 1
         self._consensus: Consensus | None = None
         self._generator = torch.Generator().manual_seed(seed)
-        self._subsets = self._draw_subsets(self.settings.draws or _DRAWS_FOR_EACH_CLASS * classes)
-        shape = (features.shape[1], classes, self.settings.scale, self._generator)
+        self._subsets = self._draw_subsets(
+            self.settings.draws or _DRAWS_FOR_EACH_CLASS * count, classes
+        )
+        shape = (features.shape[1], count, self.settings.scale, self._generator)
         self.classifier = Head(*shape).to(features.device)
         self._committee = Heads(self.settings.members, *shape).to(features.device)
         self._main_optimizer, self._committee_optimizer = (
@@ -96,15 +101,16 @@ class LWBC:
             self.classifier.load_state_dict(kept)
         return self
 
-    def _draw_subsets(self, draws: int) -> Tensor:
+    def _draw_subsets(self, draws: int, classes: Sequence[str]) -> Tensor:
         """`(members, N)` on the CPU: whether each sample was drawn, with replacement."""
         members, labels = self.settings.members, self._labels.cpu()
         drawn = torch.randint(len(labels), (members, draws), generator=self._generator)
         subsets = torch.full((members, len(labels)), not self.settings.bootstrap)
         subsets.scatter_(1, drawn, True)
         if unseen := sorted({*labels.tolist()} - {*labels[subsets.any(dim=0)].tolist()}):
+            named = [classes[i] for i in unseen] if classes else f"numbered {unseen}"
             warnings.warn(
-                f"No member drew a sample of the classes numbered {unseen}, so all of their "
+                f"No member drew a sample of the classes {named}, so all of their "
                 "samples count as hard. Raise the draws or the members.",
                 stacklevel=3,
             )

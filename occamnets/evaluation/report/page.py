@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from occamnets._common.files import replacing
+from occamnets._common.table import printable
 from occamnets.evaluation.report.gallery import Card
 from occamnets.evaluation.result import Evaluation
 
@@ -53,16 +54,16 @@ def write_page(
         committee=committee,
     )
     with replacing(file) as partial:
-        partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+        partial.write_text(printable(page), encoding="utf-8")
 
 
 def _svg(figure: Figure) -> str:
     """Its text stays text, for the browser's fonts to draw whatever the script."""
-    content = io.BytesIO()
+    content = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(content, format="svg", metadata={"Date": None})
-    return _data_uri("image/svg+xml", content)
+    return _data_uri("image/svg+xml", io.BytesIO(printable(content.getvalue()).encode()))
 
 
 def _jpeg(image: Image.Image) -> str:
