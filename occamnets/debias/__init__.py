@@ -1,12 +1,14 @@
-"""Debiasing methods: losses for your own loop, and two ways to do without group labels."""
+"""Debiasing methods: find a shortcut and refit without it, or train with a loss against it."""
 
 from occamnets.debias.committee.consensus import Consensus
-from occamnets.debias.committee.features import extract_features, without_classifier
 from occamnets.debias.committee.lwbc import LWBC
+from occamnets.debias.features import extract_features, without_classifier
 from occamnets.debias.group_dro import GroupDRO
 from occamnets.debias.jtt import jtt_groups
 from occamnets.debias.method import Method
 from occamnets.debias.pgi import PGI
+from occamnets.debias.refitting.frozen import FrozenFeatures
+from occamnets.debias.refitting.shortcut import FoundGroups, find_groups
 from occamnets.debias.spectral_decoupling import SpectralDecoupling
 from occamnets.debias.upweighting import Upweighting
 
@@ -14,11 +16,14 @@ __all__ = [
     "LWBC",
     "PGI",
     "Consensus",
+    "FoundGroups",
+    "FrozenFeatures",
     "GroupDRO",
     "Method",
     "SpectralDecoupling",
     "Upweighting",
     "extract_features",
+    "find_groups",
     "jtt_groups",
     "without_classifier",
 ]

@@ -1,0 +1,142 @@
+"""Find a shortcut: a cue that lets a shallow layer tell the classes as well as the last."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from occamnets._common.batches import check_in_order
+from occamnets.debias.refitting.frozen import FrozenFeatures, Images, frozen, labelled
+from occamnets.debias.refitting.linear import Fitted, Task, fit_linear
+
+# Over the number of classes. Fixed and high, so that the shallow fit takes only the plainest cue.
+_SHALLOW_DECAY = 0.01
+_TIED = 0.9  # of the last layer's score for a class
+_LEAST_SCORE = 0.7
+_LEAST_IMAGES = 10
+
+
+@dataclass(frozen=True)
+class FoundGroups:
+    """What `find_groups` made of N images in C classes. Every figure is from held-out folds."""
+
+    layer: str
+    """The shallow one."""
+    labels: Tensor
+    scores: Tensor
+    """`(N, C)`: the probabilities that the shallow layer gives the classes."""
+    tied: Tensor
+    """`(C,)`: whether the shallow layer tells each class nearly as well as the last does."""
+    shallow_accuracy: float
+    """The mean over the classes."""
+    deep_accuracy: float
+    _model: nn.Module = field(repr=False)
+    _classifier: Fitted = field(repr=False)
+
+    @property
+    def groups(self) -> Tensor:
+        """`(N,)`: the class that each image looks like to the shallow layer."""
+        return self.scores.argmax(dim=1)
+
+    @property
+    def against(self) -> Tensor:
+        """`(N,)`: whether it looks like another class than its own. These are the minority."""
+        return self.groups != self.labels
+
+    @property
+    def counts(self) -> Tensor:
+        """`(C, C)`: the images of each class, in each group."""
+        return cell_counts(self.labels, self.groups, *[len(self.tied)] * 2)
+
+    @property
+    def likely(self) -> bool:
+        """Whether a shortcut is. A shallow cue can be legitimate, so look at the images too."""
+        return bool(self.tied.any())
+
+    @property
+    def strength(self) -> float:
+        """From 0 to 1: the share of the last layer's lead over chance that the shallow one has."""
+        chance = 1 / len(self.labels.unique())
+        share = (self.shallow_accuracy - chance) / max(self.deep_accuracy - chance, 1e-6)
+        return min(max(share, 0.0), 1.0)
+
+    def assign(self, batches: Images) -> Tensor:
+        """The groups of other images, by the same classifier. They need no labels."""
+        check_in_order(batches)
+        return self._classifier(frozen(self._model, batches).up_to(self.layer)).argmax(dim=1)
+
+    def __str__(self) -> str:
+        evidence = (
+            f"{self.layer} alone tells the class of {self.shallow_accuracy:.1%} of the images, and "
+            f"the last layer of {self.deep_accuracy:.1%}."
+        )
+        if not self.likely:
+            return f"No shortcut was found: {evidence}"
+        return (
+            f"A shortcut is likely, in {int(self.tied.sum())} of the {len(self.labels.unique())} "
+            f"classes: {evidence} {int(self.against.sum()):,} image(s) go against it."
+        )
+
+
+def find_groups(
+    model: nn.Module, batches: Images, *, layer: str | None = None, seed: int = 0
+) -> FoundGroups:
+    """Give each image a group: the class that a linear classifier on a shallow layer takes it for.
+
+    A shallow layer sees colour, texture and style, but not objects. Where it tells the classes
+    all the same, those are tied to such a cue, and the images that it gets wrong go against it.
+
+    Args:
+        model: an OccamNet or a plain classifier, best with pretrained weights. Only its backbone
+            is read, and it is left as it is.
+        batches: `(images, labels)` of the training set, in order, with no augmentation.
+        layer: one of the model's exits, or of those that `wrap` would give it. By default the
+            second, or the first of only two.
+        seed: deals the images into folds.
+    """
+    check_in_order(batches)
+    features = labelled(model, batches)
+    layer, labels = _shallow_layer(features, layer), features.labels
+    task = Task.of(labels, features.num_classes, seed)
+    shallow = fit_linear([features.up_to(layer)], task, [_SHALLOW_DECAY / len(labels.unique())])
+    deep = fit_linear([features.classifier_input], task)
+    (shallow_recall, shallow_score), (deep_recall, deep_score) = (
+        _by_class(labels, fitted.held_out) for fitted in (shallow, deep)
+    )
+    sizes = labels.bincount(minlength=features.num_classes)
+    tied = (shallow_score >= (_TIED * deep_score).clamp(min=_LEAST_SCORE)) & (
+        sizes >= _LEAST_IMAGES
+    )
+    return FoundGroups(
+        layer,
+        labels,
+        shallow.held_out.softmax(dim=1),
+        tied,
+        float(shallow_recall[sizes > 0].mean()),
+        float(deep_recall[sizes > 0].mean()),
+        model,
+        shallow,
+    )
+
+
+def cell_counts(labels: Tensor, groups: Tensor, num_classes: int, num_groups: int) -> Tensor:
+    cells = labels * num_groups + groups
+    return cells.bincount(minlength=num_classes * num_groups).view(num_classes, num_groups)
+
+
+def _shallow_layer(features: FrozenFeatures, layer: str | None) -> str:
+    early = list(features.channels)[:-1]
+    if layer is not None and layer not in early:
+        raise ValueError(
+            f"layer must be one of the early exits {early}, not {layer!r}. To read another, wrap "
+            "the model with exits=."
+        )
+    return layer or early[:2][-1]
+
+
+def _by_class(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Recall, and the F1 score as it would be if the classes were of one size."""
+    counts = cell_counts(labels, logits.argmax(dim=1), *[logits.shape[1]] * 2)
+    shares = counts / counts.sum(dim=1, keepdim=True).clamp(min=1)
+    return shares.diag(), 2 * shares.diag() / (1 + shares.sum(dim=0))
