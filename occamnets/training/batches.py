@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, StackDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
 
 
 class TrainingBatch(NamedTuple):
@@ -26,7 +28,7 @@ class Batches(Protocol):
 
 
 class LoadedBatches:
-    """This process's share of a data set of `(image, label)`."""
+    """This process's share of a data set of `(image, label)`. Its workers last for all epochs."""
 
     def __init__(
         self, dataset: Any, batch_size: int, seed: int, accelerator: Accelerator, workers: int = 0
@@ -34,23 +36,44 @@ class LoadedBatches:
         self._sampler: DistributedSampler[Any] = DistributedSampler(
             dataset, accelerator.num_processes, accelerator.process_index, seed=seed
         )
+        self._batch_size = min(batch_size, len(self._sampler))
+        self._order: list[tuple[int, int]] = []  # the epoch's positions, each with a seed
         self._loader = DataLoader(
-            StackDataset(dataset, range(len(dataset))),  # type: ignore[arg-type]
-            min(batch_size, len(self._sampler)),
-            sampler=self._sampler,
+            _Seeded(dataset),
+            self._batch_size,
+            sampler=self._order,
             drop_last=True,
             num_workers=workers,
             pin_memory=accelerator.device.type == "cuda",
+            persistent_workers=workers > 0,
+            # Starting the workers draws a number, which would set a resumed epoch apart.
+            generator=torch.Generator() if workers else None,
         )
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._sampler) // self._batch_size
 
     def of_epoch(self, epoch: int) -> Iterator[TrainingBatch]:
         self._sampler.set_epoch(epoch)
+        seeds = np.random.default_rng(torch.initial_seed()).integers(2**32, size=len(self._sampler))
+        self._order[:] = zip(self._sampler, seeds.tolist(), strict=True)
         return (
             TrainingBatch(images, labels, positions) for (images, labels), positions in self._loader
         )
+
+
+class _Seeded(Dataset[Any]):
+    """Each sample brings its own seed, since the trainer's seeding does not reach a live worker."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, position_and_seed: tuple[int, int]) -> tuple[Any, int]:
+        position, seed = position_and_seed
+        if get_worker_info() is not None:
+            for seed_with in (torch.default_generator.manual_seed, np.random.seed, random.seed):
+                seed_with(seed)
+        return self._dataset[position], position
 
 
 class HeldBatches:

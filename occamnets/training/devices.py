@@ -7,6 +7,8 @@ import os
 import torch
 from accelerate import Accelerator
 
+_MOST_WORKERS = 32  # each holds two batches in shared memory
+
 
 def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -22,18 +24,21 @@ def parse_device(name: str | None) -> torch.device:
 
 
 def default_workers() -> int:
-    """On a small machine the cores are better spent on the model."""
+    """A GPU needs all the cores but the one that drives it. A model on the CPU needs them more."""
+    if best_device().type == "cuda":
+        return min(_MOST_WORKERS, _cores() - 1)
     return min(8, _cores() // 4)
 
 
 def decoding_workers() -> int:
     """For serving, where a fast model waits for its images. An idle worker costs nothing."""
-    return min(8, _cores())
+    return max(min(8, _cores()), default_workers())
 
 
 def _cores() -> int:
+    """This process's share, where a launcher has started several on the machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores or 1
+    return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def make_accelerator(precision: str | None = None) -> Accelerator:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,11 @@ from occamnets.training.schedule import Schedule
 
 
 class Trainer:
-    """Each epoch seeds itself, so a run that is resumed between epochs equals an unbroken one."""
+    """Each epoch seeds itself, so a run that is resumed between epochs equals an unbroken one.
+
+    With `compile`, the model and its loss are compiled together. On CUDA they are then replayed as
+    graphs, since a small model's step is otherwise spent launching kernels.
+    """
 
     def __init__(
         self,
@@ -28,6 +33,7 @@ class Trainer:
         *,
         seed: int,
         channels_last: bool = True,
+        compile: bool = False,
     ) -> None:
         self.epochs_done = 0
         self._memory_format = torch.channels_last if channels_last else torch.preserve_format
@@ -39,6 +45,9 @@ class Trainer:
         self._seed = seed
         self._optimizer = schedule.make_optimizer(model.parameters(), accelerator.device)
         self._prepared = accelerator.prepare(model, self._optimizer)
+        mode = "reduce-overhead" if accelerator.device.type == "cuda" else None
+        loss_of = torch.compile(_loss_of, mode=mode, dynamic=False) if compile else _loss_of
+        self._loss = partial(loss_of, self._prepared[0], self._objective)
 
     def train_epoch(self, title: str = "Epoch") -> float:
         """The epoch's mean loss, which is the one number that it reads from the device."""
@@ -61,10 +70,10 @@ class Trainer:
         return float(accelerator.reduce(total, "mean")) / steps
 
     def _step(self, batch: TrainingBatch) -> Tensor:
-        (model, optimizer), device = self._prepared, self._accelerator.device
+        optimizer, device = self._prepared[1], self._accelerator.device
         images = batch.images.to(device, memory_format=self._memory_format, non_blocking=True)
         labels = batch.labels.to(device, non_blocking=True)
-        loss = self._objective(model(images), labels, batch.positions)
+        loss = self._loss(images, labels, batch.positions)
         self._accelerator.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -88,3 +97,9 @@ class Trainer:
         self._optimizer.load_state_dict(state["optimizer"])
         if self._accelerator.scaler and state["scaler"]:
             self._accelerator.scaler.load_state_dict(state["scaler"])
+
+
+def _loss_of(
+    model: nn.Module, objective: Objective, images: Tensor, labels: Tensor, positions: Tensor
+) -> Tensor:
+    return objective(model(images), labels, positions)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from accelerate import Accelerator
 from accelerate.utils import gather_object
@@ -26,6 +27,7 @@ class Selector:
         self._select = "group-balanced" if select == "unbiased" else select
         self._samples = splits["val"]
         self._groups = [sample.group for sample in self._samples]
+        self._loader: DataLoader[Any] | None = None  # kept, and so are its workers
         self._conflicting = None
         if select == "conflicting":
             self._conflicting = bias_conflicting(self._samples, splits["train"])
@@ -41,13 +43,17 @@ class Selector:
     def validate(
         self, run: Run, batch_size: int, workers: int, accelerator: Accelerator
     ) -> Outcomes:
-        """Each process takes a share of the images."""
+        """Each process takes a share of the images, in the precision that it trains in."""
         size, own = math.ceil(len(self._samples) / accelerator.num_processes), []
         if share := self._samples[accelerator.process_index * size :][:size]:
-            dataset = labelled_images(share, run.classes, run.preprocessing)
-            loader = DataLoader(dataset, batch_size, num_workers=workers)
-            show = accelerator.is_local_main_process
-            own = [outcomes_of(run.model, with_progress(loader, "Validating", show))]
+            if self._loader is None:
+                dataset = labelled_images(share, run.classes, run.preprocessing)
+                self._loader = DataLoader(
+                    dataset, batch_size, num_workers=workers, persistent_workers=workers > 0
+                )
+            batches = with_progress(self._loader, "Validating", accelerator.is_local_main_process)
+            with accelerator.autocast():  # Accelerate wraps `forward`, but not `forward_exits`
+                own = [outcomes_of(run.model, batches)]
         return Outcomes.join(gather_object(own))
 
     def score(self, number: int, outcomes: Outcomes, loss: float | None = None) -> Epoch:
