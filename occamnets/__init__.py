@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 from occamnets import _moved, debias  # noqa: F401
 from occamnets.backbone.survey import Endpoint, endpoints
-from occamnets.inference.benchmark import benchmark
+from occamnets.inference.benchmark import Benchmark, benchmark
 from occamnets.inference.cascade import Cascade
 from occamnets.inference.early_exit import EarlyExit
+from occamnets.inference.engine import Prediction
 from occamnets.inference.export.export import export_onnx
-from occamnets.inference.prediction import Prediction
-from occamnets.inference.result import Benchmark
 from occamnets.inference.search.calibrate import calibrate
 from occamnets.inference.search.operating_point import OperatingPoint
 from occamnets.inference.search.speed_up import speed_up

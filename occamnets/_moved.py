@@ -3,6 +3,8 @@
 import sys
 from types import ModuleType
 
+from occamnets.inference.benchmark import Benchmark
+from occamnets.inference.engine import Prediction
 from occamnets.inference.search.operating_point import CurvePoint, OperatingPoint
 from occamnets.model.blueprint import Blueprint
 from occamnets.runs.findings import Findings
@@ -14,6 +16,8 @@ _MOVED: dict[str, dict[str, type]] = {
         "CurvePoint": CurvePoint,
         "OperatingPoint": OperatingPoint,
     },
+    "occamnets.inference.prediction": {"Prediction": Prediction},
+    "occamnets.inference.result": {"Benchmark": Benchmark},
     "occamnets.model.recipe": {"Recipe": Blueprint},
     "occamnets.training.findings": {"Findings": Findings},
     "occamnets.training.plain_files": {"OnFeatures": OnFeatures},

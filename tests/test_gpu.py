@@ -148,12 +148,42 @@ def test_a_cascade_in_16_bits(cuda_graphs, monkeypatch):
     assert fast.audit.holds
 
 
-def test_a_stage_that_cannot_be_captured_spoils_nothing(model):
-    """Last, since a failed capture is the likeliest to leave CUDA unusable."""
+def test_a_step_that_waits_for_the_device_spoils_nothing(model):
     model.backbone.layer3.register_forward_hook(lambda m, args, out: out.sum().item() and None)
-    router = EarlyExit(model, cuda_graphs=True)
     with pytest.warns(UserWarning, match="without a CUDA graph"):
-        router(BATCH)
-    assert_answers_as(model, BATCH.cuda(), router(BATCH), **CLOSE)
+        router = EarlyExit(model, cuda_graphs=True)
+    for _ in range(2):
+        assert_answers_as(model, BATCH.cuda(), router(BATCH), **CLOSE)
     assert len(router._engine.runtime.graphs) == 2
     assert torch.rand(2, device="cuda").isfinite().all()
+
+
+def test_graphs_outlive_those_of_other_routers(model):
+    """More routers than torch has streams in a pool."""
+    router = EarlyExit(model, cuda_graphs=True).warm_up(BATCH)
+    for _ in range(33):
+        EarlyExit(model, thresholds=2.0, cuda_graphs=True)(BATCH[:2])
+    torch.cuda.empty_cache()
+    assert_answers_as(model, BATCH.cuda(), router(BATCH), **CLOSE)
+
+
+def test_a_warm_stream_of_uint8_records_nothing_and_never_stalls(model, set_sync_mode):
+    pixels = (64 * BATCH + 128).clamp(0, 255).byte()
+    router = EarlyExit(model, cuda_graphs=True).accept_uint8([0.5] * 3, [0.25] * 3).warm_up(pixels)
+    recorded = len(router._engine.runtime.graphs)
+    set_sync_mode("error")  # which lets a wait for one event pass
+    results = list(router.stream([pixels] * 20))
+    set_sync_mode("default")
+    assert len(router._engine.runtime.graphs) == recorded
+    for result in results:
+        assert_answers_as(model, (pixels.cuda() / 255 - 0.5) / 0.25, result, **CLOSE)
+
+
+def test_graphs_outlive_those_of_torch_compile(model):
+    router = EarlyExit(model, cuda_graphs=True).warm_up(BATCH)
+    other = torch.compile(torch.nn.Linear(8, 8).cuda(), mode="reduce-overhead")
+    with torch.no_grad():
+        for _ in range(3):
+            other(torch.ones(4, 8, device="cuda"))
+    torch.cuda.empty_cache()
+    assert_answers_as(model, BATCH.cuda(), router(BATCH), **CLOSE)

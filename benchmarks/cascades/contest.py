@@ -87,7 +87,7 @@ def _loss_over_splits(fast: occamnets.Cascade) -> dict[str, float]:
 
     Twenty calls would run the same passes on the same photos, so this takes what one call saw.
     """
-    report, evidence = fast.report, fast._evidence
+    report, evidence = fast.report, fast.evidence
     promise = Promise(report.max_accuracy_drop, report.min_agreement)
     generator, losses = torch.Generator().manual_seed(0), []
     for _ in range(SPLITS):

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import SequentialSampler
 
 
-def check_images(images: Tensor) -> None:
+def check_images(images: Tensor, uint8: bool = False) -> None:
+    """They must be in floating point or, where the caller can prepare those, `uint8`."""
     if not isinstance(images, Tensor):
         raise TypeError(f"Expected a tensor of images, not {type(images).__name__}.")
     if images.ndim != 4:
@@ -18,7 +20,7 @@ def check_images(images: Tensor) -> None:
             f"Expected a batch of shape (B, C, H, W), not {tuple(images.shape)}. "
             "For one image, pass image[None]."
         )
-    if not images.is_floating_point():
+    if not (images.is_floating_point() or (uint8 and images.dtype == torch.uint8)):
         raise TypeError(
             f"Expected floating-point images, not {images.dtype}. "
             "Scale and normalise them as in training."
@@ -44,12 +46,12 @@ def check_in_order(batches: object) -> None:
         )
 
 
-def images_and_labels(batch: Any) -> tuple[Tensor, Any]:
+def images_and_labels(batch: Any, uint8: bool = False) -> tuple[Tensor, Any]:
     """From images alone, or from a sequence that starts with them, as a DataLoader gives."""
     if isinstance(batch, Mapping) and "pixel_values" in batch:  # Hugging Face's collators
         batch = batch["pixel_values"], batch.get("labels")
     parts = batch if isinstance(batch, tuple | list) and batch else [batch]
-    check_images(parts[0])
+    check_images(parts[0], uint8)
     return parts[0], parts[1] if len(parts) > 1 else None
 
 

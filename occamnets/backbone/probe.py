@@ -104,7 +104,9 @@ def agree(actual: Tensor, expected: Tensor) -> bool:
         return True
     least = 2e-2 if expected.is_cuda else 5e-3  # cuDNN rounds float32 to 10 bits by default
     tolerance = max(least, 8 * torch.finfo(expected.dtype).eps)
-    actual, expected = (t.cpu().double().nan_to_num(0, 0, 0) for t in (actual, expected))
+    # Where they are: a GPU's feature maps would take the host seconds.
+    device, dtype = expected.device, torch.float64 if expected.is_cpu else torch.float32
+    actual, expected = (t.to(device, dtype).nan_to_num(0, 0, 0) for t in (actual, expected))
     return bool((actual - expected).norm() <= tolerance * expected.norm())
 
 

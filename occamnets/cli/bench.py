@@ -4,8 +4,8 @@ from typing import Annotated, Any
 import typer
 
 from occamnets.cli import common
+from occamnets.inference.benchmark import Benchmark
 from occamnets.inference.cascade_times import CascadeTimes
-from occamnets.inference.result import Benchmark
 from occamnets.jobs import bench as job
 from occamnets.runs.folder import holds_cascade
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from occamnets._common.intervals import Interval, share_interval
 from occamnets._common.table import Table
-from occamnets.inference.prediction import Prediction
+from occamnets.inference.engine import Prediction
 from occamnets.inference.report import Report
 
 
@@ -102,9 +102,16 @@ class Audit:
             answers = prediction.logits[drawn.rows[early]].argmax(dim=1)
             agreeing = int((answers == last_step(drawn.images[early])).sum())
         counts = exits.bincount(minlength=len(self._answered)).tolist()
+        self._count(counts, int(early.sum()), agreeing)
+
+    def add(self, other: Audit) -> None:
+        """Count what the same cascade's audit saw in another process."""
+        self._count(other._answered, other.checked, other._agreeing)
+
+    def _count(self, answered: list[int], checked: int, agreeing: int) -> None:
         with self._lock:
-            self._answered = [sum(pair) for pair in zip(self._answered, counts, strict=True)]
-            self.checked += int(early.sum())
+            self._answered = [sum(pair) for pair in zip(self._answered, answered, strict=True)]
+            self.checked += checked
             self._agreeing += agreeing
 
     def to_dict(self) -> dict[str, Any]:

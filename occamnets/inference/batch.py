@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from occamnets.backbone.rows import Kind, join_rows, row_tensors, take_rows, with_row_tensors
 from occamnets.backbone.stage import Carried
+from occamnets.inference.runtimes.cuda import send
 
 
 class Batch(NamedTuple):
@@ -32,7 +33,7 @@ class Batch(NamedTuple):
     def take(self, rows: Tensor | range) -> Batch:
         """A range gives a view, and a tensor of positions a copy."""
         if isinstance(rows, Tensor):
-            rows = rows.to(self.device, non_blocking=True)
+            rows = send(rows, self.device)
         return self._replace(carried=take_rows(self.carried, self.kind, rows), rows=len(rows))
 
     def resized(self, rows: int) -> Batch:

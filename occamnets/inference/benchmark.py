@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from functools import cache, partial
 from itertools import accumulate, pairwise, repeat
 from typing import Any
@@ -13,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from occamnets._common.batches import check_images
+from occamnets._common.table import Table
 from occamnets.backbone.dataflow import Dataflow
 from occamnets.backbone.probe import placement, probing
 from occamnets.inference.batch import Batch
 from occamnets.inference.engine import Engine, by_thresholds, imposing
-from occamnets.inference.result import Benchmark
 from occamnets.inference.runtimes.runner import Options
 from occamnets.inference.runtimes.tuning import tuned_copy
 from occamnets.inference.search.timing import describe_device, time_in_turn
@@ -25,6 +26,86 @@ from occamnets.inference.stages import eager_plain, open_exits, optimized_plain,
 from occamnets.inference.stream import DEFAULT_WAIT, stream
 from occamnets.model import routing
 from occamnets.model.net import OccamNet, check_occamnet
+
+_LABELS = {
+    "eager": "plain, eager",
+    "optimized": "plain, optimised",
+    "all_exits": "all exits, no routing",
+    "routed": "routed",
+    "stream": "routed, in a stream",
+}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Times and work for one batch. Prints as a table.
+
+    The variants are `eager` (the plain backbone as it was given), `optimized` (the plain
+    backbone with `EarlyExit`'s optimisations), `all_exits` (nobody leaves early), `routed` and,
+    if it was asked for, `stream`.
+    """
+
+    seconds: dict[str, float]
+    """For each variant, the median time of a batch."""
+    macs: dict[str, float]
+    """For each variant, the mean multiply-adds of an image."""
+    exit_rates: tuple[float, ...]
+    """For each exit, the share of the batch that left there. Exit 0's is always 0."""
+    imposed: bool
+    """Whether `exit_rates=` chose those shares, and not the gates."""
+    ceiling: float
+    """The `speedup` that the stages' full-batch times would allow if routing cost nothing."""
+    batch_shape: tuple[int, ...]
+    dtype: str
+    device: str
+    step_seconds: tuple[float, ...] = ()
+    """For each exit, the time that the whole batch takes to it from the open exit before. It is 0
+    at a closed exit."""
+
+    @property
+    def speedup(self) -> float:
+        """Over the equally optimised plain model: the part that is owed to the exits."""
+        return self.seconds["optimized"] / self.seconds["routed"]
+
+    @property
+    def speedup_over_eager(self) -> float:
+        return self.seconds["eager"] / self.seconds["routed"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {
+            "speedup": self.speedup,
+            "speedup_over_eager": self.speedup_over_eager,
+        }
+
+    def __str__(self) -> str:
+        shape = " x ".join(map(str, self.batch_shape))
+        rates = ", ".join(f"{rate:.1%} at exit {j}" for j, rate in enumerate(self.exit_rates) if j)
+        source = "imposed, not the gates' own" if self.imposed else "chosen by the gates"
+        rows: list[tuple[str, ...]] = [
+            (
+                label,
+                f"{self.seconds[name] * 1e3:.1f}",
+                f"{self.batch_shape[0] / self.seconds[name]:.0f}",
+                f"{self.macs[name] / 1e6:.1f}",
+            )
+            for name, label in _LABELS.items()
+            if name in self.seconds
+        ]
+        return "\n".join(
+            [
+                f"Batch of {shape}, {self.dtype}, on {self.device}",
+                "",
+                str(Table(("", "ms/batch", "images/s", "M MACs/image"), rows)),
+                "",
+                f"Exit rates ({source}): {rates}",
+                f"Speed-up over the plain eager model:       {self.speedup_over_eager:.2f}x",
+                f"Speed-up over the equally optimised model: {self.speedup:.2f}x "
+                "(the part owed to the exits)",
+                f"  ceiling from the stage times:            {self.ceiling:.2f}x",
+                f"  in multiply-adds:                        "
+                f"{self.macs['optimized'] / self.macs['routed']:.2f}x",
+            ]
+        )
 
 
 def benchmark(
@@ -90,12 +171,13 @@ def benchmark(
             "all_exits": partial(all_exits.route, images, imposing([0] * num_exits)),
             "routed": partial(routed.route, images, rule),
         }
-        all_exits.enter(images)  # so that no timed round compiles
+        for engine in (routed, all_exits) if compile or cuda_graphs else ():
+            engine.warm_up(images)  # so that no timed round compiles or records
         if stream_batches:
             variants["stream"] = lambda: deque(
                 stream(routed, rule, repeat(images, stream_batches), DEFAULT_WAIT), maxlen=0
             )
-        steps = step_runs(routed, images)
+        steps = _step_runs(routed, images)
         timed = variants | {f"step {exit}": run for exit, run in steps.items()}
         seconds = time_in_turn(
             timed, routed.device, warmup=warmup, repeats=repeats, progress=progress
@@ -122,10 +204,11 @@ def benchmark(
         batch_shape=tuple(images.shape),
         dtype=str(routed.dtype).removeprefix("torch."),
         device=describe_device(routed.device, options),
+        step_seconds=tuple(seconds.get(f"step {exit}", 0.0) for exit in range(num_exits)),
     )
 
 
-def step_runs(engine: Engine, images: Tensor) -> dict[int, Callable[[], object]]:
+def _step_runs(engine: Engine, images: Tensor) -> dict[int, Callable[[], object]]:
     """For each exit, a call that takes the whole batch there from the exit before."""
     runs: dict[int, Callable[[], object]] = {}
     batch = engine.enter(images)

@@ -16,9 +16,8 @@ from occamnets.backbone.probe import Shape, noise, placement, probing
 from occamnets.inference import cascade_files
 from occamnets.inference.audit import Audit, Drawn
 from occamnets.inference.batch import Batch
-from occamnets.inference.engine import Engine, Step
+from occamnets.inference.engine import Engine, Prediction, Step
 from occamnets.inference.passes import CascadeStep, Pass, PassModules
-from occamnets.inference.prediction import Prediction
 from occamnets.inference.report import Report
 from occamnets.inference.router import Router
 from occamnets.inference.runtimes import require_onnx
@@ -46,10 +45,9 @@ class Cascade(Router):
         report: what `speed_up` measured. It prints and plots.
         audit: what has been seen in service, beside what was calibrated. It prints.
         metadata: anything that JSON can hold. It is saved and exported with the cascade.
+        evidence: what each pass that `speed_up` tried made of each image, for studying the search.
+            It is not saved, and its layout may change.
     """
-
-    # What each pass made of each image, straight after `speed_up`. Benchmarks split it anew.
-    _evidence: Any = None
 
     def __init__(
         self,
@@ -59,15 +57,17 @@ class Cascade(Router):
         options: Options,
         metadata: Mapping[str, Any] | None = None,
         audit: float = 0.0,
+        evidence: Any = None,
     ) -> None:
         """Use `speed_up` or `load`. `graphs` has the steps for ONNX Runtime, `model` the rest."""
         super().__init__()
         self.report = report
         self.metadata = dict(metadata or {})
         self.audit = Audit(report, audit)
+        self.evidence = evidence
         self._thresholds = tuple(step.threshold for step in report.steps)
         self._graphs, self._model, self._options = dict(graphs), model, options
-        self._engine = self._new_engine()
+        self._start_afresh()
         self.eval()
 
     @property
@@ -96,7 +96,8 @@ class Cascade(Router):
         drawn: deque[Drawn | None] = deque()
 
         def source() -> Iterator[Tensor]:
-            for images, _ in map(images_and_labels, batches):
+            for batch in batches:
+                images, _ = images_and_labels(batch, uint8=True)
                 drawn.append(self.audit.draw(images))
                 yield images
 
@@ -108,13 +109,12 @@ class Cascade(Router):
 
     def run_every_step(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """With no routing: `(B, steps, C)` logits, and each step's `(B, steps)` confidence."""
-        check_images(images)
+        check_images(images, uint8=True)
         return self._engine.run_every_step(images)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the steps and the report to `folder`, in place of any cascade that is there."""
-        contents = cascade_files.Contents(self.report, self._graphs, self._model, self.metadata)
-        cascade_files.write(contents, Path(folder))
+        cascade_files.write(contents_of(self), Path(folder))
 
     @classmethod
     def load(
@@ -156,6 +156,11 @@ class Cascade(Router):
     def _last_answers(self, images: Tensor) -> Tensor:
         (logits, _), _ = self._engine.steps[-1](self._engine.enter(images))
         return logits.argmax(dim=1)
+
+
+def contents_of(cascade: Cascade) -> cascade_files.Contents:
+    """All that saving or exporting it needs."""
+    return cascade_files.Contents(cascade.report, cascade._graphs, cascade._model, cascade.metadata)
 
 
 def pass_engine(

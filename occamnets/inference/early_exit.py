@@ -37,7 +37,7 @@ class EarlyExit(Router):
         compile: compile every stage at the first call, once for all row counts.
         dtype: to run in, such as `torch.bfloat16`. By default, the model's.
         cuda_graphs: replay a CUDA graph for each stage and bucket. Each is checked against the
-            eager result when it is recorded.
+            eager result when it is recorded: by `warm_up`, or else at its first use.
         buckets: the row counts that survivors are padded to. By default a ladder up to 512 on
             CUDA, and no padding elsewhere.
     """
@@ -60,7 +60,7 @@ class EarlyExit(Router):
         self._options = options.check(placement(model)[0])
         tuned = tuned_copy(model, dtype)
         self._model, self._channels_last = tuned.model, tuned.channels_last
-        self._engine = self._new_engine()
+        self._start_afresh()
         self.eval()
 
     def _new_engine(self) -> Engine:
@@ -72,4 +72,4 @@ class EarlyExit(Router):
 
     def set_extra_state(self, state: Tensor) -> None:
         self._thresholds = tuple(as_thresholds(state, len(self._thresholds)).tolist())
-        self._engine = self._new_engine()
+        self._start_afresh()

@@ -5,15 +5,16 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from occamnets._common.batches import check_images
 from occamnets.inference.batch import Batch, Readings
-from occamnets.inference.prediction import Prediction
+from occamnets.inference.pixels import Pixels
 from occamnets.inference.runtimes.compiled import version_key
+from occamnets.inference.runtimes.cuda import send
 from occamnets.inference.runtimes.runner import Options, Runner, Runtime
 from occamnets.model.routing import gate_probability, goes_on
 
@@ -21,6 +22,17 @@ MAX_COMPILED_VERSIONS = 8
 
 # Given an exit and its gate's probabilities on the host, the ascending positions that go on.
 Rule = Callable[[int, Tensor], Tensor]
+
+
+class Prediction(NamedTuple):
+    """One answer for each image, in input order."""
+
+    logits: Tensor
+    """`(B, C)`."""
+    exit: Tensor
+    """`(B,)`, the exit that each row took, from 1 to E - 1. Of a cascade, the step, from 0."""
+    gate_probability: Tensor
+    """`(B,)` float32, from that exit's gate. Of a cascade, that step's confidence."""
 
 
 def by_thresholds(thresholds: Sequence[float]) -> Rule:
@@ -49,17 +61,12 @@ class Step:
     runners: Sequence[Runner]
     hands_on_images: bool = False
 
-    def __call__(self, batch: Batch) -> tuple[Readings, Batch]:
+    def __call__(self, batch: Batch, rows: Tensor | None = None) -> tuple[Readings, Batch]:
+        """With `rows`, only those are run. Images are handed on whole all the same."""
         after = batch
         for runner in self.runners:
-            readings, after = runner(after)
+            (readings, after), rows = runner(after, rows), None
         return readings, batch if self.hands_on_images else after
-
-    def compile_for(self, batch: Batch) -> Batch:
-        after = batch
-        for runner in self.runners:
-            after = runner.compile_for(after)
-        return batch if self.hands_on_images else after
 
 
 class Engine:
@@ -79,61 +86,59 @@ class Engine:
         self.options: Options = runtime.options
         self.dtype = dtype
         self.num_classes = num_classes
-        self._image_shape = image_shape
+        self.image_shape = image_shape
+        self.pixels: Pixels | None = None
         self._prepared: set[tuple[Any, ...]] = set()
         self._preparing = threading.Lock()
 
     def route(self, images: Tensor, rule: Rule) -> Prediction:
-        check_images(images)
+        check_images(images, uint8=True)
         if len(self.steps) == 1 and images.shape[0]:
             return self._without_routing(images)
         result = self.blank(len(images))  # outside inference mode, so the caller may change it
         with torch.inference_mode():
-            batch, places = self.enter(images), torch.arange(len(images), device="cpu")
-            for step in self.steps:
-                if batch.rows == 0:
+            # The rows that are left: their places in the result, and in `batch` unless it is all.
+            batch, places, rows = self.enter(images), torch.arange(len(images), device="cpu"), None
+            for step in self.steps if len(images) else ():
+                readings, batch = step(batch, rows)
+                probability = self.answer(step, readings, places, result)
+                if step is self.steps[-1]:
                     break
-                readings, batch = step(batch)
-                batch, places = self.decide(step, readings, batch, places, rule, result)
+                survivors = rule(step.exit, probability.cpu())  # a step's one wait for the device
+                if len(survivors) == 0:
+                    break
+                places = places[survivors]
+                rows = rows[survivors] if step.hands_on_images and rows is not None else survivors
+                rows = None if len(rows) == batch.rows else rows
         return result
 
     def enter(self, images: Tensor) -> Batch:
         """Call in inference mode. The first batch of a kind compiles every step, reached or not."""
-        if self._image_shape not in (None, images.shape[1:]):
+        if images.requires_grad or images.dtype != self.dtype or images.device != self.device:
+            images = self._on_device(images.detach())
+        if self.image_shape not in (None, images.shape[1:]):
             raise ValueError(
-                f"The steps were made for images of shape {self._image_shape}, and these have "
+                f"The steps were made for images of shape {self.image_shape}, and these have "
                 f"{tuple(images.shape[1:])}. Prepare all images in the same way."
             )
-        if images.requires_grad or images.dtype != self.dtype or images.device != self.device:
-            images = images.detach().to(self.device, self.dtype)
         batch = Batch.of(images)
         if self.options.compile and batch.rows and version_key(batch) not in self._prepared:
             with self._preparing:
                 self._compile_for(batch)
         return batch
 
-    def decide(
-        self,
-        step: Step,
-        readings: Readings,
-        batch: Batch,
-        places: Tensor,
-        rule: Rule,
-        result: Prediction,
-    ) -> tuple[Batch, Tensor]:
-        """Write each row's answer at its place in `result`. Returns those that will rewrite it."""
+    def answer(self, step: Step, readings: Readings, places: Tensor, result: Prediction) -> Tensor:
+        """Write each row's answer at its place in `result`. Returns the gate's probabilities."""
         logits, gate_logit = readings
-        probability = gate_probability(gate_logit)
-        index = places.to(self.device, non_blocking=True)
+        probability, index = gate_probability(gate_logit), send(places, self.device)
         result.logits.index_copy_(0, index, logits.to(self.dtype))
         result.exit.index_fill_(0, index, step.exit)
         result.gate_probability.index_copy_(0, index, probability)
-        if step is self.steps[-1]:
-            return batch.resized(0), places[:0]
-        survivors = rule(step.exit, probability.cpu())  # a step's one wait for the device
-        if len(survivors) == batch.rows:
-            return batch, places
-        return batch.take(survivors), places[survivors]
+        return probability
+
+    @torch.inference_mode()
+    def warm_up(self, images: Tensor) -> None:
+        self._through_runners(self.enter(images), Runner.warm_up)
 
     @torch.inference_mode()
     def run_every_step(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -152,6 +157,19 @@ class Engine:
             torch.empty(rows, device=self.device, dtype=torch.float32),
         )
 
+    def _on_device(self, images: Tensor) -> Tensor:
+        """Copied first and cast there, since torch would do a cast beside a copy on the host."""
+        if images.dtype == torch.float64:  # which some devices cannot hold
+            return images.to(self.device, self.dtype)
+        if images.dtype != torch.uint8:
+            return images.to(self.device).to(self.dtype)
+        if self.pixels is None:
+            raise TypeError(
+                "Expected floating-point images, not torch.uint8. Scale and normalise them as in "
+                "training, or first call accept_uint8(mean, std) to have that done on the device."
+            )
+        return self.pixels(images.to(self.device), self.dtype)
+
     def _without_routing(self, images: Tensor) -> Prediction:
         """Beside a small model on one image, even the bookkeeping of `route` shows."""
         with torch.inference_mode():
@@ -162,6 +180,12 @@ class Engine:
     def _compile_for(self, batch: Batch) -> None:
         key = version_key(batch)
         if key not in self._prepared and len(self._prepared) < MAX_COMPILED_VERSIONS:
-            for step in self.steps:
-                batch = step.compile_for(batch)
+            self._through_runners(batch, Runner.compile_for)
             self._prepared.add(key)
+
+    def _through_runners(self, batch: Batch, visit: Callable[[Runner, Batch], Batch]) -> None:
+        for step in self.steps:
+            after = batch
+            for runner in step.runners:
+                after = visit(runner, after)
+            batch = batch if step.hands_on_images else after

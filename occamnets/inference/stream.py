@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from occamnets._common.batches import images_and_labels
-from occamnets.inference.batch import Batch
-from occamnets.inference.engine import Engine, Rule
-from occamnets.inference.prediction import Prediction
-from occamnets.inference.runtimes.cuda import CudaUploader
+from occamnets.inference.batch import Batch, Readings
+from occamnets.inference.engine import Engine, Prediction, Rule
+from occamnets.inference.runtimes.cuda import CudaUploader, fetch
 
 DEFAULT_WAIT = 8
 
@@ -26,10 +24,11 @@ def stream(
     engine: Engine, rule: Rule, batches: Iterable[Any], max_wait: int
 ) -> Iterator[Prediction]:
     """Each batch's result comes before more than `max_wait` later batches have been read."""
-    source: Iterator[Tensor] = (images_and_labels(batch)[0] for batch in batches)
-    if max_wait > 0 and (upload := _uploader(engine.device)):
+    source: Iterator[Tensor] = (images_and_labels(batch, uint8=True)[0] for batch in batches)
+    upload = _uploader(engine.device) if max_wait > 0 else None
+    if upload is not None:
         source, max_wait = _one_ahead(source, upload), max_wait - 1
-    pipeline = _Pipeline(engine, rule)
+    pipeline = _Pipeline(engine, rule, overlap=upload is not None)
     while True:
         try:
             pipeline.add(next(source))
@@ -69,9 +68,8 @@ class _Pool:
         self.numbers = torch.zeros(0, dtype=torch.long, device="cpu")
 
     def add(self, batch: Batch, numbers: Tensor) -> None:
-        if batch.rows:
-            self._batches.append(batch)
-            self.numbers = torch.cat([self.numbers, numbers])
+        self._batches.append(batch)
+        self.numbers = torch.cat([self.numbers, numbers])
 
     def take(self, limit: int) -> tuple[Batch, Tensor]:
         joined = Batch.join(self._batches)
@@ -79,15 +77,29 @@ class _Pool:
         self._batches = [joined.take(range(limit, joined.rows))] if limit < joined.rows else []
         return joined.resized(len(numbers)), numbers
 
-    def has_rows_before(self, number: int) -> bool:
-        return len(self.numbers) > 0 and int(self.numbers[0]) < number
+
+class _Launched(NamedTuple):
+    """A step that the device may still be running."""
+
+    position: int
+    batch: Batch  # what it hands on
+    numbers: Tensor
+    probability: Callable[[], Tensor]  # waits for it
+    borrowed: bool  # whether `batch` is in memory that the source may write over
 
 
 class _Pipeline:
-    def __init__(self, engine: Engine, rule: Rule) -> None:
+    """With `overlap`, a step's gate is read once the next step is queued, so the device is busy.
+
+    The images must then be the pipeline's own, since they are read after the source has gone on.
+    """
+
+    def __init__(self, engine: Engine, rule: Rule, overlap: bool) -> None:
         self._engine = engine
         self._rule = rule
+        self._overlap = overlap
         self._pools = [_Pool() for _ in engine.steps[1:]]
+        self._launched: _Launched | None = None
         self._full = 1  # rows in the largest batch so far
         self._image_size: tuple[int, ...] = ()
         # The batches whose results are not out yet: their rows' numbers, and their answers.
@@ -109,36 +121,66 @@ class _Pipeline:
         self._answers = Prediction(*map(torch.cat, zip(self._answers, blank, strict=True)))
         if outcome is not None:
             readings, after = outcome
-            if _shares_memory(after, images):  # which its owner may overwrite while rows wait
-                after = tree_map_only(Tensor, Tensor.clone, after)
             numbers = torch.arange(start, self._next_number, device="cpu")
-            self._pass_on(0, readings, after, numbers)
+            borrowed = not self._overlap and _shares_memory(after, images)
+            self._answer(0, readings, after, numbers, borrowed)
 
     def results(self, may_wait: int) -> Iterator[Prediction]:
         """Of all but the latest `may_wait` batches, and of any of those that are done."""
         due = len(self._open) - may_wait
         self._drain(before=self._open[due - 1].stop if due > 0 else 0)
-        while self._open and not any(p.has_rows_before(self._open[0].stop) for p in self._pools):
+        while self._open and self._is_done(before=self._open[0].stop):
             rows = len(self._open.popleft())
             result = Prediction(*(answers[:rows].clone() for answers in self._answers))
             self._answers = Prediction(*(answers[rows:] for answers in self._answers))
             yield result
 
+    def _is_done(self, before: int) -> bool:
+        waiting = [*self._pools, self._launched]
+        return not any(each and _has_rows_before(each.numbers, before) for each in waiting)
+
     @torch.inference_mode()
     def _drain(self, before: int) -> None:
         """Run every pool that is full, or holds a row numbered below `before`."""
         for position, pool in enumerate(self._pools, start=1):
-            while len(pool.numbers) >= self._full or pool.has_rows_before(before):
+            if self._launched and _has_rows_before(self._launched.numbers, before):
+                self._pool_survivors()
+            while len(pool.numbers) >= self._full or _has_rows_before(pool.numbers, before):
                 batch, numbers = pool.take(self._full)
-                self._pass_on(position, *self._engine.steps[position](batch), numbers)
+                self._answer(position, *self._engine.steps[position](batch), numbers)
 
-    def _pass_on(self, position: int, readings: Any, batch: Batch, numbers: Tensor) -> None:
-        first, step = self._open[0].start, self._engine.steps[position]
-        survivors, places = self._engine.decide(
-            step, readings, batch, numbers - first, self._rule, self._answers
-        )
+    def _answer(
+        self,
+        position: int,
+        readings: Readings,
+        batch: Batch,
+        numbers: Tensor,
+        borrowed: bool = False,
+    ) -> None:
+        step, places = self._engine.steps[position], numbers - self._open[0].start
+        probability = self._engine.answer(step, readings, places, self._answers)
+        launched = None
         if position < len(self._pools):
-            self._pools[position].add(survivors, places + first)
+            launched = _Launched(position, batch, numbers, fetch(probability), borrowed)
+        self._pool_survivors()  # of the step before
+        self._launched = launched
+        if not self._overlap:
+            self._pool_survivors()
+
+    def _pool_survivors(self) -> None:
+        if self._launched is None:
+            return
+        (position, batch, numbers, probability, borrowed), self._launched = self._launched, None
+        survivors = self._rule(self._engine.steps[position].exit, probability())
+        if len(survivors):
+            copies = borrowed or len(survivors) < batch.rows
+            self._pools[position].add(
+                batch.take(survivors) if copies else batch, numbers[survivors]
+            )
+
+
+def _has_rows_before(numbers: Tensor, number: int) -> bool:
+    return len(numbers) > 0 and int(numbers[0]) < number
 
 
 def _shares_memory(batch: Batch, images: Tensor) -> bool:

@@ -11,10 +11,9 @@ import torch
 
 from occamnets.backbone.probe import placement
 from occamnets.data.images import find_images
-from occamnets.inference.benchmark import benchmark
+from occamnets.inference.benchmark import Benchmark, benchmark
 from occamnets.inference.cascade import Cascade
 from occamnets.inference.cascade_times import CascadeTimes, time_cascade
-from occamnets.inference.result import Benchmark
 from occamnets.jobs.opening import move, open_run
 from occamnets.runs.run import cascade_run
 from occamnets.training.devices import parse_device

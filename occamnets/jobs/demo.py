@@ -14,8 +14,7 @@ from occamnets.data.glyphs import Glyphs, font_glyphs, mnist_glyphs
 from occamnets.evaluation.class_maps import draw_class_maps
 from occamnets.evaluation.metrics import evaluate
 from occamnets.evaluation.result import Evaluation
-from occamnets.inference.benchmark import benchmark
-from occamnets.inference.result import Benchmark
+from occamnets.inference.benchmark import Benchmark, benchmark
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.paper_backbones import NarrowResNet
 from occamnets.model.wrap import wrap

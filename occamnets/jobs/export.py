@@ -25,13 +25,19 @@ class Exported(NamedTuple):
         return {"out": str(self.out), "image_shape": list(self.image_shape)}
 
 
-def export(folder: Path, out: Path) -> Exported:
+def export(folder: Path, out: Path, separate_steps: bool = False) -> Exported:
     check_writable(out.parent)
     if holds_cascade(folder):  # which needs no class names
-        export_onnx(cascade := Cascade.load(folder), out)
+        export_onnx(cascade := Cascade.load(folder), out, separate_steps=separate_steps)
         return Exported(out, cascade.image_shape)
     run = load_run(folder)
     shape = (3, run.preprocessing.size, run.preprocessing.size)
     metadata = {"classes": run.classes, "preprocessing": asdict(run.preprocessing)}
-    export_onnx(run.model, out, example_input=torch.empty(1, *shape), metadata=metadata)
+    export_onnx(
+        run.model,
+        out,
+        example_input=torch.empty(1, *shape),
+        metadata=metadata,
+        separate_steps=separate_steps,
+    )
     return Exported(out, shape, isinstance(run.model, OccamNet) and run.calibration is None)

@@ -5,7 +5,7 @@ import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import occamnets
 from occamnets import Cascade, EarlyExit
 from occamnets.backbone.dataflow import tensors_in
-from occamnets.inference.runtimes import graphs, runner
+from occamnets.inference.runtimes import cuda, graphs, runner
 from occamnets.inference.runtimes.runner import GPU_BUCKETS
 from tests.helpers import CLASSES, HostReads, images, spread_over_exits
 from tests.inference import BATCH, CarriesEverything, assert_answers_as, watched
@@ -26,9 +26,15 @@ class SharedPool:
     """Behaves as CUDA graphs in one pool may: a replay spoils the outputs of all the others."""
 
     def __init__(self):
-        self.outputs, self.replays = [], 0
+        self.inputs, self.outputs, self.replays = [], [], 0
+
+    def waits_for_device(self, function):
+        with HostReads() as reads:
+            function()
+        return bool(reads.operators)
 
     def record(self, function):
+        self.inputs += function.args
         outputs = function()
         own = [t for t in tensors_in(outputs) if not any(t is x for x in tensors_in(function.args))]
         self.outputs += own
@@ -94,12 +100,32 @@ def test_graphs_carry_counts_and_shared_tensors():
 
 
 @pytest.mark.usefixtures("recorder")
-def test_the_number_of_graphs_is_bounded(model, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_GRAPHS", 4)
-    router = with_graphs(model)
+def test_graphs_are_kept_for_only_a_few_image_sizes(model):
+    router = with_graphs(model, thresholds=2.0, buckets=[4])
+    model.thresholds.fill_(2)
     for size in range(32, 40):
         assert_answers_as(model, images(3, size), router(images(3, size)))
-    assert len(router._engine.runtime.graphs) == 4
+    (step,) = router._engine.steps
+    assert len(router._engine.runtime.graphs) == graphs.MAX_IMAGE_SIZES * len(step.runners)
+
+
+@pytest.mark.usefixtures("recorder")
+def test_every_default_bucket_of_every_step_gets_a_graph(model):
+    router = with_graphs(model, buckets=GPU_BUCKETS).warm_up(images(GPU_BUCKETS[-1], 8))
+    assert len(router._engine.runtime.graphs) == 3 * len(GPU_BUCKETS)
+
+
+def test_nothing_is_recorded_after_warming_up_and_buckets_share_their_input(model, recorder):
+    router = with_graphs(model, buckets=[2, 4, 8, 16, 32]).warm_up(torch.zeros_like(BATCH))
+    assert len(recorder.inputs) == 3 * 4
+    assert len({each.tensors()[0].data_ptr() for each in recorder.inputs}) == 3
+    batches = [BATCH[:n] for n in (12, 1, 7, 12, 3)]
+    for batch, streamed in zip(batches, router.stream(batches), strict=True):
+        assert_answers_as(model, batch, streamed)
+        assert_answers_as(model, batch, router(batch))
+    assert len(recorder.inputs) == 3 * 4
+    with pytest.raises(ValueError, match="the largest batch"):
+        router.warm_up(BATCH[:0])
 
 
 @pytest.mark.usefixtures("times")
@@ -113,25 +139,39 @@ def test_a_cascades_passes_are_padded_and_recorded_too(recorder):
     assert len(eager.steps) == 2 < len(graphed._engine.runtime.graphs) <= 4 < recorder.replays
 
 
-def refuse(function):
-    raise RuntimeError("operation not permitted when stream is capturing")
-
-
-@pytest.mark.parametrize(
-    ("record", "cause"),
-    [
-        (lambda function: (lambda: None, function()), "did not give the eager"),
-        (refuse, "permitted"),
-    ],
-)
-def test_a_stage_whose_graph_fails_runs_eagerly(model, recorder, record, cause):
-    recorder.record = record
+def test_a_step_whose_replay_is_wrong_runs_eagerly(model, recorder):
+    recorder.record = lambda function: (lambda: None, function())
     router = with_graphs(model)
-    with pytest.warns(UserWarning, match=cause) as warnings:
+    with pytest.warns(UserWarning, match="did not give the eager") as warnings:
         assert_answers_as(model, BATCH, router(BATCH))
     assert len(warnings) == 3
     assert_answers_as(model, BATCH[:5], router(BATCH[:5]))
     assert len(router._engine.runtime.graphs) == 0
+
+
+def test_a_step_that_waits_for_the_device_is_never_captured(model, recorder):
+    model.backbone.layer3.register_forward_hook(lambda m, args, out: out.sum().item() and None)
+    with pytest.warns(UserWarning, match="it waits for the device"):
+        router = with_graphs(model, buckets=[12])
+    assert_answers_as(model, BATCH, router(BATCH))
+    assert [each.tensors()[0].shape[1] for each in recorder.inputs] == [3, 32]  # not layer3's 16
+
+
+def test_a_failed_capture_is_an_error(model, recorder):
+    def refuse(function):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    recorder.record = refuse
+    with pytest.raises(RuntimeError, match=r"(?s)not permitted.*without cuda_graphs"):
+        with_graphs(model)(BATCH)
+
+
+def test_no_two_recorders_take_the_same_stream(monkeypatch):
+    pool = cycle(range(32))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority: next(pool))
+    assert cuda._stream_other_than([0, 1, 3], "cuda") == 2
+    with pytest.raises(RuntimeError, match="At most 32 routers"):
+        cuda._stream_other_than(list(range(32)), "cuda")
 
 
 @pytest.mark.usefixtures("recorder")
@@ -170,6 +210,26 @@ def test_one_sync_for_each_open_exit_but_the_last(model, thresholds, syncs):
         with SyncCounter() as counter:
             run()
         assert counter.syncs == syncs
+
+
+class Gathers(TorchFunctionMode):
+    """How many rows each gather of images or feature maps takes."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.__getitem__ and args[0].ndim == 4 and torch.is_tensor(args[1]):
+            self.rows.append(len(args[1]))
+        return func(*args, **(kwargs or {}))
+
+
+def test_one_gather_picks_and_pads_the_rows_of_each_step(model):
+    router = EarlyExit(model, buckets=[5, 10])
+    with Gathers() as gathers:
+        router(BATCH)
+    assert gathers.rows == [10, 5]
 
 
 def test_bad_options(model):

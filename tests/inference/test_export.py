@@ -1,9 +1,12 @@
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -20,6 +23,7 @@ from tests.helpers import (
     tiny_resnet,
 )
 from tests.inference import BATCH, CarriesEverything, assert_answers_as
+from tests.inference.patterns import patterns
 
 
 def run(session, batch):
@@ -76,6 +80,49 @@ def test_a_kept_head_a_closed_exit_and_all_that_can_cross_a_cut(tmp_path):
     prediction = run(onnxruntime.InferenceSession(tmp_path / "model.onnx"), BATCH)
     assert prediction.exit.bincount().tolist() == [0, 4, 0, 8]
     assert_answers_as(model, BATCH, prediction)
+
+
+def route_as_the_docs_do(folder, batch):
+    """The logits and the exits, and the manifest."""
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    sessions = [onnxruntime.InferenceSession(folder / step["file"]) for step in manifest["steps"]]
+    for step, session in zip(manifest["steps"], sessions, strict=True):
+        assert "If" not in {node.op_type for node in onnx.load(folder / step["file"]).graph.node}
+        listed = [(each["name"], ["batch", *each["shape"][1:]]) for each in step["outputs"]]
+        assert listed == [(each.name, each.shape) for each in session.get_outputs()]
+    logits = np.zeros((len(batch), manifest["steps"][0]["outputs"][0]["shape"][1]), "float32")
+    names = {"np": np, "manifest": manifest, "sessions": sessions, "images": batch.numpy()}
+    names |= {"logits": logits, "exits": np.zeros(len(batch), "int64")}
+    page = (ROOT / "docs/serving.md").read_text("utf-8")
+    exec(re.findall(r"```py\n(tensors, rows.*?)```", page, re.DOTALL)[0], names)
+    return (torch.from_numpy(logits), torch.from_numpy(names["exits"])), manifest
+
+
+def test_separate_steps_route_as_the_model_does_and_replace_earlier_ones(fast, tmp_path):
+    exits = ["first", "second", "third", "last"]
+    model = occamnets.wrap(CarriesEverything(), exits, num_classes=CLASSES, example_input=BATCH)
+    spread_over_exits(model, BATCH)
+    occamnets.export_onnx(model, tmp_path, metadata={"classes": ["é"]}, separate_steps=True)
+    answers, manifest = route_as_the_docs_do(tmp_path, BATCH)
+    torch.testing.assert_close(answers, occamnets.EarlyExit(model)(BATCH)[:2])
+    assert answers[1].bincount().tolist() == [0, 4, 4, 4]
+    assert manifest["metadata"]["classes"] == ["é"]
+
+    occamnets.export_onnx(fast, tmp_path, separate_steps=True)
+    batch = patterns(40, seed=1)[0]
+    answers, manifest = route_as_the_docs_do(tmp_path, batch)
+    torch.testing.assert_close(answers, fast(batch)[:2])
+    assert len(answers[1].unique()) == len(fast.steps) > 1
+    files = {"manifest.json", *(step["file"] for step in manifest["steps"])}
+    assert {path.name for path in tmp_path.iterdir()} == files
+
+
+def test_separate_steps_need_a_folder_with_no_other_manifest(fast, tmp_path):
+    with pytest.raises(ValueError, match="go into a folder"):
+        occamnets.export_onnx(fast, tmp_path / "model.onnx", separate_steps=True)
+    (tmp_path / "manifest.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="another manifest"):
+        occamnets.export_onnx(fast, tmp_path, separate_steps=True)
 
 
 class BranchesOnData(nn.Module):

@@ -57,7 +57,7 @@ def test_the_report_is_what_the_cascade_does(fast, tmp_path):
 
 def test_held_out_images_choose_nothing():
     before = in_torch(PatternNet(), batched(IMAGES, LABELS))
-    held_out = before._evidence.held_out
+    held_out = before.evidence.held_out
     after = in_torch(
         PatternNet(), batched(IMAGES, LABELS.where(~held_out, (LABELS + 1) % 3)), min_agreement=0.99
     )

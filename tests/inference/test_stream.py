@@ -69,6 +69,31 @@ def test_the_next_copy_starts_before_this_batch_is_computed(model, monkeypatch):
     assert computed_at_start == [0, 0, 1, 2]
 
 
+def test_a_gate_is_read_only_once_the_next_step_is_queued(model, monkeypatch):
+    router, rows = watched(model, EarlyExit)
+    queued_meanwhile = []
+
+    def launches():
+        return sum(len(rows[name]) for name in ("layer2", "layer3", "layer4"))
+
+    def fetch(probability):
+        at_start = launches()
+
+        def wait():
+            queued_meanwhile.append(launches() - at_start)
+            return probability
+
+        return wait
+
+    monkeypatch.setattr(stream, "_uploader", lambda device: lambda images: images.clone)
+    monkeypatch.setattr(stream, "fetch", fetch)
+    results = router.stream(repeat(BATCH))
+    for _ in range(9):
+        assert_answers_as(model, BATCH, next(results))
+    assert len(queued_meanwhile) > 15
+    assert set(queued_meanwhile) == {1}
+
+
 @pytest.mark.usefixtures("copies")
 @pytest.mark.parametrize("thresholds", [0.5, 1.0])
 def test_the_source_may_reuse_its_buffer(thresholds):

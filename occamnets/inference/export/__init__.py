@@ -1,1 +1,1 @@
-"""Write a model, or a cascade, as one ONNX graph with the routing inside."""
+"""Write a model, or a cascade, as ONNX: one graph with the routing inside, or one for each step."""

@@ -1,8 +1,8 @@
-"""Build ONNX graphs around exported modules: a pass, and the routing from step to step."""
+"""Build ONNX graphs around exported modules: a pass, a step alone, and the routing."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from onnx import TensorProto, compose, helper, numpy_helper
 
 from occamnets.inference.passes import Resize
 
-_READINGS = {"logits": TensorProto.FLOAT, "gate_logit": TensorProto.FLOAT}
 _RESULTS = {
     "logits": TensorProto.FLOAT,
     "exit": TensorProto.INT64,
@@ -33,7 +32,8 @@ def pass_graph(
     top_two = scope.add("TopK", logits, scope.constant([2]), outputs=2)
     first, second = (scope.add("Gather", top_two, scope.constant(i), axis=1) for i in (0, 1))
     gate_logit = scope.add("Log", scope.add("Sub", first, second))
-    return scope.model([logits, gate_logit], _READINGS, classifier, image_shape, num_classes)
+    outputs = [_rows("logits", num_classes), _rows("gate_logit")]
+    return scope.model([_rows("images", *image_shape)], [logits, gate_logit], outputs, classifier)
 
 
 def routed_graph(
@@ -46,7 +46,51 @@ def routed_graph(
     """Each later step sits in an `If`, and gets only the rows that are left."""
     scope = _Scope("occamnet")
     results = _route(scope, list(steps.items()), thresholds, ["images"], hand_on_images)
-    return scope.model(results, _RESULTS, next(iter(steps.values())), image_shape, num_classes)
+    outputs = [
+        _rows("logits", num_classes),
+        _rows("exit", kind=TensorProto.INT64),
+        _rows("gate_probability"),
+    ]
+    return scope.model([_rows("images", *image_shape)], results, outputs, steps[min(steps)])
+
+
+def step_graphs(
+    steps: Mapping[int, onnx.ModelProto], image_shape: Sequence[int], num_classes: int
+) -> dict[int, onnx.ModelProto]:
+    """With no routing. Each takes what the step before carried, or else the images."""
+    graphs, inputs = {}, [_rows("images", *image_shape)]
+    for exit, step in steps.items():
+        scope = _Scope(f"step_{exit}")
+        logits, gate_logit, *carried = scope.inline(step, [each.name for each in inputs])
+        handed_on = [
+            _rows(f"after_{exit}_{i}", *_sides(each), kind=each.type.tensor_type.elem_type)
+            for i, each in enumerate(step.graph.output[2:] if exit < max(steps) else ())
+        ]
+        results = [logits, scope.add("Sigmoid", gate_logit), *carried[: len(handed_on)]]
+        outputs = [_rows("logits", num_classes), _rows("gate_probability"), *handed_on]
+        graphs[exit] = scope.model(inputs, results, outputs, step)
+        inputs = handed_on or inputs
+    return graphs
+
+
+def describe(values: Iterable[onnx.ValueInfoProto]) -> list[dict[str, Any]]:
+    """For a manifest. The batch axis is -1."""
+    return [
+        {
+            "name": value.name,
+            "dtype": helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name,
+            "shape": [-1, *_sides(value)],
+        }
+        for value in values
+    ]
+
+
+def _rows(name: str, *sides: int, kind: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, kind, ["batch", *sides])
+
+
+def _sides(value: onnx.ValueInfoProto) -> list[int]:
+    return [axis.dim_value for axis in value.type.tensor_type.shape.dim[1:]]
 
 
 def _route(
@@ -127,21 +171,14 @@ class _Scope:
 
     def model(
         self,
+        inputs: Sequence[onnx.ValueInfoProto],
         results: Sequence[str],
-        kinds: Mapping[str, int],
+        outputs: Sequence[onnx.ValueInfoProto],
         like: onnx.ModelProto,
-        image_shape: Sequence[int],
-        num_classes: int,
     ) -> onnx.ModelProto:
-        """From `images` to outputs of these names and types, in the versions of `like`."""
-        images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["batch", *image_shape])
-        shapes: dict[str, list[str | int]] = {"logits": ["batch", num_classes]}
-        outputs = [
-            helper.make_tensor_value_info(name, kind, shapes.get(name, ["batch"]))
-            for name, kind in kinds.items()
-        ]
+        """The `results` become the `outputs`. It has the versions of `like`."""
         return helper.make_model(
-            self._graph([images], results, outputs),
+            self._graph(inputs, results, outputs),
             ir_version=like.ir_version,
             opset_imports=[opset for opset in like.opset_import if not opset.domain],
             producer_name="occamnets",

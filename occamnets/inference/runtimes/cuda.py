@@ -1,48 +1,73 @@
-"""All of inference that needs CUDA: capturing graphs, and copying images beside the compute."""
+"""All of inference that needs CUDA: capturing graphs, and copies that run beside the compute."""
 
 from __future__ import annotations
 
+import gc
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 _ONE_CAPTURE_AT_A_TIME = threading.Lock()  # torch allows a process no more
+_STREAMS_IN_POOL = 32
+_RECORDERS: WeakSet[CudaRecorder] = WeakSet()
 
 
 class CudaRecorder:
-    """Its graphs share one memory pool."""
+    """Its graphs share one memory pool, and are all freed together.
+
+    Freeing a graph frees the cuBLAS workspace of the stream that it was captured on, which every
+    other graph of that stream still uses (pytorch/pytorch#193402). So no graph is let go early, and
+    no two recorders share a stream.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream(device)
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self._last_use = torch.cuda.Event()
+        with _ONE_CAPTURE_AT_A_TIME:
+            self._stream = _stream_other_than([each._stream for each in _RECORDERS], device)
+            _RECORDERS.add(self)
+
+    def waits_for_device(self, function: Callable[[], Any]) -> bool:
+        with _ONE_CAPTURE_AT_A_TIME, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode")
+            before = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                function()
+            except RuntimeError as error:
+                if "synchronizing" not in str(error):
+                    raise
+                return True
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        return False
 
     def record(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        try:
-            with _ONE_CAPTURE_AT_A_TIME:
-                return self._capture(function)
-        except RuntimeError:
-            self._pool = torch.cuda.graph_pool_handle()  # the old one may count as still in use
-            raise
-
-    def _capture(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        graph = torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        # The outer block also gives the caller's stream back if a capture fails.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            function()  # libraries set up their workspace on a stream at first use
-            capture = torch.cuda.graph(
-                graph, self._pool, self._stream, capture_error_mode="thread_local"
-            )
+        # Not on the capture's stream. That stream's workspace then comes from the graphs' own pool,
+        # and stays valid when torch.compile's graphs clear the workspaces of the whole process.
+        function()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        capture = torch.cuda.graph(
+            graph, self._pool, self._stream, capture_error_mode="thread_local"
+        )
+        with (
+            _ONE_CAPTURE_AT_A_TIME,
+            _no_collection(),
+            torch.cuda.device(self._device),
             # A capture begun in inference mode spoils the generator for any begun outside it.
-            with torch.inference_mode(False), capture, torch.inference_mode():
-                outputs = function()
-        torch.cuda.current_stream(self._device).wait_stream(self._stream)
+            torch.inference_mode(False),
+            capture,
+            torch.inference_mode(),
+        ):
+            outputs = function()
         return graph.replay, outputs
 
     @contextmanager
@@ -53,6 +78,50 @@ class CudaRecorder:
             yield
         finally:
             self._last_use.record(stream)
+
+
+def _stream_other_than(taken: list[torch.cuda.Stream], device: torch.device) -> torch.cuda.Stream:
+    """torch deals out streams in turn from pools. Other code seldom asks for high priority."""
+    for _ in range(_STREAMS_IN_POOL):
+        if (stream := torch.cuda.Stream(device, priority=-1)) not in taken:
+            return stream
+    raise RuntimeError(
+        f"At most {_STREAMS_IN_POOL} routers can have CUDA graphs on {device} at once. Delete "
+        "those that you no longer use, or build this one without cuda_graphs."
+    )
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold another graph, and freeing one is not allowed during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def send(positions: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the kernels that are queued there, as a copy from unpinned memory may."""
+    if device.type == "cuda" and positions.is_cpu:
+        return positions.pin_memory().to(device, non_blocking=True)
+    return positions.to(device)
+
+
+def fetch(tensor: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy to the host. The call that it returns waits for that, and for no later work."""
+    if not tensor.is_cuda:
+        return tensor.cpu
+    copy = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> Tensor:
+        copied.synchronize()
+        return copy
+
+    return wait
 
 
 class CudaUploader:

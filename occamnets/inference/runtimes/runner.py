@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
+from torch import Tensor
 
 from occamnets.backbone.dataflow import Dataflow
 from occamnets.backbone.rows import join_rows
@@ -79,28 +80,42 @@ class Runner:
         self._buckets = [size for size in buckets if size <= (max_chunk or size)]
         self._max_chunk = max_chunk
 
-    def __call__(self, batch: Batch) -> tuple[Readings, Batch]:
-        if batch.rows == 1 or len(pieces := self._pieces(batch)) == 1:
-            return self._run(batch)
-        readings, batches = zip(*(self._run(batch.take(rows)) for rows in pieces), strict=True)
+    def __call__(self, batch: Batch, rows: Tensor | None = None) -> tuple[Readings, Batch]:
+        """With `rows`, which are positions on the host, only those go through."""
+        count = batch.rows if rows is None else len(rows)
+        if count == 1 or len(pieces := self._pieces(batch, count)) == 1:
+            return self._run(batch, rows)
+        if rows is None:
+            done = [self._run(batch.take(piece), None) for piece in pieces]
+        else:
+            done = [self._run(batch, rows[piece.start : piece.stop]) for piece in pieces]
+        readings, batches = zip(*done, strict=True)
         joined = tuple(join_rows(parts, "rows") for parts in zip(*readings, strict=True))
         return joined, Batch.join(batches)
+
+    def warm_up(self, batch: Batch) -> Batch:
+        """Runs the batch, and then each smaller bucket, which can reuse its memory."""
+        _, after = self(batch)
+        for bucket in reversed(self._buckets):
+            if bucket < batch.rows:
+                self._fastest(batch.resized(bucket))
+        return after
 
     def compile_for(self, batch: Batch) -> Batch:
         """Returns as many rows for the next runner."""
         if self._compiled is None:
             return self(batch)[1]
         # The compiler tunes its loops to the size that it first sees.
-        rows = self._padded(max(map(len, self._pieces(batch))))
+        rows = self._padded(max(map(len, self._pieces(batch, batch.rows))))
         example = batch.resized(max(rows, min(batch.rows, 2)))
         return self._compiled.prepare(example).resized(batch.rows)
 
-    def _pieces(self, batch: Batch) -> list[range]:
+    def _pieces(self, batch: Batch, rows: int) -> list[range]:
         if self._buckets:
-            edges = [*range(0, batch.rows, self._buckets[-1]), batch.rows]
+            edges = [*range(0, rows, self._buckets[-1]), rows]
         else:
-            count = math.ceil(batch.rows / self._rows_at_once(batch))
-            edges = [batch.rows * i // count for i in range(count + 1)]
+            count = math.ceil(rows / self._rows_at_once(batch))
+            edges = [rows * i // count for i in range(count + 1)]
         return [range(start, stop) for start, stop in pairwise(edges)]
 
     def _padded(self, rows: int) -> int:
@@ -114,12 +129,14 @@ class Runner:
         fitting = max(2, threads, threads * int(_CHUNK_BYTES / row_bytes / threads))
         return min(fitting, self._max_chunk or fitting)
 
-    def _run(self, piece: Batch) -> tuple[Readings, Batch]:
-        size = self._padded(piece.rows)
-        if size == piece.rows:
-            return self._fastest(piece)
-        readings, batch = self._fastest(piece.resized(size))
-        return tuple(reading[: piece.rows] for reading in readings), batch.resized(piece.rows)
+    def _run(self, batch: Batch, rows: Tensor | None) -> tuple[Readings, Batch]:
+        """One gather both picks the rows and pads them."""
+        count = batch.rows if rows is None else len(rows)
+        if (size := self._padded(count)) == count:
+            return self._fastest(batch if rows is None else batch.take(rows))
+        repeated = torch.arange(size, device="cpu") % count
+        readings, after = self._fastest(batch.take(repeated if rows is None else rows[repeated]))
+        return tuple(reading[:count] for reading in readings), after.resized(count)
 
 
 class Runtime:
@@ -138,12 +155,13 @@ class Runtime:
             _, after = work(row)
         largest = max(value.nbytes for value in dataflow.values)
         compiles = self.options.compile
+        records = self.graphs is not None and self.graphs.can_record(work, row)
         runner = Runner(
             work,
             largest / math.prod(row.image_size),
             self._buckets(first),
             Compiled(work) if compiles else None,
-            self.graphs,
+            self.graphs if records else None,
             MAX_CPU_ROWS if compiles and self.device.type == "cpu" else None,
         )
         return runner, after

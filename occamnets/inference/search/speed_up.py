@@ -146,9 +146,9 @@ def speed_up(
 
     graphs = candidates.graphs(chosen)
     in_torch = len(graphs) < len(chosen)
-    cascade = Cascade(report, graphs, model if in_torch else None, options, audit=audit)
-    cascade._evidence = evidence
-    return cascade
+    return Cascade(
+        report, graphs, model if in_torch else None, options, audit=audit, evidence=evidence
+    )
 
 
 def _warned(*notes: str | None) -> list[str]:
