@@ -13,7 +13,13 @@ def predict(
     paths: Annotated[
         list[Path], typer.Argument(metavar="PATH...", help="Image files, or folders to search.")
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="The file to write.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="FILE",
+            help="The file to write: .csv for a spreadsheet, or .jsonl for a program.",
+        ),
+    ],
     audit: Annotated[
         float,
         typer.Option(
@@ -29,7 +35,9 @@ def predict(
     as_json: common.Json = False,
 ) -> None:
     """Classify images, and write each one's path, label, confidence and exit."""
-    common.check_file(out, "--out", "CSV file", "predictions.csv")
+    common.check_file(
+        out, "--out", "CSV file or JSON Lines", "predictions.csv", "predictions.jsonl"
+    )
     result = job.predict(
         run_folder,
         paths,
@@ -40,5 +48,7 @@ def predict(
         workers=workers,
         device=device,
     )
+    if result is None:  # another process wrote the file
+        return
     text = f"Wrote {result.images:,} prediction(s) to {out}"
     common.show(result.to_dict(), f"{text}\n\n{result.audit}" if audit else text, as_json)
