@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint gpu gpu-paper
 
 demo: $(VENV)/.cli-installed
 	$(BIN)/occamnets demo $(ARGS)
@@ -16,12 +16,22 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# In the Python at hand, and not the venv, so that nothing is downloaded.
-gpu: OUT ?= benchmarks/results
+# docs/gpu.md describes these two. They use the Python at hand, so that nothing is downloaded.
+AT_HAND = PYTHONPATH=.:$$PYTHONPATH PYTHONUNBUFFERED=1 timeout --foreground 535 $(PYTHON)
+OUT ?= benchmarks/results
+KIT ?= runs/gpu-kit
+REHEARSAL := runs/rehearsal
+
 gpu:
-	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No GPU here.')"
-	$(PYTHON) -m pytest tests/test_gpu.py tests/test_devices.py; tests=$$?; \
-	PYTHONPATH=.:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py $(OUT) && exit $$tests
+	$(AT_HAND) benchmarks/gpu.py --kit "$(KIT)" \
+		$(if $(REHEARSE),--rehearse --work $(REHEARSAL),--out "$(OUT)") $(ARGS)
+
+gpu-paper:
+	$(if $(MNIST),,$(error Give the folder of MNIST's four files, as in make gpu-paper MNIST=MNIST/raw))
+	$(if $(REHEARSE),,$(PYTHON) -c "import torch; exit(0 if torch.cuda.is_available() else 'No GPU here.')")
+	$(AT_HAND) benchmarks/reproduce.py headline --mnist "$(MNIST)" --compile --minutes 8 \
+		$(if $(REHEARSE),--scale tiny --work $(REHEARSAL) --results $(REHEARSAL),--scale paper --results "$(OUT)") \
+		--only-missing $(ARGS)
 
 $(VENV)/.%-installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

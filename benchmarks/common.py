@@ -13,6 +13,7 @@ import torch
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parents[1] / "docs"
 PAPER_RATES = (0.598, 0.269, 0.133)
+UNFINISHED = 75  # the exit status EX_TEMPFAIL: run it again
 
 _MARKED = re.compile(r"(<!-- ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

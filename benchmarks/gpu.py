@@ -1,63 +1,115 @@
-"""The sweep and the overheads on a GPU, in bfloat16. `make gpu` runs it after the GPU tests.
+"""Run the GPU tests and benchmarks for a few minutes. Run it again to go on where it stopped.
 
-    python benchmarks/gpu.py [FOLDER]
+    python benchmarks/gpu.py [--kit DIR] [--out DIR]
 
-It downloads nothing, and rewrites FOLDER/gpu.json after each case. It starts no case after its time
-is up, so the most telling ones come first and the file lists any that were left out.
+It downloads nothing, and rewrites gpu.json after each case. Each case has a process of its own, so
+that one which spoils CUDA, or is stopped when the time is up, takes no other with it.
 """
 
+import argparse
+import json
+import subprocess
 import sys
 import time
-from importlib.util import find_spec
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import overhead
-import sweep
 import torch
-from common import RESULTS, write_results
+from common import RESULTS, UNFINISHED, print_table, write_results
+from gpu_cases import FULL, REHEARSAL, Figures, cases
 
-from occamnets.inference.runtimes.runner import Options
-
-SECONDS = 240
-SHARE_OF_CEILING = 0.9
-GRAPHS = Options(cuda_graphs=True)
-CASES = [
-    *(("resnet18", size, options) for size in (256, 32, 1) for options in (GRAPHS, Options())),
-    *((name, size, GRAPHS) for size in (256, 32, 1) for name in sweep.MODELS[1:]),
-    ("resnet18", 256, Options(compile=True, cuda_graphs=True)),
-]
+LEAST_SECONDS = 90  # with fewer left, a case is not worth starting
 
 
-def main(folder: Path = RESULTS) -> None:
-    deadline = time.monotonic() + SECONDS
-    with_peers = all(map(find_spec, ("earlyon", "onnxruntime")))
-    results: dict[str, Any] = {"overhead": overhead.measure("cuda", 128), "sweep": []}
-    for done, (name, batch_size, options) in enumerate(CASES, start=1):
-        case = sweep.measure(
-            name,
-            batch_size,
-            device="cuda",
-            dtype=torch.bfloat16,
-            options=options,
-            stream_batches=32 if batch_size > 1 else 4,
-            with_peers=with_peers,
-        )
-        results["sweep"].append(case)
-        results["left_out"] = [str(each) for each in CASES[done:]]
-        write_results("gpu", results, folder)
-        if time.monotonic() > deadline:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--kit", type=Path, default=Path("runs/gpu-kit"), metavar="DIR", help="from gpu_kit.py")
+    add("--out", type=Path, default=RESULTS, metavar="DIR", help="for the JSON")
+    add("--work", type=Path, default=Path("runs/gpu"), metavar="DIR", help="for what is done")
+    add("--minutes", type=float, default=8.5, help="stop after")
+    add("--rehearse", action="store_true", help="on the CPU at a tiny scale, judging no target")
+    add("--case", help="run only this one, in this process")
+    return parser.parse_args(argv)
+
+
+def work_through(
+    names: Sequence[str],
+    run: Callable[[str, float], Figures],
+    folders: Sequence[Path],
+    deadline: float,
+) -> dict[str, Figures]:
+    """Goes on from the first folder's gpu.json. Cases that failed before are tried last."""
+    file = folders[0] / "gpu.json"
+    results = json.loads(file.read_bytes())["results"] if file.exists() else {}
+
+    def write() -> None:
+        for folder in folders:
+            write_results("gpu", results, folder)
+
+    write()
+    untried = [name for name in names if name not in results]
+    for name in untried + [name for name in results if "error" in results[name] and name in names]:
+        if (seconds := deadline - time.monotonic()) < LEAST_SECONDS:
             break
+        results.pop(name, None)
+        results[name] = run(name, seconds)
+        write()
+    return results
 
-    for device in dict.fromkeys(case["device"] for case in results["sweep"]):
-        print(device)
-        sweep.print_tables([case for case in results["sweep"] if case["device"] == device])
-    missed, seconds = overhead.report(results["overhead"]), results["sweep"][0]["seconds"]
-    print(f"ResNet-18's stream reaches {seconds['ideal'] / seconds['stream']:.0%} of its ceiling.")
-    missed += ["share of the ceiling"] * (seconds["ideal"] / seconds["stream"] < SHARE_OF_CEILING)
-    if missed:
-        sys.exit(f"Missed: {'; '.join(missed)}")
+
+def in_own_process(argv: Sequence[str], work: Path, name: str, seconds: float) -> Figures:
+    print(f"\n== {name}", flush=True)
+    command, start = [sys.executable, __file__, *argv, "--case", name], time.monotonic()
+    try:
+        subprocess.run(command, timeout=seconds, check=True)
+    except subprocess.TimeoutExpired:
+        return {"error": f"stopped after {seconds:.0f} s"}
+    except subprocess.CalledProcessError as error:
+        return {"error": f"failed with status {error.returncode}"}
+    figures = json.loads((work / "case.json").read_bytes())["results"]
+    return figures | {"seconds_taken": time.monotonic() - start}
+
+
+def report(names: Sequence[str], results: dict[str, Figures], judge: bool) -> int:
+    """Prints the targets and what is left, and returns the exit status."""
+    targets = {n: t for figures in results.values() for n, t in figures.get("targets", {}).items()}
+    verdicts = ("missed", "met") if judge else ("rehearsal",) * 2
+    rows = [
+        {"": n, "Measured": f"{t['value']:.2f}", "Target": t["target"], " ": verdicts[t["met"]]}
+        for n, t in targets.items()
+    ]
+    if rows:
+        print_table(rows)
+    errors = {name: figures["error"] for name, figures in results.items() if "error" in figures}
+    for name, error in errors.items():
+        print(f"{name}: {error}.")
+    if left := [name for name in names if name not in results or name in errors]:
+        print(f"{len(left)} of {len(names)} cases are unfinished. Run this again to go on.")
+    missed = judge and not all(target["met"] for target in targets.values())
+    if missed or any(error.startswith("failed") for error in errors.values()):
+        return 1
+    return UNFINISHED if left else 0
+
+
+def main(argv: Sequence[str]) -> int:
+    arguments = parse(argv)
+    deadline = time.monotonic() + 60 * arguments.minutes
+    if not (arguments.rehearse or torch.cuda.is_available()):
+        sys.exit("There is no GPU here. `make gpu REHEARSE=1` tries the commands on the CPU.")
+    known = cases(REHEARSAL if arguments.rehearse else FULL, arguments.kit)
+    if arguments.case:
+        torch.backends.cudnn.benchmark = arguments.case != "tests"
+        write_results("case", known[arguments.case](), arguments.work)
+        return 0
+    folders = [arguments.work] if arguments.rehearse else [arguments.work, arguments.out]
+    run = partial(in_own_process, argv, arguments.work)
+    results = work_through(list(known), run, folders, deadline)
+    return report(list(known), results, judge=not arguments.rehearse)
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    sys.exit(main(sys.argv[1:]))

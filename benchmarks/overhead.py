@@ -21,12 +21,12 @@ from occamnets.inference.search.timing import time_in_turn
 TARGETS = {"step time": 1.2, "step memory": 1.3, "stream memory": 1.01}
 
 
-def training_step(exits: bool, classes: int, batch_size: int, device: str) -> Run:
+def training_step(exits: bool, classes: int, batch_size: int, size: int, device: str) -> Run:
     model = timm.create_model("resnet18", num_classes=classes).to(device)
     model = occamnets.wrap(model) if exits else model
     criterion = occamnets.OccamLoss() if exits else nn.CrossEntropyLoss()
     optimizer = torch.optim.AdamW(model.parameters())
-    images = torch.randn(batch_size, 3, 224, 224, device=device)
+    images = torch.randn(batch_size, 3, size, size, device=device)
     labels = torch.randint(classes, (batch_size,), device=device)
 
     def step() -> None:
@@ -53,20 +53,19 @@ def peak_bytes(run: Run, device: str) -> int:
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
-def measure(device: str, batch_size: int) -> dict[str, list[float]]:
+def measure(device: str, batch_size: int, size: int = 224) -> dict[str, list[float]]:
     """For each of TARGETS, the baseline's figure and then ours."""
-    steps = {exits: training_step(exits, 10, batch_size, device) for exits in (False, True)}
+    steps = {exits: training_step(exits, 10, batch_size, size, device) for exits in (False, True)}
     seconds = time_in_turn(steps, torch.device(device), warmup=2, repeats=7, progress=True)
 
     def two_steps(exits: bool) -> None:  # the second has the optimiser's state
-        step = training_step(exits, 1000, batch_size, device)
+        step = training_step(exits, 1000, batch_size, size, device)
         step()
         step()
 
-    work = Workload.of("resnet18", 16, device, size=64)
+    work = Workload.of("resnet18", min(16, batch_size), device, size=min(64, size))
     model = work.wrap()
-    with torch.inference_mode():
-        gates = gate_probabilities(occamnets.EarlyExit(model)._engine, work.images)
+    gates = gate_probabilities(model, work.images)
     router = occamnets.EarlyExit(model, thresholds=thresholds_for(gates, PAPER_RATES))
 
     def stream_peak(batches: int) -> int:

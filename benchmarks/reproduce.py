@@ -11,19 +11,27 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 import torch
-from common import DOCS, RESULTS
+from common import DOCS, RESULTS, UNFINISHED
 from filelock import FileLock, Timeout
 from paper.experiment import SCALES, Experiment
-from paper.results import markdown, read_runs, record, with_current_tables
+from paper.results import (
+    is_recorded,
+    markdown,
+    read_runs,
+    record,
+    record_progress,
+    with_current_tables,
+)
 from paper.runner import Job, OutOfTimeError
 from paper.tables import TABLES
 from paper.tasks import Sources
 
 PAGE = DOCS / "reproduction.md"
-UNFINISHED = 75  # EX_TEMPFAIL
+_SECONDS_TO_COMPILE = 150  # a generous guess
 
 _SOURCES = {
     "mnist": "MNIST's four files, from which Biased MNISTv2 is generated",
@@ -46,6 +54,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--methods", nargs="+", choices=["erm", "sd", "upweight", "gdro", "pgi"], help="only these")
     add("--seeds", type=int, help="by default 5 at paper scale, and 3 at small")
     add("--minutes", type=float, default=float("inf"), help="stop at the first epoch's end after")
+    add("--compile", action="store_true", help="the model and its loss; on a GPU with CUDA graphs")
+    add("--only-missing", action="store_true", help="leave out runs that benchmarks/results has")
     add("--work", type=Path, default=Path("runs/reproduce"), metavar="DIR", help="for checkpoints")
     add("--results", type=Path, default=RESULTS, metavar="DIR", help="for the JSON")
     arguments = parser.parse_args(argv)
@@ -66,10 +76,11 @@ def plan(arguments: argparse.Namespace) -> list[Job]:
         if sources.has(cell.experiment.data) and method in (arguments.methods or [method]):
             seeds[scale.resolve(cell.experiment)] = cell.seeds or arguments.seeds or scale.seeds
     jobs = [
-        Job(experiment, seed, scale, sources, arguments.work)
+        Job(experiment, seed, scale, sources, arguments.work, arguments.compile)
         for experiment, count in seeds.items()
         for seed in range(count)
     ]
+    jobs = [job for job in jobs if not (arguments.only_missing and is_recorded(job, RESULTS))]
     jobs.sort(key=lambda job: (job.seed, *_priority(job.experiment)))
     return list({each.folder: each for job in jobs for each in (*job.prerequisites, job)}.values())
 
@@ -81,6 +92,7 @@ def _priority(experiment: Experiment) -> tuple[float, ...]:
 
 
 def work_through(jobs: list[Job], results: Path, deadline: float) -> None:
+    has_trained = False
     for job in jobs:
         if not all(each.result() for each in job.prerequisites):
             continue  # another process is still at it
@@ -88,7 +100,11 @@ def work_through(jobs: list[Job], results: Path, deadline: float) -> None:
         try:
             with FileLock(job.folder / "lock", timeout=0):
                 if job.result() is None:
-                    job.run(deadline)
+                    ready_at = time.monotonic() + job.compile * _SECONDS_TO_COMPILE
+                    if has_trained and ready_at > deadline:
+                        return
+                    job.run(deadline, partial(record_progress, job, results))
+                    has_trained = True
                 record(job, results)
         except Timeout:
             continue

@@ -14,32 +14,23 @@ from common import PAPER_RATES, print_table, write_results
 from workload import Workload, gate_probabilities, thresholds_for
 
 import occamnets
-from occamnets.inference.benchmark import step_runs
-from occamnets.inference.runtimes.runner import Options
-from occamnets.inference.runtimes.tuning import tuned_copy
 from occamnets.inference.search.timing import time_in_turn
-from occamnets.inference.stages import optimized_plain
-from occamnets.model.routing import exit_rates
 
 
 def main() -> None:
     work = Workload.of("resnet18", 64)
     model, images = work.wrap(), work.images
+    # With every exit closed, this is the model and its own classifier, tuned as any router is.
+    plain = partial(occamnets.EarlyExit, work.wrap(keep_head=True), thresholds=2.0)
     nobody_leaves = occamnets.EarlyExit(model, thresholds=1.0)
-    tuned = tuned_copy(work.wrap(keep_head=True))
-    plain, plain_compiled = (optimized_plain(tuned, Options(compile)) for compile in (False, True))
-    with torch.inference_mode():
-        gates = gate_probabilities(nobody_leaves._engine, images)
-        steps = step_runs(nobody_leaves._engine, images)
-    model.thresholds.copy_(torch.tensor(thresholds_for(gates, PAPER_RATES)))
+    thresholds = thresholds_for(gate_probabilities(model, images), PAPER_RATES)
+    model.thresholds.copy_(torch.tensor(thresholds))
     router = occamnets.EarlyExit(model)
     exits = router(images).exit
     runs = {
         "plain, eager": partial(work.plain, images),
-        "plain, optimised": lambda: plain.steps[0](plain.enter(images)),
-        "plain, optimised and compiled": lambda: plain_compiled.steps[0](
-            plain_compiled.enter(images)
-        ),
+        "plain, optimised": partial(plain(), images),
+        "plain, optimised and compiled": partial(plain(compile=True), images),
         "plain, ONNX Runtime": peers.onnx_plain(work.plain, [images]),
         "earlyon": peers.earlyon(work.plain, model.exit_names, [images], [exits]),
         "nobody leaves": partial(nobody_leaves, images),
@@ -49,12 +40,9 @@ def main() -> None:
     }
     with torch.inference_mode():
         seconds = time_in_turn(runs, images.device, warmup=1, repeats=9, progress=True)
-        # In short rounds of their own, since a machine's speed drifts by more than 5%.
-        few = steps | {"routed": runs["routed"]}
-        close = time_in_turn(few, images.device, warmup=1, repeats=31, progress=True)
-    rates = exit_rates(exits, 4)
-    ideal = sum(sum(rates[exit:]) * close[exit] for exit in steps)
-    share = ideal / close["routed"]
+    # In many rounds, since a machine's speed drifts by more than 5%.
+    close = occamnets.benchmark(model, images, warmup=1, repeats=31, progress=True)
+    rates, share = close.exit_rates, close.speedup / close.ceiling
     eager, fastest = seconds["plain, eager"], min(s for n, s in seconds.items() if "routed" in n)
     print_table(
         [

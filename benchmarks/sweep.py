@@ -6,6 +6,7 @@ Run it on an idle machine. The variants of one backbone and batch size take turn
 give ratios of their median times.
 """
 
+import copy
 import sys
 from collections import deque
 from collections.abc import Sequence
@@ -14,16 +15,10 @@ from typing import Any
 
 import torch
 from common import PAPER_RATES, print_table, write_results
-from workload import Run, Workload, gate_probabilities, over, thresholds_for
+from workload import Run, Workload, gate_probabilities, ideal_over_plain, over, thresholds_for
 
-from occamnets.inference.benchmark import step_runs
-from occamnets.inference.engine import by_thresholds
-from occamnets.inference.runtimes.runner import Options
-from occamnets.inference.runtimes.tuning import inference_copy, tuned_copy
-from occamnets.inference.search.timing import describe_device, time_in_turn
-from occamnets.inference.stages import optimized_plain, routed_engine
-from occamnets.inference.stream import DEFAULT_WAIT, stream
-from occamnets.model.routing import exit_rates
+import occamnets
+from occamnets.inference.search.timing import time_in_turn
 
 MODELS = ("resnet18", "resnet50", "efficientnet_b2", "mobilenetv3_large_100", "convnext_tiny")
 RATES = {
@@ -42,39 +37,31 @@ def measure(
     *,
     device: str = "cpu",
     dtype: torch.dtype = torch.float32,
-    options: Options = Options(),  # noqa: B008 (frozen)
+    size: int = 224,
+    cuda_graphs: bool = False,
     stream_batches: int = 0,
     with_peers: bool = True,
     repeats: int = 5,
 ) -> dict[str, Any]:
-    work = Workload.of(name, max(batch_size, MIN_IMAGES), device)
+    work = Workload.of(name, max(batch_size, MIN_IMAGES), device, size)
     images = work.images.to(dtype)
     batches = images.split(batch_size)
     model, light = work.wrap(), work.wrap(**LIGHT)
-    tuned, light_tuned = tuned_copy(model, dtype), tuned_copy(light, dtype)
-    plain, eager = optimized_plain(light_tuned, options), inference_copy(work.plain).to(dtype)
-    runs: dict[str, Run] = {
-        "eager": over(batches, eager),
-        "optimized": over(batches, lambda batch: plain.steps[0](plain.enter(batch))),
-    }
-    engine, light_engine = (routed_engine(t, (1, 2, 3), options) for t in (tuned, light_tuned))
-    with torch.inference_mode():
-        gates, light_gates = (gate_probabilities(e, images) for e in (engine, light_engine))
-        steps = [step_runs(engine, batch) for batch in batches]
+    options: dict[str, Any] = {"dtype": dtype, "cuda_graphs": cuda_graphs}
+    build, eager = partial(occamnets.EarlyExit, **options), copy.deepcopy(work.plain).to(dtype)
+    # With every exit closed, this is the model and its own classifier, tuned as any router is.
+    routers = {"optimized": build(light, thresholds=2.0)}
+    gates, light_gates = (gate_probabilities(each, work.images) for each in (model, light))
     for label, rates in RATES.items():
-        rule = by_thresholds(thresholds_for(gates, rates))
-        runs[label] = over(batches, partial(engine.route, rule=rule))
+        routers[label] = build(model, thresholds=thresholds_for(gates, rates))
     for label in ("0/0/100", "paper"):
-        rule = by_thresholds(thresholds_for(light_gates, RATES[label]))
-        runs[f"light {label}"] = over(batches, partial(light_engine.route, rule=rule))
-    for exit in (1, 2, 3):
-        runs[f"step {exit}"] = lambda exit=exit: [each[exit]() for each in steps]
+        thresholds = thresholds_for(light_gates, RATES[label])
+        routers[f"light {label}"] = build(light, thresholds=thresholds)
+    runs: dict[str, Run] = {n: over(batches, run) for n, run in {"eager": eager, **routers}.items()}
 
-    thresholds = thresholds_for(gates, PAPER_RATES)
-    exits = [prediction.exit for prediction in runs["paper"]()]
+    exits = [routers["paper"](batch).exit for batch in batches]
     if stream_batches:
-        source, rule = batches * stream_batches, by_thresholds(thresholds)
-        runs["stream"] = lambda: deque(stream(engine, rule, source, DEFAULT_WAIT), maxlen=0)
+        runs["stream"] = lambda: deque(routers["paper"].stream(batches * stream_batches), maxlen=0)
     if with_peers:
         import peers
 
@@ -82,16 +69,17 @@ def measure(
         if device == "cpu":
             runs["onnx plain"] = peers.onnx_plain(eager, batches)
     with torch.inference_mode():
-        seconds = time_in_turn(runs, engine.device, warmup=1, repeats=repeats, progress=True)
+        seconds = time_in_turn(runs, images.device, warmup=1, repeats=repeats, progress=True)
     if stream_batches:
         seconds["stream"] /= stream_batches
-    rates = exit_rates(torch.cat(exits), 4)
-    seconds["ideal"] = sum(sum(rates[j:]) * seconds.pop(f"step {j}") for j in (1, 2, 3))
+    rates = (torch.cat(exits).bincount(minlength=4) / len(images)).tolist()
+    steps = occamnets.benchmark(model, batches[0], warmup=1, repeats=repeats, **options)
+    seconds["ideal"] = seconds["optimized"] * ideal_over_plain(steps, rates)
     return {
         "model": name,
         "batch_size": batch_size,
         "images": len(images),
-        "device": describe_device(engine.device, options),
+        "device": steps.device,
         "dtype": str(dtype).removeprefix("torch."),
         "exits": model.exit_names,
         "paper_rates_met": rates,

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 import occamnets
-from occamnets.inference.engine import Engine
 
 Run = Callable[[], object]
 
@@ -31,7 +30,7 @@ class Workload:
 
     @torch.no_grad()
     def wrap(self, **options: object) -> occamnets.OccamNet:
-        model = occamnets.wrap(self.plain, example_input=self.images, **options)
+        model = occamnets.wrap(self.plain, example_input=self.images, **options).eval()
         gate_logits = model.forward_exits(self.images[:8]).gate_logits
         for head, logits in zip(model.exits, gate_logits.T, strict=True):
             head.gate[-1].bias.sub_(logits.mean()).div_(logits.std())
@@ -39,9 +38,10 @@ class Workload:
         return model
 
 
-def gate_probabilities(engine: Engine, images: Tensor) -> list[Tensor]:
+@torch.no_grad()
+def gate_probabilities(model: occamnets.OccamNet, images: Tensor) -> list[Tensor]:
     """At exits 1 to E - 1."""
-    return list(engine.run_every_step(images)[1].cpu().T)
+    return list(model.forward_exits(images).gate_logits[:, 1:].sigmoid().cpu().T)
 
 
 def thresholds_for(probabilities: list[Tensor], rates: Sequence[float]) -> list[float]:
@@ -52,6 +52,12 @@ def thresholds_for(probabilities: list[Tensor], rates: Sequence[float]) -> list[
         thresholds.append((ranked[leaving] + ranked[leaving + 1]) / 2 if leaving else 1.0)
         staying &= probability < thresholds[-1]
     return [*thresholds, 2.0]
+
+
+def ideal_over_plain(timed: occamnets.Benchmark, rates: Sequence[float]) -> float:
+    """The time that the steps alone take at these exit rates, over the optimised plain model's."""
+    ideal = sum(sum(rates[exit:]) * each for exit, each in enumerate(timed.step_seconds))
+    return ideal / timed.seconds["optimized"]
 
 
 def over(batches: Sequence[Tensor], function: Callable[[Tensor], object]) -> Run:

@@ -1,5 +1,6 @@
 """benchmarks/reproduce.py, on a few images."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -42,11 +43,14 @@ def archive(tmp_path):
     return tmp_path / "digits"
 
 
-def test_a_run_cut_into_pieces_equals_an_unbroken_one(run, archive, capsys):
+def test_a_run_cut_into_pieces_equals_an_unbroken_one(run, archive, capsys, tmp_path):
     options = ["table_a9", "--archive", archive]
     assert run(*options, "--minutes", 0) == (reproduce.UNFINISHED, {})
     assert "1 of 1 runs are unfinished" in capsys.readouterr().out
+    (progress,) = tmp_path.glob("runs/unfinished-*.json")
+    assert len(json.loads(progress.read_bytes())["losses"]) == 1
     (status, pieces), (_, whole) = run(*options), run(*options, folder="whole")
+    assert not progress.exists()
     ((first,),), ((second,),) = pieces.values(), whole.values()
     assert status == 0
     assert first | {"seconds": 0} == second | {"seconds": 0}
@@ -96,6 +100,20 @@ def test_the_papers_comparison_comes_first_and_pretraining_before_bar(tmp_path):
     assert [job[1:] for job in digits[:2]] == [("resnet18", "erm"), ("occam_resnet18", "erm")]
     assert [data for data, *_ in bar[:4]] == ["imagenet100", "bar"] * 2
     assert len(bar) == len(digits) + 2
+
+
+def test_the_headline_is_three_runs_less_those_on_record(tmp_path):
+    def planned(*options):
+        jobs = reproduce.plan(reproduce.parse(["headline", "--mnist", str(tmp_path), *options]))
+        return [(job.experiment.network, job.experiment.ablation, job.seed) for job in jobs]
+
+    assert planned("--scale", "small") == [
+        ("resnet18", None, 0),
+        ("occam_resnet18", None, 0),
+        ("occam_resnet18", "no_cam", 0),
+    ]
+    assert planned("--scale", "small", "--only-missing") == []
+    assert len(planned("--scale", "tiny", "--only-missing")) == 3
 
 
 @pytest.mark.parametrize("cells", TABLES["table3"].values())

@@ -1,4 +1,4 @@
-"""What one run trains, and the two scales at which it can."""
+"""What one run trains, and the scales at which it can."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -36,6 +36,7 @@ class Scale:
     seeds: int
     p_bias: float
     recipes: dict[str, TrainingRecipe]
+    generated_images: int | None = None  # in each split; as many as the paper's, if None
 
     def resolve(self, experiment: Experiment) -> Experiment:
         """So that tables which ask for the same run in different words share it."""
@@ -64,4 +65,12 @@ _SMALL = {
     "coco_on_places": replace(RECIPES["coco_on_places"], schedule=Schedule(20, 0.01)),
     "bar": replace(RECIPES["bar"], schedule=Schedule(4, 1e-3, 0.01), batch_size=32, size=128),
 }
-SCALES = {"paper": Scale("paper", 5, 0.95, RECIPES), "small": Scale("small", 3, 0.75, _SMALL)}
+_TINY = {
+    name: replace(recipe, schedule=replace(recipe.schedule, epochs=2), batch_size=16, size=32)
+    for name, recipe in RECIPES.items()
+}
+SCALES = {
+    "paper": Scale("paper", 5, 0.95, RECIPES),
+    "small": Scale("small", 3, 0.75, _SMALL),
+    "tiny": Scale("tiny", 1, 0.95, _TINY, generated_images=160),  # to rehearse a command
+}

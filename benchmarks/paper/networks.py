@@ -30,9 +30,9 @@ def build_network(experiment: Experiment, scale: Scale, classes: int, size: int)
         )
     if "resnet" not in name:
         return build_plain(f"occam_{name}", classes)[0] if plain else PRESETS[name](classes)
-    if scale.name == "small" and experiment.data == "bar":
+    if scale.name != "paper" and experiment.data == "bar":
         return _pretrained(experiment, classes, size)
-    if scale.name == "small":
+    if scale.name != "paper":
         width = 10 if name.endswith("w58") else 8
         backbone, heads = NarrowResNet(classes, width, 1, "light"), {"min_head_width": 16}
     else:

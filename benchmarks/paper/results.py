@@ -40,6 +40,18 @@ def record(job: Job, folder: Path) -> None:
         ]  # a line for each run, which keeps the file short and its diffs readable
         with replacing(_file(folder, job.scale)) as partial:
             partial.write_text("{\n" + ",\n".join(entries) + "\n}\n", encoding="utf-8")
+    _progress_file(job, folder).unlink(missing_ok=True)
+
+
+def is_recorded(job: Job, folder: Path) -> bool:
+    runs = read_runs(folder, job.scale).get(job.experiment.name, [])
+    return (job.seed, rounded(job.settings)) in [(run["seed"], run["settings"]) for run in runs]
+
+
+def record_progress(job: Job, folder: Path, progress: dict[str, Any]) -> None:
+    """In a file of its own, until the run is recorded."""
+    with replacing(_progress_file(job, folder)) as partial:
+        partial.write_text(json.dumps(rounded(progress)) + "\n", encoding="utf-8")
 
 
 def markdown(table: Table, scale: Scale, runs: Runs) -> str:
@@ -82,3 +94,7 @@ def _beside_published(measured: str | None, cell: Cell | None) -> str:
 
 def _file(folder: Path, scale: Scale) -> Path:
     return folder / f"reproduction_{scale.name}.json"
+
+
+def _progress_file(job: Job, folder: Path) -> Path:
+    return folder / f"unfinished-{job.scale.name}-{job.experiment.name}-seed{job.seed}.json"

@@ -4,6 +4,7 @@ import json
 import math
 import platform
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from paper.tasks import Sources, Task, load_task
 
 _RESULT_FILE = "result.json"
 _FORMAT_VERSION = 1
+_CHECKPOINT_SECONDS = 30  # on a GPU, writing one takes a good part of an epoch's time
 
 
 class OutOfTimeError(Exception):
@@ -43,6 +45,7 @@ class Job:
     scale: Scale
     sources: Sources
     work: Path
+    compile: bool = False
 
     @property
     def folder(self) -> Path:
@@ -80,8 +83,11 @@ class Job:
             return None
         return self._checked(read_json(self.folder / _RESULT_FILE, _FORMAT_VERSION))
 
-    def run(self, deadline: float = math.inf) -> None:
+    def run(
+        self, deadline: float = math.inf, on_epoch: Callable[[dict[str, Any]], None] | None = None
+    ) -> None:
         """The last epoch is the one scored, so no data chooses a checkpoint."""
+        torch.compiler.reset()  # or the models of earlier runs would use up its recompilations
         accelerator = make_accelerator()
         task = load_task(self.experiment, self.scale, self.sources, self.seed, accelerator)
         state: dict[str, Any] = {"settings": self.settings, "seconds": 0.0, "losses": []}
@@ -96,14 +102,20 @@ class Job:
         trainer = self._trainer(model, task, groups, accelerator)
         if "trainer" in state:
             trainer.load_state_dict(state["trainer"])
-        while trainer.epochs_done < self.recipe.schedule.epochs:
+        epochs, saved_at = self.recipe.schedule.epochs, time.monotonic()
+        while trainer.epochs_done < epochs:
             start, title = time.monotonic(), f"{self.experiment.name}, seed {self.seed}, epoch"
             state["losses"].append(trainer.train_epoch(title))
-            state["seconds"] += time.monotonic() - start
-            with writing(self.folder) as draft:
-                write_checkpoint(draft, state | {"trainer": trainer.state_dict()})
-            if time.monotonic() > deadline:
+            state["seconds"] += (now := time.monotonic()) - start
+            if now > min(deadline, saved_at + _CHECKPOINT_SECONDS) or trainer.epochs_done == epochs:
+                with writing(self.folder) as draft:
+                    write_checkpoint(draft, state | {"trainer": trainer.state_dict()})
+                saved_at = now
+            if on_epoch is not None:
+                on_epoch({name: state[name] for name in ("settings", "seconds", "losses")})
+            if now > deadline:
                 raise OutOfTimeError
+        accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # all are scored in float32
         result = {
             "seed": self.seed,
             "settings": self.settings,
@@ -144,7 +156,15 @@ class Job:
             total_steps=schedule.epochs * len(task.batches),
             record_gate_targets=self.recipe.record_gate_targets,
         )
-        return Trainer(model, objective, task.batches, schedule, accelerator, seed=self.seed)
+        return Trainer(
+            model,
+            objective,
+            task.batches,
+            schedule,
+            accelerator,
+            seed=self.seed,
+            compile=self.compile,
+        )
 
     def _infer_groups(self, task: Task, accelerator: Accelerator) -> Groups:
         plain = self._plain._network(task)

@@ -65,6 +65,18 @@ def _ablations() -> Table:
     }
 
 
+def _headline() -> Table:
+    """One seed of the paper's main comparison, and of the ablation that costs it the most."""
+    return {
+        row: {"Biased MNIST": Cell(experiment, published, seeds=1)}
+        for row, experiment, published in (
+            ("ResNet + ERM", _named("ResNet + ERM"), 36.8),
+            ("OccamResNet + ERM", _occam(), 65.0),
+            ("No suppression of class maps", _occam(ablation="no_cam"), 48.2),
+        )
+    }
+
+
 def _factors() -> Table:
     """For each of the main four models, the majority's accuracy and the minority's."""
     published = {
@@ -181,6 +193,7 @@ def _pgi_weights() -> Table:
 
 
 TABLES: dict[str, Table] = {
+    "headline": _headline(),
     "table1": _methods(),  # with Table 2
     "table3": _ablations(),
     "table4": _factors(),

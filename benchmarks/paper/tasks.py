@@ -67,7 +67,7 @@ def load_task(
     elif sources.archive:
         classes, splits = _read(sources.archive / f"full_{p_bias:g}", recipe.size)
     else:
-        classes, splits = _generate(sources.mnist, p_bias, recipe.size)
+        classes, splits = _generate(sources.mnist, p_bias, recipe.size, scale.generated_images)
     task = _held_task(classes, splits, experiment.share, recipe, accelerator.device)
     if experiment.data == "coco_on_places":
         paths = find_images([sources.coco_on_places / ANOMALIES])
@@ -76,11 +76,13 @@ def load_task(
 
 
 @lru_cache(maxsize=1)
-def _generate(mnist: Path, p_bias: float, size: int) -> tuple[list[str], dict[str, _Held]]:
+def _generate(
+    mnist: Path, p_bias: float, size: int, count: int | None
+) -> tuple[list[str], dict[str, _Held]]:
     """The same images for every seed, as with a published set."""
     splits = {}
     for name, bias in (("train", p_bias), ("val", None), ("test", None)):
-        digits = biased_mnist(mnist, name, p_bias=bias, size=size)
+        digits = biased_mnist(mnist, name, p_bias=bias, size=size, count=count)
         cues = list(zip(*(values.tolist() for values in digits.factors.values()), strict=True))
         splits[name] = _Held(digits.images, digits.labels, cues, digits.majority)
     return list("0123456789"), splits
