@@ -112,8 +112,8 @@ def table(title: str, results: Results) -> list[str]:
     lines = [
         f"## {title}",
         "",
-        f"{reasons.count(None)} of {len(reasons)} architectures wrap, in {working} of "
-        f"{len(results)} families.",
+        f"{reasons.count(None)} of {len(reasons)} architectures wrap on the meta device, in "
+        f"{working} of {len(results)} families.",
         "",
         "| Family | Wrap | Why the others are refused |",
         "|---|---|---|",

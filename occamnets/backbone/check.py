@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from occamnets.backbone.dataflow import tensors_in
+from occamnets.backbone.dataflow import answers_in, tensors_in
 from occamnets.backbone.layout import feature_map
 from occamnets.backbone.probe import agree
 from occamnets.backbone.rows import infer_kind, take_rows
@@ -104,7 +104,7 @@ def _own_results(model: nn.Module, sites: Sequence[Site], images: Tensor) -> lis
             module = model.get_submodule(site.endpoint.name)
             hooks.enter_context(module.register_forward_hook(partial(keep, site)))
         output = model(images)
-    return [*(maps[site.endpoint.name] for site in sites), *tensors_in(output)[:1]]
+    return [*(maps[site.endpoint.name] for site in sites), *tensors_in(answers_in(output))[:1]]
 
 
 @contextmanager

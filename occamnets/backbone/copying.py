@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -35,11 +35,27 @@ def private_copy(model: nn.Module) -> nn.Module:
 
 
 def deep_copy(model: Model) -> Model:
-    """Even of a model that holds a computed tensor, as a pruned one does."""
+    """Even of a model that holds a computed tensor, as a pruned one does.
+
+    Its blocks lose any wrapper that only changes how they run, and so have their own keys again.
+    """
     computed = {
         id(tensor): tensor.detach().clone()
         for module in model.modules()
         for tensor in vars(module).values()
         if isinstance(tensor, Tensor) and not tensor.is_leaf
     }
-    return copy.deepcopy(model, computed)
+    duplicate = copy.deepcopy(model, computed)
+    for parent in list(duplicate.modules()):
+        for name, child in list(parent._modules.items()):
+            if (inner := unwrapped(child)) is not child:
+                parent._modules[name] = inner
+    return duplicate
+
+
+def unwrapped(module: Any) -> Any:
+    """What is inside `torch.compile`, DataParallel or DistributedDataParallel, or else `module`."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    compiled = module is not None and "_orig_mod" in module._modules
+    return unwrapped(module._orig_mod) if compiled else module

@@ -42,7 +42,7 @@ def cut(
         # The other modules stay in eval mode, and so keep their statistics.
         for name, module in traceable.items():
             module.training = name in training
-        return trace(model, names, entered.values(), recording.calls, keep_classifier)
+        return trace(model, names, entered.values(), recording, keep_classifier)
 
     with probing(model), _explaining_failure(model, names):
         images = noise(model, recording.image_shape)
@@ -65,7 +65,9 @@ def cut(
 
     _warn_of_silenced_hooks(entered)
     flags = {f"{name}.training" for name in mode_switches if name}
+    members = _members(model)
     _prune(model, _targets(eval_graph) | _targets(training_graph) | flags)
+    kept = _members(model)
     if any(_drops_in_place(module) for module in model.modules()):
         training_stages = [replace(stage, writes_to_input=True) for stage in training_stages]
     if keep_classifier:
@@ -78,6 +80,8 @@ def cut(
         checkpoint_switches=tuple(
             n for n, m in entered.items() if hasattr(m, "grad_checkpointing")
         ),
+        kept=kept,
+        dropped=tuple(name for name in members if name not in kept),
     )
 
 
@@ -109,6 +113,10 @@ def _sources(stages: Sequence[Stage]) -> list[str]:
 
 def _targets(graph: fx.Graph) -> set[str]:
     return {str(node.target) for node in graph.nodes if node.op in ("call_module", "get_attr")}
+
+
+def _members(model: nn.Module) -> tuple[str, ...]:
+    return (*model._modules, *model._parameters)
 
 
 def _prune(model: nn.Module, targets: Collection[str]) -> None:

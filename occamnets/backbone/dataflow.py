@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -12,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakIdKeyDictionary
+
+from occamnets._common.modules import logits_of
 
 # torch's counter knows the fused attention of a GPU, but not the CPU's twin.
 _SAME_COST = {
@@ -25,6 +28,13 @@ def tensors_in(nested: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
+def answers_in(output: Any) -> list[Any]:
+    """Of a model's output, the part that is named `logits`, or else every part."""
+    unnamed = isinstance(output, tuple | list) and not hasattr(output, "logits")
+    named = None if unnamed else logits_of(output)
+    return [leaf for leaf in tree_leaves(output if named is None else named) if leaf is not None]
+
+
 @dataclass(eq=False)
 class Value:
     """A tensor computed from the images. An in-place operator makes a new value."""
@@ -32,6 +42,7 @@ class Value:
     made_at: int
     nbytes: int
     made_from: list[Value] = field(repr=False)
+    made_by: Any = None  # the operator
     last_read_at: int = 0
     reads: int = 0
 
@@ -69,9 +80,18 @@ class Dataflow(TorchDispatchMode):
                 changes[value.last_read_at] -= 1
         return list(accumulate(changes))
 
-    def _track(self, nested: Any, made_from: list[Value]) -> None:
+    def last_operators(self, nested: Any, after: int) -> Iterator[Any]:
+        """Those that made these tensors from one value each, back to a layer or to a step."""
+        for value in self.values_in(nested):
+            while value.made_at > after and value.made_by not in flop_registry:
+                if len(value.made_from) > 1:
+                    break
+                yield value.made_by
+                (value,) = value.made_from
+
+    def _track(self, nested: Any, made_from: list[Value], made_by: Any = None) -> None:
         for tensor in tensors_in(nested):
-            self._current[tensor] = value = Value(self.step, tensor.nbytes, made_from)
+            self._current[tensor] = value = Value(self.step, tensor.nbytes, made_from, made_by)
             self.values.append(value)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,9 +102,9 @@ class Dataflow(TorchDispatchMode):
         for value in read:
             value.last_read_at = self.step
             value.reads += 1
-        if read:
-            self._track(output, made_from=read)
         operator = func.overloadpacket
+        if read:
+            self._track(output, read, operator)
         if count_flops := flop_registry.get(_SAME_COST.get(operator, operator)):
             self.macs += count_flops(*args, **kwargs, out_val=output) // 2
         return output

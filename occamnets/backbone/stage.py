@@ -49,6 +49,10 @@ class Cut:
     """The modules whose mode chooses between the two."""
     checkpoint_switches: tuple[str, ...]
     """The entered modules whose own `grad_checkpointing` code the stages have replaced."""
+    kept: tuple[str, ...] | None = None
+    """The backbone's own children and parameters that the stages use. Unknown to version 0.1.0."""
+    dropped: tuple[str, ...] = ()
+    """Those that they do not, and that it therefore lost."""
 
     @property
     def keeps_classifier(self) -> bool:

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 import pickle
 import random
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from timm.models import get_notrace_functions
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from occamnets.backbone.dataflow import tensors_in
-from occamnets.backbone.probe import Call
+from occamnets.backbone.dataflow import answers_in, tensors_in
+from occamnets.backbone.probe import Recording
 
 # While it traces, fx patches nn.Module for the whole process.
 _ONE_TRACE_AT_A_TIME = threading.Lock()
@@ -36,11 +37,11 @@ def trace(
     model: nn.Module,
     names: Sequence[str],
     entered: Collection[nn.Module],
-    calls: Sequence[Call],
+    recording: Recording,
     to_the_end: bool,
 ) -> fx.Graph:
     """The graph up to the last of `names`, or on to the logits, without work that none needs."""
-    tracer = _Tracer(model, names, entered, calls, to_the_end)
+    tracer = _Tracer(model, names, entered, recording, to_the_end)
     with _ONE_TRACE_AT_A_TIME, torch.enable_grad(), _no_side_effects(model), suppress(_LastCut):
         tracer.trace(model)
     if tracer.reached != list(names):
@@ -75,7 +76,7 @@ class _Tracer(fx.Tracer):
         model: nn.Module,
         names: Sequence[str],
         entered: Collection[nn.Module],
-        calls: Sequence[Call],
+        recording: Recording,
         to_the_end: bool,
     ) -> None:
         super().__init__(autowrap_functions=tuple(get_notrace_functions()))
@@ -85,6 +86,7 @@ class _Tracer(fx.Tracer):
         self._to_the_end = to_the_end
         self._entered = entered
         self._names = {module: name for name, module in model.named_modules()}
+        calls, self._channels = recording.calls, recording.image_shape[0]
         counts = Counter(call.name for call in calls)
         self._nestings = {call.name: call.nesting for call in calls if counts[call.name] == 1}
         self._autocast_depth = _autocast_depth()
@@ -93,7 +95,7 @@ class _Tracer(fx.Tracer):
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         def forward(model: nn.Module, images: Any) -> None:
             # Arguments after the images keep their defaults. Any aux outputs follow the logits.
-            logits = tree_leaves(root_fn(model, images))[:1]
+            logits = answers_in(root_fn(model, images))[:1]
             self.create_proxy("call_function", mark_cut, tuple(logits), {})
 
         return forward, [
@@ -116,6 +118,19 @@ class _Tracer(fx.Tracer):
                 self.constants[name] = a
         return argument
 
+    def to_bool(self, obj: fx.Proxy) -> bool:
+        """Lets a forward check the images' dtype and channels, as Hugging Face's models do."""
+        node = obj.node
+        if node.target in (operator.eq, operator.ne):
+            left, right = node.args
+            if {_owner(left, "dtype"), _owner(right, "dtype")} == {"placeholder", "get_attr"}:
+                return node.target is operator.eq  # they come in the weights' dtype
+            if _is_channel_count(left) and isinstance(right, int):
+                message = f"The model was wrapped for images with {self._channels} channels."
+                torch._assert(fx.Proxy(cast(fx.Node, left), self) == self._channels, message)
+                return (self._channels == right) == (node.target is operator.eq)
+        return super().to_bool(obj)
+
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
         if threading.get_ident() != self._thread:
             return attr_val
@@ -136,6 +151,22 @@ class _Tracer(fx.Tracer):
             if name == self._cuts[-1] and not self._to_the_end:
                 raise _LastCut
         return output
+
+
+def _owner(node: Any, attribute: str) -> str | None:
+    """If the node reads that attribute, the kind of node that it reads it from."""
+    if isinstance(node, fx.Node) and node.target is getattr and node.args[1] == attribute:
+        return getattr(node.args[0], "op", None)
+    return None
+
+
+def _is_channel_count(node: Any) -> bool:
+    """Whether the node is `images.shape[1]`."""
+    return (
+        isinstance(node, fx.Node)
+        and node.target is operator.getitem
+        and (_owner(node.args[0], "shape"), node.args[1]) == ("placeholder", 1)
+    )
 
 
 def _unpacked(proxy: Any, nesting: Any) -> Any:

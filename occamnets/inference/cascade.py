@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.batches import check_batches, check_images, images_and_labels
+from occamnets._common.batches import check_batches, check_images, given_images, images_and_labels
 from occamnets.backbone.probe import Shape, noise, placement, probing
 from occamnets.inference import cascade_files
 from occamnets.inference.audit import Audit, Drawn
@@ -83,7 +83,10 @@ class Cascade(Router):
     def num_classes(self) -> int:
         return self.report.num_classes
 
-    def forward(self, images: Tensor) -> Prediction:
+    def forward(
+        self, images: Tensor | None = None, *, pixel_values: Tensor | None = None
+    ) -> Prediction:
+        images = given_images(images, pixel_values)
         prediction = super().forward(images)
         if self.audit.share:
             self.audit.record(prediction, self.audit.draw(images), self._last_answers)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.batches import check_batches, check_images
+from occamnets._common.batches import check_batches, check_images, given_images
 from occamnets.inference.engine import Engine, Prediction, by_thresholds
 from occamnets.inference.pixels import Pixels
 from occamnets.inference.stream import DEFAULT_WAIT, stream
@@ -27,7 +27,10 @@ class Router(nn.Module):
     def thresholds(self) -> tuple[float, ...]:
         return self._thresholds
 
-    def forward(self, images: Tensor) -> Prediction:
+    def forward(
+        self, images: Tensor | None = None, *, pixel_values: Tensor | None = None
+    ) -> Prediction:
+        images = given_images(images, pixel_values)
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             raise RuntimeError(
                 f"{type(self).__name__} cannot be traced: every image would take the route that "

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from occamnets.backbone.stage import Carried
 
@@ -25,6 +27,52 @@ class HeadOutput(NamedTuple):
     features: Tensor
     class_weight: Tensor
     class_bias: Tensor
+
+
+def head_output(
+    logits: Tensor, gate_logit: Tensor, features: Tensor, layer: nn.Module | None
+) -> HeadOutput:
+    """With what it takes to build the class maps, which are `layer`'s output at each cell."""
+    if layer is None or any(isinstance(module, _BatchNorm) for module in layer.modules()):
+        # Weights for no class at all say that there are no class maps.
+        weight, bias = features.new_zeros(0, features.shape[1]), None
+    elif isinstance(layer, nn.Linear) and _is_only_its_weights(layer):
+        weight, bias = layer.weight, layer.bias
+    else:
+        features = _applied_to_cells(layer, features)
+        # Adds 0. Opacus waits for a backward pass through every call, even if no loss reads it.
+        logits = logits + features[:, :0].sum()
+        weight, bias = torch.eye(logits.shape[1], device=logits.device), None
+    bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
+    # Copies, so that a map read after an optimiser step still matches these logits. The leading
+    # axis is what DataParallel gathers along.
+    return HeadOutput(logits, gate_logit, features, weight[None].clone(), bias[None].clone())
+
+
+def _is_only_its_weights(layer: nn.Linear) -> bool:
+    """Its maps can then wait until they are asked for. Those of a LoRA layer cannot."""
+    own_code = type(layer).forward is not nn.Linear.forward or "forward" in vars(layer)
+    return not own_code and not _is_watched(layer)
+
+
+def _is_watched(layer: nn.Module) -> bool:
+    """By backward hooks, such as those that take a gradient for each image."""
+    return torch.is_grad_enabled() and any(module._backward_hooks for module in layer.modules())
+
+
+def _applied_to_cells(layer: nn.Module, features: Tensor) -> Tensor:
+    cells = features.permute(0, 2, 3, 1)
+    # The hooks need images on the first axis. Any other layer may expect rows, as it always gets.
+    scores = layer(cells if _is_watched(layer) else cells.flatten(0, 2))
+    return scores.reshape(*cells.shape[:3], -1).permute(0, 3, 1, 2)
+
+
+def check_class_count(num_classes: int) -> None:
+    if num_classes < 2:
+        raise ValueError(
+            f"An OccamNet needs at least two classes, not {num_classes}. For a yes-or-no task, "
+            "pass num_classes=2 and use the labels 0 and 1."
+        )
 
 
 def make_gate(width: int, options: HeadOptions) -> nn.Module:
@@ -53,11 +101,7 @@ class ExitHead(nn.Module):
 
     def forward(self, feature_map: Tensor) -> HeadOutput:
         features = self._features(feature_map)
-        logits, gate_logit = self._decide(features)
-        # Copies, so that a map read after an optimiser step still matches these logits. The
-        # leading axis is what DataParallel gathers along.
-        weight, bias = self.classifier.weight[None].clone(), self.classifier.bias[None].clone()
-        return HeadOutput(logits, gate_logit, features, weight, bias)
+        return head_output(*self._decide(features), features, self.classifier)
 
     def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
         """Only the logits and the gate's logit."""

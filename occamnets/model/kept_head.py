@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from occamnets._common.modules import classifier_of
 from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.probe import agree, noise, probing
 from occamnets.backbone.stage import Carried, Cut
-from occamnets.model.head import HeadOptions, HeadOutput, make_gate
+from occamnets.model.head import HeadOptions, HeadOutput, head_output, make_gate
 
 
 class KeptHead(nn.Module):
@@ -23,14 +22,8 @@ class KeptHead(nn.Module):
         self.linear_layer = linear_layer
 
     def forward(self, feature_map: Tensor, carried: Carried, backbone: nn.Module) -> HeadOutput:
-        # Weights for no class at all say that there are no class maps.
-        weight, bias = feature_map.new_zeros(0, feature_map.shape[1]), feature_map.new_zeros(0)
-        if self.linear_layer is not None:
-            layer: Any = backbone.get_submodule(self.linear_layer)
-            weight = layer.weight
-            bias = torch.zeros_like(weight[:, 0]) if layer.bias is None else layer.bias
-        logits, gate_logit = self.predict(feature_map, carried)
-        return HeadOutput(logits, gate_logit, feature_map, weight[None].clone(), bias[None].clone())
+        layer = None if self.linear_layer is None else backbone.get_submodule(self.linear_layer)
+        return head_output(*self.predict(feature_map, carried), feature_map, layer)
 
     def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
         return carried[0], self.gate(feature_map.mean(dim=(2, 3))).squeeze(1)

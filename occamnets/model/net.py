@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
-from torch.utils.hooks import RemovableHandle
 
-from occamnets._common.batches import check_images
-from occamnets.backbone.probe import evaluating
+from occamnets._common.batches import check_images, given_images
+from occamnets.backbone.probe import evaluating, placement
 from occamnets.backbone.stage import Carried, Cut
-from occamnets.model.head import ExitHead, HeadOptions, HeadOutput
-from occamnets.model.kept_head import KeptHead
+from occamnets.model.head import HeadOptions, HeadOutput
+from occamnets.model.hooks import StopGradientHandle, set_missing_hooks
 from occamnets.model.output import OccamOutput
-from occamnets.model.routing import choose_exits
+from occamnets.model.routing import FIRST_THRESHOLD, choose_exits
 from occamnets.model.timm_interface import TimmInterface
+
+_NEW_CLASSIFIERS = (
+    "For other classes, call model.reset_classifier(num_classes), which gives every exit a new "
+    "classifier. Make any other such edit before occamnets.wrap."
+)
 
 
 class OccamNet(TimmInterface, nn.Module):
@@ -33,7 +38,7 @@ class OccamNet(TimmInterface, nn.Module):
         exit_names: the backbone modules that the exits read.
         thresholds: a row leaves at the first exit j >= 1 whose gate probability is at least
             `thresholds[j]`, else at the last. 2.0 means never. Always float32.
-        stop_gradient_hooks: the handles of the hooks that `wrap` set, by module name.
+        gradient_stops: for each module that `wrap` hooked, whether its inputs are still detached.
         served_shape: of the images that `calibrate` or `distill` last had, which `export_onnx`
             then takes.
     """
@@ -54,29 +59,48 @@ class OccamNet(TimmInterface, nn.Module):
         self.backbone = backbone
         self.exits = nn.ModuleList(exits.values())
         self.exit_names = list(exits)
-        self.stop_gradient_hooks: dict[str, RemovableHandle] = {}
-        classifier = cast(ExitHead, self.exits[0]).classifier
-        self.num_classes = classifier.out_features
-        self.register_buffer(
-            "thresholds",
-            torch.full((len(exits),), 0.5, dtype=torch.float32, device=classifier.weight.device),
-        )
+        self.gradient_stops: dict[str, bool] = {}
+        thresholds = torch.full((len(exits),), FIRST_THRESHOLD, dtype=torch.float32)
+        self.register_buffer("thresholds", thresholds.to(placement(self.exits)[0]))
         self.cut = cut
         self._head_options = head_options
 
-    def forward(self, images: Tensor) -> OccamOutput | Tensor:
-        output = self.forward_exits(images)
-        return output if self.training else output.logits
+    @property
+    def stop_gradient_hooks(self) -> dict[str, StopGradientHandle]:
+        """The handles of the hooks that `wrap` set, by module name."""
+        stops = self.gradient_stops
+        return {name: StopGradientHandle(self, stops, name) for name in stops}
+
+    def forward(
+        self,
+        images: Tensor | None = None,
+        *,
+        pixel_values: Tensor | None = None,
+        labels: None = None,
+    ) -> OccamOutput | Tensor:
+        """Given `pixel_values=`, as a Hugging Face model is, it has `.logits` in eval mode too."""
+        output = self.forward_exits(given_images(images, pixel_values, labels))
+        if self.training:
+            return output
+        if pixel_values is None:
+            return output.logits
+        logits: Any = output.logits.view_as(output.logits)
+        logits.logits = output.logits
+        return logits
 
     def forward_exits(self, images: Tensor) -> OccamOutput:
         """Every exit's result, in either mode."""
         check_images(images)
+        self._follow_edits()
         heads = self._run_exits(images) if images.shape[0] else self._run_on_nothing(images)
+        counts = [head.logits.shape[1] for head in heads]
+        if any(count != counts[0] for count in counts):
+            raise ValueError(f"The exits give {counts} classes, and must agree. {_NEW_CLASSIFIERS}")
         exit_logits = torch.stack([head.logits for head in heads], dim=1)
         gate_logits = torch.stack([head.gate_logit for head in heads], dim=1)
         chosen = choose_exits(gate_logits, self.thresholds)
         return OccamOutput(
-            exit_logits.gather(1, chosen[:, None, None].expand(-1, 1, self.num_classes))[:, 0],
+            exit_logits.gather(1, chosen[:, None, None].expand(-1, 1, counts[0]))[:, 0],
             exit_logits,
             gate_logits,
             tuple(head.features for head in heads),
@@ -87,19 +111,42 @@ class OccamNet(TimmInterface, nn.Module):
     def freeze_backbone(self, freeze: bool = True) -> OccamNet:
         """Train only the exits: the backbone takes no gradients, and stays in eval mode.
 
-        That keeps what a pretrained backbone learned. `False` frees all of its layers.
+        That keeps what a pretrained backbone learned, its BatchNorm statistics too. `False` frees
+        all of its layers.
         """
         self.backbone_frozen = freeze
         if freeze:
             self.backbone.zero_grad()  # an optimiser moves any weight that has a gradient
         self.backbone.requires_grad_(not freeze).train(self.training and not freeze)
+        for norm in _batch_norms(self.backbone):
+            vars(norm).pop("reset_running_stats", None)
+            if freeze:  # SWA's `update_bn` resets statistics that eval mode would not refill
+                vars(norm)["reset_running_stats"] = _keep_statistics
         return self
 
     def train(self, mode: bool = True) -> OccamNet:
         super().train(mode)
         if self.backbone_frozen:
             self.backbone.eval()
+        set_missing_hooks(self, self.gradient_stops)  # for compiled code, which cannot
         return self
+
+    def _follow_edits(self) -> None:
+        """Make up for what has been done to the model since `wrap`, or say that it is in vain."""
+        for name in self.cut.dropped:
+            member = self.backbone._modules.get(name)
+            if member is not None and list(member.parameters()):
+                raise ValueError(
+                    f"model.backbone.{name} is never called, since wrap dropped that layer. Delete "
+                    f"it again. {_NEW_CLASSIFIERS}"
+                )
+        if not torch.compiler.is_compiling():
+            set_missing_hooks(self, self.gradient_stops)
+        if self.backbone_frozen and self.training:
+            for norm in _batch_norms(self.backbone):
+                # Lightning's SWA blanks the statistics by hand, for an epoch to refill.
+                if norm.momentum is None and norm.num_batches_tracked == 0:
+                    norm.train()
 
     def _run_exits(self, images: Tensor) -> list[HeadOutput]:
         asked = self.grad_checkpointing or self.cut.wants_checkpointing(self.backbone)
@@ -112,7 +159,7 @@ class OccamNet(TimmInterface, nn.Module):
                 feature_map, carried = checkpoint(stage, *arguments, use_reentrant=False)
             else:
                 feature_map, carried = stage(*arguments)
-            kept = (carried, self.backbone) if isinstance(head, KeptHead) else ()
+            kept = (carried, self.backbone) if stage.classifier is not None else ()
             outputs.append(head(feature_map, *kept))
         return outputs
 
@@ -132,12 +179,62 @@ class OccamNet(TimmInterface, nn.Module):
             self.thresholds = thresholds.to(self.thresholds.device)
         return self
 
+    # A layer of the model that was wrapped is no longer where its owner is used to finding it.
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if whereabouts := self._whereabouts(name):
+                raise AttributeError(f"OccamNet has no {name!r}. {whereabouts}") from None
+            raise
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module | nn.Parameter):
+            self._check_is_called(name)
+        super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._check_is_called(name)
+        super().add_module(name, module)
+
+    def _check_is_called(self, name: str) -> None:
+        if name not in self._modules and (whereabouts := self._whereabouts(name)):
+            raise AttributeError(f"An OccamNet would never use model.{name}. {whereabouts}")
+
+    def _whereabouts(self, name: str) -> str | None:
+        if "cut" not in vars(self) or name == "backbone" or name.startswith("_"):
+            return None
+        if name in self.cut.dropped or name == "get_classifier":
+            return (
+                "wrap replaced what follows the last exit with a classifier at each exit, "
+                f"model.exits[j].classifier. {_NEW_CLASSIFIERS}"
+            )
+        if name in (self.cut.kept or ()) or name in vars(self.backbone):
+            advice = f" {_NEW_CLASSIFIERS}" if self.cut.keeps_classifier else ""
+            return f"The wrapped model's is now model.backbone.{name}.{advice}"
+        return None
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        renamed = {"_cut": "cut", "_backbone_frozen": "backbone_frozen"}  # since version 0.1.0
-        super().__setstate__({renamed.get(name, name): value for name, value in state.items()})
+        if "stop_gradient_hooks" in state:  # from version 0.1.0
+            renamed = {"_cut": "cut", "_backbone_frozen": "backbone_frozen"}
+            state = {renamed.get(k, k): v for k, v in state.items() if k != "num_classes"}
+            state["gradient_stops"] = {
+                name: handle.id in (handle.hooks_dict_ref() or ())
+                for name, handle in state.pop("stop_gradient_hooks").items()
+            }
+        super().__setstate__(state)
 
     def extra_repr(self) -> str:
         return f"exit_names={self.exit_names}"
+
+
+def _batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+def _keep_statistics() -> None:
+    """Stands in for a frozen layer's `reset_running_stats`."""
 
 
 def check_occamnet(model: object, user: str) -> None:

@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map
+
+# What a loop does to logits to count its right answers. `log_softmax` is the start of a loss.
+_READS = {
+    *("amax", "argmax", "argmin", "argsort", "max", "min", "softmax", "sort", "topk"),
+    *("device", "dim", "dtype", "is_floating_point", "ndim", "requires_grad", "shape", "size"),
+    *("cpu", "data", "detach", "float", "isfinite", "isnan", "tolist"),
+}
+_REMEDY = (
+    "In training mode an OccamNet returns every exit's result, and only occamnets.OccamLoss trains "
+    "them all. For another loss at each exit, pass OccamLoss(criterion=...). To compute anything "
+    "else from the logits, take output.logits."
+)
 
 
 class OccamOutput(NamedTuple):
     """Every exit's result for a batch of B images, with E exits and C classes.
+
+    Code that reads it as a tensor, as in `output.argmax(1)` or `torch.max(output, 1)`, reads
+    `logits`. Any loss but `OccamLoss` raises an error. To `len`, `[]` and loops it is a tuple.
 
     Only the first three fields are public. The others let `cam` build class maps on demand,
     which at many classes would take more memory than the rest of the model.
@@ -35,14 +52,56 @@ class OccamOutput(NamedTuple):
         weight, bias = self.class_weights[exit][0], self.class_biases[exit][0]
         if weight.shape[0] == 0:
             raise ValueError(
-                "The last exit is the model's own classifier, which is more than average pooling "
-                "and a linear layer, so it has no class maps. Take an earlier exit's."
+                "This exit's classifier is more than average pooling and a linear layer, so it has "
+                "no class maps. Take another exit's."
             )
         if classes is None:
             return class_maps(features, weight, bias)
         classes = torch.as_tensor(classes, device=features.device).expand(features.shape[0])
         weight, bias = weight[classes].to(features.dtype), bias[classes].to(features.dtype)
         return torch.einsum("bkhw,bk->bhw", features, weight) + bias[:, None, None]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _READS:
+            raise AttributeError(f"OccamOutput has no attribute {name!r}. {_REMEDY}")
+        return getattr(_for_reading(self), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", str(func))
+        if name not in _READS:
+            raise TypeError(f"{name} cannot take an OccamOutput. {_REMEDY}")
+        args, kwargs = tree_map(
+            _for_reading, (args, kwargs or {}), is_leaf=lambda each: isinstance(each, cls)
+        )
+        return func(*args, **kwargs)
+
+    def __sub__(self, other: Any) -> NoReturn:
+        raise TypeError(f"An OccamOutput has no arithmetic. {_REMEDY}")
+
+    def __truediv__(self, other: Any) -> NoReturn:
+        self.__sub__(other)
+
+
+def _for_reading(value: Any) -> Any:
+    if not isinstance(value, OccamOutput):
+        return value
+    # A compiler would trace the backward pass, and so raise at once.
+    return value.logits.detach() if torch.compiler.is_compiling() else _NoLoss.apply(value.logits)
+
+
+class _NoLoss(torch.autograd.Function):
+    """A loss on the routed logits alone would leave the gates and most exits untrained."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor) -> Tensor:
+        return logits.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError(f"This loss was computed from an OccamOutput. {_REMEDY}")
 
 
 def class_maps(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+FIRST_THRESHOLD = 0.5  # until the model is calibrated
+
 
 def gate_probability(gate_logits: Tensor) -> Tensor:
     """In float32, because a bfloat16 sigmoid is 1.0 from a logit of 6.3."""

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from occamnets._common.files import read_json, reporting_damage, write_json
 from occamnets._common.folders import read_whole, writing
 from occamnets._common.records import as_record
-from occamnets.backbone.probe import agree, placement, probing
+from occamnets.backbone.copying import deep_copy, unwrapped
+from occamnets.backbone.probe import agree, noise, placement, probing
+from occamnets.backbone.stage import Carried
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.guess import layer_type, matching_blueprints
 from occamnets.model.head import ExitHead, HeadOptions
-from occamnets.model.hooks import is_active
 from occamnets.model.kept_head import KeptHead
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.model.weights import read_weights, write_weights
@@ -51,6 +52,14 @@ def save(model: OccamNet, folder: str | os.PathLike[str]) -> None:
     other this warns, and `load` needs `backbone=`.
     """
     check_occamnet(model, "save")
+    if any(unwrapped(module) is not module for module in model.modules()):
+        model = deep_copy(model)
+    if strays := _keys_that_load_would_miss(model):
+        raise ValueError(
+            f"load could not open this model, since wrap does not build {strays[0]} as it is now. "
+            "Undo that edit or merge it into the weights, or else keep the model with "
+            "torch.save(model.state_dict(), FILE). Nothing was written."
+        )
     blueprint = find_blueprint(model)
     with writing(Path(folder)) as draft:
         write(model, draft, blueprint)
@@ -127,7 +136,7 @@ def _describe(model: OccamNet, blueprint: Blueprint | None) -> _Config:
         image_shape=list(model.cut.image_shape),
         dtype=str(placement(model)[1]).removeprefix("torch."),
         heads=model._head_options,
-        stop_gradient_hooks=[n for n, hook in model.stop_gradient_hooks.items() if is_active(hook)],
+        stop_gradient_hooks=[name for name, stopped in model.gradient_stops.items() if stopped],
         keep_head=model.cut.keeps_classifier,
         served_shape=None if model.served_shape is None else list(model.served_shape),
     )
@@ -145,8 +154,8 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
         wide_heads=config.heads.wide,
         gate_width=config.heads.gate_width,
     )
-    for name in set(model.stop_gradient_hooks) - set(config.stop_gradient_hooks):
-        model.stop_gradient_hooks.pop(name).remove()
+    for name in set(model.gradient_stops) - set(config.stop_gradient_hooks):
+        model.stop_gradient_hooks[name].remove()
     model.to(getattr(torch, config.dtype))
     if config.served_shape is not None:
         model.served_shape = tuple(config.served_shape)
@@ -174,6 +183,30 @@ def fixed_pattern(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
     """One image for the model, which no change to a random generator can alter."""
     pattern = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu").square().sin()
     return pattern.reshape(1, *shape).to(*placement(model))
+
+
+def _keys_that_load_would_miss(model: OccamNet) -> list[str]:
+    """Those that `load(backbone=...)` cannot match, whatever backbone it is given."""
+    cut, options = model.cut, model._head_options
+    built = {"thresholds": model.thresholds}
+    carried: Carried = (noise(model, cut.image_shape),)
+    for j, stage in enumerate(cut.eval):
+        with probing(model):
+            feature_map, carried = stage(model.backbone, carried, cut.image_shape[1:])
+        with torch.device("meta"):
+            head = (
+                KeptHead(feature_map.shape[1], options, None)
+                if stage.classifier
+                else ExitHead(feature_map.shape[1], model.num_classes, options)
+            )
+        built |= head.state_dict(prefix=f"exits.{j}.")
+    attached = set(model.backbone._modules) - set(cut.kept or model.backbone._modules)
+    state = model.state_dict()
+    for key, value in model.backbone.state_dict().items():
+        if key.split(".")[0] not in attached:
+            built[f"backbone.{key}"] = value
+    shapes = [{(key, value.shape) for key, value in each.items()} for each in (state, built)]
+    return sorted(key for key, _ in shapes[0] ^ shapes[1])
 
 
 def _has_stock_exits(model: OccamNet) -> bool:

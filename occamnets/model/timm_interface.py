@@ -1,20 +1,63 @@
-"""What timm's training script and optimiser factory ask of a model."""
+"""What code written for timm's models asks of one, such as its training script and optimisers."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from timm.models import group_parameters
+from torch import Tensor, nn
+
+from occamnets._common.modules import classifier_of
+from occamnets.backbone.probe import placement
+from occamnets.backbone.stage import Cut
+from occamnets.model.head import check_class_count
+from occamnets.model.routing import FIRST_THRESHOLD
 
 _PARAMETERS_PER_GROUP = 12  # as timm groups a model that has no matcher
 
 
 class TimmInterface:
-    """Answers for the backbone, under the names that its parameters now have."""
+    """Answers for the backbone and the exits, under the names that their parameters now have."""
 
     backbone: Any
+    cut: Cut
+    exits: Any
+    thresholds: Tensor
     grad_checkpointing = False
+
+    @property
+    def num_classes(self) -> int:
+        return classifier_of(self.exits[0].classifier)[1].weight.shape[0]
+
+    @num_classes.setter
+    def num_classes(self, count: int) -> None:
+        if count != self.num_classes:
+            warnings.warn(
+                f"num_classes follows the classifiers, which have {self.num_classes} classes. To "
+                f"change them, call model.reset_classifier({count}).",
+                stacklevel=4,
+            )
+
+    def reset_classifier(self, num_classes: int) -> None:
+        """Give every exit a fresh classifier for this many classes, and its first threshold back.
+
+        Build the optimiser afterwards.
+        """
+        check_class_count(num_classes)
+        heads = list(self.exits)
+        if self.cut.keeps_classifier:
+            heads.pop()
+            name, old = classifier_of(self.backbone)
+            new = _classifier_like(old, num_classes).to(*placement(old))
+            self.backbone.set_submodule(name, new)
+            for count in vars(self.backbone).keys() & {"num_classes", "num_labels"}:
+                setattr(self.backbone, count, num_classes)
+        for head in heads:
+            new = nn.Linear(head.conv2.out_channels, num_classes)
+            head.classifier = new.to(*placement(head))
+        self.thresholds.fill_(FIRST_THRESHOLD)
 
     @property
     def pretrained_cfg(self) -> dict[str, Any]:
@@ -38,3 +81,9 @@ class TimmInterface:
             depths = {name: i // _PARAMETERS_PER_GROUP for i, name in enumerate(names)}
         depths = {f"backbone.{name}": depth for name, depth in depths.items()}
         return lambda name: depths.get(name, len(depths))
+
+
+def _classifier_like(layer: nn.Linear | nn.Conv2d, num_classes: int) -> nn.Module:
+    if isinstance(layer, nn.Conv2d):
+        return nn.Conv2d(layer.in_channels, num_classes, 1)
+    return nn.Linear(layer.in_features, num_classes, bias=layer.bias is not None)

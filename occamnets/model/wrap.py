@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from occamnets.backbone.copying import private_copy
 from occamnets.backbone.cut import cut
-from occamnets.backbone.dataflow import tensors_in
+from occamnets.backbone.dataflow import answers_in, tensors_in
 from occamnets.backbone.defaults import default_sites
 from occamnets.backbone.probe import model_name, placement
-from occamnets.backbone.survey import Survey
-from occamnets.model.head import ExitHead, HeadOptions
-from occamnets.model.hooks import stop_gradient
+from occamnets.backbone.survey import Site, Survey
+from occamnets.model.head import ExitHead, HeadOptions, check_class_count
+from occamnets.model.hooks import set_missing_hooks
 from occamnets.model.kept_head import KeptHead, find_linear_layer
 from occamnets.model.net import OccamNet
+
+_ENDINGS = {
+    torch.ops.aten._log_softmax: "log_softmax",
+    torch.ops.aten._softmax: "softmax",
+    torch.ops.aten.sigmoid: "sigmoid",
+    torch.ops.aten.sigmoid_: "sigmoid",
+    torch.ops.aten.log_sigmoid_forward: "logsigmoid",
+}
 
 
 def wrap(
@@ -64,11 +74,8 @@ def wrap(
     if keep_head:
         _check_own_classifier(survey, num_classes)
     num_classes = _class_count(survey) if num_classes is None else num_classes
-    if num_classes < 2:
-        raise ValueError(
-            f"An OccamNet needs at least two classes, not {num_classes}. For a yes-or-no task, "
-            "pass num_classes=2 and use the labels 0 and 1."
-        )
+    check_class_count(num_classes)
+    _check_ending(survey, sites[-1], keep_head)
 
     stages = cut(backbone, sites, survey.recording, keep_head)
     options = HeadOptions(min_head_width, wide_heads, gate_width, max_head_width)
@@ -86,35 +93,63 @@ def wrap(
 
     detached = ["exits.0"] if detach_first_exit else []
     detached += [f"exits.{j}.gate" for j in range(len(heads)) if detach_gates]
-    net.stop_gradient_hooks = {name: stop_gradient(net.get_submodule(name)) for name in detached}
+    net.gradient_stops = dict.fromkeys(detached, True)
+    set_missing_hooks(net, net.gradient_stops)
     return net
 
 
+def _answers(survey: Survey) -> list[Tensor]:
+    return tensors_in(answers_in(survey.recording.output))
+
+
 def _check_own_classifier(survey: Survey, num_classes: int | None) -> None:
-    name, output = model_name(survey.model), survey.recording.output
-    if not isinstance(output, Tensor) or output.ndim != 2 or _is_headless(survey.model):
+    name, answers = model_name(survey.model), _answers(survey)
+    if [answer.ndim for answer in answers] != [2] or _is_headless(survey.model):
         raise ValueError(
             f"{name} does not return just (batch, classes) logits, so it has no classifier to "
             "keep. Drop keep_head=True."
         )
-    if not output.is_meta and output.min() >= 0 and (output.float().sum(1) - 1).abs().max() < 0.01:
+    if num_classes not in (None, answers[0].shape[1]):
         raise ValueError(
-            f"{name} returns probabilities, and the exits give logits. Take the softmax off its "
-            "end, or make that a log_softmax."
-        )
-    if num_classes not in (None, output.shape[1]):
-        raise ValueError(
-            f"{name}'s own classifier has {output.shape[1]} classes, not {num_classes}. Drop "
+            f"{name}'s own classifier has {answers[0].shape[1]} classes, not {num_classes}. Drop "
             "num_classes= to keep it, or keep_head=True to replace it."
         )
 
 
+def _check_ending(survey: Survey, last: Site, keep_head: bool) -> None:
+    """The exits give logits, so say if the model gave something else."""
+    name, answers = model_name(survey.model), _answers(survey)
+    operators = survey.recording.dataflow.last_operators(answers, after=last.call.ends_at)
+    ending = next(filter(None, map(_ENDINGS.get, operators)), None)
+    if ending is None and keep_head and _are_probabilities(answers[0]):
+        ending = "softmax"  # written out by hand
+    if ending is None:
+        return
+    if keep_head and ending != "log_softmax":  # which alone gives the same softmax as the logits
+        raise ValueError(
+            f"{name} returns probabilities, from a {ending}, and the exits give logits. Take the "
+            f"{ending} off its end, and apply it to what the OccamNet returns."
+        )
+    fate = "the new exits lack" if keep_head else "is dropped with its classifier"
+    warnings.warn(
+        f"{name} ends in a {ending}, which {fate}: an OccamNet gives logits. Train it with "
+        f"OccamLoss, and apply the {ending} yourself wherever you need its values.",
+        stacklevel=3,
+    )
+
+
+def _are_probabilities(answer: Tensor) -> bool:
+    if answer.is_meta:
+        return False
+    return bool(answer.min() >= 0 and (answer.float().sum(1) - 1).abs().max() < 0.01)
+
+
 def _is_headless(model: nn.Module) -> bool:
-    return getattr(model, "num_classes", None) == 0
+    return 0 in (getattr(model, "num_classes", None), getattr(model, "num_labels", None))
 
 
 def _class_count(survey: Survey) -> int:
-    widths = {out.shape[1] for out in tensors_in(survey.recording.output) if out.ndim == 2}
+    widths = {answer.shape[1] for answer in _answers(survey) if answer.ndim == 2}
     if _is_headless(survey.model) or len(widths) != 1:
         raise ValueError(
             f"{model_name(survey.model)} does not return just (batch, classes) logits, so its "

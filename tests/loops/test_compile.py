@@ -56,3 +56,16 @@ def test_eval_forward_exports_with_a_dynamic_batch_and_routes(model):
         model, (batch[:2],), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
     )
     assert_close(program.module()(batch), model(batch))
+
+
+def test_a_frozen_models_output_is_read_in_compiled_code():
+    model = occamnets.wrap(tiny_resnet(), ["conv1", "maxpool"], example_input=images(1))
+
+    def step(batch):
+        output = model(batch)
+        return torch.max(output, 1)[1], output.argmax(1), output.softmax(1), output.logits
+
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    model.freeze_backbone()
+    *read, logits = compiled(images())
+    assert_close(read, [logits.argmax(1), logits.argmax(1), logits.softmax(1)])

@@ -12,7 +12,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.model.hooks import is_active
 from occamnets.model.saving import FORMAT_VERSION
 from tests.helpers import (
     as_if_trained,
@@ -157,7 +156,7 @@ def test_dtype_and_removed_hooks_are_kept_and_the_random_state_is_not_used(tmp_p
     assert torch.equal(torch.get_rng_state(), random_state)
     assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert [len(head.gate._forward_pre_hooks) for head in loaded.exits] == [1, 0, 1, 1]
-    assert all(map(is_active, loaded.stop_gradient_hooks.values()))
+    assert loaded.gradient_stops == model.gradient_stops
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

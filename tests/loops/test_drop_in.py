@@ -1,0 +1,189 @@
+"""Code that was written for a plain classifier reads an OccamNet's output, or is told why not."""
+
+import copy
+from collections import namedtuple
+from dataclasses import dataclass
+
+import pytest
+import timm.loss
+import timm.utils
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torchmetrics.functional import accuracy
+
+import occamnets
+from occamnets import OccamLoss
+from occamnets.evaluation import evaluate
+from tests.helpers import CLASSES, LAYERS, gradient_holders, images, labels, tiny_resnet
+
+READS = {
+    "torch.max": lambda x: tuple(torch.max(x, 1)),
+    "torch.max of data": lambda x: tuple(torch.max(x.data, 1)),
+    "torch.argmax": lambda x: torch.argmax(input=x, dim=1),
+    "F.softmax": lambda x: F.softmax(x, dim=1),
+    "nn.Softmax": nn.Softmax(dim=1),
+    "methods": lambda x: (*x.max(1), x.argmax(dim=1), *x.topk(2), x.softmax(-1)),
+    "sizes": lambda x: (x.size(0), *x.shape, x.ndim),
+    "numpy": lambda x: x.detach().cpu().numpy(),
+    "timm": lambda x: timm.utils.accuracy(x, labels(), topk=(1, 3)),
+    "torchmetrics": lambda x: accuracy(x, labels(), "multiclass", num_classes=CLASSES),
+}
+LOSSES = {
+    "cross-entropy": nn.CrossEntropyLoss(),
+    "NLL": lambda x, y: F.nll_loss(x.log_softmax(1), y),
+    "timm": timm.loss.LabelSmoothingCrossEntropy(),
+    "BCE": lambda x, y: nn.BCEWithLogitsLoss()(x, F.one_hot(y, CLASSES).float()),
+    "MSE": lambda x, y: F.mse_loss(x, F.one_hot(y, CLASSES).float()),
+    "temperature": lambda x, y: F.cross_entropy(x / 2, y),
+    "by hand": lambda x, y: -x.softmax(1)[range(8), y].log().mean(),
+    "in float32": lambda x, y: F.cross_entropy(x.float(), y),
+}
+
+
+@pytest.fixture(scope="module")
+def output():
+    return occamnets.wrap(tiny_resnet(), LAYERS, example_input=images(1))(images())
+
+
+@pytest.mark.parametrize("read", READS)
+def test_reading_the_output_reads_its_logits(output, read):
+    assert_close(READS[read](output), READS[read](output.logits))
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_another_loss_names_ours(output, loss):
+    with pytest.raises((TypeError, AttributeError, RuntimeError), match="OccamLoss"):
+        LOSSES[loss](output, labels()).backward()
+
+
+def test_the_output_is_still_a_tuple(output):
+    logits, exit_logits, *_ = output
+    assert (len(output), output[0] is logits, output[1] is exit_logits) == (6, True, True)
+    assert type(copy.copy(output)) is occamnets.OccamOutput
+
+
+def test_torchvisions_transfer_learning_loop(model):
+    criterion, optimizer = OccamLoss(), torch.optim.Adam(model.parameters(), 0.01)
+    right = {}
+    for phase in ["train"] * 25 + ["val"]:
+        model.train(phase == "train")
+        optimizer.zero_grad()
+        with torch.set_grad_enabled(phase == "train"):
+            outputs = model(images(8, 32))
+            _, predictions = torch.max(outputs, 1)
+            loss = criterion(outputs, labels())
+            if phase == "train":
+                loss.backward()
+                optimizer.step()
+        right[phase] = int(torch.sum(predictions == labels().data))
+    assert right["train"] == 8
+    assert right["val"] == int((model(images(8, 32)).argmax(1) == labels()).sum())
+
+
+@dataclass
+class Result:
+    features: torch.Tensor
+    logits: torch.Tensor
+
+
+class NamesItsLogits(nn.Module):
+    def __init__(self, result):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3)
+        self.classifier, self.result = nn.Linear(4, CLASSES), result
+
+    def forward(self, pixel_values, labels=None):
+        if pixel_values.shape[1] != 3:
+            raise ValueError("Give colour images.")
+        if pixel_values.dtype != self.first.weight.dtype:
+            pixel_values = pixel_values.to(self.first.weight.dtype)
+        features = self.second(self.first(pixel_values)).mean(dim=(2, 3))
+        return self.result(features=features, logits=self.classifier(features))
+
+
+@pytest.mark.parametrize(
+    "result",
+    [dict, Result, namedtuple("Pair", "features logits"), lambda features, logits: (logits,)],
+)
+def test_a_classifier_is_kept_however_it_returns_its_logits(result):
+    original = NamesItsLogits(result).eval()
+    expected = original.classifier(original.second(original.first(images())).mean(dim=(2, 3)))
+    for keep_head in (False, True):
+        model = occamnets.wrap(original, ["first", "second"], keep_head=keep_head)
+        assert model.num_classes == CLASSES
+    assert torch.equal(model(images()), expected)
+    with pytest.raises(AssertionError, match="images with 3 channels"):
+        model(images(channels=1))
+    assert evaluate(original, [(images(), expected.argmax(1))]).accuracy == 1
+
+
+def test_a_call_in_hugging_faces_manner(model):
+    assert isinstance(model(pixel_values=images()), occamnets.OccamOutput)
+    answer, expected = model.eval()(pixel_values=images()), model(images())
+    assert torch.equal(answer, expected)
+    assert torch.equal(answer.logits, expected)
+    assert_close(occamnets.EarlyExit(model)(pixel_values=images()).logits, expected)
+    with pytest.raises(TypeError, match="OccamLoss"):
+        model(pixel_values=images(), labels=labels())
+    with pytest.raises(TypeError, match="images once"):
+        model()
+
+
+@pytest.mark.parametrize("family", ["ResNet", "ConvNext", "ViT"])
+def test_hugging_faces_own_classifiers(family, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_sizes": [8, 8, 16, 16], "depths": [1] * 4, "embedding_size": 8}
+    if family == "ViT":
+        sizes = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 4}
+    config = getattr(transformers, f"{family}Config")(num_labels=CLASSES, image_size=64, **sizes)
+    original = getattr(transformers, f"{family}ForImageClassification")(config).eval()
+    batch = images(8, 64)
+    model = occamnets.wrap(original, keep_head=True, example_input=batch)
+    model.thresholds.fill_(2)
+    assert torch.equal(model(pixel_values=batch).logits, original(pixel_values=batch).logits)
+    with pytest.warns(UserWarning, match="backbone="):
+        occamnets.save(model, tmp_path)
+    assert torch.equal(occamnets.load(tmp_path, backbone=original)(batch), model(batch))
+    OccamLoss()(model.train()(pixel_values=batch), labels()).backward()
+    assert {"backbone", "exits"} == {name.split(".")[0] for name in gradient_holders(model)}
+
+
+class Applies(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def ending_in(ending):
+    original = tiny_resnet()
+    original.fc = nn.Sequential(original.fc, ending)
+    return original
+
+
+@pytest.mark.parametrize(
+    ("ending", "name"),
+    [
+        (nn.Sigmoid(), "sigmoid"),
+        (nn.Softmax(dim=1), "softmax"),
+        (nn.LogSoftmax(dim=1), "log_softmax"),
+        (Applies(lambda x: x.sigmoid_().clamp(min=1e-6).flatten(1)), "sigmoid"),
+    ],
+)
+def test_what_follows_the_logits_is_not_lost_in_silence(ending, name):
+    options = {"exits": LAYERS, "example_input": images(1)}
+    with pytest.warns(UserWarning, match=f"ends in a {name}, which is dropped"):
+        occamnets.wrap(ending_in(ending), **options)
+    told = pytest.warns(UserWarning, match="the new exits lack")
+    refused = pytest.raises(ValueError, match=f"returns probabilities, from a {name}")
+    with told if name == "log_softmax" else refused:
+        occamnets.wrap(ending_in(ending), keep_head=True, **options)
+
+
+def test_a_sigmoid_inside_the_classifier_is_no_ending():
+    original = ending_in(nn.Sequential(nn.Sigmoid(), nn.Linear(CLASSES, 3)))
+    assert occamnets.wrap(original, LAYERS, example_input=images(1)).num_classes == 3
