@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import sys
 
 _CLI_EXTRA = ("typer", "accelerate", "jinja2", "matplotlib", "torchmetrics")
@@ -18,4 +19,6 @@ def main() -> None:
             sys.exit(f"{package} is installed, but cannot be imported: {error}. Reinstall it.")
     from occamnets.cli.app import app
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that its encoding lacks stops nothing
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="occamnets")

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal, ParamSpec
+from typing import Annotated, Any, Literal, ParamSpec, get_args
 
 import torch
 import typer
@@ -28,11 +28,6 @@ MODEL_HELP = "A timm model, torchvision/NAME, or a preset such as occam_resnet18
 _DATA_PANEL = "Reading the data"
 
 
-def parse_data(text: str) -> DataSource:
-    """For a parameter of a command that `reads_data`."""
-    return DataSource(Path(text))
-
-
 def _table_option(help: str, default: str, metavar: str = "NAME") -> Any:
     return typer.Option(
         metavar=metavar, help=help, show_default=default, rich_help_panel=_DATA_PANEL
@@ -43,7 +38,6 @@ Data = Annotated[
     DataSource,
     typer.Argument(
         metavar="DATA",
-        parser=parse_data,
         help="Class folders (bare, or under train/, val/, test/), a CSV file with path and label "
         "columns, a Hugging Face image folder, or BAR, Biased MNISTv2, COCO-on-Places or CelebA "
         "as published.",
@@ -136,7 +130,7 @@ Workers = Annotated[int, typer.Option(min=0, help="Processes that read images.")
 
 
 def _with_options(
-    data: DataSource,
+    data: Path,
     path_column: Annotated[
         str | None, _table_option("The table's column of image files.", "path, or file_name")
     ] = None,
@@ -157,17 +151,21 @@ def _with_options(
         "split": split_column,
     }
     columns = {role: name for role, name in named.items() if name is not None}
-    return DataSource(data.path, columns, image_folder, skip_bad_files)
+    return DataSource(data, columns, image_folder, skip_bad_files)
 
 
 def reads_data(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the options that say how to read its `data`, which arrives with them set."""
     _, *options = inspect.signature(_with_options, eval_str=True).parameters.values()
     own = inspect.signature(command, eval_str=True)
-    parameters = [*own.parameters.values(), *options]
+    typed = Annotated[Path, get_args(own.parameters["data"].annotation)[1]]
+    parameters = [
+        p.replace(annotation=typed) if p.name == "data" else p for p in own.parameters.values()
+    ]
+    parameters += options
 
     @wraps(command)
-    def run(data: DataSource, **arguments: Any) -> None:
+    def run(data: Path, **arguments: Any) -> None:
         given = {option.name: arguments.pop(option.name) for option in options}
         command(data=_with_options(data, **given), **arguments)
 

@@ -16,7 +16,6 @@ def pretrain(
         DataSource,
         typer.Argument(
             metavar="DATA",
-            parser=common.parse_data,
             help="Images at any depth or, if it has splits, its training images.",
         ),
     ],

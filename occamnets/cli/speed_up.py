@@ -26,7 +26,6 @@ def speed_up(
         DataSource,
         typer.Argument(
             metavar="PHOTOS",
-            parser=common.parse_data,
             help="A thousand or more like those that you will serve: a folder of images, class "
             "folders, or a CSV file with path and label columns.",
         ),

@@ -108,7 +108,7 @@ def _rows(source: DataSource) -> Rows:
 
 
 def _check_header(source: DataSource, listing: Listing, columns: dict[str, str]) -> None:
-    has = f"Its columns are {abridged(listing.header)}."
+    has = f"Its columns are {abridged(listing.header)}." if listing.header else "It is empty."
     for role, name in source.columns.items():
         if role not in columns:
             raise ValueError(f"{source} has no column {name!r} for --{role}-column. {has}")

@@ -57,7 +57,7 @@ def _tables_in(root: Path) -> Iterator[tuple[Path, Listing]]:
     files = chain(root.glob("[!.]*"), *(folder.glob("[!.]*") for folder in splits))
     tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES]
     # Before Kaggle's sample_submission.csv and test.csv.
-    for file in sorted(tables, key=lambda file: ("train" not in file.name.lower(), file)):
+    for file in sorted(tables, key=lambda file: ("train" not in file.name.lower(), file.stem)):
         try:
             listing = read_listing(file, _LABEL_NAMES)
         except (ValueError, OSError) as error:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from occamnets._common.files import reporting_damage
 from occamnets._common.modules import classifier_of
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import abridged, clean_name
+from occamnets.data.samples import abridged, clean_name, plain_spelling
 from occamnets.inference.cascade import Cascade
 from occamnets.inference.passes import TORCH
 from occamnets.runs.run import Run, load_run
@@ -119,7 +119,7 @@ def read_class_names(file: Path, count: int) -> list[str]:
         lines = file.read_text("utf-8-sig").splitlines()
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
-    names = [clean_name(line) for line in lines if line.strip()]
+    names = [name for line in lines if (name := plain_spelling(clean_name(line)))]
     if len(names) != count or len(set(names)) != count:
         raise ValueError(
             f"{file} must have a line for each of the model's {count:,} classes, all different, "

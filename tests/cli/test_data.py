@@ -3,9 +3,11 @@
 import base64
 import csv
 import importlib
+import io
 import json
 import re
 import shutil
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -17,6 +19,7 @@ from PIL import Image
 import occamnets
 from occamnets.cli import main
 from occamnets.data.preprocessing import Preprocessing
+from occamnets.jobs.opening import read_class_names
 from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
 from occamnets.training.models import build_backbone
 from occamnets.training.options import TrainOptions
@@ -212,6 +215,20 @@ def test_control_characters_are_shown_and_not_obeyed(tmp_path):
         t for c in charts for t in ElementTree.fromstring(c).itertext()
     )
     assert "\x1b" not in page
+
+
+def test_a_name_that_the_outputs_encoding_lacks(tmp_path, monkeypatch):
+    table = write_list(tmp_path, ["group"], lambda i: ["猫"])
+    monkeypatch.setattr(sys, "argv", ["occamnets", "evaluate", str(RUN), str(table), "--workers=0"])
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "cp1252"))
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert rb"\u732b" in written.getvalue()
+
+
+def test_class_names_as_people_type_them(tmp_path):
+    (tmp_path / "names.txt").write_text("sea\xa0lion \r\n\r\ncafe\u0301\r\n", "utf-8-sig")
+    assert read_class_names(tmp_path / "names.txt", 2) == ["sea lion", "café"]
 
 
 def test_a_broken_package_is_not_called_missing(monkeypatch):
