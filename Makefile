@@ -2,13 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu gpu-paper
+.PHONY: demo test floors lint gpu gpu-paper
 
 demo: $(VENV)/.cli-installed
 	$(BIN)/occamnets demo $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# The tests again, with each package but torch and torchvision at the lowest version in setup.cfg.
+# Their own dependencies stay new, and call the old code deprecated.
+FLOORS = $(shell sed -n '/^ *torch\(vision\)\{0,1\}>=/d; s/^  *\([a-z0-9-]*\)>=/\1==/p' setup.cfg)
+
+floors: $(VENV)/.dev-installed
+	rm -rf $(VENV)/floors
+	$(BIN)/python -m pip install --no-deps --target $(VENV)/floors $(FLOORS)
+	PYTHONPATH=$(abspath $(VENV)/floors) $(BIN)/pytest -n 2 -W ignore::DeprecationWarning $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

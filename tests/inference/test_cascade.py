@@ -190,7 +190,8 @@ def test_one_file_resizes_and_routes_in_int8_without_torch(fast, tmp_path):
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
     session = onnxruntime.InferenceSession(file, options)
     session.run(None, {"images": IMAGES.numpy()})
-    events = [e["args"] for e in json.loads(Path(session.end_profiling()).read_text())]
+    profile = json.loads(Path(session.end_profiling()).read_text())
+    events = [e["args"] for e in profile if e["name"].endswith("kernel_time")]
     convolutions = [e["output_type_shape"][0] for e in events if "Conv" in e.get("op_name", "")]
     assert convolutions == [{"uint8": [40, 15, 15, 6]}, {"uint8": [int(HARD.sum()), 31, 31, 6]}]
 

@@ -52,7 +52,8 @@ def test_one_graph_matches_at_any_size_and_mix_and_skips_work(tmp_path):
         options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
         session = onnxruntime.InferenceSession(file, options)
         run(session, batch)
-        events = [e["args"] for e in json.loads(Path(session.end_profiling()).read_text())]
+        profile = json.loads(Path(session.end_profiling()).read_text())
+        events = [e["args"] for e in profile if e["name"].endswith("kernel_time")]
         shapes = [e["output_type_shape"][0] for e in events if "Conv" in e.get("op_name", "")]
         return Counter(shape["float"][0] for shape in shapes)
 
