@@ -22,6 +22,7 @@ from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore
 
 BINS = 15
+_LEAST_IN_A_CELL = 10
 
 Key = TypeVar("Key", bound=Hashable)
 Column = Sequence[Any] | Tensor
@@ -123,6 +124,24 @@ def summarize(
             _calibration_error(outcomes.gate[:, j], outcomes.right[:, j]) for j in exits
         ),
     )
+
+
+def factor_balanced_accuracy(
+    factors: Sequence[Iterable[tuple[str, str]]], outcomes: Outcomes
+) -> float | None:
+    """ImageNet-9's "unbiased" score, from the names and values of each image's factors.
+
+    For each factor, the mean accuracy over the pairs of a class and a value that have enough
+    images. Then the mean over the factors that have such a pair.
+    """
+    values, right = list(map(dict, factors)), outcomes.routed(outcomes.right)
+    images, means = list(zip(outcomes.labels.tolist(), values, strict=True)), []
+    for name in {name for each in values for name in each}:
+        pairs = [(y, each[name]) if name in each else None for y, each in images]
+        cells = _results_by(pairs, right).values()
+        if scores := [fmean(cell) for cell in cells if len(cell) >= _LEAST_IN_A_CELL]:
+            means.append(fmean(scores))
+    return fmean(means) if means else None
 
 
 def _class_names(outcomes: Outcomes, classes: Sequence[str] | None) -> Sequence[str]:

@@ -9,7 +9,7 @@ from occamnets._common.progress import with_progress
 from occamnets.data.dataset import read_splits, usable_images
 from occamnets.data.groups import bias_conflicting, in_majority
 from occamnets.data.samples import DataSource, Sample
-from occamnets.evaluation.metrics import summarize
+from occamnets.evaluation.metrics import factor_balanced_accuracy, summarize
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation
 from occamnets.jobs.splits import choose_split, labelled_batches, unlabelled_batches
@@ -29,6 +29,9 @@ class Scored(NamedTuple):
             "split": self.split,
             "majority_from": self.majority_from,
             **self.evaluation.to_dict(),
+            "factor_balanced_accuracy": factor_balanced_accuracy(
+                [sample.factors for sample in self.samples], self.outcomes
+            ),
         }
 
 
