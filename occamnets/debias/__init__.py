@@ -8,6 +8,8 @@ from occamnets.debias.jtt import jtt_groups
 from occamnets.debias.method import Method
 from occamnets.debias.pgi import PGI
 from occamnets.debias.refitting.frozen import FrozenFeatures
+from occamnets.debias.refitting.refit import refit
+from occamnets.debias.refitting.result import Refitted
 from occamnets.debias.refitting.shortcut import FoundGroups, find_groups
 from occamnets.debias.spectral_decoupling import SpectralDecoupling
 from occamnets.debias.upweighting import Upweighting
@@ -20,10 +22,12 @@ __all__ = [
     "FrozenFeatures",
     "GroupDRO",
     "Method",
+    "Refitted",
     "SpectralDecoupling",
     "Upweighting",
     "extract_features",
     "find_groups",
     "jtt_groups",
+    "refit",
     "without_classifier",
 ]

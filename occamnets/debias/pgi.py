@@ -13,7 +13,7 @@ from occamnets._common.modules import classifier_of
 from occamnets.debias.method import Method, check_not_negative
 from occamnets.debias.tap import Tap
 from occamnets.loss.occam_loss import OccamLoss
-from occamnets.model.head import ExitHead, HeadOutput
+from occamnets.model.head import HeadOutput, PooledHead
 from occamnets.model.net import OccamNet
 from occamnets.model.output import OccamOutput
 
@@ -85,7 +85,7 @@ class PGI(Method):
 def _classifiers(model: nn.Module, given: nn.Module | None) -> list[nn.Module]:
     heads: list[nn.Module] = []
     if isinstance(model, OccamNet):
-        heads = [head for head in model.exits if isinstance(head, ExitHead)]
+        heads = [head for head in model.exits if isinstance(head, PooledHead)]
         if not model.cut.keeps_classifier:
             return heads
         model = model.backbone

@@ -88,7 +88,7 @@ class PlainHead(nn.Module):
         self.weight = None
         if not model.cut.keeps_classifier:
             head: Any = model.exits[-1]
-            self.weight = head.conv1.weight.new_ones(model.num_classes, head.conv1.in_channels)
+            self.weight = next(head.parameters()).new_ones(model.num_classes, head.widths[0])
 
     def predict(self, feature_map: Tensor, carried: Carried) -> Readings:
         if self.weight is None:

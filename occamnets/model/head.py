@@ -19,6 +19,7 @@ class HeadOptions:
     wide: bool = False
     gate_width: int = 16
     max_width: int | None = None
+    linear: bool = False
 
 
 class HeadOutput(NamedTuple):
@@ -81,12 +82,37 @@ def make_gate(width: int, options: HeadOptions) -> nn.Module:
     )
 
 
-class ExitHead(nn.Module):
-    """Two 3x3 convolutions, then a classifier and a gate on their pooled output.
+class PooledHead(nn.Module):
+    """A classifier and a gate, on the mean of some features over the image.
 
     The classifier is the paper's 1x1 convolution. That commutes with pooling, so the logits
     need no class map.
     """
+
+    classifier: nn.Linear
+
+    def forward(self, feature_map: Tensor) -> HeadOutput:
+        features = self._features(feature_map)
+        return head_output(*self._decide(features), features, self.classifier)
+
+    def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
+        """Only the logits and the gate's logit."""
+        return self._decide(self._features(feature_map))
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The channels of the map that it reads, and of its features."""
+        raise NotImplementedError
+
+    def _features(self, feature_map: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _decide(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+
+class ExitHead(PooledHead):
+    """Two 3x3 convolutions give the features, which the gate reads too."""
 
     def __init__(self, channels: int, num_classes: int, options: HeadOptions) -> None:
         super().__init__()
@@ -99,13 +125,9 @@ class ExitHead(nn.Module):
         self.classifier = nn.Linear(width, num_classes)
         self.gate = make_gate(width, options)
 
-    def forward(self, feature_map: Tensor) -> HeadOutput:
-        features = self._features(feature_map)
-        return head_output(*self._decide(features), features, self.classifier)
-
-    def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
-        """Only the logits and the gate's logit."""
-        return self._decide(self._features(feature_map))
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.conv1.in_channels, self.conv2.out_channels
 
     def _features(self, feature_map: Tensor) -> Tensor:
         hidden = self._normalize(self.conv1(feature_map)).relu()
@@ -121,3 +143,38 @@ class ExitHead(nn.Module):
     def _decide(self, features: Tensor) -> tuple[Tensor, Tensor]:
         pooled = features.mean(dim=(2, 3))
         return self.classifier(pooled), self.gate(pooled).squeeze(1)
+
+
+class LinearHead(PooledHead):
+    """The backbone's own map is the features, and the gate reads the lead of the top logit.
+
+    It has too few weights to memorise the rare images that go against a shortcut.
+    """
+
+    def __init__(self, channels: int, num_classes: int) -> None:
+        super().__init__()
+        self.classifier = nn.Linear(channels, num_classes)
+        self.gate = nn.Linear(1, 1)
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.classifier.in_features, self.classifier.in_features
+
+    def _features(self, feature_map: Tensor) -> Tensor:
+        return feature_map
+
+    def _decide(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.classifier(features.mean(dim=(2, 3)))
+        return logits, self.gate(lead_of(logits)[:, None]).squeeze(1)
+
+
+def make_head(channels: int, num_classes: int, options: HeadOptions) -> PooledHead:
+    if options.linear:
+        return LinearHead(channels, num_classes)
+    return ExitHead(channels, num_classes, options)
+
+
+def lead_of(logits: Tensor) -> Tensor:
+    """`(B,)`: by how much the top logit is above the next."""
+    top = logits.topk(2, dim=1).values
+    return top[:, 0] - top[:, 1]

@@ -55,7 +55,7 @@ class TimmInterface:
             for count in vars(self.backbone).keys() & {"num_classes", "num_labels"}:
                 setattr(self.backbone, count, num_classes)
         for head in heads:
-            new = nn.Linear(head.conv2.out_channels, num_classes)
+            new = nn.Linear(head.widths[1], num_classes)
             head.classifier = new.to(*placement(head))
         self.thresholds.fill_(FIRST_THRESHOLD)
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FOLDS = 5
-DECAYS = (1e-2, 1e-3, 1e-4, 1e-5)
+DECAYS = (3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
 _ITERATIONS = 60
 _HANDICAP = 20.0
 _CHUNK = 4096  # rows, so that features on disk are never all in memory
@@ -54,8 +54,10 @@ def deal_folds(kinds: Tensor, seed: int) -> Tensor:
     return torch.empty_like(order).index_copy_(0, order, torch.arange(len(kinds)) % FOLDS)
 
 
-def fit_linear(blocks: Sequence[Tensor], task: Task, decays: Sequence[float] = DECAYS) -> Fitted:
-    """Lowers the decay for as long as that lowers the held-out loss.
+def fit_linear(
+    blocks: Sequence[Tensor], task: Task, decays: Sequence[float] = DECAYS, to_the_end: bool = False
+) -> Fitted:
+    """Lowers the decay for as long as that lowers the held-out loss, or else `to_the_end`.
 
     Args:
         blocks: `(n, width)` features, whose rows in turn are the task's.
@@ -69,7 +71,7 @@ def fit_linear(blocks: Sequence[Tensor], task: Task, decays: Sequence[float] = D
     best = problem.solve(decays[0])
     for decay in decays[1:]:
         fitted = problem.solve(decay)
-        if task.loss(fitted.held_out) >= task.loss(best.held_out):
+        if not to_the_end and task.loss(fitted.held_out) >= task.loss(best.held_out):
             break
         best = fitted
 

@@ -1,0 +1,77 @@
+"""The layers that a refit gives a model: a classifier for each exit, and the gates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from occamnets.backbone.probe import model_name
+from occamnets.debias.refitting.frozen import FrozenFeatures, own_classifier
+from occamnets.debias.refitting.linear import Fitted
+from occamnets.inference.search.frontier import NEVER
+from occamnets.model.head import lead_of
+from occamnets.model.net import OccamNet
+from occamnets.model.wrap import use_linear_heads
+
+
+class Answers(NamedTuple):
+    classes: Tensor  # (N,)
+    exits: Tensor  # (N,); 0 for a plain model
+
+
+class LastLayers(NamedTuple):
+    """A plain model counts as one exit."""
+
+    classifiers: Sequence[Fitted]
+    least_leads: Sequence[float]  # of the top logit, for an image to leave at each exit
+
+    def route(self, exit_logits: Sequence[Tensor]) -> Answers:
+        leaves = [
+            lead_of(z) >= least for z, least in zip(exit_logits, self.least_leads, strict=True)
+        ]
+        exits = torch.stack(leaves, dim=1).byte().argmax(dim=1)
+        answers = torch.stack([logits.argmax(dim=1) for logits in exit_logits], dim=1)
+        return Answers(answers.take_along_dim(exits[:, None], dim=1)[:, 0], exits)
+
+    def answer(self, inputs: Sequence[Tensor]) -> Answers:
+        return self.route([fit(each) for fit, each in zip(self.classifiers, inputs, strict=True)])
+
+    @torch.no_grad()
+    def write_to(self, model: nn.Module) -> None:
+        own = own_classifier(model)
+        layers: list[Any] = [] if own is None else [own]
+        if isinstance(model, OccamNet):
+            heads = use_linear_heads(model)
+            layers[:0] = [head.classifier for head in heads]
+            for head, least in zip(heads, self.least_leads, strict=False):
+                head.gate.weight.fill_(1)
+                head.gate.bias.fill_(-least if math.isfinite(least) else 0)
+            shut = torch.tensor(self.least_leads).isinf()
+            model.thresholds.copy_(torch.where(shut, NEVER, 0.5))
+        for layer, fitted in zip(layers, self.classifiers, strict=True):
+            layer.weight.copy_(fitted.weight.reshape(layer.weight.shape))
+            layer.bias.copy_(fitted.bias)
+
+
+def inputs_of(model: nn.Module, features: FrozenFeatures) -> list[Tensor]:
+    """What each exit's classifier reads."""
+    own, is_plain = own_classifier(model), not isinstance(model, OccamNet)
+    has_own = is_plain or model.cut.keeps_classifier  # type: ignore[union-attr]
+    if has_own and (own is None or own.bias is None or not features.reads_classifier):
+        raise ValueError(
+            f"The logits of {model_name(model)} do not come from one last linear layer with a "
+            "bias. Refit occamnets.wrap(model), which has classifiers of its own."
+        )
+    fits = is_plain or model.exit_names == list(features.channels)
+    inputs = [] if is_plain else [features.means(name) for name in features.channels]
+    if has_own:
+        assert own is not None
+        inputs[-1:] = [features.classifier_input]
+        fits = fits and own.weight.shape[:2] == (features.num_classes, inputs[-1].shape[1])
+    if not fits:
+        raise ValueError("These FrozenFeatures are another model's. Compute them with this one.")
+    return inputs

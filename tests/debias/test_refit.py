@@ -1,0 +1,221 @@
+"""Finding a shortcut and refitting without it, on a network whose layers see known things."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import occamnets
+import occamnets.evaluation
+from occamnets import debias
+from occamnets.debias.refitting.gates import least_leads
+from occamnets.debias.refitting.linear import FOLDS, Task, fit_linear
+from tests.helpers import images, stock
+
+CLASSES = 3
+
+
+class Layered(nn.Module):
+    """The cue is in channels 0 to 2, which every layer sees. The object is in the rest, as whether
+    two rows of the image agree in sign, which no mean or deviation shows before `deep`."""
+
+    def __init__(self, num_classes=CLASSES):
+        super().__init__()
+        self.first, self.second, self.third = (_passing() for _ in range(3))
+        self.deep = nn.Sequential(nn.Conv2d(6, 6, 2, stride=2, bias=False), nn.ReLU())
+        self.deep[0].weight.data = torch.eye(6)[..., None, None] * torch.tensor([[1, 0], [1, 0]])
+        self.fc = nn.Linear(6, num_classes)
+
+    def forward(self, x):
+        return self.fc(self.deep(self.third(self.second(self.first(x)))).mean(dim=(2, 3)))
+
+
+def _passing():
+    layer = nn.Conv2d(6, 6, 1, bias=False)
+    nn.init.dirac_(layer.weight)
+    return layer
+
+
+def photos(count, following, seed=0):
+    """`(images, labels)` and the cues, of which that share is the label's."""
+    draw = torch.Generator().manual_seed(seed)
+    labels = torch.arange(count) % CLASSES
+    others = (labels + torch.randint(1, CLASSES, (count,), generator=draw)) % CLASSES
+    cues = labels.where(torch.rand(count, generator=draw) < following, others)
+    agreeing = 0.5 + 0.2 * F.one_hot(labels) + 0.07 * torch.randn(count, 3, generator=draw)
+    signs = torch.randn(count, 3, 16, 32, generator=draw).sign()
+    agrees = torch.rand(count, 3, 16, 32, generator=draw) < agreeing[..., None, None]
+    objects = torch.stack([signs, signs.where(agrees, -signs)], dim=3).flatten(2, 3)
+    colours = 1 + F.one_hot(cues) + 0.1 * torch.randn(count, 3, generator=draw)
+    colours = colours[..., None, None].expand(-1, -1, 32, 32)
+    return (torch.cat([colours, objects], dim=1), labels), cues
+
+
+(TRAINING, CUES), (SHIFTED, SHIFTED_CUES) = photos(600, 0.93), photos(300, 1 / 3, seed=1)
+EXITS = ["first", "second", "third", "deep"]
+
+
+def wrapped(**options):
+    return occamnets.wrap(Layered(), EXITS, example_input=TRAINING[0][:1], **options)
+
+
+def accuracy(model, batch=SHIFTED):
+    return occamnets.evaluation.evaluate(model, [batch]).accuracy
+
+
+@pytest.fixture(scope="module")
+def features():
+    return debias.FrozenFeatures.of(Layered(), [TRAINING])
+
+
+@pytest.fixture(scope="module")
+def ordinary(features):
+    return debias.refit(Layered(), features, strength=0)
+
+
+def test_the_groups_are_the_cues():
+    model = Layered().train()
+    before = copy.deepcopy(model.state_dict())
+    found = debias.find_groups(model, DataLoader(TensorDataset(*TRAINING), 64))
+    assert (found.likely, found.layer) == (True, "second")
+    assert found.groups.equal(CUES)
+    assert found.against.equal(TRAINING[1] != CUES)
+    assert found.counts[0, 1] == ((TRAINING[1] == 0) & (CUES == 1)).sum()
+    assert found.assign([SHIFTED[0]]).equal(SHIFTED_CUES)
+    assert "A shortcut is likely, in 3 of the 3 classes" in str(found)
+    assert model.training
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_without_a_shortcut_nothing_is_adjusted():
+    result = debias.refit(Layered(), [SHIFTED])
+    assert (result.found.likely, result.adjusted) == (False, False)
+    assert result.refitted == result.ordinary
+    assert "No shortcut was found" in str(result)
+
+
+@pytest.mark.parametrize(
+    "build", [Layered, wrapped, lambda: wrapped(keep_head=True)], ids=["plain", "wrapped", "kept"]
+)
+def test_refit_removes_the_shortcut(build, ordinary):
+    model = build()
+    result = debias.refit(model, DataLoader(TensorDataset(*TRAINING), 200, shuffle=True))
+    assert accuracy(model) > accuracy(ordinary.model) + 0.1
+    assert result.refitted.against > result.ordinary.against + 0.1
+    assert result.answer([SHIFTED]).classes.equal(model.eval()(SHIFTED[0]).argmax(dim=1))
+    assert "Familiar images" in str(result)
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        CUES.numpy(),
+        [f"cue {cue}" for cue in CUES],
+        CLASSES * TRAINING[1] + CUES,
+        (TRAINING[1] != CUES).long(),
+    ],
+    ids=["numbers", "names", "cells", "minority"],
+)
+def test_groups_in_each_usual_form(groups, features, ordinary):
+    result = debias.refit(Layered(), features, groups=groups)
+    assert (result.found, result.against_images) == (None, (TRAINING[1] != CUES).sum())
+    assert accuracy(result.model) > accuracy(ordinary.model) + 0.1
+
+
+def test_strength_trades_familiar_for_shifted(features):
+    weak, strong = (debias.refit(Layered(), features, strength=s).refitted for s in (0.3, 1.5))
+    assert weak.familiar > strong.familiar
+    assert weak.against < strong.against
+
+
+def test_a_balanced_set_serves_where_no_image_goes_against_the_cue():
+    training, balanced = photos(300, 1.0)[0], photos(90, 1 / 3, seed=2)[0]
+    alone = debias.refit(Layered(), [training])
+    assert "A small balanced set would help" in str(alone)
+    result = debias.refit(Layered(), [training], balanced=[balanced])
+    assert accuracy(result.model) > accuracy(alone.model) + 0.2
+    assert result.refitted.balanced > result.ordinary.balanced
+
+
+@pytest.mark.parametrize("strength", [0, 1])
+def test_an_exit_that_knows_only_the_shortcut_passes_images_on(strength):
+    model = debias.refit(wrapped(), [TRAINING], strength=strength).model
+    scores = occamnets.evaluation.evaluate(model, [SHIFTED])
+    assert scores.exit_accuracy[1] < 0.45
+    assert scores.accuracy >= scores.exit_accuracy[-1] - 0.01
+
+
+def test_a_gate_opens_above_the_leads_of_changed_answers():
+    last = F.one_hot(torch.zeros(6, dtype=torch.long), 2).float()
+    early = torch.tensor([[5.0, 0], [4, 0], [0, 3], [2, 0], [0, 1], [1, 0]])
+    exits = [early, early, early.flip(1), last, last]
+    never, above_three = torch.inf, pytest.approx(3, abs=0.01)
+    assert least_leads(exits, shortcut=False) == [never, above_three, never, 0, 0]
+    exits[1] = early + torch.tensor([1.5, 0])
+    assert least_leads(exits, shortcut=True) == [never, 3, never, never, 0]
+
+
+@pytest.mark.parametrize("keep_head", [False, True])
+def test_a_refitted_occamnet_saves_routes_and_trains(keep_head, tmp_path):
+    labels = torch.arange(16) % 2  # too few to be taken for a shortcut
+    batch = images(16, 32) * 0.1 + 3 * labels[:, None, None, None]
+    model = occamnets.wrap(stock("test_resnet"), example_input=batch, keep_head=keep_head)
+    result = debias.refit(model, [(batch, labels)], strength=0)
+    assert result.exit_rates[1] > 0.5
+    occamnets.save(model, tmp_path)
+    prediction = occamnets.EarlyExit(occamnets.load(tmp_path))(batch)
+    assert prediction.logits.argmax(dim=1).equal(labels)  # though the model has five classes
+    assert prediction.exit.equal(result.answer([batch]).exits)
+    occamnets.OccamLoss()(model.train()(batch), labels).backward()
+    assert model.exits[1].gate.weight.grad.any()
+
+
+def test_the_solver_reaches_the_optimum_and_holds_folds_out():
+    rows, labels = torch.randn(60, 4) * torch.tensor([1, 3, 0.1, 0]) + 5, torch.arange(60) % 3
+    task = Task.of(labels, 3, seed=0)
+    fitted = fit_linear(rows.split(25), task, [1e-2])
+    # With a free bias, the optimum gives each class its share.
+    shares = fitted(rows).softmax(dim=1).mean(dim=0)
+    torch.testing.assert_close(shares, torch.full((3,), 1 / 3), atol=2e-3, rtol=0)
+    assert task.folds.bincount().tolist() == [60 // FOLDS] * FOLDS
+    own = task.folds == 0
+    relabelled = Task(labels.where(~own, 0), task.weights, task.offsets, task.folds)
+    again = fit_linear([rows], relabelled, [1e-2])
+    torch.testing.assert_close(again.held_out[own], fitted.held_out[own], atol=0.02, rtol=0)
+    assert (again.held_out[~own] - fitted.held_out[~own]).abs().max() > 0.2
+
+
+def test_features_beyond_the_memory_limit_go_to_disk(features):
+    batches = list(zip(*(each.split(64) for each in TRAINING), strict=True))
+    spilled = debias.FrozenFeatures.of(Layered(), batches, memory_limit=20_000)
+    assert not spilled.rows.untyped_storage().resizable()  # it is mapped from a file
+    torch.testing.assert_close(spilled.rows, features.rows)
+    assert debias.find_groups(Layered(), spilled).groups.equal(CUES)
+
+
+def test_bad_input_is_refused_and_changes_nothing(features):
+    model, shuffled = Layered(), DataLoader(TensorDataset(*TRAINING), 64, shuffle=True)
+    before, few = model.fc.weight.clone(), TRAINING[0][:4]
+    for message, batches, options in [
+        ("strength must be 0 or more", features, {"strength": -1}),
+        ("for each of the 600 images", features, {"groups": [0, 1]}),
+        ("no shuffle", shuffled, {"groups": CUES}),
+        ("needs a label", [few], {}),
+        ("all of one class", [(few, [1, 1, 1, 1])], {}),
+        ("out of range", [(few, [0, 1, 2, 3])], {}),
+        ("NaN", [(few * torch.nan, [0, 1, 0, 1])], {}),
+        ("no images", [], {}),
+        ("other images", [SHIFTED], {"groups": debias.find_groups(model, features)}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            debias.refit(model, batches, **options)
+    assert model.fc.weight.equal(before)
+    with pytest.raises(ValueError, match="another model's"):
+        debias.refit(Layered(num_classes=4), features)
+    with pytest.raises(ValueError, match=r"Refit occamnets\.wrap"):
+        debias.refit(nn.Sequential(Layered(), nn.Softmax(dim=1)), [SHIFTED])
+    with pytest.raises(ValueError, match="one of the early exits"):
+        debias.find_groups(model, features, layer="deep")
