@@ -7,8 +7,15 @@ from occamnets.cli import common
 from occamnets.cli.train_text import describe_result, say_epoch, say_start
 from occamnets.jobs import train as job
 from occamnets.jobs.lwbc import train_lwbc
+from occamnets.jobs.refit import train_refit
 from occamnets.training.devices import default_workers, make_accelerator
-from occamnets.training.options import LwbcOptions, Method, Selection, TrainOptions
+from occamnets.training.options import (
+    LwbcOptions,
+    Method,
+    RefitOptions,
+    Selection,
+    options_to_train,
+)
 from occamnets.training.recipes import RecipeName
 
 
@@ -24,7 +31,8 @@ def train(
         str,
         typer.Option(
             metavar="NAME",
-            help=f"{common.MODEL_HELP} For lwbc, also the folder of pretrain or of a plain run.",
+            help=f"{common.MODEL_HELP} For refit, also a run. For lwbc, also the folder of "
+            "pretrain or of a plain run.",
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write.")],
@@ -37,14 +45,26 @@ def train(
         bool, typer.Option("--plain", help="Train the model with no exits, as a baseline.")
     ] = False,
     method: Annotated[
-        Method, typer.Option(help="All but erm work against bias. lwbc freezes the backbone.")
+        Method,
+        typer.Option(
+            help="All but erm work against bias. Try refit first: it finds a shortcut, and fits "
+            "the last layers to do without it."
+        ),
     ] = "erm",
     strength: Annotated[
         float | None,
         typer.Option(
             min=0,
-            help="The decay of sd, gamma of upweight, step size of gdro, or weight of pgi.",
+            help="How much familiar accuracy refit gives up for shifted (1); or the decay of sd, "
+            "gamma of upweight, step size of gdro, or weight of pgi.",
             show_default="the recipe's",
+        ),
+    ] = None,
+    balanced: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DATA",
+            help="More images for refit, in which the shortcut tells nothing of the class.",
         ),
     ] = None,
     jtt: Annotated[
@@ -77,8 +97,9 @@ def train(
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="lwbc's feature cache, which runs may share.",
-            show_default="RUN/features.safetensors",
+            help="A cache of the frozen features for lwbc, refit or --recipe linear, which runs "
+            "may share.",
+            show_default="for lwbc, RUN/features.safetensors",
         ),
     ] = None,
     select: Annotated[
@@ -87,9 +108,11 @@ def train(
     recipe: Annotated[
         RecipeName | None,
         typer.Option(
-            help="The optimiser, augmentation, size and the defaults below. pretrained freezes "
-            "the backbone, at 320 px; finetune trains every layer.",
-            show_default="default, or with --pretrained, pretrained",
+            help="The optimiser, augmentation, size and the defaults below. linear fits "
+            "only the last layers, at 320 px; pretrained trains convolutional exits on the frozen "
+            "backbone; finetune trains every layer.",
+            show_default="default; with --pretrained, linear, or pretrained if an option such as "
+            "--epochs asks for a training loop",
         ),
     ] = None,
     epochs: Annotated[
@@ -123,8 +146,11 @@ def train(
     """Train an OccamNet or a plain model, and keep the epoch that validates best."""
     if context.args and not exits:
         raise typer.BadParameter(f"Unexpected arguments: {' '.join(context.args)}")
-    options = (LwbcOptions if method == "lwbc" else TrainOptions).over_recipe(
+    accelerator = make_accelerator(precision)
+    several = accelerator.num_processes > 1
+    options = options_to_train(
         recipe,
+        {"resume": resume, "precision": precision, "several_processes": several},
         model=model,
         pretrained=pretrained,
         size=size,
@@ -141,22 +167,18 @@ def train(
         plain=plain,
         method=method,
         strength=strength,
+        balanced=balanced and str(balanced),
         jtt=jtt,
         select=select,
         committee=committee and str(committee),
         members=members,
         draws=draws,
     )
-    accelerator = make_accelerator(precision)
     shared: dict[str, Any] = {"overwrite": overwrite, "workers": workers, "on_start": say_start}
     if isinstance(options, LwbcOptions):
-        if resume:
-            raise ValueError("lwbc starts again from its cache. Use --overwrite for --resume.")
-        if precision or accelerator.num_processes > 1:
-            raise ValueError(
-                "lwbc runs in one process, in float32. Drop `accelerate launch` and --precision."
-            )
         result = train_lwbc(data, out, options, accelerator.device, cache=features, **shared)
+    elif isinstance(options, RefitOptions):
+        result = train_refit(data, out, options, accelerator, cache=features, **shared)
     elif features:
         raise ValueError(f"--method {method} has no use for --features. Drop it.")
     else:

@@ -2,6 +2,7 @@
 
 from occamnets.cli import common
 from occamnets.data.samples import abridged
+from occamnets.debias import Refitted
 from occamnets.jobs.trained import Plan, Trained
 from occamnets.runs.writer import Epoch, best_epoch
 from occamnets.training.options import GROUP_SELECTIONS, GROUP_SOURCES
@@ -14,7 +15,7 @@ def say_start(plan: Plan) -> None:
         f"{len(plan.splits['val']):,}, with {exits}.",
         f"{len(run.classes):,} classes: {abridged(run.classes)}",
     ]
-    if plan.frozen and run.options["method"] != "lwbc":
+    if plan.frozen and run.options["method"] not in ("lwbc", "refit"):
         lines.append("The backbone is frozen. --recipe finetune would train every layer.")
     if groups := run.groups:
         source = GROUP_SOURCES[groups["source"]]
@@ -40,6 +41,8 @@ def say_epoch(epoch: Epoch) -> None:
 
 def describe_result(result: Trained) -> str:
     lines = [f"{result.plan.out} holds epoch {_describe(best_epoch(result.history))}"]
+    if result.refitted:
+        lines = [_describe_refit(result, result.refitted)]
     if found := result.plan.run.committee:
         summary = found.summary()
         lines.append(
@@ -54,11 +57,22 @@ def describe_result(result: Trained) -> str:
     return "\n".join(lines)
 
 
+def _describe_refit(result: Trained, refitted: Refitted) -> str:
+    lines = [str(refitted)]
+    if refitted.found and refitted.found.likely and not refitted.adjusted:
+        lines.append("--method refit would do without it, and `occamnets report` shows it.")
+    return "\n".join([*lines, f"{result.plan.out} holds the fit: {_figures(result.history[0])}"])
+
+
 def _describe(epoch: Epoch) -> str:
+    return f"{epoch.epoch}: {_figures(epoch)}"
+
+
+def _figures(epoch: Epoch) -> str:
     parts = [] if epoch.loss is None else [f"loss {epoch.loss:.3f}"]
     parts.append(f"validation accuracy {epoch.accuracy:.1%}")
     if epoch.score is not None:
         parts.append(f"selection score {epoch.score:.1%}")
     if epoch.exit_rates:
         parts.append(common.format_rates(epoch.exit_rates))
-    return f"{epoch.epoch}: {', '.join(parts)}"
+    return ", ".join(parts)

@@ -83,6 +83,8 @@ def _prepare(
     """With what each checkpoint must keep of the groups. Quick checks come before slow work."""
     if checkpoint and job.options.size is None:  # the default may have changed since
         job = replace(job, options=replace(job.options, size=checkpoint["options"]["size"]))
+    if checkpoint and job.options.plain and job.options.lr == job.options.training.plain_lr:
+        job = replace(job, options=replace(job.options, lr=checkpoint["options"]["lr"]))  # likewise
     options, splits = job.options, job.splits
     jtt = options.jtt or "hard" in (checkpoint or ())
     source, groups, weights = _known_emphasis(options, data, splits["train"], jtt)

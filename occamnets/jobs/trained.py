@@ -13,12 +13,13 @@ from accelerate import Accelerator
 from occamnets._common.folders import claiming
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import Splits
+from occamnets.debias import Refitted
 from occamnets.model.net import OccamNet
 from occamnets.runs.checkpoint import Checkpoint
 from occamnets.runs.run import Run
 from occamnets.runs.writer import Epoch, best_epoch
 from occamnets.training.models import names_a_folder
-from occamnets.training.options import LwbcOptions, PretrainOptions, TrainOptions
+from occamnets.training.options import LwbcOptions, PretrainOptions, RefitOptions, TrainOptions
 
 
 @contextmanager
@@ -56,6 +57,7 @@ class Plan:
 class Trained:
     plan: Plan
     history: list[Epoch]
+    refitted: Refitted | None = None
 
     def to_dict(self) -> dict[str, Any]:
         plan, run = self.plan, self.plan.run
@@ -72,6 +74,7 @@ class Trained:
             "frozen": plan.frozen,
             "features_computed": plan.features_computed,
             "committee": run.committee and run.committee.summary(),
+            "refit": self.refitted and self.refitted.to_dict(),
             "validation": best_epoch(self.history).to_dict(),
             "history": [epoch.to_dict() for epoch in self.history],
         }
@@ -79,7 +82,7 @@ class Trained:
 
 def run_preprocessing(
     own: Preprocessing,
-    options: TrainOptions | LwbcOptions | PretrainOptions,
+    options: TrainOptions | LwbcOptions | RefitOptions | PretrainOptions,
     paths: Sequence[Path],
     checkpoint: Checkpoint | None = None,
 ) -> Preprocessing:

@@ -8,16 +8,26 @@ from typing import Any, Literal
 
 from occamnets.data.preprocessing import Fit
 from occamnets.debias.committee.recipes import Settings, settings_for
-from occamnets.training.models import takes_one_size
+from occamnets.training.models import names_a_folder, takes_one_size
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.recipes import RECIPES, RecipeName, TrainingRecipe
 
 Selection = Literal[
     "accuracy", "class-balanced", "group-balanced", "unbiased", "conflicting", "worst-group"
 ]
-Method = Literal[MethodName, "lwbc"]
+Method = Literal[MethodName, "lwbc", "refit"]
 GROUP_SELECTIONS = ("group-balanced", "unbiased", "conflicting", "worst-group")
-GROUP_SOURCES = {"data": "from the data", "jtt": "inferred by JTT", "committee": "from a committee"}
+GROUP_SOURCES = {
+    "data": "from the data",
+    "jtt": "inferred by JTT",
+    "committee": "from a committee",
+    "shallow": "found by a shallow layer",
+}
+# Any of these asks for the training loop.
+_OF_THE_LOOP = (
+    *("epochs", "lr", "weight_decay", "tau", "max_head_width", "strength", "jtt", "committee"),
+    *("resume", "precision", "several_processes"),
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,8 @@ class TrainOptions:
         if recipe not in RECIPES:
             raise ValueError(f"--recipe {recipe} is the committee's. Add --method lwbc.")
         defaults = vars(RECIPES[recipe].schedule) | vars(RECIPES[recipe])
+        if given["plain"] and defaults["plain_lr"]:
+            defaults["lr"] = defaults["plain_lr"]
         if given["pretrained"] and takes_one_size(given["model"]):
             defaults["size"] = None
         return cls(recipe=recipe, **_own(cls, given, defaults))
@@ -125,6 +137,78 @@ class LwbcOptions:
 
 
 @dataclass(frozen=True)
+class RefitOptions:
+    """Of `occamnets train --method refit`, and of the `linear` recipe, which adjusts nothing."""
+
+    model: str
+    pretrained: bool
+    size: int | None
+    fit: Fit | None
+    exits: list[str] | None
+    plain: bool
+    method: Literal["erm", "refit"]
+    strength: float
+    balanced: str | None
+    batch_size: int
+    seed: int
+    select: Selection
+    recipe: Literal["linear"] = "linear"
+
+    def __post_init__(self) -> None:
+        if not (self.pretrained or names_a_folder(self.model)):
+            raise ValueError(
+                "Only the last layers are fitted, so the backbone must be trained already. Add "
+                "--pretrained, or give --model the folder of a run."
+            )
+        if self.plain and self.exits:
+            raise ValueError("A --plain model has no exits. Drop --exits.")
+        if self.select != "accuracy":
+            raise ValueError("There are no epochs to choose among. Drop --select.")
+
+    @classmethod
+    def over_recipe(cls, recipe: RecipeName | None, **given: Any) -> RefitOptions:
+        """Those given as None are the recipe's."""
+        del given["augment"]  # it is unaugmented whatever that says
+        if recipe not in (None, "linear"):
+            raise ValueError(f"--method refit has no use for --recipe {recipe}. Drop it.")
+        defaults: dict[str, Any] = {"batch_size": 16, "strength": 1.0}
+        if given["method"] != "refit":
+            if given["method"] != "erm" or any(_is_set(given.get(name)) for name in _OF_THE_LOOP):
+                raise ValueError(
+                    "--recipe linear is an ordinary fit, with no training loop. Drop the options "
+                    "that set one, or take --recipe pretrained or --method refit."
+                )
+            defaults["strength"] = 0.0
+            if not (names_a_folder(given["model"]) or takes_one_size(given["model"])):
+                defaults["size"] = RECIPES["pretrained"].size
+        return cls(**_own(cls, given, defaults))
+
+
+def options_to_train(
+    recipe: RecipeName | None, how: dict[str, Any], **given: Any
+) -> TrainOptions | LwbcOptions | RefitOptions:
+    """`how` has `resume`, `precision` and `several_processes`, which only the loop takes."""
+    method = given["method"]
+    if given["balanced"] and method != "refit":
+        raise ValueError("--balanced gives images to refit on. Add --method refit.")
+    asks_for_loop = given["select"] != "accuracy" or any(
+        _is_set((given | how)[name]) for name in _OF_THE_LOOP
+    )
+    if recipe is None and method == "erm" and given["pretrained"] and not asks_for_loop:
+        recipe = "linear"
+    if method != "lwbc" and method != "refit" and recipe != "linear":
+        return TrainOptions.over_recipe(recipe, **given)
+    name = "--recipe linear" if method == "erm" else method
+    if how["resume"]:
+        raise ValueError(f"{name} starts again from its features. Use --overwrite for --resume.")
+    if how["precision"] or how["several_processes"]:
+        raise ValueError(
+            f"{name} runs in one process, in float32. Drop `accelerate launch` and --precision."
+        )
+    return (LwbcOptions if method == "lwbc" else RefitOptions).over_recipe(recipe, **given)
+
+
+@dataclass(frozen=True)
 class PretrainOptions:
     """Of `occamnets pretrain`."""
 
@@ -169,9 +253,13 @@ def _own(kind: type, given: dict[str, Any], defaults: dict[str, Any]) -> dict[st
     """The options that are fields of `kind`. Any other must not have been set."""
     names = {field.name for field in fields(kind)}
     for name, value in given.items():
-        if name not in names and value is not None and value is not False:
+        if name not in names and _is_set(value):
             raise ValueError(f"--method {given['method']} has no use for {_flag(name)}. Drop it.")
     return {n: defaults.get(n) if v is None else v for n, v in given.items() if n in names}
+
+
+def _is_set(option: Any) -> bool:
+    return option is not None and option is not False
 
 
 def _flag(name: str) -> str:

@@ -11,9 +11,10 @@ from occamnets.loss.occam_loss import TAU_0
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.schedule import Schedule
 
-# These, and the committee's.
+# These, the committee's, and "linear", which is a refit that adjusts nothing.
 RecipeName = Literal[
     "default",
+    "linear",
     "pretrained",
     "finetune",
     "biased_mnist",
@@ -39,6 +40,8 @@ class TrainingRecipe:
     whole_images: bool = False
     record_gate_targets: bool = True
     freeze_backbone: bool = False
+    # One linear layer needs a far higher rate than the exits' convolutions do.
+    plain_lr: float | None = None
     # By method: for a plain model, and for an OccamNet.
     strengths: Mapping[str, Sequence[float | Sequence[float]]] = field(default_factory=dict)
     group_adjustments: Sequence[float] = (0.0, 0.0)
@@ -76,6 +79,7 @@ RECIPES: dict[str, TrainingRecipe] = {
         size=320,
         record_gate_targets=False,
         freeze_backbone=True,
+        plain_lr=0.1,
     ),
     "finetune": replace(_FROM_SCRATCH, tau=0.1),
     "biased_mnist": TrainingRecipe(

@@ -1,0 +1,181 @@
+"""`occamnets train --method refit`, and the `linear` recipe: last layers on frozen features."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+
+from occamnets._common.folders import claiming
+from occamnets._common.progress import with_progress
+from occamnets.data.dataset import check_images_open, read_splits
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.data.samples import DataSource, Sample, Splits, abridged, class_names, fingerprint
+from occamnets.debias import FrozenFeatures, Refitted, refit
+from occamnets.debias.refitting.frozen import LayerReader
+from occamnets.inference.cascade import Cascade
+from occamnets.jobs.splits import labelled_batches, training_splits
+from occamnets.jobs.trained import Plan, Trained, run_preprocessing
+from occamnets.model import saving
+from occamnets.model.blueprint import Blueprint
+from occamnets.model.net import OccamNet
+from occamnets.model.wrap import wrap
+from occamnets.runs.folder import FEATURES_FILE, check_free
+from occamnets.runs.plain import Backbone, OnFeatures, read_plain
+from occamnets.runs.run import Run, load_run
+from occamnets.runs.writer import RunWriter, check_room_to_train
+from occamnets.training.frozen import cached_features
+from occamnets.training.models import build_plain, names_a_folder
+from occamnets.training.options import RefitOptions
+from occamnets.training.validation import Selector
+
+
+def train_refit(
+    data: DataSource,
+    out: Path,
+    options: RefitOptions,
+    accelerator: Accelerator,
+    *,
+    overwrite: bool,
+    cache: Path | None,
+    workers: int,
+    on_start: Callable[[Plan], None],
+) -> Trained:
+    """Held-out folds choose everything, so the validation images only give a score."""
+    splits = training_splits(data, options.seed)
+    balanced = _balanced_samples(data, options.balanced, splits) if options.balanced else []
+    groups = _groups_of(splits["train"])
+    with claiming(out):
+        check_free(out, "trained model", overwrite)
+        run, blueprint = _open(options, splits)
+        check_room_to_train(run.model.requires_grad_(False), out)
+        paths = [sample.path for sample in splits["train"] + splits["val"] + balanced]
+        check_images_open(paths, progress=True)
+        run = replace(run, preprocessing=run_preprocessing(run.preprocessing, options, paths))
+        run.model.to(accelerator.device)
+        plan = Plan(run, splits, out, frozen=True)
+        on_start(plan)
+
+        read = partial(_features, run, blueprint, cache, options.batch_size, workers)
+        refitted = refit(
+            run.model,
+            balanced=read(balanced) if balanced else None,  # first, as a bad label stops it soonest
+            batches=read(splits["train"]),
+            groups=groups,
+            strength=options.strength,
+            seed=options.seed,
+        )
+        selector = Selector(options.select, splits)
+        epoch = selector.score(1, selector.validate(run, options.batch_size, workers, accelerator))
+        run = replace(run, groups=_describe_groups(refitted, groups))
+        is_own_cache = cache is not None and cache.resolve() == (out / FEATURES_FILE).resolve()
+        RunWriter(run, blueprint, out, is_own_cache).keep(epoch)
+    return Trained(replace(plan, run=run), [epoch], refitted)
+
+
+def _open(options: RefitOptions, splits: Splits) -> tuple[Run, Blueprint]:
+    """An OccamNet's last exit is the model's own classifier, and so answers as `--plain` does."""
+    classes = class_names(splits)
+    if names_a_folder(options.model):
+        model, preprocessing, blueprint = _trained(Path(options.model), classes, options)
+    else:
+        torch.manual_seed(0)  # the same weights for every --seed, so that runs can share a cache
+        model, preprocessing, blueprint = build_plain(
+            options.model, len(classes), pretrained=True, size=options.size
+        )
+    if not (options.plain or isinstance(model, OccamNet)):
+        example = torch.empty(1, 3, preprocessing.size, preprocessing.size)
+        model = wrap(model, options.exits, example_input=example, keep_head=True)
+    run = Run(model.eval(), classes, preprocessing, asdict(options), {}, fingerprint(splits))
+    return run, blueprint
+
+
+def _trained(
+    folder: Path, classes: list[str], options: RefitOptions
+) -> tuple[nn.Module, Preprocessing, Blueprint]:
+    run = load_run(folder)
+    if options.pretrained or options.size not in (None, run.preprocessing.size):
+        raise ValueError(f"{folder} has its own weights and size. Drop --pretrained and --size.")
+    if run.classes != classes:
+        raise ValueError(
+            f"{folder} has the classes {abridged(run.classes)}, and the data {abridged(classes)}. "
+            "Give data with the same classes, or name a model and add --pretrained."
+        )
+    if isinstance(run.model, OnFeatures | Cascade):
+        raise ValueError(f"{folder} has no last layer to refit. Give the model it was made from.")
+    if not isinstance(run.model, OccamNet):
+        return run.model, run.preprocessing, read_plain(folder)[1]
+    if options.plain or options.exits:
+        raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")
+    blueprint = saving.find_blueprint(run.model)
+    assert blueprint is not None  # it has just been built from one
+    return run.model, run.preprocessing, blueprint
+
+
+def _features(
+    run: Run,
+    blueprint: Blueprint,
+    cache: Path | None,
+    batch_size: int,
+    workers: int,
+    samples: list[Sample],
+) -> FrozenFeatures:
+    batches = labelled_batches(run, samples, batch_size, workers)  # checks the labels
+    if cache is None:
+        return FrozenFeatures.of(run.model, with_progress(batches, "Features"))
+    reader = LayerReader.of(run.model, (3, run.preprocessing.size, run.preprocessing.size))
+    layers = replace(blueprint, name=f"{blueprint.name} at {list(reader.channels)}")
+    rows = cached_features(
+        Backbone(reader, run.preprocessing, layers),
+        [sample.path for sample in samples],
+        cache,
+        may_replace=False,
+        batch_size=batch_size,
+        workers=workers,
+    ).rows
+    labels = torch.tensor([run.classes.index(sample.label) for sample in samples])
+    return FrozenFeatures(rows, labels, reader.channels, reader.num_classes)
+
+
+def _balanced_samples(data: DataSource, path: str, splits: Splits) -> list[Sample]:
+    """All of its images but a test split."""
+    found = read_splits(DataSource(Path(path), skip_bad_files=data.skip_bad_files), with_test=False)
+    if not (samples := [sample for each in found.values() for sample in each]):
+        raise ValueError(f"{path} has only a test split, which is never trained on. Give others.")
+    own = {sample.path.resolve() for sample in samples}
+    if both := [sample.path for sample in splits["val"] if sample.path.resolve() in own]:
+        warnings.warn(
+            f"{len(both):,} of the balanced images, such as {both[0]}, are validation images too, "
+            "so validation accuracy will be too high.",
+            stacklevel=2,
+        )
+    return samples
+
+
+def _groups_of(samples: list[Sample]) -> list[str] | None:
+    groups = [sample.group for sample in samples if sample.group is not None]
+    if groups and len(groups) < len(samples):
+        warnings.warn(
+            f"Only {len(groups):,} of the {len(samples):,} training images have a group, so the "
+            "groups are found from the images instead. Fill in the rest to use yours.",
+            stacklevel=2,
+        )
+    return groups if len(groups) == len(samples) else None
+
+
+def _describe_groups(refitted: Refitted, given: list[str] | None) -> dict[str, Any] | None:
+    found = refitted.found
+    if not refitted.adjusted or (found and not found.likely):
+        return None
+    return {
+        "source": "shallow" if found else "data",
+        "count": len(set(found.groups.tolist() if found else given or ())),
+        "minority_images": refitted.against_images,
+    }

@@ -1,0 +1,83 @@
+"""`train --method refit`, and the linear recipe that `--pretrained` takes by default."""
+
+import pytest
+import timm
+
+import occamnets
+from occamnets.training.options import TrainOptions
+from tests.cli import error, figures, invoke
+from tests.helpers import COLORS, write_class_folders, write_photo
+
+MODEL = ["--model", "test_resnet", "--size", 32, "--workers", 0, "--pretrained"]
+
+
+@pytest.fixture(autouse=True)
+def published(monkeypatch):
+    state = timm.create_model("test_resnet").state_dict()
+    monkeypatch.setattr(
+        "timm.models._builder.load_pretrained", lambda model, **_: model.load_state_dict(state)
+    )
+    return state
+
+
+def test_by_default_the_last_exit_is_the_plain_model(data, tmp_path, published):
+    printed = invoke("train", data, "--out", tmp_path / "exits", *MODEL).stdout
+    assert "A shortcut is likely" in printed  # the classes are colours
+    assert "--method refit would do without it" in printed
+    result = figures("train", data, "--out", tmp_path / "plain", *MODEL, "--plain")
+    assert (result["method"], result["groups"], result["refit"]["adjusted"]) == ("erm", None, False)
+    exits, plain = (occamnets.load_run(tmp_path / name) for name in ("exits", "plain"))
+    assert plain.model.state_dict()["conv1.0.weight"].equal(published["conv1.0.weight"])
+    batch = plain.read(*sorted(data.glob("test/*/*")))
+    assert plain.model(batch).argmax(dim=1).tolist() == [1, 1, 2, 2]
+    assert (
+        exits.model.forward_exits(batch).exit_logits[:, -1].allclose(plain.model(batch), atol=1e-3)
+    )
+
+
+def test_refit_takes_the_datas_groups_and_a_balanced_set_and_shares_features(tmp_path, monkeypatch):
+    rows = ["path,label,group"]
+    for i in range(24):
+        label, colour = ("blue", "red")[i % 2], ("blue", "red")[(i + (i < 6)) % 2]
+        write_photo(tmp_path / f"{i}.png", COLORS[colour], seed=i)
+        rows.append(f"{i}.png,{label},{colour}")
+    (table := tmp_path / "photos.csv").write_text("\n".join(rows))
+    balanced = write_class_folders(tmp_path / "balanced", 3, ["blue", "red"])
+    arguments = ["train", table, "--out", tmp_path / "run", *MODEL, "--method", "refit", "--plain"]
+    arguments += ["--balanced", balanced, "--features", tmp_path / "cache", "--overwrite"]
+    result = figures(*arguments)
+    assert (result["groups"]["source"], result["groups"]["count"]) == ("data", 2)
+    assert result["refit"]["adjusted"]
+    assert 0 < result["groups"]["minority_images"] <= 6  # some may be held out
+    monkeypatch.setattr("occamnets.training.frozen.extract_features", None)
+    assert "The balanced set" in invoke(*arguments, "--strength", 0.5).stdout
+
+
+def test_refit_starts_from_a_run(run, data, tmp_path):
+    result = figures("train", data, "--out", tmp_path, "--model", run, "--method", "refit")
+    assert result["groups"]["source"] == "shallow"
+    before, after = (occamnets.load(each).backbone.state_dict() for each in (run, tmp_path))
+    assert all(after[key].equal(value) for key, value in before.items())
+
+
+def test_in_the_loop_a_plain_model_gets_its_own_rate():
+    given = dict.fromkeys(("size", "exits", "max_head_width", "epochs", "batch_size", "lr", "tau"))
+    given |= {"model": "resnet18", "pretrained": True, "weight_decay": None, "augment": True}
+    rates = [TrainOptions.over_recipe(None, **given, seed=0, plain=p).lr for p in (True, False)]
+    assert rates == [0.1, 0.003]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--model", "test_resnet", "--method", "refit"], "Add --pretrained"),
+        ([*MODEL, "--balanced", "more"], "Add --method refit"),
+        ([*MODEL, "--method", "refit", "--epochs", 2], "no use for --epochs"),
+        ([*MODEL, "--method", "refit", "--resume"], "Use --overwrite"),
+        ([*MODEL, "--method", "refit", "--recipe", "bar"], "no use for --recipe"),
+        ([*MODEL, "--recipe", "linear", "--method", "gdro"], "no training loop"),
+        ([*MODEL, "--method", "refit", "--balanced", "nowhere"], "does not exist"),
+    ],
+)
+def test_options_that_contradict(options, message, data, tmp_path):
+    assert message in error("train", data, "--out", tmp_path, *options)
