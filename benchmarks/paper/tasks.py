@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from occamnets.data import BiasedDigits, biased_mnist
 from occamnets.data.coco_on_places import ANOMALIES
 from occamnets.data.dataset import ImageFiles, labelled_images, read_splits
-from occamnets.data.groups import Groups, group_within_classes, in_majority
+from occamnets.data.groups import Groups, count_cues, group_within_classes, in_majority
 from occamnets.data.images import find_images
 from occamnets.data.preprocessing import Preprocessing, shift_and_mirror
 from occamnets.data.samples import class_names
@@ -96,7 +96,7 @@ def _read(folder: Path, size: int) -> tuple[list[str], dict[str, _Held]]:
         loader = _loader(labelled_images(samples, classes, _whole(size)))
         images, labels = zip(*(((255 * x).round().byte(), y) for x, y in loader), strict=True)
         cues = [tuple(sample.cues.values()) for sample in samples]
-        majority = in_majority(samples, listed["train"])
+        majority = in_majority(samples, count_cues(listed["train"]))
         splits[name] = _Held(torch.cat(images), torch.cat(labels), cues, majority)
     return classes, splits
 

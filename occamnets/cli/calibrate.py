@@ -28,6 +28,7 @@ def calibrate(
             "plain model."
         ),
     ] = None,
+    max_group_drop: common.MaxGroupDrop = None,
     confidence: Annotated[
         float | None,
         typer.Option(help="Such as 0.95: the chance that the drop holds on images like DATA's."),
@@ -74,6 +75,7 @@ def calibrate(
         on_start=_say_start,
         max_accuracy_drop=max_accuracy_drop,
         speedup=speedup,
+        max_group_drop=max_group_drop,
         confidence=confidence,
         shallowest=shallowest,
         compile=compile,

@@ -8,6 +8,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal, ParamSpec, get_args
@@ -69,6 +70,21 @@ Split = Annotated[
         metavar="NAME",
         help="The images to score: train, val, test, all, or one of COCO-on-Places' others.",
         show_default="test, else val or those that training held out, else all",
+    ),
+]
+TrainData = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DATA",
+        help="What the run was trained on, which tells each class's usual groups and look.",
+        show_default="what the run recorded, else DATA's train split",
+    ),
+]
+MaxGroupDrop = Annotated[
+    float | None,
+    typer.Option(
+        help="The accuracy that any class may lose in any one group. It needs a group column. "
+        "Alone, it is also the --max-accuracy-drop."
     ),
 ]
 Anomalies = Annotated[
@@ -172,6 +188,15 @@ def reads_data(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
+
+
+def read_like(data: DataSource, path: Path | None) -> DataSource | None:
+    """A second table is read with the first's options."""
+    if path is None:
+        return None
+    if path.is_file() and data.path.is_file():
+        return replace(data, path=path)
+    return DataSource(path, skip_bad_files=data.skip_bad_files)
 
 
 def with_plain_errors(command: Callable[P, None]) -> Callable[P, None]:

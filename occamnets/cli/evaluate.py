@@ -10,6 +10,7 @@ def evaluate(
     data: common.Data,
     split: common.Split = None,
     anomalies: common.Anomalies = None,
+    train_data: common.TrainData = None,
     batch_size: common.BatchSize = 64,
     workers: common.Workers = default_workers(),
     device: common.Device = None,
@@ -17,13 +18,11 @@ def evaluate(
 ) -> None:
     """Score a run on labelled images: overall, and by exit, class, group and factor."""
     run = open_run(run_folder, device)
-    scored = job.evaluate(run, data, split, anomalies, batch_size, workers)
+    training = common.read_like(data, train_data)
+    scored = job.evaluate(run, data, split, anomalies, batch_size, workers, training)
     if scored.split in ("all", "train"):
         common.note("Any of these images that the run was trained on will flatter the scores.")
     lines = [f"Split: {scored.split}", str(scored.evaluation)]
-    if scored.majority_from:
-        lines += [
-            "",
-            f"A majority is a class's commonest value in the {scored.majority_from} split.",
-        ]
+    if scored.majority_note:
+        lines += ["", scored.majority_note]
     common.show(scored.to_dict(), "\n".join(lines), as_json)

@@ -1,14 +1,13 @@
+import textwrap
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from occamnets._common.files import check_writable
 from occamnets.cli import common
-from occamnets.jobs.evaluate import evaluate
-from occamnets.jobs.opening import open_run
-from occamnets.jobs.report import report_on
-from occamnets.runs.folder import REPORT_FILE, holds_cascade
+from occamnets.evaluation.report.comparison import score_table
+from occamnets.jobs.report import write_report
+from occamnets.runs.folder import REPORT_FILE
 from occamnets.training.devices import default_workers
 
 
@@ -24,24 +23,36 @@ def report(
     ] = None,
     split: common.Split = None,
     anomalies: common.Anomalies = None,
+    train_data: common.TrainData = None,
+    compare: Annotated[
+        Path | None,
+        typer.Option(metavar="RUN", help="Another run, to set beside this one on the same images."),
+    ] = None,
     speed: Annotated[bool, typer.Option(help="Time the model, for the speed curve.")] = True,
     batch_size: common.BatchSize = 64,
     workers: common.Workers = default_workers(),
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
-    """Write one HTML page that shows where a run fails, and what it looked at."""
+    """Write one HTML page that says whether a run takes a shortcut, and shows where it fails."""
     out = out or run_folder / REPORT_FILE
     common.check_file(out, "--out", "page", REPORT_FILE, "report.htm")
-    check_writable(out.parent)
-    if holds_cascade(run_folder):
-        raise ValueError(
-            f"{run_folder} holds a cascade. Evaluate it, or report on its model's run."
-        )
-    run = open_run(run_folder, device)
-    scored = evaluate(run, data, split, anomalies, batch_size, workers)
-    report_on(run, run_folder, data, scored, out, speed=speed, batch_size=batch_size)
-    committee = run.committee and run.committee.summary()
-    common.show(
-        {"out": str(out), "committee": committee, **scored.to_dict()}, f"Wrote {out}", as_json
+    result = write_report(
+        run_folder,
+        data,
+        out,
+        split=split,
+        anomalies=anomalies,
+        train_data=common.read_like(data, train_data),
+        compare=compare,
+        speed=speed,
+        batch_size=batch_size,
+        workers=workers,
+        device=device,
     )
+    verdict = result.run.verdict
+    lines = [f"{verdict.headline}.", *(textwrap.fill(each, 100) for each in verdict.paragraphs())]
+    lines += [f"{textwrap.fill(step.purpose, 100)}\n  {step.command()}" for step in result.steps]
+    if result.other:
+        lines.append(str(score_table(result.run, result.other)))
+    common.show(result.to_dict(), "\n\n".join([*lines, f"Wrote {out}"]), as_json)

@@ -51,6 +51,7 @@ def speed_up(
     min_agreement: Annotated[
         float | None, typer.Option(help="Such as 0.99: the share of answers that must not change.")
     ] = None,
+    max_group_drop: common.MaxGroupDrop = None,
     confidence: Annotated[
         float | None,
         typer.Option(help="Such as 0.95: the chance that the target holds on images like these."),
@@ -115,6 +116,7 @@ def speed_up(
         on_start=_say_start,
         max_accuracy_drop=max_accuracy_drop,
         min_agreement=min_agreement,
+        max_group_drop=max_group_drop,
         confidence=confidence,
         sizes=_parse_sizes(sizes),
         precisions=common.comma_separated([precisions or ""]),

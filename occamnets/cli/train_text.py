@@ -3,6 +3,7 @@
 from occamnets.cli import common
 from occamnets.data.samples import abridged
 from occamnets.debias import Refitted
+from occamnets.evaluation.result import image_count
 from occamnets.jobs.trained import Plan, Trained
 from occamnets.runs.writer import Epoch, best_epoch
 from occamnets.training.options import GROUP_SELECTIONS, GROUP_SOURCES
@@ -71,6 +72,10 @@ def _describe(epoch: Epoch) -> str:
 def _figures(epoch: Epoch) -> str:
     parts = [] if epoch.loss is None else [f"loss {epoch.loss:.3f}"]
     parts.append(f"validation accuracy {epoch.accuracy:.1%}")
+    if epoch.worst_group_images:
+        parts.append(f"group-balanced {epoch.group_balanced_accuracy:.1%}")
+        images = image_count(epoch.worst_group_images, " image(s)")
+        parts.append(f"worst group {epoch.worst_group_accuracy:.1%} of {images}")
     if epoch.score is not None:
         parts.append(f"selection score {epoch.score:.1%}")
     if epoch.exit_rates:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from occamnets.data.samples import Sample
+
+CueCounts = dict[str, dict[str, dict[str, int]]]  # by cue, class and value: the number of images
 
 
 class Groups(NamedTuple):
@@ -82,25 +84,27 @@ def group_within_classes(labels: Sequence[Hashable], values: Sequence[Hashable])
     )
 
 
-def in_majority(
-    samples: Sequence[Sample], training: Sequence[Sample]
-) -> dict[str, list[bool | None]]:
-    """For each cue, whether each sample's value is its class's commonest in training."""
-    counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for sample in training:
+def count_cues(samples: Sequence[Sample]) -> CueCounts:
+    counts: CueCounts = {}
+    for sample in samples:
         for name, value in sample.cues.items():
-            counts[name, sample.label][value] += 1
+            values = counts.setdefault(name, {}).setdefault(sample.label, {})
+            values[value] = values.get(value, 0) + 1
+    return counts
+
+
+def in_majority(samples: Sequence[Sample], training: CueCounts) -> dict[str, list[bool | None]]:
+    """For each cue, whether each sample's value is its class's commonest in training."""
 
     def is_usual(sample: Sample, name: str) -> bool | None:
-        seen, value = counts.get((name, sample.label)), sample.cues.get(name)
-        return None if seen is None or value is None else seen[value] == max(seen.values())
+        seen, value = training[name].get(sample.label), sample.cues.get(name)
+        return None if not seen or value is None else seen.get(value) == max(seen.values())
 
-    names = dict.fromkeys(name for sample in samples for name in sample.cues)
-    known = {name for name, _ in counts}
-    return {name: [is_usual(sample, name) for sample in samples] for name in names if name in known}
+    names = dict.fromkeys(name for sample in samples for name in sample.cues if name in training)
+    return {name: [is_usual(sample, name) for sample in samples] for name in names}
 
 
-def bias_conflicting(samples: Sequence[Sample], training: Sequence[Sample]) -> list[bool | None]:
+def bias_conflicting(samples: Sequence[Sample], training: CueCounts) -> list[bool | None]:
     """As the data says; else if its group is unusual for its class; else if any factor is."""
     majority = in_majority(samples, training)
     cues = [majority["group"]] if "group" in majority else list(majority.values())

@@ -8,6 +8,8 @@ from typing import Any
 from occamnets._common.table import Table
 
 _LISTED_GROUPS = 20
+# With fewer images, an accuracy may well be 20 points off.
+TRUSTED_IMAGES = 25
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,11 @@ class GroupScore:
     group: str
     images: int
     accuracy: float
+
+    @property
+    def too_small(self) -> bool:
+        """To trust its accuracy."""
+        return self.images < TRUSTED_IMAGES
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,8 @@ class Evaluation:
         }
         return {name: table for name, table in tables.items() if table.rows}
 
-    def _score_table(self) -> Table:
+    def overall_scores(self) -> dict[str, float]:
+        """Those beside `accuracy` that these images give, by their printed names."""
         scores = {
             "top-5 accuracy": self.top5_accuracy if len(self.class_accuracy) > 10 else None,
             "class-balanced accuracy": self.class_balanced_accuracy,
@@ -100,8 +108,11 @@ class Evaluation:
             "calibration error": self.calibration_error,
             "anomaly average precision": self.anomaly_average_precision,
         }
-        rows: list[tuple[str, ...]] = [(n, _percent(s)) for n, s in scores.items() if s is not None]
-        return Table(("score", "value"), rows)
+        return {name: score for name, score in scores.items() if score is not None}
+
+    def _score_table(self) -> Table:
+        scores = self.overall_scores().items()
+        return Table(("score", "value"), [(name, percent(score)) for name, score in scores])
 
     def _factor_table(self) -> Table:
         return Table(
@@ -109,10 +120,10 @@ class Evaluation:
             [
                 (
                     name,
-                    _percent(score.majority),
-                    _percent(score.minority),
+                    percent(score.majority),
+                    percent(score.minority),
                     "-" if score.gap is None else f"{100 * score.gap:+.1f}",
-                    f"{score.majority_images:,} / {score.minority_images:,}",
+                    f"{image_count(score.majority_images)} / {image_count(score.minority_images)}",
                 )
                 for name, score in self.factors.items()
             ],
@@ -127,7 +138,7 @@ class Evaluation:
             "gate's error": self.gate_calibration_error,
         }
         rows = enumerate(zip(*columns.values(), strict=True))
-        return Table(("exit", *columns), [(str(j), *map(_percent, row)) for j, row in rows])
+        return Table(("exit", *columns), [(str(j), *map(percent, row)) for j, row in rows])
 
     def _class_group_table(self) -> Table:
         worst = sorted(self.class_groups, key=lambda cell: cell.accuracy)[:_LISTED_GROUPS]
@@ -139,14 +150,18 @@ class Evaluation:
                 "images",
                 "accuracy",
             ),
-            [(c.label, c.group, f"{c.images:,}", _percent(c.accuracy)) for c in worst],
+            [(c.label, c.group, image_count(c.images), percent(c.accuracy)) for c in worst],
             name_columns=2,
         )
 
 
 def _accuracy_table(title: str, scores: dict[str, float]) -> Table:
-    return Table((title, "accuracy"), [(name, _percent(score)) for name, score in scores.items()])
+    return Table((title, "accuracy"), [(name, percent(score)) for name, score in scores.items()])
 
 
-def _percent(score: float | None) -> str:
+def image_count(images: int, unit: str = "") -> str:
+    return f"{images:,}{unit}" + " (too few)" * (0 < images < TRUSTED_IMAGES)
+
+
+def percent(score: float | None) -> str:
     return "-" if score is None else f"{score:.1%}"

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from occamnets._common.progress import with_progress
 from occamnets.data.dataset import read_splits, usable_images
-from occamnets.data.groups import bias_conflicting, in_majority
-from occamnets.data.samples import DataSource, Sample
+from occamnets.data.groups import CueCounts, bias_conflicting, count_cues, in_majority
+from occamnets.data.samples import (
+    UNSPLIT,
+    DataSource,
+    Sample,
+    Splits,
+    fingerprint,
+    spelled_as,
+    with_validation,
+)
 from occamnets.evaluation.metrics import factor_balanced_accuracy, summarize
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation
@@ -21,8 +30,22 @@ class Scored(NamedTuple):
     samples: list[Sample]
     outcomes: Outcomes
     evaluation: Evaluation
+    cues: CueCounts
+    """What tells each class's usual values."""
     majority_from: str | None
-    """The split that told each class's usual values, if the images have factors or groups."""
+    """The split in which those were counted, if the images have factors or groups."""
+
+    @property
+    def majority_note(self) -> str | None:
+        if self.majority_from is None:
+            return None
+        note = f"A majority is a class's commonest value in the {self.majority_from} split."
+        if self.majority_from == "train":
+            return note
+        return (
+            f"{note} The training images' values are not known. If they differ, list them in a CSV "
+            "file, and give that as --train-data."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -42,31 +65,81 @@ def evaluate(
     anomalies: Path | None,
     batch_size: int,
     workers: int,
+    train_data: DataSource | None = None,
 ) -> Scored:
     split, samples = choose_split(run, data, split)
+    samples = _spelled_as_classes(run, samples)
+    cues = _training_cues(run, data, train_data, samples)
+    majority_from: str | None = "train"
+    if not cues:
+        cues = count_cues(samples)
+        majority_from = split if cues else None
+    odd = None if anomalies is None else usable_images([anomalies], data.skip_bad_files)
+    outcomes, evaluation = score(run, samples, cues, odd, batch_size, workers)
+    return Scored(split, samples, outcomes, evaluation, cues, majority_from)
+
+
+def score(
+    run: Run,
+    samples: list[Sample],
+    cues: CueCounts,
+    anomalies: list[Path] | None,
+    batch_size: int,
+    workers: int,
+) -> tuple[Outcomes, Evaluation]:
     batches = labelled_batches(run, samples, batch_size, workers)
-    odd = None
-    if anomalies is not None:
-        paths = usable_images([anomalies], data.skip_bad_files)
-        odd = unlabelled_batches(run, paths, batch_size, workers)
-    majority_from, usual = _usual_samples(data, split, samples)
+    odd = None if anomalies is None else unlabelled_batches(run, anomalies, batch_size, workers)
     outcomes = outcomes_of(run.model, with_progress(batches, "Evaluating"))
-    evaluation = summarize(
+    return outcomes, summarize(
         outcomes,
         run.classes,
         [sample.group for sample in samples],
-        in_majority(samples, usual),
+        in_majority(samples, cues),
         None if odd is None else outcomes_of(run.model, with_progress(odd, "Scoring anomalies")),
-        bias_conflicting(samples, usual),
+        bias_conflicting(samples, cues),
     )
-    return Scored(split, samples, outcomes, evaluation, majority_from)
 
 
-def _usual_samples(
-    data: DataSource, split: str, samples: list[Sample]
-) -> tuple[str | None, list[Sample]]:
-    """The split that tells each class's usual values: the training one, if it has these cues."""
-    if not any(sample.cues for sample in samples):
-        return None, []
-    training = read_splits(data, with_test=False).get("train", [])
-    return ("train", training) if in_majority(samples, training) else (split, samples)
+def training_samples(run: Run, data: DataSource, unsplit_too: bool = False) -> list[Sample]:
+    """Those that the run was trained on, if DATA has them; else its train split, if it has one."""
+    splits = read_splits(data, with_test=False)
+    samples = own_training_samples(run, splits) or splits.get("train", [])
+    return _spelled_as_classes(run, samples or splits.get(UNSPLIT, []) * unsplit_too)
+
+
+def own_training_samples(run: Run, splits: Splits) -> list[Sample]:
+    """None, unless these are the very images that the run was given."""
+    with suppress(ValueError):  # too few to have trained on
+        divided = with_validation(splits, run.options["seed"])
+        if "train" in divided and fingerprint(divided) == run.data_fingerprint:
+            return divided["train"]
+    return []
+
+
+def _training_cues(
+    run: Run, data: DataSource, train_data: DataSource | None, samples: list[Sample]
+) -> CueCounts:
+    """Of the samples' cues: as `train_data` has them, or else the run's record, or else DATA."""
+    own = {(name, value) for sample in samples for name, value in sample.cues.items()}
+
+    def shared(counts: CueCounts) -> CueCounts:
+        """Another table may have a column of the same name for something else."""
+        return {
+            name: by_class
+            for name, by_class in counts.items()
+            if any((name, value) in own for values in by_class.values() for value in values)
+        }
+
+    recorded = shared(run.data["cues"]) if run.data else {}
+    if train_data is not None:
+        if not (training := training_samples(run, train_data, unsplit_too=True)):
+            raise ValueError(f"{train_data} has no train split. Give the data that `train` had.")
+        return recorded | shared(count_cues(training))
+    if recorded.keys() == {name for name, _ in own}:
+        return recorded
+    return shared(count_cues(training_samples(run, data))) | recorded
+
+
+def _spelled_as_classes(run: Run, samples: list[Sample]) -> list[Sample]:
+    spelled = spelled_as(run.classes, {sample.label for sample in samples})
+    return [sample._replace(label=spelled[sample.label]) for sample in samples]

@@ -12,7 +12,7 @@ from torch import nn
 
 from occamnets._common.folders import claiming
 from occamnets.data.dataset import check_images_open
-from occamnets.data.groups import bias_conflicting
+from occamnets.data.groups import bias_conflicting, count_cues
 from occamnets.data.samples import DataSource, Sample, Splits, class_names, fingerprint
 from occamnets.debias import LWBC, Consensus
 from occamnets.evaluation.outcomes import plain_outcomes
@@ -21,7 +21,7 @@ from occamnets.jobs.trained import Plan, Trained, run_preprocessing
 from occamnets.runs.findings import Findings, name_within
 from occamnets.runs.folder import FEATURES_FILE, check_free
 from occamnets.runs.plain import Backbone, OnFeatures
-from occamnets.runs.run import Run
+from occamnets.runs.run import Run, describe_data
 from occamnets.runs.writer import Epoch, RunWriter, best_epoch, check_room_to_train
 from occamnets.training.frozen import Features, cached_features, open_backbone
 from occamnets.training.models import names_a_folder
@@ -69,6 +69,7 @@ def train_lwbc(
             asdict(options),
             {},
             fingerprint(splits),
+            data=describe_data(data, splits, out),
         )
         plan = Plan(run, splits, out, frozen=True, features_computed=features.computed)
         on_start(plan)
@@ -127,7 +128,7 @@ def _fit(
 def _findings(
     consensus: Consensus, data: Path, training: list[Sample], hashes: list[int]
 ) -> Findings:
-    conflicting = bias_conflicting(training, training)
+    conflicting = bias_conflicting(training, count_cues(training))
     return Findings(
         **vars(consensus),
         paths=[name_within(data, sample.path) for sample in training],

@@ -29,7 +29,7 @@ from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
 from occamnets.runs.folder import FEATURES_FILE, check_free
 from occamnets.runs.plain import Backbone, OnFeatures, read_plain
-from occamnets.runs.run import Run, load_run
+from occamnets.runs.run import Run, describe_data, load_run
 from occamnets.runs.writer import RunWriter, check_room_to_train
 from occamnets.training.frozen import cached_features
 from occamnets.training.models import build_plain, names_a_folder
@@ -55,6 +55,7 @@ def train_refit(
     with claiming(out):
         check_free(out, "trained model", overwrite)
         run, blueprint = _open(options, splits)
+        run = replace(run, data=describe_data(data, splits, out))
         check_room_to_train(run.model.requires_grad_(False), out)
         paths = [sample.path for sample in splits["train"] + splits["val"] + balanced]
         check_images_open(paths, progress=True)

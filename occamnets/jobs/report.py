@@ -2,64 +2,139 @@
 
 from __future__ import annotations
 
-import os
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from occamnets.data.samples import DataSource
+from matplotlib.figure import Figure
+
+from occamnets._common.files import check_writable
+from occamnets.data.samples import DataSource, abridged
 from occamnets.evaluation.report import charts, gallery
+from occamnets.evaluation.report.comparison import Side
 from occamnets.evaluation.report.page import write_page
-from occamnets.evaluation.speed_curve import speed_curve
-from occamnets.jobs.evaluate import Scored
+from occamnets.inference.cascade import Cascade
+from occamnets.jobs.evaluate import Scored, evaluate, score
+from occamnets.jobs.opening import open_run
+from occamnets.jobs.shortcuts import NextStep, Suspects, find_training, next_steps
 from occamnets.model.net import OccamNet
+from occamnets.runs.folder import holds_cascade
 from occamnets.runs.run import Run
 from occamnets.training.options import GROUP_SELECTIONS, GROUP_SOURCES
 
 
-def report_on(
-    run: Run,
+class Reported(NamedTuple):
+    out: Path
+    scored: Scored
+    run: Side
+    other: Side | None
+    steps: list[NextStep]
+    committee: dict[str, Any] | None
+
+    def to_dict(self) -> dict[str, Any]:
+        other = self.other
+        return {
+            "out": str(self.out),
+            "verdict": self.run.verdict.to_dict(),
+            "next": [step.command() for step in self.steps],
+            "compared": other
+            and {"verdict": other.verdict.to_dict(), **other.evaluation.to_dict()},
+            "committee": self.committee,
+            **self.scored.to_dict(),
+        }
+
+
+def write_report(
     folder: Path,
     data: DataSource,
-    scored: Scored,
     out: Path,
     *,
+    split: str | None,
+    anomalies: Path | None,
+    train_data: DataSource | None,
+    compare: Path | None,
     speed: bool,
     batch_size: int,
-) -> None:
+    workers: int,
+    device: str | None,
+) -> Reported:
+    check_writable(out.parent)
+    if holds_cascade(folder):
+        raise ValueError(f"{folder} holds a cascade. Evaluate it, or report on its model's run.")
+    run, second = open_run(folder, device), compare and open_run(compare, device)
+    if second and set(second.classes) != set(run.classes):
+        raise ValueError(
+            f"{compare} has the classes {abridged(second.classes)}, and {folder} has "
+            f"{abridged(run.classes)}. Compare runs with the same classes."
+        )
+    scored = evaluate(run, data, split, anomalies, batch_size, workers, train_data)
+    training = find_training(run, folder, data, train_data)
+    suspects = Suspects.of(run, scored, training, batch_size, workers)
+
+    name, other_name = _names(folder, compare or folder)
+    verdict = suspects.verdict(run, scored.outcomes)
+    images = f"{data.path.resolve().name}, {scored.split} split, {len(scored.samples):,} images"
+    side = Side(name, _facts(run), scored.outcomes, scored.evaluation, verdict)
+    other = None
+    if second:
+        outcomes, evaluation = score(second, scored.samples, scored.cues, None, batch_size, workers)
+        other = Side(
+            other_name, _facts(second), outcomes, evaluation, suspects.verdict(second, outcomes)
+        )
+
+    steps = next_steps(verdict, run, folder, data, split, training)
     paths = [sample.path for sample in scored.samples]
-    figures = {"reliability": charts.reliability(scored.outcomes)}
+    committee = run.committee and run.committee.summary()
+    write_page(
+        out,
+        run=side,
+        other=other,
+        images=images,
+        next_steps=[(step.purpose, step.command(to_share=True)) for step in steps],
+        ties=suspects.galleries(run, verdict, scored.outcomes),
+        majority_note=scored.majority_note,
+        figures=_figures(run, scored, batch_size if speed else None),
+        galleries=gallery.galleries(
+            run.model, run.preprocessing, run.classes, paths, scored.outcomes
+        ),
+        committee=committee and committee | {"cards": _hard_cards(run, data)},
+    )
+    return Reported(out, scored, side, other, steps, committee)
+
+
+def _names(first: Path, second: Path) -> tuple[str, str]:
+    one, other = first.resolve(), second.resolve()
+    if one.name != other.name or one == other:
+        return one.name, other.name
+    return f"{one.parent.name}/{one.name}", f"{other.parent.name}/{other.name}"
+
+
+def _figures(run: Run, scored: Scored, timed_batch: int | None) -> dict[str, Figure]:
+    figures = {}
     if scored.evaluation.factors:
         figures["factors"] = charts.factor_gaps(scored.evaluation)
     if isinstance(run.model, OccamNet):
         figures["exits"] = charts.exit_shares(scored.evaluation)
-        if speed:
-            batch = run.read(*islice(cycle(paths), batch_size))
-            figures["speed"] = charts.speed(speed_curve(run.model, scored.outcomes, batch))
-    committee = None
-    if found := run.committee:
-        figures["committee"] = charts.committee(found, found.conflicting)
-        cards = gallery.hard_cards(
-            found, found.labels, partial(found.file_in, data.path), run.preprocessing
-        )
-        committee = found.summary() | {"cards": cards}
-    write_page(
-        out,
-        title=folder.resolve().name,
-        facts=_facts(run, data, scored),
-        evaluation=scored.evaluation,
-        majority_from=scored.majority_from,
-        figures=figures,
-        galleries=gallery.galleries(
-            run.model, run.preprocessing, run.classes, paths, scored.outcomes
-        ),
-        committee=committee,
-        root=Path(os.path.commonpath([path.absolute().parent for path in paths])),
-    )
+        if timed_batch:
+            batch = run.read(*islice(cycle(sample.path for sample in scored.samples), timed_batch))
+            figures["speed"] = charts.speed(charts.speed_curve(run.model, scored.outcomes, batch))
+    if run.committee:
+        figures["committee"] = charts.committee(run.committee, run.committee.conflicting)
+    return figures
 
 
-def _facts(run: Run, data: DataSource, scored: Scored) -> dict[str, str]:
+def _hard_cards(run: Run, data: DataSource) -> list[gallery.HardCard]:
+    found = run.committee
+    assert found is not None
+    file_of = partial(found.file_in, data.path)
+    return gallery.hard_cards(found, found.labels, file_of, run.preprocessing)
+
+
+def _facts(run: Run) -> dict[str, str]:
     kind = "with exits" if isinstance(run.model, OccamNet) else "plain"
+    kind = "a cascade" if isinstance(run.model, Cascade) else kind
+    name = Path(run.options["model"]).name  # which may be another run's folder
     method = run.options.get("method", "erm")
     if run.groups:
         method += f", with groups {GROUP_SOURCES[run.groups['source']]}"
@@ -68,7 +143,6 @@ def _facts(run: Run, data: DataSource, scored: Scored) -> dict[str, str]:
     if (select := run.options.get("select")) in GROUP_SELECTIONS:
         method += f"; {select} accuracy chose the epoch, which uses group labels"
     return {
-        "Model": f"{run.options['model']}, {kind}, {run.preprocessing.size} px",
+        "Model": f"{name}, {kind}, {run.preprocessing.size} px",
         "Method": method,
-        "Data": f"{data.path.resolve().name}, {scored.split} split, {len(scored.samples):,} images",
     }

@@ -62,6 +62,7 @@ def make_cascade(
     run, photos = _open(source, data, split, labels, device)
     with claiming(out):
         check_free(out, "cascade", overwrite)  # another may have finished meanwhile
+        targets |= {"groups": photos.groups(targets["max_group_drop"]), "classes": run.classes}
         on_start(run, photos)
         batches = photos.batches(run, batch_size, workers)
         cascade = speed_up(run.model, batches, batch_size=batch_size, progress=True, **targets)

@@ -36,6 +36,15 @@ class Photos(NamedTuple):
     paths: list[Path]
     samples: list[Sample] | None  # None without labels
 
+    def groups(self, max_group_drop: float | None) -> list[str | None] | None:
+        groups = [sample.group for sample in self.samples or ()]
+        if max_group_drop is not None and not any(groups):
+            raise ValueError(
+                "--max-group-drop needs labelled images with groups. List them in a CSV file with "
+                "a 'group' column, or name that with --group-column."
+            )
+        return groups if any(groups) else None
+
     def batches(self, run: Run, batch_size: int, workers: int) -> DataLoader[Any]:
         if self.samples:
             return labelled_batches(run, self.samples, batch_size, workers)

@@ -27,7 +27,7 @@ from occamnets.model import saving
 from occamnets.model.blueprint import Blueprint
 from occamnets.runs.checkpoint import Checkpoint, checkpoint_to_resume
 from occamnets.runs.findings import consensus_on
-from occamnets.runs.run import Run, load_run
+from occamnets.runs.run import Run, describe_data, load_run
 from occamnets.runs.writer import Epoch, RunWriter, check_room_to_train
 from occamnets.training.batches import LoadedBatches
 from occamnets.training.hard_groups import infer_groups
@@ -107,6 +107,7 @@ def _prepare(
         )
         source, state = "jtt", {"hard": groups.minority}
     run = Run(model, job.classes, preprocessing, asdict(options), {}, fingerprint(splits))
+    run = replace(run, data=describe_data(data, splits, out))
     run = replace(run, groups=groups and {"source": source, **groups.describe()})
     trainer = job.make_trainer(run, groups, weights)
     if checkpoint:

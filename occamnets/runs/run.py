@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from occamnets._common.files import read_json, reporting_damage, write_json
 from occamnets._common.folders import read_whole
 from occamnets._common.records import as_record
+from occamnets.data.groups import CueCounts, count_cues
 from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
+from occamnets.data.samples import DataSource, Splits
 from occamnets.debias import without_classifier
 from occamnets.inference.cascade import Cascade
 from occamnets.inference.cascade_files import CASCADE_FILE
@@ -49,6 +51,8 @@ class Run:
     """Of those that it used: `source` ("data", "jtt", "committee"), `count`, `minority_images`."""
     committee: Findings | None = None
     """With `--method lwbc`: the `Consensus` on the training images, with their `paths`."""
+    data: dict[str, Any] | None = None
+    """Where the training data was, and `cues`: its images by group or factor, class and value."""
 
     @property
     def occamnet(self) -> OccamNet:
@@ -77,6 +81,14 @@ class _Groups(TypedDict):
     source: str
 
 
+class _Data(TypedDict):
+    path: str  # from the run's folder, as `image_folder` is, so that they may move together
+    columns: dict[str, str]
+    image_folder: str | None
+    skip_bad_files: bool
+    cues: CueCounts
+
+
 @dataclass(frozen=True)
 class _Description:
     """What `run.json` holds. Its objects are checked for the keys that commands read."""
@@ -88,6 +100,7 @@ class _Description:
     data_fingerprint: int
     calibration: _Routing | None = None
     groups: _Groups | None = None
+    data: _Data | None = None
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
@@ -124,7 +137,7 @@ def cascade_run(cascade: Cascade, folder: Path) -> Run:
             "`occamnets speed-up`, or before you save it set its metadata to "
             '{"classes": [...], "preprocessing": {"size": ..., "mean": ..., "std": ...}}.'
         )
-    defaults = {"options": {"model": "", "seed": 0}, "data_fingerprint": 0}
+    defaults = {"options": {"model": "", "seed": 0}, "data_fingerprint": 0, "data": None}
     known = ("classes", "preprocessing", *defaults)
     given = {name: value for name, value in cascade.metadata.items() if name in known}
     with reporting_damage(folder / CASCADE_FILE):
@@ -141,7 +154,36 @@ def cascade_metadata(source: Run) -> dict[str, Any]:
         # With these, the images that training held out can still be told.
         "options": {name: source.options[name] for name in ("model", "seed")},
         "data_fingerprint": source.data_fingerprint,
+        # For its `cues`, which tell the majorities.
+        "data": source.data,
     }
+
+
+def describe_data(data: DataSource, splits: Splits, folder: Path) -> dict[str, Any]:
+    """`Run.data`, for the run in `folder`."""
+
+    def from_folder(path: Path) -> str:
+        path, start = path.absolute(), folder.resolve()
+        return Path(os.path.relpath(path, start) if path.drive == start.drive else path).as_posix()
+
+    return {
+        "path": from_folder(data.path),
+        "columns": dict(data.columns),
+        "image_folder": data.image_folder and from_folder(data.image_folder),
+        "skip_bad_files": data.skip_bad_files,
+        "cues": count_cues(splits["train"]),
+    }
+
+
+def recorded_data(run: Run, folder: Path) -> DataSource | None:
+    """Where the run in `folder` was trained from. It may have gone or changed since."""
+    if run.data is None:
+        return None
+    path, images = (
+        name and Path(os.path.normpath(folder.resolve() / name))
+        for name in (run.data["path"], run.data["image_folder"])
+    )
+    return DataSource(path, run.data["columns"], images, run.data["skip_bad_files"])
 
 
 def write_description(run: Run, draft: Path) -> None:

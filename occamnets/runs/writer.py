@@ -43,6 +43,10 @@ class Epoch:
     """The mean on the training images."""
     score: float | None = None
     """What `--select` named, if that is not accuracy."""
+    group_balanced_accuracy: float | None = None
+    """As in an `Evaluation`, if the images have groups."""
+    worst_group_accuracy: float | None = None
+    worst_group_images: int | None = None
 
     @property
     def merit(self) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from accelerate import Accelerator
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from occamnets._common.progress import with_progress
 from occamnets.data.dataset import labelled_images
-from occamnets.data.groups import bias_conflicting
+from occamnets.data.groups import bias_conflicting, count_cues
 from occamnets.data.samples import Splits
 from occamnets.evaluation.metrics import summarize
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
@@ -30,7 +31,7 @@ class Selector:
         self._loader: DataLoader[Any] | None = None  # kept, and so are its workers
         self._conflicting = None
         if select == "conflicting":
-            self._conflicting = bias_conflicting(self._samples, splits["train"])
+            self._conflicting = bias_conflicting(self._samples, count_cues(splits["train"]))
         if ("group" in self._select and not any(self._groups)) or (
             self._conflicting and not any(self._conflicting)
         ):
@@ -57,8 +58,17 @@ class Selector:
         return Outcomes.join(gather_object(own))
 
     def score(self, number: int, outcomes: Outcomes, loss: float | None = None) -> Epoch:
-        score = None
+        epoch = Epoch(number, outcomes.accuracy, list(outcomes.exit_rates), loss)
+        if self._select == "accuracy" and not any(self._groups):
+            return epoch
+        scores = summarize(outcomes, groups=self._groups, conflicting=self._conflicting)
         if self._select != "accuracy":
-            scores = summarize(outcomes, groups=self._groups, conflicting=self._conflicting)
-            score = getattr(scores, f"{self._select.replace('-', '_')}_accuracy")
-        return Epoch(number, outcomes.accuracy, list(outcomes.exit_rates), loss, score)
+            name = f"{self._select.replace('-', '_')}_accuracy"
+            epoch = replace(epoch, score=getattr(scores, name))
+        worst = min(scores.class_groups, key=lambda each: each.accuracy, default=None)
+        return replace(
+            epoch,
+            group_balanced_accuracy=scores.group_balanced_accuracy,
+            worst_group_accuracy=scores.worst_group_accuracy,
+            worst_group_images=worst.images if worst else None,
+        )

@@ -1,5 +1,7 @@
 import base64
 import io
+import json
+import shlex
 import shutil
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -16,12 +18,13 @@ from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.evaluation.outcomes import outcomes_of
 from occamnets.evaluation.report import gallery
-from occamnets.evaluation.speed_curve import speed_curve
+from occamnets.evaluation.report.charts import speed_curve
 from occamnets.runs.run import write_description
-from tests.cli import QUICK, error, figures
-from tests.helpers import as_if_trained, images, spread_over_exits, write_photo
+from tests.cli import QUICK, error, figures, invoke
+from tests.helpers import COLORS, as_if_trained, images, spread_over_exits, write_photo
 
 MARKUP = '<script>alert("é")</script> & $\\frac$ 猫'
+CONTROLS = "\x1b[2m\x07"
 
 
 class Page(HTMLParser):
@@ -52,7 +55,7 @@ def test_the_page_stands_alone_and_names_stay_text(run, data, tmp_path):
     shutil.copy(data / "test/red/1.png", tmp_path / "plain.png")
     cell = '"' + MARKUP.replace('"', '""') + '"'
     (tmp_path / "list.csv").write_text(
-        f'path,label,group,"factor:{cell[1:]}\n'
+        f'path,label,group,"factor:{CONTROLS}{cell[1:]}\n'
         f"<b onload=x>.png,{cell},{cell},a\nplain.png,red,b,a\n",
         "utf-8",
     )
@@ -66,10 +69,121 @@ def test_the_page_stands_alone_and_names_stay_text(run, data, tmp_path):
     assert f"{MARKUP} taken for red" in page.text
     assert "<b onload=x>.png" in page.text
     assert str(tmp_path) not in page.text
+    assert str(data) not in page.text
+    assert "\x1b" not in page.text
     charts = ["".join(ElementTree.fromstring(svg).itertext()) for svg in page.embedded("svg")]
-    for chart, title in zip(charts, (MARKUP, "left here", "gate 1", "Speed-up"), strict=True):
-        assert title in chart
-    assert [Image.open(io.BytesIO(each)).size for each in page.embedded("jpeg")] == [(128, 128)] * 4
+    for title in (f"\\x1b[2m\\x07{MARKUP}", "left here", "gate 1", "Speed-up"):
+        assert any(title in chart for chart in charts)
+    assert {Image.open(io.BytesIO(each)).size for each in page.embedded("jpeg")} == {(128, 128)}
+
+
+def write_table(file, rows, split=None):
+    """`rows` counts the images by label and colour, and the colour is their group."""
+    lines = ["path,label,group" + ",split" * bool(split)]
+    for (label, color), count in rows.items():
+        for i in range(count):
+            name = f"{file.stem}/{label}-{color}-{i}.png"
+            write_photo(file.parent / name, COLORS[color], seed=500 + len(lines) + 99 * bool(split))
+            lines.append(f"{name},{label},{color}" + f",{split}" * bool(split))
+    file.write_text("\n".join(lines))
+    return file
+
+
+@pytest.fixture(scope="module")
+def birds(tmp_path_factory):
+    """A plain run that can only have learned the colour, and a balanced test in another file."""
+    root = tmp_path_factory.mktemp("birds")
+    usual, rare = [("gull", "blue"), ("crow", "green")], [("gull", "green"), ("crow", "blue")]
+    write_table(root / "train.csv", dict.fromkeys(usual, 22) | dict.fromkeys(rare, 2))
+    write_table(root / "test.csv", dict.fromkeys(usual + rare, 6), "test")
+    arguments = ["--out", root / "run", "--plain", "--epochs", 6, *QUICK]
+    said = invoke("train", root / "train.csv", *arguments).stdout
+    assert "group-balanced" in said
+    assert " image(s) (too few)" in said.partition("worst group")[2]
+    return root
+
+
+def as_released(run):
+    """Version 0.1.0 recorded nothing of the training data."""
+    fields = json.loads((run / "run.json").read_text())
+    del fields["data"]
+    (run / "run.json").write_text(json.dumps(fields))
+
+
+def test_majorities_are_the_training_datas_though_the_test_is_another_file(birds, tmp_path):
+    def majority(*more):
+        scores = figures("evaluate", tmp_path / "run", birds / "test.csv", "--workers", 0, *more)
+        return scores["majority_from"], *scores["factors"]["group"].values()
+
+    shutil.copytree(birds / "run", tmp_path / "run")  # away from its data
+    assert majority() == ("train", 1, 0, 12, 12)
+    as_released(tmp_path / "run")
+    assert majority() == ("test", 0.5, None, 24, 0)
+    assert majority("--train-data", birds / "train.csv") == ("train", 1, 0, 12, 12)
+    assert "no train split" in error(
+        "evaluate", tmp_path / "run", birds / "test.csv", "--train-data", birds / "test.csv"
+    )
+
+    result = figures("report", tmp_path / "run", birds / "test.csv", "--workers", 0)
+    assert result["verdict"]["shortcut"] == "unknown"
+    assert result["next"][0].endswith("--train-data TRAINING_DATA")
+
+
+def test_with_groups_the_page_opens_with_the_ties_and_the_next_command(birds, monkeypatch):
+    monkeypatch.chdir(birds)
+    said = invoke("report", "run", "test.csv", "--workers", 0).stdout
+    assert said.startswith("A shortcut is likely.")
+    text = " ".join(Page(birds / "run/report.html").text.partition("On test.csv")[2].split())
+    opening, _, rest = text.partition("Each class and its usual group")
+    assert "of “gull” has group “blue”" in opening
+    assert "occamnets train train.csv --model run --method refit --out run-refit" in opening
+    assert "0% (0 of 6) of those scored are right too few to trust Taken for crow (6)." in rest
+    assert rest.partition("Scores")[0].count("gull, taken for crow") == 12  # in both classes' rows
+
+
+def test_without_groups_they_are_found_in_the_recorded_training_images(run, tmp_path):
+    for i, label in enumerate(list(COLORS) * 8):
+        color = label if i < 15 else "red" if label == "blue" else "blue"
+        write_photo(tmp_path / f"new/{label}/{i}.png", COLORS[color], seed=700 + i)
+    arguments = ["--out", tmp_path / "report.html", "--no-speed", "--workers", 0]
+    result = figures("report", run, tmp_path / "new", *arguments)
+    (finding,) = result["verdict"]["findings"]
+    assert (finding["cue"], finding["level"]) == (None, "likely")
+    assert finding["reliance"]["misled"] == {"count": 9, "images": 9}
+    assert "--compare" in shlex.split(result["next"][1])
+    groups = Page(tmp_path / "report.html").text.partition("The groups that were found")[2]
+    assert "green, taken for blue" in groups.partition("Scores")[0]
+
+
+def test_two_runs_stand_side_by_side_whatever_the_order_of_their_classes(birds, run, tmp_path):
+    other = shutil.copytree(birds / "run", tmp_path / "swapped")
+    opened = occamnets.load_run(other)
+    opened.classes.reverse()
+    write_description(opened, other)
+    arguments = ["report", birds / "run", birds / "test.csv", "--workers", 0, "--compare"]
+    result = figures(*arguments, other, "--out", tmp_path / "report.html")
+    assert result["compared"]["factors"]["group"]["minority"] == 1
+    assert result["compared"]["verdict"]["shortcut"] == "none"
+    text = " ".join(Page(tmp_path / "report.html").text.split())
+    assert "swapped is right on 12 image(s) that run gets wrong, and wrong on 12" in text
+    assert "gull, green6 (too few)0.0%100.0%+100.0" in text
+    assert "the same classes" in error(*arguments, run)
+
+
+@pytest.mark.filterwarnings("ignore:.*slower than the plain one")
+@pytest.mark.filterwarnings("ignore:.*groups are too small")
+def test_calibrate_and_speed_up_take_the_tables_groups(run, data, tmp_path):
+    rows = {("red", "red"): 12, ("blue", "blue"): 12, ("red", "blue"): 2}
+    table, options = write_table(tmp_path / "val.csv", rows), ["--workers", 0, "--batch-size", 4]
+    options += ["--max-group-drop", 0.2]
+    point = figures("calibrate", run, table, "--dry-run", *options)
+    assert [(g["label"], g["group"], g["too_small"]) for g in point["groups"]] == [
+        ("blue", "blue", False),
+        ("red", "blue", True),
+        ("red", "red", False),
+    ]
+    for command in (["calibrate", "--dry-run"], ["speed-up", "--out", tmp_path / "fast"]):
+        assert "needs labelled images with groups" in error(*command, run, data, *options)
 
 
 def test_the_speed_curve_runs_from_the_first_exit_to_the_last(model):
@@ -128,4 +242,8 @@ def test_generated_digits_from_the_command_line_to_a_plain_models_report(tmp_pat
     )
     page = Page(run / "report.html")
     assert "Accuracy and speed" not in page.text
-    assert len(page.embedded("jpeg")) == 2 * page.text.count("% sure") > 0
+    assert (
+        (run / "report.html").read_text("utf-8").count("Its map for")
+        == page.text.count("% sure")
+        > 0
+    )

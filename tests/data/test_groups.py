@@ -5,7 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from occamnets.data.dataset import read_splits
-from occamnets.data.groups import bias_conflicting, group_within_classes, groups_of, in_majority
+from occamnets.data.groups import (
+    bias_conflicting,
+    count_cues,
+    group_within_classes,
+    groups_of,
+    in_majority,
+)
 from occamnets.data.samples import Sample
 from tests.helpers import write_photo
 
@@ -47,7 +53,7 @@ def test_a_conflicting_column_with_gaps_is_not_dropped_in_silence():
 
 def test_the_training_split_says_what_is_usual():
     training = samples("aaabb", "xxyxy")
-    usual = in_majority(samples("aaaabbc", "yyx?xzx"), training)
+    usual = in_majority(samples("aaaabbc", "yyx?xzx"), count_cues(training))
     assert usual == {"group": [False, False, True, None, True, False, None]}
 
 
@@ -63,6 +69,6 @@ def test_factor_columns(tmp_path):
 
 def test_what_the_data_calls_conflicting_comes_before_an_unusual_group():
     listed = samples("aaaab", "xxy?y")
-    assert bias_conflicting(listed, listed) == [False, False, True, None, False]
+    assert bias_conflicting(listed, count_cues(listed)) == [False, False, True, None, False]
     listed[0] = listed[0]._replace(conflicting=True)
-    assert bias_conflicting(listed, listed)[0] is True
+    assert bias_conflicting(listed, count_cues(listed))[0] is True

@@ -11,7 +11,7 @@ import torch
 
 from occamnets.data.biased_digits import FACTORS
 from occamnets.data.dataset import read_splits
-from occamnets.data.groups import bias_conflicting
+from occamnets.data.groups import bias_conflicting, count_cues
 from occamnets.data.images import find_images, open_image
 from occamnets.data.samples import DataSource
 from occamnets.evaluation.metrics import factor_balanced_accuracy
@@ -108,7 +108,7 @@ def test_cocos_shifted_images_all_conflict_and_its_anomalies_are_rare(tmp_path):
     with h5py.File(tmp_path / "anotest.h5py", "w") as file:
         file.create_dataset("images", (900, 3, 64, 64), "float32")
     splits = read_splits(tmp_path)
-    assert all(bias_conflicting(splits["val"], splits["train"]))
+    assert all(bias_conflicting(splits["val"], count_cues(splits["train"])))
     assert [int(path.name) for path in find_images([tmp_path / "anotest.h5py"])] == [*range(100)]
 
 

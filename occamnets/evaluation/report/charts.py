@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
+from occamnets._common.table import printable
+from occamnets.backbone.probe import placement
 from occamnets.debias import Consensus
 from occamnets.evaluation.metrics import BINS
 from occamnets.evaluation.outcomes import Outcomes
 from occamnets.evaluation.result import Evaluation
-from occamnets.evaluation.speed_curve import SpeedCurve
+from occamnets.inference.runtimes.runner import Options
+from occamnets.inference.runtimes.tuning import tuned_copy
+from occamnets.inference.search.choice import points
+from occamnets.inference.search.costs import stage_costs
+from occamnets.inference.search.frontier import NEVER, Search
+from occamnets.inference.search.operating_point import CurvePoint
+from occamnets.inference.search.timing import describe_device
+from occamnets.model.net import OccamNet
 
 _BLUE, _ORANGE, _GREY = "#2b6cb0", "#dd6b20", "#a0aec0"
-_PANELS_ACROSS = 4
+_STEPS = 41
 
 
 def factor_gaps(evaluation: Evaluation) -> Figure:
@@ -42,7 +51,7 @@ def _bars(names: list[str], series: dict[str, Any], title: str) -> Figure:
         rows = np.arange(len(names)) + (i + 0.5) * height - 0.4
         color = (_BLUE, _ORANGE, _GREY)[i]
         axes.barh(rows, np.array(values, dtype=float), height, label=label, color=color)
-    axes.set_yticks(range(len(names)), names, parse_math=False)
+    axes.set_yticks(range(len(names)), [printable(name) for name in names], parse_math=False)
     axes.set(xlim=(0, 1), xlabel=title, ylim=(len(names) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
@@ -50,34 +59,55 @@ def _bars(names: list[str], series: dict[str, Any], title: str) -> Figure:
     return figure
 
 
-def reliability(outcomes: Outcomes) -> Figure:
-    """The model's answers; then each usable exit's, and the gates that decide anything."""
+def reliability(outcomes: Outcomes) -> list[Figure]:
+    """The model's answers; then each usable exit's, and the gates that decide anything.
+
+    Each is a figure of its own, so that a narrow page can wrap them and need not shrink them.
+    """
     right, last = outcomes.right, outcomes.num_exits - 1
     panels = {"answers": (outcomes.routed(outcomes.confidence), outcomes.routed(right))}
     panels |= {f"exit {j}": (outcomes.confidence[:, j], right[:, j]) for j in range(1, last + 1)}
     panels |= {f"gate {j}": (outcomes.gate[:, j], right[:, j]) for j in range(1, last)}
-    columns, rows = min(len(panels), _PANELS_ACROSS), math.ceil(len(panels) / _PANELS_ACROSS)
-    figure = Figure((2.4 * columns + 0.4, 2.3 * rows + 0.5), layout="constrained")
-    for i, (title, (probability, hits)) in enumerate(panels.items()):
-        axes = figure.add_subplot(rows, columns, i + 1, title=title, xlim=(0, 1), ylim=(0, 1.02))
-        _draw_reliability(axes, probability, hits)
-        axes.set_xlabel("gate's probability" if title.startswith("gate") else "softmax score")
-    entries = axes.get_legend_handles_labels()
-    figure.legend(*entries, loc="outside upper left", ncols=min(columns, 2), frameon=False)
-    return figure
+    return [_reliability_panel(title, *panel) for title, panel in panels.items()]
 
 
-def _draw_reliability(axes: Any, probability: Tensor, right: Tensor) -> None:
+def _reliability_panel(title: str, probability: Tensor, right: Tensor) -> Figure:
+    figure = Figure((2.2, 2.2), layout="constrained")
+    axes = figure.add_subplot(title=title, xlim=(0, 1), ylim=(0, 1.02))
+    axes.set_xlabel("gate's probability" if title.startswith("gate") else "softmax score")
     counts, edges = np.histogram(probability.numpy(), BINS, (0, 1))
     hits, _ = np.histogram(probability[right].numpy(), BINS, (0, 1))
     middles, filled = (edges[:-1] + edges[1:]) / 2, counts > 0
-    axes.bar(middles, counts / counts.sum(), 0.9 / BINS, color=_GREY, label="share of images")
+    axes.bar(middles, counts / counts.sum(), 0.9 / BINS, color=_GREY)
     axes.plot([0, 1], [0, 1], color="black", linewidth=0.8, linestyle="--")
-    axes.plot(middles[filled], hits[filled] / counts[filled], ".-", color=_BLUE, label="accuracy")
+    axes.plot(middles[filled], hits[filled] / counts[filled], ".-", color=_BLUE)
+    return figure
+
+
+class SpeedCurve(NamedTuple):
+    sweep: list[CurvePoint]  # one threshold for every gate: from 0, where all leave, to never
+    own: CurvePoint
+    timed_on: str
+
+
+def speed_curve(model: OccamNet, outcomes: Outcomes, batch: Tensor) -> SpeedCurve:
+    """No label chooses a point, so unlike calibration's curve this one is fair on test images."""
+    device, options = placement(model)[0], Options()
+    costs = stage_costs(tuned_copy(model), options, batch.to(*placement(model)), progress=True)
+    gates = outcomes.gate.index_fill(1, torch.tensor(0), torch.nan)  # nobody leaves at exit 0
+    search = Search(gates, outcomes.right, costs)
+    ranked = outcomes.gate[:, 1:-1].flatten().sort().values
+    spread = ranked[torch.linspace(0, len(ranked) - 1, _STEPS if len(ranked) else 0).long()]
+    common = torch.cat([spread, torch.tensor([0.0, NEVER])]).unique()
+    *sweep, own = points(
+        search,
+        torch.cat([common[:, None].expand(-1, outcomes.num_exits), model.thresholds[None].cpu()]),
+    )
+    return SpeedCurve(sweep, own, f"batches of {len(batch)} on {describe_device(device, options)}")
 
 
 def speed(curve: SpeedCurve) -> Figure:
-    figure = Figure((6, 4), layout="constrained")
+    figure = Figure((5, 3.8), layout="constrained")
     axes, own = figure.subplots(), curve.own
     speedups, accuracies = zip(*((p.speedup, p.accuracy) for p in curve.sweep), strict=True)
     axes.plot(speedups, accuracies, ".-", color=_BLUE, label="one threshold for every gate")
@@ -96,8 +126,8 @@ def speed(curve: SpeedCurve) -> Figure:
 def committee(consensus: Consensus, conflicting: list[bool] | None) -> Figure:
     """The images by how many members were right and, where known, the conflicting ones' share."""
     panels = 1 + (conflicting is not None)
-    figure = Figure((4.6 * panels, 3), layout="constrained")
-    counts, axes = consensus.histogram().numpy(), figure.subplots(1, panels, squeeze=False)[0]
+    figure = Figure((4.6, 2.8 * panels), layout="constrained")
+    counts, axes = consensus.histogram().numpy(), figure.subplots(panels, squeeze=False)[:, 0]
     axes[0].bar(range(len(counts)), counts, color=_BLUE, log=True)
     axes[0].set(ylabel="training images", ylim=(0.7, None))
     axes[0].yaxis.set_major_formatter("{x:,.0f}")

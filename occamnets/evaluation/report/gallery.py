@@ -1,8 +1,9 @@
-"""Pick images worth looking at, and lay each one's class map over it."""
+"""Pick images worth looking at, and lay class maps over them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +17,12 @@ from torchvision.transforms.functional import to_pil_image
 from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import Consensus
-from occamnets.evaluation.evidence import Evidence
+from occamnets.evaluation.class_maps import ClassMaps
 from occamnets.evaluation.outcomes import Outcomes
+from occamnets.evaluation.shortcuts import Finding, Tie
 
 _MISTAKES, _FOR_EACH_EXIT, _HARD = 12, 8, 24
+_TIES, _IN_A_ROW = 20, 6
 _SIDE = 128
 
 
@@ -40,6 +43,42 @@ class HardCard(NamedTuple):
     picture: Image.Image
 
 
+class Example(NamedTuple):
+    path: Path
+    label: str
+    value: str | None  # of the cue
+    answer: str | None  # None for a training image
+
+
+class TieGallery(NamedTuple):
+    tie: Tie
+    own_with: list[tuple[Example, Image.Image]]
+    own_without: list[tuple[Example, Image.Image]]
+    others_with: list[tuple[Example, Image.Image]]
+
+
+def tie_galleries(
+    finding: Finding, examples: Sequence[Example], preprocessing: Preprocessing
+) -> list[TieGallery]:
+    """Seeded samples, not the worst cases. Training images fill rows that scored ones cannot."""
+    shuffled = [examples[row] for row in _shuffled(len(examples)).tolist()]
+    shuffled = sorted((e for e in shuffled if e.value is not None), key=lambda e: e.answer is None)
+    usual = {tie.label: tie.value for tie in finding.ties}
+
+    def row(chosen: Iterable[Example]) -> list[tuple[Example, Image.Image]]:
+        return [(each, _picture(each.path, preprocessing)) for each in islice(chosen, _IN_A_ROW)]
+
+    def of(tie: Tie) -> TieGallery:
+        return TieGallery(
+            tie,
+            row(e for e in shuffled if e.label == tie.label and e.value == tie.value),
+            row(e for e in shuffled if e.label == tie.label and e.value != tie.value),
+            row(e for e in shuffled if e.value == tie.value != usual.get(e.label)),
+        )
+
+    return list(map(of, finding.ties[:_TIES]))
+
+
 def hard_cards(
     consensus: Consensus,
     labels: Sequence[str],
@@ -50,12 +89,8 @@ def hard_cards(
     shuffled = _shuffled(len(labels))  # or one class could fill the gallery
     ranked = shuffled[consensus.right[shuffled].argsort(stable=True)]
     rows = ranked[consensus.groups[ranked] == 1][:_HARD].tolist()
-
-    def picture(path: Path) -> Image.Image:
-        return to_pil_image(_resized(preprocessing.picture(preprocessing(open_image(path)))))
-
     return [
-        HardCard(path.name, labels[i], int(consensus.right[i]), picture(path))
+        HardCard(path.name, labels[i], int(consensus.right[i]), _picture(path, preprocessing))
         for i in rows
         if (path := file_of(i))
     ]
@@ -69,14 +104,14 @@ def galleries(
     outcomes: Outcomes,
 ) -> dict[str, list[Card]]:
     """By title: the most confident mistakes, then a seeded sample of each exit's right answers."""
-    evidence = Evidence(model, preprocessing.size)
+    class_maps = ClassMaps(model, preprocessing.size)
     answers, confidence = outcomes.routed(outcomes.answers), outcomes.routed(outcomes.confidence)
 
     def card(row: int) -> Card:
         image, answer = preprocessing(open_image(paths[row])), int(answers[row])
         picture = _resized(preprocessing.picture(image))
         exit = int(outcomes.exit[row])
-        heat = evidence(image, answer, exit)
+        heat = class_maps(image, answer, exit)
         return Card(
             paths[row],
             classes[int(outcomes.labels[row])],
@@ -107,6 +142,10 @@ def _choose(outcomes: Outcomes) -> dict[str, Tensor]:
 
 def _shuffled(count: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))
+
+
+def _picture(path: Path, preprocessing: Preprocessing) -> Image.Image:
+    return to_pil_image(_resized(preprocessing.picture(preprocessing(open_image(path)))))
 
 
 def _overlay(picture: Tensor, class_map: Tensor) -> Tensor:

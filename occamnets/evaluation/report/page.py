@@ -16,23 +16,32 @@ from PIL import Image
 
 from occamnets._common.files import replacing
 from occamnets._common.table import printable
-from occamnets.evaluation.report.gallery import Card
-from occamnets.evaluation.result import Evaluation
+from occamnets.evaluation.report import charts, comparison
+from occamnets.evaluation.report.comparison import Side
+from occamnets.evaluation.report.gallery import Card, TieGallery
+from occamnets.evaluation.result import TRUSTED_IMAGES
+from occamnets.evaluation.verdict import counted
+
+_DEEPEST = 3  # parts of a path, as in train/cat/1.jpg
 
 
 def write_page(
     file: Path,
     *,
-    title: str,
-    facts: Mapping[str, str],
-    evaluation: Evaluation,
-    majority_from: str | None,
+    run: Side,
+    other: Side | None,
+    images: str,
+    next_steps: Sequence[tuple[str, str]],
+    ties: Sequence[TieGallery],
+    majority_note: str | None,
     figures: Mapping[str, Figure],
     galleries: Mapping[str, Sequence[Card]],
     committee: Mapping[str, Any] | None,
-    root: Path,
 ) -> None:
-    """Files are named from `root`, so that a shared page does not show where they are kept."""
+    """`next_steps` are pairs of a purpose and a command."""
+    rows = [row for each in ties for row in (each.own_with, each.own_without, each.others_with)]
+    paths = [example.path for row in rows for example, _ in row]
+    paths += [card.path for cards in galleries.values() for card in cards]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -40,21 +49,33 @@ def write_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        svg=_svg, jpeg=_jpeg, short=lambda path: path.absolute().relative_to(root).as_posix()
-    )
+    environment.filters.update(svg=_svg, jpeg=_jpeg, counted=counted, short=_short_names(paths).get)
     page = environment.get_template("page.html").render(
-        title=title,
-        facts=facts,
-        evaluation=evaluation,
-        tables=evaluation.tables(),
-        majority_from=majority_from,
+        run=run,
+        other=other,
+        verdict=run.verdict,
+        comparison=comparison,
+        images=images,
+        next_steps=next_steps,
+        ties=ties,
+        tables=run.evaluation.tables(),
+        trusted_images=TRUSTED_IMAGES,
+        majority_note=majority_note,
         figures=figures,
+        reliability=charts.reliability(run.outcomes),
         galleries=galleries,
         committee=committee,
     )
     with replacing(file) as partial:
         partial.write_text(printable(page), encoding="utf-8")
+
+
+def _short_names(paths: Sequence[Path]) -> dict[Path, str]:
+    """No longer than tells them apart, so that a shared page does not show where they are kept."""
+    depth, distinct = 1, set(paths)
+    while len({path.parts[-depth:] for path in distinct}) < len(distinct) and depth < _DEEPEST:
+        depth += 1
+    return {path: "/".join(path.parts[-depth:]) for path in distinct}
 
 
 def _svg(figure: Figure) -> str:
