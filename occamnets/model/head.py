@@ -34,6 +34,7 @@ def head_output(
     logits: Tensor, gate_logit: Tensor, features: Tensor, layer: nn.Module | None
 ) -> HeadOutput:
     """With what it takes to build the class maps, which are `layer`'s output at each cell."""
+    bias: Tensor | None
     if layer is None or any(isinstance(module, _BatchNorm) for module in layer.modules()):
         # Weights for no class at all say that there are no class maps.
         weight, bias = features.new_zeros(0, features.shape[1]), None

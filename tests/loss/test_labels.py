@@ -100,3 +100,14 @@ def test_the_classifier_is_the_last_linear_layer_or_a_final_pointwise_convolutio
     assert classifier_of(stock("torchvision/squeezenet1_1"))[0] == "classifier.1"
     with pytest.raises(ValueError, match="no linear layer"):
         classifier_of(nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1, bias=False)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_compiled_code_checks_probabilities_without_a_graph_break():
+    logits, compiled = (
+        torch.randn(8, CLASSES),
+        torch.compile(OccamLoss(), fullgraph=True, backend="eager"),
+    )
+    assert_close(compiled(logits, ONE_HOT.float()), F.cross_entropy(logits, labels()))
+    with pytest.raises(RuntimeError, match="multi-hot"):
+        compiled(logits, MULTI_HOT.float())
