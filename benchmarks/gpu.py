@@ -8,6 +8,7 @@ that one which spoils CUDA, or is stopped when the time is up, takes no other wi
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -20,6 +21,7 @@ from common import RESULTS, UNFINISHED, print_table, write_results
 from gpu_cases import FULL, REHEARSAL, Figures, cases
 
 LEAST_SECONDS = 90  # with fewer left, a case is not worth starting
+TESTS = [Path(__file__).parents[1] / "tests" / name for name in ("test_gpu.py", "test_devices.py")]
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -30,7 +32,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--kit", type=Path, default=Path("runs/gpu-kit"), metavar="DIR", help="from gpu_kit.py")
     add("--out", type=Path, default=RESULTS, metavar="DIR", help="for the JSON")
     add("--work", type=Path, default=Path("runs/gpu"), metavar="DIR", help="for what is done")
-    add("--minutes", type=float, default=8.5, help="stop after")
+    add("--minutes", type=float, default=8.25, help="stop after")
     add("--rehearse", action="store_true", help="on the CPU at a tiny scale, judging no target")
     add("--case", help="run only this one, in this process")
     return parser.parse_args(argv)
@@ -64,13 +66,17 @@ def work_through(
 def in_own_process(argv: Sequence[str], work: Path, name: str, seconds: float) -> Figures:
     print(f"\n== {name}", flush=True)
     command, start = [sys.executable, __file__, *argv, "--case", name], time.monotonic()
+    if name == "tests":
+        command = [sys.executable, "-m", "pytest", "-q", *map(str, TESTS)]
+    # Warnings are errors in the tests, and this Python may have any plugins.
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     try:
-        subprocess.run(command, timeout=seconds, check=True)
+        subprocess.run(command, env=environment, timeout=seconds, check=True)
     except subprocess.TimeoutExpired:
         return {"error": f"stopped after {seconds:.0f} s"}
     except subprocess.CalledProcessError as error:
         return {"error": f"failed with status {error.returncode}"}
-    figures = json.loads((work / "case.json").read_bytes())["results"]
+    figures = {} if name == "tests" else json.loads((work / "case.json").read_bytes())["results"]
     return figures | {"seconds_taken": time.monotonic() - start}
 
 
@@ -102,13 +108,14 @@ def main(argv: Sequence[str]) -> int:
         sys.exit("There is no GPU here. `make gpu REHEARSE=1` tries the commands on the CPU.")
     known = cases(REHEARSAL if arguments.rehearse else FULL, arguments.kit)
     if arguments.case:
-        torch.backends.cudnn.benchmark = arguments.case != "tests"
+        torch.backends.cudnn.benchmark = True
         write_results("case", known[arguments.case](), arguments.work)
         return 0
     folders = [arguments.work] if arguments.rehearse else [arguments.work, arguments.out]
     run = partial(in_own_process, argv, arguments.work)
-    results = work_through(list(known), run, folders, deadline)
-    return report(list(known), results, judge=not arguments.rehearse)
+    names = ["tests", *known]
+    results = work_through(names, run, folders, deadline)
+    return report(names, results, judge=not arguments.rehearse)
 
 
 if __name__ == "__main__":

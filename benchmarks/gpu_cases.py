@@ -12,7 +12,6 @@ from typing import Any
 
 import gpu_kit
 import overhead
-import pytest
 import sweep
 import torch
 from common import PAPER_RATES
@@ -23,7 +22,6 @@ import occamnets
 from occamnets.inference.search.timing import time_in_turn
 
 Figures = dict[str, Any]
-_TESTS = Path(__file__).parents[1] / "tests"
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,6 @@ def cases(scale: Scale, kit: Path) -> dict[str, Callable[[], Figures]]:
     swept = [(first, rows, g) for rows in scale.batch_sizes for g in (scale.on_gpu, False)]
     swept += [(name, rows, scale.on_gpu) for rows in scale.batch_sizes for name in others]
     return {
-        "tests": _tests,
         "exits": partial(_exits, scale),
         "speed_up": partial(_speed_up, scale, kit),
         "overhead": partial(_overhead, scale),
@@ -59,12 +56,6 @@ def cases(scale: Scale, kit: Path) -> dict[str, Callable[[], Figures]]:
         f"{name}, batch {rows}{', graphs' * graphs}": partial(_sweep, scale, name, rows, graphs)
         for name, rows, graphs in swept
     }
-
-
-def _tests() -> Figures:
-    if pytest.main(["-q", str(_TESTS / "test_gpu.py"), str(_TESTS / "test_devices.py")]):
-        raise RuntimeError("A test failed.")
-    return {}
 
 
 def _exits(scale: Scale) -> Figures:

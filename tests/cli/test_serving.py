@@ -9,7 +9,7 @@ import torch
 import occamnets
 from occamnets.runs.writer import save_calibration
 from tests.cli import QUICK, error, figures, invoke
-from tests.helpers import COLORS, write_class_folders, write_photo
+from tests.helpers import COLORS, ROOT, write_class_folders, write_photo
 
 # Real times decide whether so small a model is slower than the plain one.
 pytestmark = pytest.mark.filterwarnings("ignore:At these thresholds")
@@ -94,3 +94,11 @@ def test_export_holds_the_classes_and_the_preprocessing(run, data):
     batch = opened.read(*data.glob("test/*/*"))
     logits = session.run(["logits"], {"images": batch.numpy()})[0]
     torch.testing.assert_close(torch.from_numpy(logits), opened.model(batch))
+
+
+def test_export_writes_a_cascades_steps_into_a_folder(tmp_path):
+    cascade = ROOT / "tests/inference/saved/cascade-v1"
+    assert "--out steps" in error("export", cascade, "--separate-steps")
+    figures("export", cascade, "--separate-steps", "--out", tmp_path)
+    steps = json.loads((tmp_path / "manifest.json").read_bytes())["steps"]
+    assert [(tmp_path / step["file"]).is_file() for step in steps] == [True, True]

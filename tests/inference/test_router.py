@@ -1,4 +1,4 @@
-"""What `EarlyExit` and `Cascade` share: uint8 images, and refusing a trace."""
+"""Serving an `EarlyExit` or a `Cascade`: uint8 images, traces, and several processes."""
 
 import copy
 import pickle
@@ -86,3 +86,13 @@ def test_a_trace_would_freeze_one_route_and_is_refused(model, fast):
                 torch.jit.trace(traced, batch)
         with pytest.raises(RuntimeError, match="export_onnx"):
             torch.export.export(router, (batch,))
+
+
+def test_audits_from_several_processes_add_up(fast):
+    batch, (whole, first, second) = patterns(30, seed=1)[0], (copy.deepcopy(fast) for _ in range(3))
+    for cascade, rows in ((whole, batch), (first, batch[:11]), (second, batch[11:])):
+        cascade.audit.share = 1
+        cascade(rows)
+    first.audit.add(pickle.loads(pickle.dumps(second.audit)))
+    assert first.audit.to_dict() == whole.audit.to_dict()
+    assert 0 < first.audit.checked < first.audit.images == 30

@@ -32,6 +32,8 @@ class CudaRecorder:
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._last_use = torch.cuda.Event()
         with _ONE_CAPTURE_AT_A_TIME:
+            if len(_RECORDERS) >= _STREAMS_IN_POOL:
+                gc.collect()  # some may be unreachable already
             self._stream = _stream_other_than([each._stream for each in _RECORDERS], device)
             _RECORDERS.add(self)
 
