@@ -34,7 +34,8 @@ class CudaRecorder:
         with _ONE_CAPTURE_AT_A_TIME:
             if len(_RECORDERS) >= _STREAMS_IN_POOL:
                 gc.collect()  # some may be unreachable already
-            self._stream = _stream_other_than([each._stream for each in _RECORDERS], device)
+            taken: list[torch.cuda.Stream] = [each._stream for each in _RECORDERS]
+            self._stream: torch.cuda.Stream = _stream_other_than(taken, device)
             _RECORDERS.add(self)
 
     def waits_for_device(self, function: Callable[[], Any]) -> bool:
