@@ -90,7 +90,7 @@ class Verdict:
     def _ties(self, finding: Finding) -> str:
         if not finding.strong_ties:
             if finding.cue is None:
-                return "The model's shallow layers cannot tell any class reliably by its look."
+                return "Colour and texture alone tell no class nearly as well as the model does."
             return f"In training, no class is tied to a value of {_title(finding)}."
         ties = finding.suspects or finding.strong_ties
         named = [self._tie(finding.cue, tie) for tie in ties[:_NAMED_TIES]]

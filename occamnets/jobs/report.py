@@ -85,7 +85,7 @@ def write_report(
 
     steps = next_steps(verdict, run, folder, data, split, training)
     paths = [sample.path for sample in scored.samples]
-    committee = run.committee and run.committee.summary()
+    committee = run.committee.summary() if run.committee else None
     write_page(
         out,
         run=side,

@@ -129,7 +129,7 @@ class Suspects(NamedTuple):
             Example(sample.path, sample.label, run.classes[group], None)
             for sample, group in zip(training, found.groups.tolist(), strict=True)
         ]
-        counts = defaultdict(Counter[str])
+        counts: dict[str, Counter[str]] = defaultdict(Counter)
         for sample, group in zip(training, found.groups.tolist(), strict=True):
             counts[sample.label][run.classes[group]] += 1
         tied = {name for name, is_tied in zip(run.classes, found.tied, strict=True) if is_tied}
