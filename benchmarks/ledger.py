@@ -69,7 +69,12 @@ class Ledger:
 
 
 def command(
-    description: str, name: str, run: Callable[..., None], table: Callable[..., str], work: Path
+    description: str,
+    name: str,
+    run: Callable[..., None],
+    table: Callable[..., str],
+    work: Path,
+    more_data: Sequence[str] = (),
 ) -> None:
     """Adds to `results/NAME.json`, and rewrites the tables of `docs/NAME.md`."""
     parser = argparse.ArgumentParser(
@@ -77,10 +82,13 @@ def command(
     )
     parser.add_argument("--mnist", type=Path, metavar="DIR", help="MNIST's four files")
     parser.add_argument("--bar", type=Path, metavar="DIR", help="as published")
+    for data in more_data:
+        parser.add_argument(f"--{data}", type=Path, metavar="DIR")
     parser.add_argument("--work", type=Path, metavar="DIR", default=work, help="for what is cached")
     arguments = parser.parse_args()
     ledger, page = Ledger(RESULTS / f"{name}.json", arguments.work), DOCS / f"{name}.md"
-    run(ledger, arguments.mnist, arguments.bar, arguments.work)
+    folders = [getattr(arguments, data) for data in more_data]
+    run(ledger, arguments.mnist, arguments.bar, arguments.work, *folders)
     page.write_text(fill_marked(page.read_text("utf-8"), partial(table, ledger)), "utf-8")
 
 

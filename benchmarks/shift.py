@@ -1,6 +1,6 @@
-"""Set our defaults against the paper's method on shifted data, and fill in docs/shift.md.
+"""Set our recipes against a tuned plain model on shifted data, and fill in docs/shift.md.
 
-    python benchmarks/shift.py --mnist MNIST/raw --bar BAR
+    python benchmarks/shift.py --mnist MNIST/raw --bar BAR --styles Styles --imagenet20 ImageNet-20
 
 It trains only what results/shift.json lacks, and skips a data set that is not given.
 """
@@ -8,58 +8,86 @@ It trains only what results/shift.json lacks, and skips a data set that is not g
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from common import markdown_table
 from ledger import SEEDS, Ledger, command
-from shifted import bar, digits
+from shifted import digits, photos
+from shifted.refits import measure_plain, measure_refit
 
 LOSSES = {"The paper's loss": True, "The default loss": False}
-# On BAR. Each grid starts at the recipe's rate.
-ON_BAR = {
-    "plain": (bar.measure_plain, (bar.RECIPE.schedule.lr, 0.01, 0.03, 0.1, 0.3)),
-    "OccamNet": (bar.measure_occamnet, (bar.RECIPE.schedule.lr, 0.01, 0.03)),
+RATES = (0.003, 0.01, 0.03, 0.1, 0.3)  # of the plain model, which takes its best on shifted images
+REFITS: dict[str, dict[str, Any]] = {"The default": {"strength": 0}, "`refit`": {}}
+ON_STYLES: dict[str, dict[str, Any]] = {
+    "`refit`, with the groups": {"groups": True},
+    "`refit`, with the balanced set": {"balanced": True},
 }
-FAMILIAR = {
-    "Familiar: accuracy": "familiar",
-    "leaving early": "familiar, early",
-    "points lost": "familiar, cost",
+SETS = {
+    "styles": "Styles",
+    "watermark": "Watermark",
+    "unmarked": "No shortcut",
+    "bar": "BAR",
 }
 
 
-def run(ledger: Ledger, mnist: Path | None, photos: Path | None, work: Path) -> None:
-    for model, (on_bar, rates) in ON_BAR.items() if photos else ():
-        measure = partial(on_bar, photos, work)
-        ledger.tune_and_repeat(f"bar, {model}", rates, measure)
-        for seed in SEEDS:
-            ledger.run(f"bar, {model}, {rates[0]}", seed, partial(measure, rates[0]))
+def run(
+    ledger: Ledger,
+    mnist: Path | None,
+    bar: Path | None,
+    work: Path,
+    styles: Path | None,
+    imagenet20: Path | None,
+) -> None:
+    sets = [photos.styles(styles, work)] if styles else []
+    sets += [photos.imagenet20(imagenet20, work, marked) for marked in (False, True) if imagenet20]
+    sets += [photos.bar(bar, work)] if bar else []
+    for each in sets:
+        ledger.tune_and_repeat(f"{each.name}, plain", RATES, partial(measure_plain, each))
+        if imagenet20 and each.name == "watermark":
+            measure = partial(measure_plain, each, taught=photos.imagenet20(imagenet20, work))
+            ledger.tune_and_repeat(f"{each.name}, unmarked plain", RATES, measure)
+        for (way, options), seed in product(ways_on(each.name).items(), SEEDS):
+            ledger.run(f"{each.name}, {way}", seed, partial(measure_refit, each, **options))
     for setting, seed, loss in product(digits.SETTINGS, SEEDS, LOSSES) if mnist else ():
         measure = partial(digits.measure, mnist, work, setting, LOSSES[loss])
         ledger.run(f"{setting}, {loss}", seed, measure)
 
 
+def ways_on(name: str) -> dict[str, dict[str, Any]]:
+    return REFITS | ON_STYLES if name == "styles" else REFITS
+
+
 def table(ledger: Ledger, title: str) -> str:
-    if title == "bar":
-        columns = {"The third": "val", "The other two": "test", "All": "whole test"}
-        columns["Best exit, on all"] = "whole test, best exit"
-        rows = {
-            f"{model[0].upper()}{model[1:]}, at {rate}": (f"bar, {model}, {rate}", "")
-            for model, (_, rates) in ON_BAR.items()
-            for rate in (rates[0], ledger.best(f"bar, {model}", rates))
-        }
-    else:
-        columns = {"Unbiased test": "test", "Best exit": "test, best exit"}
-        rows = {
-            loss + suffix: (f"{title}, {loss}", prefix)
-            for loss in LOSSES
-            for suffix, prefix in (("", ""), (", calibrated", "calibrated "))
-        }
-    return markdown_table(
-        [
-            {"": row} | {c: ledger.cell(name, prefix + f) for c, f in (columns | FAMILIAR).items()}
-            for row, (name, prefix) in rows.items()
-        ]
-    )
+    return markdown_table(photo_rows(ledger) if title == "photos" else digit_rows(ledger, title))
+
+
+def photo_rows(ledger: Ledger) -> list[dict[str, str]]:
+    columns = {"Shifted test": "test", "Worst group": "test, worst group"}
+    columns |= {"Familiar": "familiar", "leaving early": "familiar, early"}
+    rows = []
+    for name, title in SETS.items():
+        rate = ledger.best(f"{name}, plain", RATES)
+        ways = {f"Plain, tuned ({rate})": f"plain, {rate}"} | {way: way for way in ways_on(name)}
+        if name == "watermark":
+            rate = ledger.best(f"{name}, unmarked plain", RATES)
+            ways["Plain, trained without marks"] = f"unmarked plain, {rate}"
+        for row, (label, way) in enumerate(ways.items()):
+            cells = {c: ledger.cell(f"{name}, {way}", figure) for c, figure in columns.items()}
+            rows.append({"Photos": "" if row else title, "Last layers": label} | cells)
+    return rows
+
+
+def digit_rows(ledger: Ledger, title: str) -> list[dict[str, str]]:
+    columns = {"Unbiased test": "test", "Best exit": "test, best exit"}
+    columns |= {"Familiar: accuracy": "familiar", "leaving early": "familiar, early"}
+    columns |= {"points lost": "familiar, cost"}
+    return [
+        {"": loss + suffix}
+        | {c: ledger.cell(f"{title}, {loss}", prefix + figure) for c, figure in columns.items()}
+        for loss in LOSSES
+        for suffix, prefix in (("", ""), (", calibrated", "calibrated "))
+    ]
 
 
 if __name__ == "__main__":
-    command(__doc__, "shift", run, table, work=Path("runs/reproduce"))
+    command(__doc__, "shift", run, table, Path("runs/reproduce"), ("styles", "imagenet20"))

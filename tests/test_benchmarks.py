@@ -6,14 +6,8 @@ import lwbc
 import pytest
 import shift
 import speed_up
-import torch
 from common import DOCS, RESULTS, fill_marked
 from ledger import Ledger
-from shifted.frozen_maps import cached_maps, reading, stand_ins
-from torch.testing import assert_close
-from torch.utils.data import TensorDataset
-
-from tests.helpers import as_if_trained, images, labels
 
 
 @pytest.mark.parametrize(("name", "script"), [("committee", lwbc), ("shift", shift)])
@@ -45,12 +39,3 @@ def test_validation_chooses_and_nothing_runs_twice(tmp_path):
         "30.0 ± 10.0",
         "30.0 (n=1)",
     )
-
-
-def test_exits_on_cached_maps_give_what_a_frozen_backbone_gives(model, tmp_path):
-    batch, rows = images(6), torch.tensor([4, 1, 3])
-    as_if_trained(model, batch).freeze_backbone()
-    maps = cached_maps(model, TensorDataset(batch, labels(6)), tmp_path / "maps.pt")
-    expected = model.train()(batch[rows]).exit_logits
-    with reading(model, maps):
-        assert_close(model(stand_ins(rows)).exit_logits, expected, atol=1e-3, rtol=0)

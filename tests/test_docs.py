@@ -66,6 +66,17 @@ def test_debias():
     assert names["criterion"].log_weights.any()
 
 
+def test_remove_a_shortcut(tmp_path, monkeypatch, capsys):
+    write_class_folders(tmp_path / "photos", 10, ["blue", "red"])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda model, **_: None)
+    (example,) = examples(ROOT / "docs/remove-a-shortcut.md")
+    exec(example, {})
+    printed = capsys.readouterr().out
+    assert "A shortcut is likely, in 2 of the 2 classes" in printed
+    assert printed.count("Familiar images") == 2
+
+
 def test_committee():
     (example,) = examples(ROOT / "docs/committee.md")
     exec(example, names := {})

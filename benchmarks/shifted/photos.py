@@ -1,0 +1,103 @@
+"""The sets of photos, and a frozen ResNet-18's features of each part of them."""
+
+import csv
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import timm
+import torch
+from PIL import Image
+from torch import nn
+
+from occamnets import wrap
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.debias import FrozenFeatures
+from shifted.planted import Photo, plant
+
+
+@dataclass(frozen=True)
+class PhotoSet:
+    """Its parts are `train`, `familiar`, and two that are shifted: `val` and `test`."""
+
+    name: str
+    size: int
+    parts: Callable[[str], list[Photo]]
+    classes: list[str]
+    work: Path
+
+    def model(self) -> nn.Module:
+        return timm.create_model("resnet18.a1_in1k", True, num_classes=len(self.classes))
+
+    @cached_property
+    def occamnet(self) -> nn.Module:
+        """As `occamnets train` builds it. A refit replaces all that an earlier one changed."""
+        example = torch.empty(1, 3, self.size, self.size)
+        return wrap(self.model(), example_input=example, keep_head=True)
+
+    def features(self, part: str) -> FrozenFeatures:
+        if (self.name, part) == ("unmarked", "familiar"):
+            part = "test"
+        file = self.work / f"{self.name}-{part}.pt"
+        if not file.exists():
+            prepare = Preprocessing(self.size, crop_share=0.95, interpolation="bicubic")
+            photos = self.parts(part)
+            self.work.mkdir(parents=True, exist_ok=True)
+            batches = (
+                (
+                    torch.stack([prepare(Image.open(each.path).convert("RGB")) for each in some]),
+                    [self.classes.index(each.label) for each in some],
+                )
+                for some in (photos[start : start + 8] for start in range(0, len(photos), 8))
+            )
+            torch.save(vars(FrozenFeatures.of(self.model(), batches)), file)
+        return FrozenFeatures(**torch.load(file))
+
+
+def styles(folder: Path, work: Path) -> PhotoSet:
+    tables = {
+        "train": ("train-groups.csv", "train"),
+        "familiar": ("train-groups.csv", "val"),
+        "val": ("balanced.csv", "val"),
+        "test": ("test.csv", "test"),
+    }
+
+    def parts(part: str) -> list[Photo]:
+        table, split = tables[part]
+        with (folder / table).open(newline="") as file:
+            rows = [row for row in csv.DictReader(file) if row["split"] == split]
+        return [Photo(folder / row["path"], row["label"], row["group"]) for row in rows]
+
+    return PhotoSet("styles", 160, parts, _classes(parts("train")), work)
+
+
+def imagenet20(folder: Path, work: Path, marked: bool = False) -> PhotoSet:
+    """The familiar part is the test photos again, with marks that follow the class."""
+    classes = sorted(each.name for each in (folder / "train").iterdir())
+
+    def parts(part: str) -> list[Photo]:
+        paths = sorted((folder / part.replace("familiar", "test")).glob("*/*"))
+        photos = [Photo(path, path.parent.name) for path in paths]
+        if not marked:
+            return photos
+        return plant(photos, classes, part in ("val", "test"), work / "watermark" / part)
+
+    return PhotoSet("watermark" if marked else "unmarked", 160, parts, classes, work)
+
+
+def bar(folder: Path, work: Path) -> PhotoSet:
+    """Every tenth training photo is held out as familiar. `val` is every third of `test`."""
+
+    def parts(part: str) -> list[Photo]:
+        paths = sorted((folder / ("test" if part in ("val", "test") else "train")).iterdir())
+        photos = [Photo(path, path.stem.rpartition("_")[0]) for path in paths]
+        if part == "train":
+            del photos[::10]
+        return photos[:: {"familiar": 10, "val": 3}.get(part, 1)]
+
+    return PhotoSet("bar", 320, parts, _classes(parts("train")), work)
+
+
+def _classes(photos: list[Photo]) -> list[str]:
+    return sorted({photo.label for photo in photos})
