@@ -15,8 +15,6 @@ DOCS = Path(__file__).parents[1] / "docs"
 PAPER_RATES = (0.598, 0.269, 0.133)
 UNFINISHED = 75  # the exit status EX_TEMPFAIL: run it again
 
-_MARKED = re.compile(r"(<!-- ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-
 
 def write_results(name: str, results: Any, folder: Path = RESULTS) -> None:
     versions = {"python": platform.python_version(), "torch": torch.__version__}
@@ -45,9 +43,10 @@ def mean_and_spread(values: Sequence[float]) -> str:
     return f"{fmean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
 
 
-def fill_marked(page: str, table: Callable[..., str]) -> str:
-    """Puts `table(*WORDS)` between each `<!-- WORDS -->` and the next `<!-- end -->`."""
-    return _MARKED.sub(lambda match: match[1] + table(*match[2].split()) + match[3], page)
+def fill_marked(page: str, table: Callable[..., str], prefix: str = "") -> str:
+    """Puts `table(*WORDS)` between each `<!-- PREFIX WORDS -->` and the next `<!-- end -->`."""
+    marked = re.compile(rf"(<!-- {prefix}([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    return marked.sub(lambda match: match[1] + table(*match[2].split()) + match[3], page)
 
 
 def rounded(value: Any) -> Any:

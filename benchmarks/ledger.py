@@ -76,7 +76,7 @@ def command(
     work: Path,
     more_data: Sequence[str] = (),
 ) -> None:
-    """Adds to `results/NAME.json`, and rewrites the tables of `docs/NAME.md`."""
+    """Adds to `results/NAME.json`, and rewrites its tables in `docs/results.md`."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -86,10 +86,10 @@ def command(
         parser.add_argument(f"--{data}", type=Path, metavar="DIR")
     parser.add_argument("--work", type=Path, metavar="DIR", default=work, help="for what is cached")
     arguments = parser.parse_args()
-    ledger, page = Ledger(RESULTS / f"{name}.json", arguments.work), DOCS / f"{name}.md"
+    ledger, page = Ledger(RESULTS / f"{name}.json", arguments.work), DOCS / "results.md"
     folders = [getattr(arguments, data) for data in more_data]
     run(ledger, arguments.mnist, arguments.bar, arguments.work, *folders)
-    page.write_text(fill_marked(page.read_text("utf-8"), partial(table, ledger)), "utf-8")
+    page.write_text(fill_marked(page.read_text("utf-8"), partial(table, ledger), name), "utf-8")
 
 
 def _key(name: str, seed: int) -> str:

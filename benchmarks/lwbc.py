@@ -1,4 +1,4 @@
-"""Measure the biased committee, and fill in the tables of docs/committee.md.
+"""Measure the biased committee, and fill in the tables of docs/results.md.
 
     python benchmarks/lwbc.py --mnist MNIST/raw --bar BAR
 

@@ -1,4 +1,4 @@
-"""Set our recipes against a tuned plain model on shifted data, and fill in docs/shift.md.
+"""Set our recipes against a tuned plain model on shifted data, and fill in docs/results.md.
 
     python benchmarks/shift.py --mnist MNIST/raw --bar BAR --styles Styles --imagenet20 ImageNet-20
 

@@ -12,11 +12,10 @@ from ledger import Ledger
 
 @pytest.mark.parametrize(("name", "script"), [("committee", lwbc), ("shift", shift)])
 def test_the_docs_show_the_recorded_runs(name, script, tmp_path):
-    page = (DOCS / f"{name}.md").read_text("utf-8")
-    assert " ± " in page
-    assert (
-        fill_marked(page, partial(script.table, Ledger(RESULTS / f"{name}.json", tmp_path))) == page
-    )
+    page = (DOCS / "results.md").read_text("utf-8")
+    assert f"<!-- {name} " in page
+    table = partial(script.table, Ledger(RESULTS / f"{name}.json", tmp_path))
+    assert fill_marked(page, table, name) == page
 
 
 def test_the_speed_page_shows_the_recorded_cascades():

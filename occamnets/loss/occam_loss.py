@@ -15,7 +15,7 @@ from occamnets.loss.gate_term import balanced_gate_loss, quantile_targets
 from occamnets.loss.terms import exit_weights, suppression
 from occamnets.model.output import OccamOutput
 
-TAU_0 = 0.85  # docs/shift.md has the evidence
+TAU_0 = 0.85  # docs/results.md has the evidence
 _PAPER_TAU_0 = 0.5
 
 # From `(B, E)` cross-entropies and `(B, E, C)` logits, the losses to use in their place.

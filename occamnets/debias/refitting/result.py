@@ -74,7 +74,7 @@ class Refitted:
             accuracy = f"{self.refitted.familiar:.1%}"
             return "\n".join([*lines, f"The fit is an ordinary one, with {accuracy} held out."])
         names = ("Familiar images", f"The {self.against_images:,} against it", "The balanced set")
-        rows = [
+        rows: list[tuple[str, ...]] = [
             (name, f"{before:.1%}", f"{after:.1%}")
             for name, before, after in zip(names, self.ordinary, self.refitted, strict=True)
             if before is not None
