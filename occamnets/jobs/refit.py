@@ -82,7 +82,7 @@ def train_refit(
 
 
 def _open(options: RefitOptions, splits: Splits) -> tuple[Run, Blueprint]:
-    """An OccamNet's last exit is the model's own classifier, and so answers as `--plain` does."""
+    """An OccamNet's last exit is the model's own classifier if it can be, to match `--plain`."""
     classes = class_names(splits)
     if names_a_folder(options.model):
         model, preprocessing, blueprint = _trained(Path(options.model), classes, options)
@@ -91,9 +91,17 @@ def _open(options: RefitOptions, splits: Splits) -> tuple[Run, Blueprint]:
         model, preprocessing, blueprint = build_plain(
             options.model, len(classes), pretrained=True, size=options.size
         )
-    if not (options.plain or isinstance(model, OccamNet)):
-        example = torch.empty(1, 3, preprocessing.size, preprocessing.size)
-        model = wrap(model, options.exits, example_input=example, keep_head=True)
+    if not isinstance(model, OccamNet):
+        shape = (3, preprocessing.size, preprocessing.size)
+        ends_in_linear = LayerReader(model, shape).reads_classifier
+        if not options.plain:
+            example = torch.empty(1, *shape)
+            model = wrap(model, options.exits, example_input=example, keep_head=ends_in_linear)
+        elif not ends_in_linear:
+            raise ValueError(
+                f"{options.model} does not end in one linear layer that can be fitted. Drop "
+                "--plain, or train it with --recipe pretrained."
+            )
     run = Run(model.eval(), classes, preprocessing, asdict(options), {}, fingerprint(splits))
     return run, blueprint
 

@@ -2,6 +2,7 @@
 
 import pytest
 import timm
+import torchvision
 
 import occamnets
 from occamnets.training.options import TrainOptions
@@ -58,6 +59,15 @@ def test_refit_starts_from_a_run(run, data, tmp_path):
     assert result["groups"]["source"] == "shallow"
     before, after = (occamnets.load(each).backbone.state_dict() for each in (run, tmp_path))
     assert all(after[key].equal(value) for key, value in before.items())
+
+
+def test_a_classifier_that_is_not_linear_gives_way_to_one_that_is(data, tmp_path, monkeypatch):
+    weights = torchvision.models.squeezenet1_1().state_dict()
+    monkeypatch.setattr("torchvision.models.WeightsEnum.get_state_dict", lambda *_, **__: weights)
+    arguments = ["train", data, "--out", tmp_path, "--model", "squeezenet1_1", *MODEL[2:]]
+    assert "Drop --plain" in error(*arguments, "--plain")
+    assert figures(*arguments)["validation"]["accuracy"] == 1
+    assert not occamnets.load(tmp_path).cut.keeps_classifier
 
 
 def test_in_the_loop_a_plain_model_gets_its_own_rate():

@@ -123,7 +123,7 @@ class LayerReader(nn.Module):
 
     def __init__(self, model: nn.Module, image_shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.model, self._reads_classifier = model, False
+        self.model, self.reads_classifier = model, False
         if isinstance(model, OccamNet):
             names = model.exit_names
         else:
@@ -133,7 +133,7 @@ class LayerReader(nn.Module):
         with probing(model):
             maps, pooled, logits = self._run(noise(model, image_shape))
             layer = own_classifier(model)
-            self._reads_classifier = layer is not None and _gives(layer, pooled, logits)
+            self.reads_classifier = layer is not None and _gives(layer, pooled, logits)
         self.channels = {name: each.shape[1] for name, each in zip(names, maps, strict=True)}
         self.num_classes = model.num_classes if isinstance(model, OccamNet) else logits.shape[1]
 
@@ -149,7 +149,7 @@ class LayerReader(nn.Module):
             images = images.contiguous(memory_format=torch.channels_last)
         maps, pooled, _ = self._run(images)
         parts = [statistic for each in maps for statistic in _mean_and_deviation(each)]
-        return torch.cat([*parts, pooled.float()] if self._reads_classifier else parts, dim=1)
+        return torch.cat([*parts, pooled.float()] if self.reads_classifier else parts, dim=1)
 
     def _run(self, images: Tensor) -> tuple[list[Tensor], Any, Any]:
         """The layers' maps, and the input and the logits of the model's own classifier."""
@@ -188,8 +188,8 @@ def _pooled_inputs(layer: nn.Module | None) -> Iterator[list[Tensor]]:
 
 
 def _gives(layer: nn.Linear | nn.Conv2d, pooled: Tensor | None, logits: Tensor) -> bool:
-    """Whether the logits are this layer's, or their log-softmax."""
-    if pooled is None or pooled.shape[1:] != layer.weight.shape[1:2]:
+    """Whether the logits are this layer's, or their log-softmax. A refit needs a bias too."""
+    if layer.bias is None or pooled is None or pooled.shape[1:] != layer.weight.shape[1:2]:
         return False
     expected = nn.functional.linear(pooled, layer.weight.flatten(1), layer.bias)
     return agree(logits, expected) or agree(logits, expected.log_softmax(dim=1))

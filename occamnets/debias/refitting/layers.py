@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from occamnets.backbone.probe import model_name
 from occamnets.debias.refitting.frozen import FrozenFeatures, own_classifier
 from occamnets.debias.refitting.linear import Fitted
 from occamnets.inference.search.frontier import NEVER
@@ -61,10 +60,10 @@ def inputs_of(model: nn.Module, features: FrozenFeatures) -> list[Tensor]:
     """What each exit's classifier reads."""
     own, is_plain = own_classifier(model), not isinstance(model, OccamNet)
     has_own = is_plain or model.cut.keeps_classifier  # type: ignore[union-attr]
-    if has_own and (own is None or own.bias is None or not features.reads_classifier):
+    if has_own and not features.reads_classifier:
         raise ValueError(
-            f"The logits of {model_name(model)} do not come from one last linear layer with a "
-            "bias. Refit occamnets.wrap(model), which has classifiers of its own."
+            "The model's logits do not come from one last linear layer with a bias. Refit "
+            "occamnets.wrap(model), without keep_head, which has classifiers of its own."
         )
     fits = is_plain or model.exit_names == list(features.channels)
     inputs = [] if is_plain else [features.means(name) for name in features.channels]
