@@ -8,6 +8,7 @@ from occamnets.cli.train_text import describe_result, say_epoch, say_start
 from occamnets.jobs import train as job
 from occamnets.jobs.lwbc import train_lwbc
 from occamnets.jobs.refit import train_refit
+from occamnets.runs.run import recorded_options
 from occamnets.training.devices import default_workers, make_accelerator
 from occamnets.training.options import (
     LwbcOptions,
@@ -146,6 +147,8 @@ def train(
     """Train an OccamNet or a plain model, and keep the epoch that validates best."""
     if context.args and not exits:
         raise typer.BadParameter(f"Unexpected arguments: {' '.join(context.args)}")
+    if resume and lr is None:  # a recipe's own may have changed since the run began
+        lr = recorded_options(out).get("lr")
     accelerator = make_accelerator(precision)
     several = accelerator.num_processes > 1
     options = options_to_train(

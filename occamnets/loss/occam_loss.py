@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from occamnets._common.labels import Labels, check_probabilities, read_labels
 from occamnets.loss.gate_record import GateRecord
-from occamnets.loss.gate_term import balanced_gate_loss, quantile_targets
-from occamnets.loss.terms import exit_weights, suppression
+from occamnets.loss.terms import balanced_gate_loss, exit_weights, quantile_targets, suppression
 from occamnets.model.output import OccamOutput
 
 TAU_0 = 0.85  # docs/results.md has the evidence

@@ -111,6 +111,14 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
     return read_whole(path, lambda: _read_run(path))
 
 
+def recorded_options(folder: Path) -> dict[str, Any]:
+    """What the folder's run was trained with. Empty if it has no description that can be read."""
+    try:
+        return dict(_read_description(folder).options)
+    except (OSError, ValueError):
+        return {}
+
+
 def load_backbone(folder: Path) -> Backbone:
     """From what `occamnets pretrain` wrote, or from a run with no exits."""
 

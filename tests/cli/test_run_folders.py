@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import groupby
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from occamnets._common.folders import claiming
 from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
 from occamnets.runs.run import load_backbone
 from occamnets.training.loop import Trainer
+from occamnets.training.recipes import RECIPES
 from tests.cli import error, figures, invoke
 from tests.helpers import images, left_by_each_kill, write_class_folders
 from tests.released import COMMANDS, FROZEN, TRAINING
@@ -126,6 +128,14 @@ def test_no_room_is_found_before_training(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     assert "its disk has 0.0 MB free" in error(*train, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_resumes_at_its_own_rate_whatever_the_default_now_is(copy, monkeypatch):
+    recipe = RECIPES["default"]
+    monkeypatch.setitem(RECIPES, "default", replace(recipe, plain_lr=0.1))
+    resume = ["train", PHOTOS, "--out", copy("plain-run"), *PLAIN, "--resume", "--epochs", 3]
+    assert "started with --lr = 0.001, not 0.1" in error(*resume, "--lr", 0.1)
+    assert len(figures(*resume)["history"]) == 3
 
 
 def fields(content, path=()):
