@@ -1,7 +1,7 @@
 """Speed up a trained model, and set the cascade against plain float and int8 on unseen photos.
 
     python benchmarks/speed_up.py resnet50|resnet18|vit IMAGENET_20
-    python benchmarks/speed_up.py bar runs/bar.csv runs/bar-resnet50
+    python benchmarks/speed_up.py bar runs/bar.csv runs/bar-linear
     python benchmarks/speed_up.py tables
 
 Run it on an idle machine. The cascades go to runs/speed_up, and the figures to the results and the
