@@ -51,9 +51,18 @@ def check_batches(batches: object) -> None:
         raise TypeError("Expected batches to loop over, not one batch. Pass [(images, labels)].")
 
 
-def check_in_order(batches: object) -> None:
+def is_in_order(batches: object) -> bool:
+    """Whether they hold every sample in order, as far as can be told."""
     sampler = getattr(getattr(batches, "batch_sampler", None), "sampler", None)
-    if getattr(batches, "drop_last", False) or not isinstance(sampler, SequentialSampler | None):
+    return (
+        isinstance(sampler, SequentialSampler | None)
+        and not getattr(batches, "drop_last", False)
+        and getattr(batches, "in_order", True)
+    )
+
+
+def check_in_order(batches: object) -> None:
+    if not is_in_order(batches):
         raise ValueError(
             "Groups go by the order of the batches, so those must hold every sample in order. Use "
             "a DataLoader with no shuffle, sampler or drop_last."

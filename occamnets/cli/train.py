@@ -147,8 +147,9 @@ def train(
     """Train an OccamNet or a plain model, and keep the epoch that validates best."""
     if context.args and not exits:
         raise typer.BadParameter(f"Unexpected arguments: {' '.join(context.args)}")
-    if resume and lr is None:  # a recipe's own may have changed since the run began
-        lr = recorded_options(out).get("lr")
+    if resume:  # their defaults may have changed since the run began
+        started_with = recorded_options(out)
+        size, lr = size or started_with.get("size"), started_with.get("lr") if lr is None else lr
     accelerator = make_accelerator(precision)
     several = accelerator.num_processes > 1
     options = options_to_train(

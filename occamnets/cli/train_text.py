@@ -13,7 +13,7 @@ def say_start(plan: Plan) -> None:
     run, exits = plan.run, f"exits at {', '.join(plan.exits)}" if plan.exits else "no exits"
     lines = [
         f"Training on {len(plan.splits['train']):,} images and validating on "
-        f"{len(plan.splits['val']):,}, with {exits}.",
+        f"{len(plan.splits['val']):,}, with {exits}, by the {run.options['recipe']} recipe.",
         f"{len(run.classes):,} classes: {abridged(run.classes)}",
     ]
     if plan.frozen and run.options["method"] not in ("lwbc", "refit"):

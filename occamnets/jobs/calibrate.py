@@ -53,7 +53,7 @@ def calibrate_run(
         photos = photos_for_run(run, data, split, labels)
         batches = photos.batches(run, batch_size, workers)
         on_start(photos)
-        targets |= {"groups": photos.groups(targets["max_group_drop"]), "classes": run.classes}
+        targets |= photos.group_targets(run, targets["max_group_drop"])
         point = calibrate(model, batches, batch_size=batch_size, progress=True, **targets)
         pictures = []
         if plot is not None:

@@ -43,7 +43,7 @@ def train_lwbc(
     """Keep in `out` the epoch that is best on validation data. Nothing is replaced before that."""
     if cache and (cache.is_dir() or out.resolve().is_relative_to(cache.resolve())):
         raise ValueError(f"--features names a file, such as {FEATURES_FILE}, not a folder.")
-    splits = training_splits(data, options.seed)
+    splits = training_splits(data, options.seed, out)
     classes, selector = class_names(splits), Selector(options.select, splits)
     cache_file = cache or out / FEATURES_FILE
     with claiming(out):

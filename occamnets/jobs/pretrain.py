@@ -15,7 +15,7 @@ from torch.utils.data import StackDataset
 from occamnets.data.dataset import ImageFiles, check_images_open
 from occamnets.data.samples import DataSource, names_checksum
 from occamnets.inference.runtimes.tuning import takes_channels_last
-from occamnets.jobs.splits import training_images
+from occamnets.jobs.splits import check_hides_no_images, training_images
 from occamnets.jobs.trained import claiming_together, run_preprocessing
 from occamnets.runs.checkpoint import Checkpoint, checkpoint_to_resume
 from occamnets.runs.plain import Backbone
@@ -49,6 +49,7 @@ def pretrain(
 ) -> Pretrained:
     """Keep the latest epoch's backbone in `out`."""
     paths = training_images(data)
+    check_hides_no_images(out, data, paths)
     state = {"options": asdict(options), "data": names_checksum([path.name for path in paths])}
     with claiming_together(out, accelerator):
         kind: Final = "pretrained backbone"

@@ -49,9 +49,10 @@ def train_refit(
     on_start: Callable[[Plan], None],
 ) -> Trained:
     """Held-out folds choose everything, so the validation images only give a score."""
-    splits = training_splits(data, options.seed)
+    splits = training_splits(data, options.seed, out)
     balanced = _balanced_samples(data, options.balanced, splits) if options.balanced else []
-    groups = _groups_of(splits["train"])
+    training = _without(balanced, splits["train"])
+    groups = _groups_of(training)
     with claiming(out):
         check_free(out, "trained model", overwrite)
         run, blueprint = _open(options, splits)
@@ -68,7 +69,7 @@ def train_refit(
         refitted = refit(
             run.model,
             balanced=read(balanced) if balanced else None,  # first, as a bad label stops it soonest
-            batches=read(splits["train"]),
+            batches=read(training),
             groups=groups,
             strength=options.strength,
             seed=options.seed,
@@ -119,10 +120,22 @@ def _trained(
         )
     if isinstance(run.model, OnFeatures | Cascade):
         raise ValueError(f"{folder} has no last layer to refit. Give the model it was made from.")
+    if options.seed != run.options["seed"]:
+        warnings.warn(
+            f"{folder} was trained with --seed {run.options['seed']}. With another, validation "
+            "images may be ones that it learned.",
+            stacklevel=2,
+        )
     if not isinstance(run.model, OccamNet):
         return run.model, run.preprocessing, read_plain(folder)[1]
     if options.plain or options.exits:
         raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")
+    if not run.options.get("pretrained") and run.options.get("recipe") != "linear":
+        warnings.warn(
+            f"{folder} was trained from scratch, and owes much of its accuracy to heads that a "
+            "refit replaces. Compare the two runs, or start from --pretrained weights.",
+            stacklevel=2,
+        )
     blueprint = saving.find_blueprint(run.model)
     assert blueprint is not None  # it has just been built from one
     return run.model, run.preprocessing, blueprint
@@ -154,8 +167,11 @@ def _features(
 
 
 def _balanced_samples(data: DataSource, path: str, splits: Splits) -> list[Sample]:
-    """All of its images but a test split."""
-    found = read_splits(DataSource(Path(path), skip_bad_files=data.skip_bad_files), with_test=False)
+    """All of its images but a test split. A table is read with DATA's columns and image folder."""
+    source = DataSource(Path(path), skip_bad_files=data.skip_bad_files)
+    if source.path.is_file() and data.path.is_file():
+        source = replace(data, path=source.path)
+    found = read_splits(source, with_test=False)
     if not (samples := [sample for each in found.values() for sample in each]):
         raise ValueError(f"{path} has only a test split, which is never trained on. Give others.")
     own = {sample.path.resolve() for sample in samples}
@@ -166,6 +182,15 @@ def _balanced_samples(data: DataSource, path: str, splits: Splits) -> list[Sampl
             stacklevel=2,
         )
     return samples
+
+
+def _without(balanced: list[Sample], training: list[Sample]) -> list[Sample]:
+    """An image in both sets could fall into two folds, and be scored by a fit that saw it."""
+    taken = {sample.path.resolve() for sample in balanced}
+    rest = [sample for sample in training if sample.path.resolve() not in taken]
+    if not rest:
+        raise ValueError("--balanced holds all of the training images. Give a small, balanced set.")
+    return rest
 
 
 def _groups_of(samples: list[Sample]) -> list[str] | None:

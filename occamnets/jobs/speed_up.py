@@ -14,7 +14,7 @@ from occamnets.data.samples import DataSource, abridged, plain_spelling, spelled
 from occamnets.inference.report import Report
 from occamnets.inference.search.speed_up import speed_up
 from occamnets.jobs import opening
-from occamnets.jobs.splits import Photos, photos_for_name, photos_for_run
+from occamnets.jobs.splits import Photos, check_hides_no_images, photos_for_name, photos_for_run
 from occamnets.runs.folder import check_free, holds_cascade
 from occamnets.runs.run import Run
 from occamnets.runs.writer import save_cascade
@@ -60,9 +60,10 @@ def make_cascade(
     """`targets` go to `occamnets.speed_up`."""
     check_free(out, "cascade", overwrite)
     run, photos = _open(source, data, split, labels, device)
+    check_hides_no_images(out, data, photos.paths)
     with claiming(out):
         check_free(out, "cascade", overwrite)  # another may have finished meanwhile
-        targets |= {"groups": photos.groups(targets["max_group_drop"]), "classes": run.classes}
+        targets |= photos.group_targets(run, targets["max_group_drop"])
         on_start(run, photos)
         batches = photos.batches(run, batch_size, workers)
         cascade = speed_up(run.model, batches, batch_size=batch_size, progress=True, **targets)

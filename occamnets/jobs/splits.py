@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,14 +36,22 @@ class Photos(NamedTuple):
     paths: list[Path]
     samples: list[Sample] | None  # None without labels
 
-    def groups(self, max_group_drop: float | None) -> list[str | None] | None:
+    def group_targets(self, run: Run, max_group_drop: float | None) -> dict[str, Any]:
+        """The `groups` and `classes` to give to `calibrate` or `speed_up`."""
         groups = [sample.group for sample in self.samples or ()]
         if max_group_drop is not None and not any(groups):
             raise ValueError(
                 "--max-group-drop needs labelled images with groups. List them in a CSV file with "
                 "a 'group' column, or name that with --group-column."
             )
-        return groups if any(groups) else None
+        if max_group_drop is None and run.groups and run.options.get("method") == "refit":
+            warnings.warn(
+                "This run was refitted without a shortcut, and early answers may take it again: "
+                "on familiar images they look right. Give images that go against it, with their "
+                "groups, and --max-group-drop.",
+                stacklevel=2,
+            )
+        return {"groups": groups if any(groups) else None, "classes": run.classes}
 
     def batches(self, run: Run, batch_size: int, workers: int) -> DataLoader[Any]:
         if self.samples:
@@ -51,8 +59,9 @@ class Photos(NamedTuple):
         return unlabelled_batches(run, self.paths, batch_size, workers)
 
 
-def training_splits(data: DataSource, seed: int) -> Splits:
+def training_splits(data: DataSource, seed: int, out: Path) -> Splits:
     splits = with_validation(read_splits(data, with_test=False), seed)
+    check_hides_no_images(out, data, (s.path for each in splits.values() for s in each))
     if "train" not in splits:
         raise ValueError(f"{data} has no train split. Add one.")
     # A checkpoint knows images by position, and a list may be sorted anew before a resume.
@@ -67,6 +76,15 @@ def training_splits(data: DataSource, seed: int) -> Splits:
         warnings.warn(f"These classes have no training images: {untrained}.", stacklevel=2)
     warn_of_copies(splits, "val")
     return splits
+
+
+def check_hides_no_images(out: Path, data: DataSource, paths: Iterable[Path]) -> None:
+    """The readers of DATA pass over a folder that holds a model."""
+    target, folders = out.resolve(), {path.parent for path in paths}
+    if data.path.resolve() in target.parents and any(
+        folder.resolve().is_relative_to(target) for folder in folders
+    ):
+        raise ValueError(f"{out} holds some of the images in {data}. Choose another --out.")
 
 
 def training_images(data: DataSource) -> list[Path]:

@@ -53,7 +53,7 @@ def train(
     """Keep in `out` the epoch that is best on validation data, and the state after the latest."""
     if options.committee and Path(options.committee).resolve() == out.resolve():
         raise ValueError(f"{out} holds the committee that this run needs. Choose another --out.")
-    splits = training_splits(data, options.seed)
+    splits = training_splits(data, options.seed, out)
     selector = Selector(options.select, splits)
     job = _Job(options, splits, class_names(splits), accelerator, workers)
     with claiming_together(out, accelerator):
@@ -81,10 +81,6 @@ def _prepare(
     job: _Job, data: DataSource, out: Path, checkpoint: Checkpoint | None
 ) -> tuple[Trainer, RunWriter, Checkpoint]:
     """With what each checkpoint must keep of the groups. Quick checks come before slow work."""
-    if checkpoint and job.options.size is None:  # the default may have changed since
-        job = replace(job, options=replace(job.options, size=checkpoint["options"]["size"]))
-    if checkpoint and job.options.plain and job.options.lr == job.options.training.plain_lr:
-        job = replace(job, options=replace(job.options, lr=checkpoint["options"]["lr"]))  # likewise
     options, splits = job.options, job.splits
     jtt = options.jtt or "hard" in (checkpoint or ())
     source, groups, weights = _known_emphasis(options, data, splits["train"], jtt)

@@ -142,7 +142,9 @@ def build_backbone(
     elif name.removeprefix(_TORCHVISION) in torchvision_names():
         build = _torchvision_model
     elif names_a_folder(name):
-        raise ValueError(f"Only --method lwbc starts from a folder such as {name}. Name a model.")
+        raise ValueError(
+            f"Only --method refit and lwbc start from a folder such as {name}. Name a model."
+        )
     else:
         known = [*timm.list_models(), *(_TORCHVISION + n for n in torchvision_names()), *PRESETS]
         close = difflib.get_close_matches(name, known, n=1)

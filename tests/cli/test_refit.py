@@ -54,11 +54,38 @@ def test_refit_takes_the_datas_groups_and_a_balanced_set_and_shares_features(tmp
     assert "The balanced set" in invoke(*arguments, "--strength", 0.5).stdout
 
 
-def test_refit_starts_from_a_run(run, data, tmp_path):
-    result = figures("train", data, "--out", tmp_path, "--model", run, "--method", "refit")
-    assert result["groups"]["source"] == "shallow"
+@pytest.mark.filterwarnings("default::UserWarning")
+def test_refit_starts_from_a_run_and_says_what_could_undo_it(run, data, tmp_path):
+    refit = ["train", data, "--out", tmp_path, "--model", run, "--method", "refit"]
+    printed = invoke(*refit, "--seed", 1).stderr
+    assert "was trained from scratch" in printed
+    assert "was trained with --seed 0" in printed
+    assert occamnets.load_run(tmp_path).groups["source"] == "shallow"
+    assert "early answers may take it again" in invoke("calibrate", tmp_path, data).stderr
     before, after = (occamnets.load(each).backbone.state_dict() for each in (run, tmp_path))
     assert all(after[key].equal(value) for key, value in before.items())
+
+
+def test_a_balanced_table_is_read_as_data_is_and_leaves_the_training_set(tmp_path, monkeypatch):
+    write_class_folders(tmp_path / "photos", 12, ["blue", "red"])
+    for name, count in (("all", 12), ("few", 3)):
+        rows = [
+            f"{c}/{i}.png,{c},{'val' if i > 9 else 'train'}"
+            for c in ("blue", "red")
+            for i in range(count)
+        ]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["picture,label,split", *rows]))
+    sizes = []
+
+    def refit(model, batches, balanced, **options):
+        sizes.append((len(batches.labels), len(balanced.labels)))
+        return occamnets.debias.refit(model, batches, balanced=balanced, **options)
+
+    monkeypatch.setattr("occamnets.jobs.refit.refit", refit)
+    arguments = ["train", tmp_path / "all.csv", "--out", tmp_path / "run", *MODEL, "--plain"]
+    arguments += ["--path-column", "picture", "--image-folder", tmp_path / "photos"]
+    figures(*arguments, "--method", "refit", "--balanced", tmp_path / "few.csv")
+    assert sizes == [(14, 6)]
 
 
 def test_a_classifier_that_is_not_linear_gives_way_to_one_that_is(data, tmp_path, monkeypatch):

@@ -138,6 +138,13 @@ def test_a_run_resumes_at_its_own_rate_whatever_the_default_now_is(copy, monkeyp
     assert len(figures(*resume)["history"]) == 3
 
 
+@pytest.mark.parametrize("command", ["train", "pretrain"])
+def test_a_class_folder_is_not_taken_for_the_run(command, tmp_path):
+    write_class_folders(tmp_path)
+    arguments = [command, tmp_path, "--model", "frozen_resnet", "--out", tmp_path / "red"]
+    assert "holds some of the images" in error(*arguments)
+
+
 def fields(content, path=()):
     """The path to each value, in an object and those inside it."""
     for key, value in content.items():

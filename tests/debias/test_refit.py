@@ -196,6 +196,16 @@ def test_features_beyond_the_memory_limit_go_to_disk(features):
     assert debias.find_groups(Layered(), spilled).groups.equal(CUES)
 
 
+def test_features_know_their_backbone_and_their_order(features):
+    tuned = Layered()
+    tuned.second.weight.data *= 1.1
+    with pytest.raises(ValueError, match="another model's, or its backbone has changed"):
+        debias.refit(tuned, features)
+    shuffled = DataLoader(TensorDataset(*TRAINING), 200, shuffle=True)
+    with pytest.raises(ValueError, match="no shuffle"):
+        debias.refit(Layered(), debias.FrozenFeatures.of(Layered(), shuffled), groups=CUES)
+
+
 def test_bad_input_is_refused_and_changes_nothing(features):
     model, shuffled = Layered(), DataLoader(TensorDataset(*TRAINING), 64, shuffle=True)
     before, few = model.fc.weight.clone(), TRAINING[0][:4]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.batches import check_batches, images_and_labels
+from occamnets._common.batches import check_batches, images_and_labels, is_in_order
 from occamnets._common.labels import IGNORED, read_classes
 from occamnets._common.modules import classifier_of, logits_of
 from occamnets.backbone.copying import private_copy
@@ -43,6 +44,10 @@ class FrozenFeatures:
     channels: dict[str, int]
     """Of each layer that was read, from the shallowest."""
     num_classes: int
+    in_order: bool = True
+    """False if the batches were shuffled, so that groups cannot be matched to the rows."""
+    weight_norms: dict[str, float] = field(default_factory=dict, repr=False)
+    """Of the backbone that made them, by which another is told from it."""
 
     @classmethod
     def of(
@@ -67,7 +72,8 @@ class FrozenFeatures:
                 yield batch
 
         rows = extract_features(reader, images(), memory_limit=memory_limit, device="cpu")
-        return cls(rows, torch.cat(labels), reader.channels, reader.num_classes)
+        source = is_in_order(batches), _weight_norms(model)
+        return cls(rows, torch.cat(labels), reader.channels, reader.num_classes, *source)
 
     def means(self, layer: str) -> Tensor:
         return self._blocks()[list(self.channels).index(layer)][:, : self.channels[layer]]
@@ -95,7 +101,31 @@ Images = Iterable[Any] | FrozenFeatures
 
 
 def frozen(model: nn.Module, batches: Images) -> FrozenFeatures:
-    return batches if isinstance(batches, FrozenFeatures) else FrozenFeatures.of(model, batches)
+    if not isinstance(batches, FrozenFeatures):
+        return FrozenFeatures.of(model, batches)
+    norms = _weight_norms(model)
+    for name in norms.keys() & batches.weight_norms.keys():  # `wrap` drops what no exit needs
+        if not math.isclose(norms[name], batches.weight_norms[name], rel_tol=1e-4):
+            raise ValueError(
+                "These FrozenFeatures are another model's, or its backbone has changed since. "
+                "Compute them with this one."
+            )
+    return batches
+
+
+def _weight_norms(model: nn.Module) -> dict[str, float]:
+    """Without the last layers, which a refit changes."""
+    backbone = model.backbone if isinstance(model, OccamNet) else model
+    last = own_classifier(model)
+    return {
+        f"{name}.{key}": float(tensor.detach().float().norm())
+        for name, module in backbone.named_modules()
+        if module is not last
+        for key, tensor in chain(
+            module.named_parameters(recurse=False), module.named_buffers(recurse=False)
+        )
+        if tensor.is_floating_point()
+    }
 
 
 def labelled(model: nn.Module, batches: Images) -> FrozenFeatures:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +54,8 @@ def refit(
         check_in_order(batches)
     features = labelled(model, batches)
     inputs = [[each] for each in inputs_of(model, features)]
-    groups = find_groups(model, features, seed=seed) if groups is None else groups
+    if groups is None:  # found for these very rows, so their order does not matter
+        groups = find_groups(model, replace(features, in_order=True), seed=seed)
     cue = Cue.of(groups, features)
     ordinary = Task.of(features.labels, features.num_classes, seed)
     task = cue.adjust(ordinary, strength)
