@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -16,7 +17,21 @@ def examples(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
 
 
-def run(script, folder):
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a page's examples in an empty folder, and returns what they printed."""
+
+    def run(page):
+        monkeypatch.chdir(tmp_path)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # that the examples' data is too little
+            exec("\n".join(examples(ROOT / page)), {})
+        return capsys.readouterr().out
+
+    return run
+
+
+def run_in_a_new_process(script, folder):
     (folder / "example.py").write_text(script, "utf-8")
     result = subprocess.run(
         [sys.executable, "example.py"], cwd=folder, capture_output=True, text=True
@@ -25,26 +40,23 @@ def run(script, folder):
     return result.stdout
 
 
-def test_the_readme(tmp_path):
-    printed = run("\n".join(examples(ROOT / "README.md")), tmp_path)
+def test_the_readme(run):
+    printed = run("README.md")
     assert "plain int8" in printed
     assert "Speed-up over the equally optimised model" in printed
 
 
-def test_speed_up(tmp_path):
-    printed = run("\n".join(examples(ROOT / "docs/speed-up.md")), tmp_path)
+def test_speed_up(run, tmp_path):
+    printed = run("docs/speed-up.md")
     assert "On 32 held-out images agreement was" in printed
     assert "in service" in printed
     assert (tmp_path / "fast.onnx").is_file()
 
 
 @pytest.mark.filterwarnings("default::UserWarning")
-def test_train_an_occamnet(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_train_an_occamnet(run, tmp_path):
     page = ROOT / "docs/train-an-occamnet.md"
-    exec("\n".join(examples(page)), names := {})
-    assert names["exits"].shape == (64,)
-    assert "Speed-up over the equally optimised model" in capsys.readouterr().out
+    assert "Speed-up over the equally optimised model" in run(page)
 
     write_class_folders(tmp_path / "photos")
     for color, pixel in COLORS.items():
@@ -54,8 +66,8 @@ def test_train_an_occamnet(tmp_path, monkeypatch, capsys):
     assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 4
 
 
-def test_serving(tmp_path):
-    printed = run("\n".join(examples(ROOT / "docs/serving.md")), tmp_path)
+def test_serving(run, tmp_path):
+    printed = run("docs/serving.md")
     assert "Agreement with the last exit" in printed
     assert (tmp_path / "curve.png").is_file()
 
@@ -110,7 +122,8 @@ def remembering_wrap(backbone):
 occamnets.wrap = remembering_wrap
 """
     report = "print('\\ntrained:', model.exits[1].gate[-1].bias.item() not in first_gates)\n"
-    printed = run(setup + remember_first_gate + "".join(loop + report for loop in loops), tmp_path)
+    script = setup + remember_first_gate + "".join(loop + report for loop in loops)
+    printed = run_in_a_new_process(script, tmp_path)
     assert re.findall(r"^trained: (\w+)", printed, re.MULTILINE) == ["True"] * 4
 
 

@@ -1,5 +1,4 @@
 import csv
-import subprocess
 import sys
 import weakref
 
@@ -7,6 +6,7 @@ import pytest
 from PIL import Image
 
 import occamnets
+from occamnets.cli import main
 from occamnets.data.dataset import ImageFiles
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, LAYERS, write_photo
@@ -114,10 +114,10 @@ def test_demo(tmp_path):
         assert picture.width > 1000
 
 
-def test_without_the_extra_one_line_says_what_to_install():
-    script = "import sys; sys.modules['accelerate'] = None; from occamnets.cli import main; main()"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert (
-        result.stderr == 'The occamnets command needs the cli extra: pip install "occamnets[cli]"\n'
+def test_without_the_extra_one_line_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "accelerate", None)
+    with pytest.raises(SystemExit) as stopped:
+        main()
+    assert stopped.value.code == (
+        'The occamnets command needs the cli extra: pip install "occamnets[cli]"'
     )
