@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test floors lint gpu gpu-paper
+.PHONY: demo test pytest floors lint gpu gpu-paper
 
 demo: $(VENV)/.cli-installed
 	$(BIN)/occamnets demo $(ARGS)
 
-test: lint
-	$(BIN)/pytest -n 2 $(ARGS)
+# Side by side, since mypy leaves a core idle.
+test: $(VENV)/.dev-installed
+	$(MAKE) --jobs=2 lint pytest
+
+pytest: $(VENV)/.dev-installed
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 # The tests again, with each package but torch and torchvision at the lowest version in setup.cfg.
 # Their own dependencies stay new, and call the old code deprecated.

@@ -4,10 +4,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests import helpers
-
 # Each pytest worker, and each process that a test starts, gets one core and no network.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+# Inductor would import torch again for each compiler process, and for each vector width it probes.
+os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="1")
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -20,4 +20,6 @@ def _seed():
 
 @pytest.fixture
 def model(_seed):
-    return helpers.tiny_occamnet()
+    from tests.helpers import tiny_occamnet  # after the settings above, since it imports Inductor
+
+    return tiny_occamnet()

@@ -1,20 +1,31 @@
+import json
 import subprocess
 import sys
 
+import torch
+from torch.testing import assert_close
+
 import occamnets
 from tests.cli import invoke
+from tests.helpers import stock
 
 
-def test_importing_needs_no_extra_and_the_subpackages_come_on_first_use():
+def test_a_new_process_loads_models_with_no_extra_and_gets_subpackages_on_first_use(tmp_path):
+    names, expected = ["test_resnet", "torchvision/squeezenet1_1"], []
+    for i, name in enumerate(names):
+        model = occamnets.wrap(stock(name)).eval()
+        occamnets.save(model, tmp_path / str(i))
+        expected.append(model(torch.ones(1, 3, 64, 64)).tolist())
     script = """
-import sys, occamnets
+import sys, occamnets, torch
+print([occamnets.load(i)(torch.ones(1, 3, 64, 64)).tolist() for i in "01"])
 extras = {"accelerate", "h5py", "matplotlib", "onnxruntime", "torchmetrics", "typer"}
 assert not extras & sys.modules.keys(), extras & sys.modules.keys()
 assert callable(occamnets.evaluation.evaluate) and callable(occamnets.data.biased_mnist)
 assert not hasattr(occamnets, "datum")
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+    assert_close(json.loads(printed), expected, rtol=1e-5, atol=1e-6)
 
 
 def test_the_version():

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from itertools import groupby
 from pathlib import Path
 
@@ -60,21 +58,6 @@ def test_a_stock_model_loads_from_the_folder_alone(name, arguments, tmp_path):
     assert repr(loaded) == repr(model)
     assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert_close(loaded(batch), model(batch))
-
-
-def test_both_libraries_load_in_a_new_process_without_the_cli_packages(tmp_path):
-    names, expected = ["test_resnet", "torchvision/squeezenet1_1"], []
-    for i, name in enumerate(names):
-        model = occamnets.wrap(stock(name)).eval()
-        occamnets.save(model, tmp_path / str(i))
-        expected.append(model(torch.ones(1, 3, 64, 64)).tolist())
-    script = (
-        "import sys; sys.modules.update(accelerate=None, matplotlib=None, typer=None)\n"
-        "import occamnets, torch\n"
-        "print([occamnets.load(i)(torch.ones(1, 3, 64, 64)).tolist() for i in '01'])"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
-    assert_close(json.loads(printed), expected, rtol=1e-5, atol=1e-6)
 
 
 def swap_activation(model):
