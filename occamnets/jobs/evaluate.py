@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +12,12 @@ from occamnets.data.samples import (
     UNSPLIT,
     DataSource,
     Sample,
-    Splits,
-    fingerprint,
     spelled_as,
-    with_validation,
 )
 from occamnets.evaluation.metrics import factor_balanced_accuracy, summarize
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation
-from occamnets.jobs.splits import choose_split, labelled_batches, unlabelled_batches
+from occamnets.jobs.splits import choose_split, labelled_batches, own_splits, unlabelled_batches
 from occamnets.runs.run import Run
 
 
@@ -103,17 +99,8 @@ def score(
 def training_samples(run: Run, data: DataSource, unsplit_too: bool = False) -> list[Sample]:
     """Those that the run was trained on, if DATA has them; else its train split, if it has one."""
     splits = read_splits(data, with_test=False)
-    samples = own_training_samples(run, splits) or splits.get("train", [])
+    samples = (own_splits(run, splits) or splits).get("train", [])
     return _spelled_as_classes(run, samples or splits.get(UNSPLIT, []) * unsplit_too)
-
-
-def own_training_samples(run: Run, splits: Splits) -> list[Sample]:
-    """None, unless these are the very images that the run was given."""
-    with suppress(ValueError):  # too few to have trained on
-        divided = with_validation(splits, run.options["seed"])
-        if "train" in divided and fingerprint(divided) == run.data_fingerprint:
-            return divided["train"]
-    return []
 
 
 def _training_cues(

@@ -18,8 +18,8 @@ from occamnets.evaluation.outcomes import Outcomes
 from occamnets.evaluation.report.gallery import Example, TieGallery, tie_galleries
 from occamnets.evaluation.shortcuts import Cue, judge
 from occamnets.evaluation.verdict import Verdict
-from occamnets.jobs.evaluate import Scored, own_training_samples, training_samples
-from occamnets.jobs.splits import labelled_batches
+from occamnets.jobs.evaluate import Scored, training_samples
+from occamnets.jobs.splits import labelled_batches, own_splits
 from occamnets.runs.run import Run, recorded_data
 
 # Training images in which to find groups: in all, and for a class at least.
@@ -39,7 +39,7 @@ def find_training(
         return Training(train_data, training_samples(run, train_data, unsplit_too=True))
     for source in filter(None, (data, recorded_data(run, folder))):
         with suppress(OSError, ValueError):
-            if own_training_samples(run, read_splits(source, with_test=False)):
+            if own_splits(run, read_splits(source, with_test=False)):
                 return Training(source, training_samples(run, source))
     samples = training_samples(run, data)
     return Training(data, samples) if samples else None

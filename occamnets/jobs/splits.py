@@ -98,9 +98,10 @@ def training_images(data: DataSource) -> list[Path]:
 def choose_split(run: Run, data: DataSource, name: str | None) -> tuple[str, list[Sample]]:
     """By default the test split, else the validation or held-out images, else everything."""
     splits = read_splits(data, with_test=name not in ("train", "val"))
-    if name != UNSPLIT and (divided := _as_training_divided(run, splits)):
+    undivided = splits.keys() in ({"train"}, {UNSPLIT})
+    if undivided and name != UNSPLIT and (divided := own_splits(run, splits)):
         splits = divided
-    elif name in ("train", "val") and splits.keys() in ({"train"}, {UNSPLIT}):
+    elif undivided and name in ("train", "val"):
         raise ValueError(
             f"{data} has no val split, and does not hold just the images that this run was "
             "trained on, so those held out cannot be told. Use --split all, or that data."
@@ -115,22 +116,20 @@ def choose_split(run: Run, data: DataSource, name: str | None) -> tuple[str, lis
     return name, splits[name]
 
 
-def _as_training_divided(run: Run, splits: Splits) -> Splits | None:
-    """If these are the very images from which the run held out its validation ones."""
-    if splits.keys() not in ({"train"}, {UNSPLIT}):
-        return None
+def own_splits(run: Run, splits: Splits) -> Splits | None:
+    """As training divided them, if these are the very images that the run was given."""
     try:
         divided = with_validation(splits, run.options["seed"])
     except ValueError:  # too few to have trained on
         return None
-    return divided if fingerprint(divided) == run.data_fingerprint else None
+    return divided if "train" in divided and fingerprint(divided) == run.data_fingerprint else None
 
 
 def _calibration_split(run: Run, data: DataSource, name: str | None) -> tuple[str, list[Sample]]:
     """By default the validation split, or all of an unsplit set that training did not use."""
     if name is None:
         splits = read_splits(data, with_test=False)
-        other_images = splits.keys() == {UNSPLIT} and not _as_training_divided(run, splits)
+        other_images = splits.keys() == {UNSPLIT} and not own_splits(run, splits)
         name = UNSPLIT if other_images else "val"
     return choose_split(run, data, name)
 
