@@ -56,7 +56,7 @@ def measure(mnist: Path, work: Path, join: Join, strength: float, seed: int) -> 
     objective = build_objective(
         MethodChoice(join.method, strength),
         model,
-        occamnets.OccamLoss(),
+        occamnets.OccamLoss(tau_0=0.85),
         groups,
         weights=weights,
         total_steps=digits.SCHEDULE.epochs * len(batches),

@@ -50,7 +50,7 @@ def _pretrained(experiment: Experiment, classes: int, size: int) -> nn.Module:
     return build("resnet18.a1_in1k", classes, pretrained=True, size=size)[0]
 
 
-def build_loss(experiment: Experiment, tau: float) -> occamnets.OccamLoss | None:
+def build_loss(experiment: Experiment, tau: float | None) -> occamnets.OccamLoss | None:
     if experiment.plain:
         return None
     if experiment.ablation in ("one_exit", "equal_weights"):

@@ -12,7 +12,6 @@ from paper.tasks import Sources, in_order
 import occamnets
 from occamnets.data import BiasedDigits, biased_mnist
 from occamnets.evaluation import evaluate
-from occamnets.loss.occam_loss import TAU_0
 from shifted.figures import figures_of
 
 SETTINGS = {
@@ -20,7 +19,7 @@ SETTINGS = {
     "untuned": Experiment("biased_mnist", "occam_test_byobnet", p_bias=0.85),
 }
 _SMALL = SCALES["small"]
-_DEFAULT_LOSS = replace(_SMALL.recipes["biased_mnist"], tau=TAU_0, record_gate_targets=False)
+_DEFAULT_LOSS = replace(_SMALL.recipes["biased_mnist"], tau=None, record_gate_targets=False)
 
 
 def measure(mnist: Path, work: Path, setting: str, paper: bool, seed: int) -> Figures:

@@ -20,8 +20,8 @@ from occamnets.training.options import (
 from occamnets.training.recipes import RecipeName
 
 
-def _from_recipe(help: str, default: float, min: float = 0, max: float | None = None) -> Any:
-    return typer.Option(min=min, max=max, help=help, show_default=f"{default:g}, or the recipe's")
+def _from_recipe(help: str, default: object, min: float = 0, max: float | None = None) -> Any:
+    return typer.Option(min=min, max=max, help=help, show_default=f"{default}, or the recipe's")
 
 
 @common.reads_data
@@ -130,7 +130,7 @@ def train(
         float | None,
         _from_recipe(
             "About the share of images that the first gate learns to let out. Lower is stricter.",
-            0.85,
+            "all but those on which the last exit does better",
             max=1,
         ),
     ] = None,

@@ -55,9 +55,11 @@ def train(
         raise ValueError(f"{out} holds the committee that this run needs. Choose another --out.")
     splits = training_splits(data, options.seed, out)
     selector = Selector(options.select, splits)
-    job = _Job(options, splits, class_names(splits), accelerator, workers)
     with claiming_together(out, accelerator):
         checkpoint = checkpoint_to_resume(out, "trained model", resume=resume, overwrite=overwrite)
+        if checkpoint and options.tau is None:  # version 0.1.0 had a number by default
+            options = replace(options, tau=checkpoint["options"]["tau"])
+        job = _Job(options, splits, class_names(splits), accelerator, workers)
         trainer, writer, state = _prepare(job, data, out, checkpoint)
         plan = Plan(writer.run, splits, out, options.training.freeze_backbone)
         history = [Epoch(**epoch) for epoch in checkpoint["history"]] if checkpoint else []

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from occamnets._common.labels import Labels, check_probabilities, read_labels
 from occamnets.loss.gate_record import GateRecord
-from occamnets.loss.terms import balanced_gate_loss, exit_weights, quantile_targets, suppression
+from occamnets.loss.gate_targets import harmless_targets, quantile_targets
+from occamnets.loss.terms import balanced_gate_loss, exit_weights, suppression
 from occamnets.model.output import OccamOutput
 
-TAU_0 = 0.85  # docs/results.md has the evidence
+_TAU_0 = 0.85
 _PAPER_TAU_0 = 0.5
 
 # From `(B, E)` cross-entropies and `(B, E, C)` logits, the losses to use in their place.
@@ -39,11 +40,13 @@ class OccamLoss(nn.Module):
         weight_eps: added to the batch's largest weight before dividing by it.
         cam_weight: scales the suppression term.
         gate_weight: scales the gate term.
-        beta: the power of the ratio by which a gate's rarer target is weighted up.
+        beta: the power of the ratio by which a gate's rarer target is weighted up. With
+            neither `tau_0` nor `index=`, only gate 0's is.
         tau_0, tau_step, tau_max: gate j learns to let a share of about
-            `min(tau_0 + j * tau_step, tau_max)` of the training samples leave. By default
-            `tau_0` is 0.85, for training from scratch; with `index=` it is the paper's 0.5. Take
-            0.2 for a pretrained backbone.
+            `min(tau_0 + j * tau_step, tau_max)` of the training samples leave. Take a `tau_0` of
+            0.2 for a pretrained backbone. With none, which suits training from scratch, a gate
+            lets out all but the samples on which the last exit does better. With none and
+            `index=`, it is the paper's 0.5.
     """
 
     weight: Tensor | None
@@ -157,8 +160,12 @@ class OccamLoss(nn.Module):
         losses = self._exit_losses(logits, labels, adjust)
         if rows == 0:
             return dict.fromkeys(("output", "cam", "gate"), logits.sum() + gate_logits.sum())
+        beta = torch.full_like(taus, self.beta)
         if leave is None:
             leave = quantile_targets(right, label_scores, labels, taus)
+            if self.tau_0 is None:
+                leave = harmless_targets(leave, right, logits, labels)
+                beta[1:] = 0  # weighting up the rare stays would hold back every doubtful image
 
         weights = exit_weights(
             label_scores,
@@ -171,7 +178,7 @@ class OccamLoss(nn.Module):
         cam = torch.zeros_like(losses)
         if self.cam_weight:  # at many classes the maps are most of the loss's work
             cam = torch.stack([suppression(output, j, labels) for j in range(num_exits)], dim=1)
-        gate = balanced_gate_loss(gate_logits, leave, labels, self.beta)
+        gate = balanced_gate_loss(gate_logits, leave, labels, beta)
         return {
             "output": self._weighted_mean((weights * losses).sum(dim=1), labels, sample_weight),
             "cam": self.cam_weight * labels.mean(cam),
@@ -179,7 +186,7 @@ class OccamLoss(nn.Module):
         }
 
     def _taus(self, num_exits: int, recorded: bool, device: torch.device) -> Tensor:
-        default = _PAPER_TAU_0 if recorded else TAU_0
+        default = _PAPER_TAU_0 if recorded else _TAU_0
         first = default if self.tau_0 is None else self.tau_0
         return (first + self.tau_step * torch.arange(num_exits, device=device)).clamp(
             0, self.tau_max

@@ -176,6 +176,6 @@ def make_head(channels: int, num_classes: int, options: HeadOptions) -> PooledHe
 
 
 def lead_of(logits: Tensor) -> Tensor:
-    """`(B,)`: by how much the top logit is above the next."""
-    top = logits.topk(2, dim=1).values
-    return top[:, 0] - top[:, 1]
+    """By how much the top logit is above the next, along the last axis."""
+    top = logits.topk(2, dim=-1).values
+    return top[..., 0] - top[..., 1]

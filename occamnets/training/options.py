@@ -43,7 +43,7 @@ class TrainOptions:
     batch_size: int
     lr: float
     weight_decay: float
-    tau: float
+    tau: float | None
     augment: bool
     seed: int
     recipe: RecipeName = "default"

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from occamnets.data.preprocessing import Augmentation, Preprocessing
-from occamnets.loss.occam_loss import TAU_0
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.schedule import Schedule
 
@@ -33,7 +32,7 @@ _DEFAULT_STRENGTHS = {"erm": 0.0, "sd": 0.1, "upweight": 1.0, "gdro": 0.01, "pgi
 class TrainingRecipe:
     schedule: Schedule
     batch_size: int
-    tau: float
+    tau: float | None
     augmentation: Augmentation
     size: int | None = None
     # Synthetic images are used whole, from 0 to 1; photos, as the model's library says.
@@ -63,7 +62,7 @@ class TrainingRecipe:
 _FROM_SCRATCH = TrainingRecipe(
     Schedule(10, 1e-3, 0.01),
     batch_size=64,
-    tau=TAU_0,
+    tau=None,
     augmentation="crop",
     record_gate_targets=False,
 )
