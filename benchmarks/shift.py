@@ -15,9 +15,14 @@ from ledger import SEEDS, Ledger, command
 from shifted import digits, photos
 from shifted.refits import measure_plain, measure_refit
 
+from occamnets.training.options import GENTLE_STRENGTH
+
 LOSSES = {"The paper's loss": True, "The default loss": False}
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3)  # of the plain model, which takes its best on shifted images
-REFITS: dict[str, dict[str, Any]] = {"The default": {"strength": 0}, "`refit`": {}}
+REFITS: dict[str, dict[str, Any]] = {
+    "The default": {"strength": GENTLE_STRENGTH, "restyle": False},
+    "`refit`": {},
+}
 ON_STYLES: dict[str, dict[str, Any]] = {
     "`refit`, with the groups": {"groups": True},
     "`refit`, with the balanced set": {"balanced": True},

@@ -2,14 +2,15 @@
 
 import csv
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 
 import timm
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from occamnets import wrap
 from occamnets.data.preprocessing import Preprocessing
@@ -36,23 +37,32 @@ class PhotoSet:
         example = torch.empty(1, 3, self.size, self.size)
         return wrap(self.model(), example_input=example, keep_head=True)
 
-    def features(self, part: str) -> FrozenFeatures:
+    @cached_property
+    def features(self) -> Callable[[str], FrozenFeatures]:
+        """Of a part. They are kept, and so are the restyled ones that a refit adds."""
+        return cache(self._read)
+
+    def _read(self, part: str) -> FrozenFeatures:
         if (self.name, part) == ("unmarked", "familiar"):
             part = "test"
-        file = self.work / f"{self.name}-{part}.pt"
+        file, batches = self.work / f"{self.name}-{part}.pt", DataLoader(_Prepared(self, part), 8)
         if not file.exists():
-            prepare = Preprocessing(self.size, crop_share=0.95, interpolation="bicubic")
-            photos = self.parts(part)
             self.work.mkdir(parents=True, exist_ok=True)
-            batches = (
-                (
-                    torch.stack([prepare(Image.open(each.path).convert("RGB")) for each in some]),
-                    [self.classes.index(each.label) for each in some],
-                )
-                for some in (photos[start : start + 8] for start in range(0, len(photos), 8))
-            )
-            torch.save(vars(FrozenFeatures.of(self.model(), batches)), file)
-        return FrozenFeatures(**torch.load(file))
+            torch.save(vars(FrozenFeatures.of(self.model(), iter(batches))), file)
+        return replace(FrozenFeatures(**torch.load(file)), batches=batches)
+
+
+class _Prepared(Dataset):
+    def __init__(self, photos: PhotoSet, part: str) -> None:
+        self.photos, self.classes = photos.parts(part), photos.classes
+        self.prepare = Preprocessing(photos.size, crop_share=0.95, interpolation="bicubic")
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+        path, label, _ = self.photos[row]
+        return self.prepare(Image.open(path).convert("RGB")), self.classes.index(label)
 
 
 def styles(folder: Path, work: Path) -> PhotoSet:

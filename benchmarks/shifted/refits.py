@@ -1,5 +1,7 @@
 """The ways to fit a frozen backbone's last layers, scored on a set of photos."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from ledger import Figures
@@ -35,7 +37,7 @@ def measure_plain(
 
 
 def measure_refit(
-    photos: PhotoSet, seed: int, strength: float = 1, groups: bool = False, balanced: bool = False
+    photos: PhotoSet, seed: int, groups: bool = False, balanced: bool = False, **options: Any
 ) -> Figures:
     """An OccamNet, routed by its gates."""
     result = debias.refit(
@@ -43,8 +45,8 @@ def measure_refit(
         photos.features("train"),
         groups=[photo.group for photo in photos.parts("train")] if groups else None,
         balanced=photos.features("val") if balanced else None,
-        strength=strength,
         seed=seed,
+        **options,
     )
     figures: Figures = {"shortcut": result.found.likely} if result.found else {}
     for part in SCORED:

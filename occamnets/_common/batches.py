@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import SequentialSampler
+from torch.utils.data import DataLoader, SequentialSampler
 
 
 def check_images(images: Tensor, uint8: bool = False) -> None:
@@ -59,6 +59,17 @@ def is_in_order(batches: object) -> bool:
         and not getattr(batches, "drop_last", False)
         and getattr(batches, "in_order", True)
     )
+
+
+def repeatable(batches: Iterable[Any]) -> Iterable[Any] | None:
+    """To read more than once, with a DataLoader's shuffling drawn once. None for an iterator."""
+    if isinstance(batches, Iterator):
+        return None
+    if not isinstance(batches, DataLoader) or is_in_order(batches) or not batches.batch_sampler:
+        return batches
+    shared = ("num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context")
+    options = {name: getattr(batches, name) for name in shared}
+    return DataLoader(batches.dataset, batch_sampler=list(batches.batch_sampler), **options)
 
 
 def check_in_order(batches: object) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from tqdm import tqdm
 
@@ -16,3 +17,14 @@ def with_progress(
 ) -> Iterable[T]:
     seconds_between = 0.1 if sys.stderr.isatty() else 10  # a log file keeps every update
     return tqdm(items, title, total, disable=not show, leave=False, mininterval=seconds_between)
+
+
+@dataclass(frozen=True)
+class WithProgress(Generic[T]):
+    """For items that are read several times: each pass has a bar of its own."""
+
+    items: Iterable[T]
+    title: str
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(with_progress(self.items, self.title))

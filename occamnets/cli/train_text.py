@@ -60,7 +60,7 @@ def describe_result(result: Trained) -> str:
 
 def _describe_refit(result: Trained, refitted: Refitted) -> str:
     lines = [str(refitted)]
-    if refitted.found and refitted.found.likely and not refitted.adjusted:
+    if refitted.found and refitted.found.likely and result.plan.run.options["method"] == "erm":
         lines.append("--method refit would do without it, and `occamnets report` shows it.")
     return "\n".join([*lines, f"{result.plan.out} holds the fit: {_figures(result.history[0])}"])
 

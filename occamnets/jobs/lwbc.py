@@ -80,8 +80,7 @@ def train_lwbc(
             model=OnFeatures(backbone.model, lwbc.classifier),
             committee=_findings(lwbc.consensus, data.path, splits["train"], features.hashes),
         )
-        is_own_cache = cache_file.resolve() == (out / FEATURES_FILE).resolve()
-        writer = RunWriter(run, backbone.blueprint_for(len(classes)), out, is_own_cache)
+        writer = RunWriter(run, backbone.blueprint_for(len(classes)), out, cache_file)
         writer.keep(best_epoch(history))
     return Trained(replace(plan, run=run), history)
 

@@ -12,22 +12,23 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from torch import nn
+from torch.utils.data import DataLoader
 
 from occamnets._common.folders import claiming
-from occamnets._common.progress import with_progress
-from occamnets.data.dataset import check_images_open, read_splits
+from occamnets._common.progress import WithProgress
+from occamnets.data.dataset import check_images_open, labelled_images, read_splits
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import DataSource, Sample, Splits, abridged, class_names, fingerprint
 from occamnets.debias import FrozenFeatures, Refitted, refit
-from occamnets.debias.refitting.frozen import LayerReader
+from occamnets.debias.refitting.reader import LayerReader
 from occamnets.inference.cascade import Cascade
-from occamnets.jobs.splits import labelled_batches, training_splits
+from occamnets.jobs.splits import training_splits
 from occamnets.jobs.trained import Plan, Trained, run_preprocessing
 from occamnets.model import saving
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
-from occamnets.runs.folder import FEATURES_FILE, check_free
+from occamnets.runs.folder import check_free
 from occamnets.runs.plain import Backbone, OnFeatures, read_plain
 from occamnets.runs.run import Run, describe_data, load_run
 from occamnets.runs.writer import RunWriter, check_room_to_train
@@ -72,18 +73,18 @@ def train_refit(
             batches=read(training),
             groups=groups,
             strength=options.strength,
+            restyle=options.method == "refit",
             seed=options.seed,
         )
         selector = Selector(options.select, splits)
         epoch = selector.score(1, selector.validate(run, options.batch_size, workers, accelerator))
         run = replace(run, groups=_describe_groups(refitted, groups))
-        is_own_cache = cache is not None and cache.resolve() == (out / FEATURES_FILE).resolve()
-        RunWriter(run, blueprint, out, is_own_cache).keep(epoch)
+        RunWriter(run, blueprint, out, cache).keep(epoch)
     return Trained(replace(plan, run=run), [epoch], refitted)
 
 
 def _open(options: RefitOptions, splits: Splits) -> tuple[Run, Blueprint]:
-    """An OccamNet's last exit is the model's own classifier if it can be, to match `--plain`."""
+    """An OccamNet's last exit is the model's own classifier if it can be, as with `--plain`."""
     classes = class_names(splits)
     if names_a_folder(options.model):
         model, preprocessing, blueprint = _trained(Path(options.model), classes, options)
@@ -149,9 +150,10 @@ def _features(
     workers: int,
     samples: list[Sample],
 ) -> FrozenFeatures:
-    batches = labelled_batches(run, samples, batch_size, workers)  # checks the labels
+    images = labelled_images(samples, run.classes, run.preprocessing)  # checks the labels
+    batches = WithProgress(DataLoader(images, batch_size, num_workers=workers), "Features")
     if cache is None:
-        return FrozenFeatures.of(run.model, with_progress(batches, "Features"))
+        return FrozenFeatures.of(run.model, batches)
     reader = LayerReader.of(run.model, (3, run.preprocessing.size, run.preprocessing.size))
     layers = replace(blueprint, name=f"{blueprint.name} at {list(reader.channels)}")
     rows = cached_features(
@@ -163,7 +165,7 @@ def _features(
         workers=workers,
     ).rows
     labels = torch.tensor([run.classes.index(sample.label) for sample in samples])
-    return FrozenFeatures(rows, labels, reader.channels, reader.num_classes)
+    return FrozenFeatures(rows, labels, reader.channels, reader.num_classes, batches=batches)
 
 
 def _balanced_samples(data: DataSource, path: str, splits: Splits) -> list[Sample]:

@@ -68,8 +68,8 @@ class RunWriter:
     run: Run
     blueprint: Blueprint
     out: Path
-    keeps_features: bool = False
-    """Whether the feature cache in `out` is this run's, and not that of one which it replaces."""
+    cache: Path | None = None
+    """This run's feature cache. Any other in `out` was that of a run which it replaces."""
 
     def write_epoch(self, history: Sequence[Epoch], state: Checkpoint) -> None:
         checkpoint = state | {
@@ -87,7 +87,9 @@ class RunWriter:
         """The model as it is now, in place of everything that went with an earlier one."""
         was_calibrated = (self.out / CURVE_FILE).exists()
         outdated = [CURVE_FILE, FINDINGS_FILE, CHECKPOINT_FILE]
-        with writing(self.out, outdated + [FEATURES_FILE] * (not self.keeps_features)) as draft:
+        if self.cache is None or self.cache.resolve() != (self.out / FEATURES_FILE).resolve():
+            outdated.append(FEATURES_FILE)
+        with writing(self.out, outdated) as draft:
             if isinstance(self.run.model, OccamNet):
                 saving.write(self.run.model, draft, self.blueprint)
             else:

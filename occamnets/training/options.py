@@ -23,6 +23,7 @@ GROUP_SOURCES = {
     "committee": "from a committee",
     "shallow": "found by a shallow layer",
 }
+GENTLE_STRENGTH = 0.4  # costs under a point on familiar images, in case the cue is a fair one
 # Any of these asks for the training loop.
 _OF_THE_LOOP = (
     *("epochs", "lr", "weight_decay", "tau", "max_head_width", "strength", "jtt", "committee"),
@@ -138,7 +139,7 @@ class LwbcOptions:
 
 @dataclass(frozen=True)
 class RefitOptions:
-    """Of `occamnets train --method refit`, and of the `linear` recipe, which adjusts nothing."""
+    """Of `occamnets train --method refit`, and of the `linear` recipe, which is a gentle one."""
 
     model: str
     pretrained: bool
@@ -175,10 +176,10 @@ class RefitOptions:
         if given["method"] != "refit":
             if given["method"] != "erm" or any(_is_set(given.get(name)) for name in _OF_THE_LOOP):
                 raise ValueError(
-                    "--recipe linear is an ordinary fit, with no training loop. Drop the options "
-                    "that set one, or take --recipe pretrained or --method refit."
+                    "--recipe linear has no training loop and no settings. Drop the options for "
+                    "those, or take --recipe pretrained or --method refit."
                 )
-            defaults["strength"] = 0.0
+            defaults["strength"] = 0.0 if given["plain"] else GENTLE_STRENGTH
             if not (names_a_folder(given["model"]) or takes_one_size(given["model"])):
                 defaults["size"] = RECIPES["pretrained"].size
         return cls(**_own(cls, given, defaults))

@@ -14,7 +14,6 @@ from occamnets.debias.refitting.linear import Task
 from occamnets.debias.refitting.shortcut import FoundGroups, cell_counts
 
 _PSEUDO_COUNT = 0.5
-_BALANCED_SHARE = 0.5
 
 
 class Cue(NamedTuple):
@@ -46,17 +45,14 @@ class Cue(NamedTuple):
         return replace(task, weights=sizes ** (-strength / 2), offsets=strength / 2 * offsets)
 
 
-def with_balanced(task: Task, balanced: Task) -> Task:
-    """The training rows, and then the balanced ones."""
-    weights = [
-        share * each.weights / each.weights.sum()
-        for share, each in ((1 - _BALANCED_SHARE, task), (_BALANCED_SHARE, balanced))
-    ]
+def joined(shares: Sequence[tuple[Task, float]]) -> Task:
+    """Each task's rows in turn, which together weigh as much as its share says."""
+    tasks = [task for task, _ in shares]
     return Task(
-        torch.cat([task.labels, balanced.labels]),
-        torch.cat(weights),
-        torch.cat([task.offsets, balanced.offsets]),
-        torch.cat([task.folds, balanced.folds]),
+        torch.cat([task.labels for task in tasks]),
+        torch.cat([share * task.weights / task.weights.sum() for task, share in shares]),
+        torch.cat([task.offsets for task in tasks]),
+        torch.cat([task.folds for task in tasks]),
     )
 
 

@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.batches import check_batches, images_and_labels, is_in_order
+from occamnets._common.batches import check_batches, images_and_labels, is_in_order, repeatable
 from occamnets._common.labels import IGNORED, read_classes
-from occamnets._common.modules import classifier_of, logits_of
-from occamnets.backbone.copying import private_copy
-from occamnets.backbone.defaults import default_sites
-from occamnets.backbone.layout import feature_map
-from occamnets.backbone.probe import agree, noise, probing
-from occamnets.backbone.stage import Carried
-from occamnets.backbone.survey import Survey
 from occamnets.debias.features import MEMORY_LIMIT, extract_features
-from occamnets.inference.runtimes.tuning import tuned_copy
+from occamnets.debias.refitting.reader import LayerReader, own_classifier
 from occamnets.model.net import OccamNet
 
 
 @dataclass(frozen=True)
 class FrozenFeatures:
-    """Takes the place of batches in `find_groups` and `refit`, which then run no backbone.
+    """Takes the place of batches in `find_groups` and `refit`, which then share one pass.
 
     >>> import timm
     >>> model = timm.create_model("resnet10t", num_classes=2)
@@ -48,6 +39,11 @@ class FrozenFeatures:
     """False if the batches were shuffled, so that groups cannot be matched to the rows."""
     weight_norms: dict[str, float] = field(default_factory=dict, repr=False)
     """Of the backbone that made them, by which another is told from it."""
+    batches: Iterable[Any] | None = field(default=None, repr=False)
+    """That gave the rows, for `refit` to restyle. None if they cannot be read again."""
+    memory_limit: int = field(default=MEMORY_LIMIT, repr=False)
+    restyled_rows: dict[Hashable, Tensor] = field(default_factory=dict, repr=False)
+    """Kept for the next `refit` with the same groups and seed."""
 
     @classmethod
     def of(
@@ -60,7 +56,8 @@ class FrozenFeatures:
             memory_limit: in bytes. Features beyond it are kept in a temporary file.
         """
         check_batches(batches)
-        pairs = map(images_and_labels, batches)
+        again = repeatable(batches)
+        pairs = map(images_and_labels, batches if again is None else again)
         if (first := next(pairs, None)) is None:
             raise ValueError("There are no images. A generator serves only once.")
         reader, labels = LayerReader.of(model, tuple(first[0].shape[1:])), []
@@ -72,7 +69,7 @@ class FrozenFeatures:
                 yield batch
 
         rows = extract_features(reader, images(), memory_limit=memory_limit, device="cpu")
-        source = is_in_order(batches), _weight_norms(model)
+        source = is_in_order(batches), _weight_norms(model), again, memory_limit
         return cls(rows, torch.cat(labels), reader.channels, reader.num_classes, *source)
 
     def means(self, layer: str) -> Tensor:
@@ -133,100 +130,3 @@ def labelled(model: nn.Module, batches: Images) -> FrozenFeatures:
     if (features.labels == IGNORED).any():
         raise ValueError("Every image needs a label here. Give batches of (images, labels).")
     return features
-
-
-def own_classifier(model: nn.Module) -> nn.Linear | nn.Conv2d | None:
-    """The last layer of a plain model, or of the classifier that `wrap` kept."""
-    if isinstance(model, OccamNet):
-        return own_classifier(model.backbone) if model.cut.keeps_classifier else None
-    with suppress(ValueError):
-        return classifier_of(model)[1]
-    return None
-
-
-class LayerReader(nn.Module):
-    """Gives the rows of `FrozenFeatures`. Build it with `of`."""
-
-    channels: dict[str, int]
-    num_classes: int
-    channels_last = False
-
-    def __init__(self, model: nn.Module, image_shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.model, self.reads_classifier = model, False
-        if isinstance(model, OccamNet):
-            names = model.exit_names
-        else:
-            sites = default_sites(Survey(private_copy(model), noise(model, image_shape)))
-            self._layouts = {site.endpoint.name: site.layouts for site in sites}
-            names = list(self._layouts)
-        with probing(model):
-            maps, pooled, logits = self._run(noise(model, image_shape))
-            layer = own_classifier(model)
-            self.reads_classifier = layer is not None and _gives(layer, pooled, logits)
-        self.channels = {name: each.shape[1] for name, each in zip(names, maps, strict=True)}
-        self.num_classes = model.num_classes if isinstance(model, OccamNet) else logits.shape[1]
-
-    @classmethod
-    def of(cls, model: nn.Module, image_shape: tuple[int, ...]) -> LayerReader:
-        """On a copy of the model, tuned for speed."""
-        tuned = tuned_copy(cls(model, image_shape), image_shape=image_shape)
-        tuned.model.channels_last = tuned.channels_last
-        return tuned.model
-
-    def forward(self, images: Tensor) -> Tensor:
-        if self.channels_last:
-            images = images.contiguous(memory_format=torch.channels_last)
-        maps, pooled, _ = self._run(images)
-        parts = [statistic for each in maps for statistic in _mean_and_deviation(each)]
-        return torch.cat([*parts, pooled.float()] if self.reads_classifier else parts, dim=1)
-
-    def _run(self, images: Tensor) -> tuple[list[Tensor], Any, Any]:
-        """The layers' maps, and the input and the logits of the model's own classifier."""
-        model, maps, size = self.model, [], images.shape[2:]
-
-        def keep(name: str, _: nn.Module, args: Any, output: Any) -> None:
-            # A copy, since the next layer may work in place.
-            maps.append(feature_map(output, self._layouts[name], size).clone())
-
-        with _pooled_inputs(own_classifier(model)) as pooled, ExitStack() as hooks:
-            if isinstance(model, OccamNet):
-                carried: Carried = (images,)
-                for stage in model.cut.eval:
-                    each, carried = stage(model.backbone, carried, size)
-                    maps.append(each)
-                logits = carried[0] if model.cut.keeps_classifier else None
-            else:
-                for name in self._layouts:
-                    layer = model.get_submodule(name)
-                    hooks.enter_context(layer.register_forward_hook(partial(keep, name)))
-                logits = logits_of(model(images))
-        return maps, pooled[-1] if pooled else None, logits
-
-
-@contextmanager
-def _pooled_inputs(layer: nn.Module | None) -> Iterator[list[Tensor]]:
-    inputs: list[Tensor] = []
-
-    def keep(_: nn.Module, args: Any) -> None:
-        inputs.append(args[0].mean(dim=(2, 3)) if args[0].ndim == 4 else args[0])
-
-    with ExitStack() as hook:
-        if layer is not None:
-            hook.enter_context(layer.register_forward_pre_hook(keep))
-        yield inputs
-
-
-def _gives(layer: nn.Linear | nn.Conv2d, pooled: Tensor | None, logits: Tensor) -> bool:
-    """Whether the logits are this layer's, or their log-softmax. A refit needs a bias too."""
-    if layer.bias is None or pooled is None or pooled.shape[1:] != layer.weight.shape[1:2]:
-        return False
-    expected = nn.functional.linear(pooled, layer.weight.flatten(1), layer.bias)
-    return agree(logits, expected) or agree(logits, expected.log_softmax(dim=1))
-
-
-def _mean_and_deviation(feature_map: Tensor) -> tuple[Tensor, Tensor]:
-    values = feature_map.float()
-    mean = values.mean(dim=(2, 3), keepdim=True)
-    # Several times faster than `std_mean` over these axes.
-    return mean.flatten(1), (values - mean).square_().mean(dim=(2, 3)).sqrt()

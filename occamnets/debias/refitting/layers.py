@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from occamnets.debias.refitting.frozen import FrozenFeatures, own_classifier
+from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.linear import Fitted
+from occamnets.debias.refitting.reader import own_classifier
 from occamnets.inference.search.frontier import NEVER
 from occamnets.model.head import lead_of
 from occamnets.model.net import OccamNet

@@ -5,19 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from occamnets._common.batches import check_in_order
-from occamnets.debias.refitting.adjustment import Cue, with_balanced
-from occamnets.debias.refitting.frozen import Images, labelled
+from occamnets.debias.refitting.adjustment import Cue, joined
+from occamnets.debias.refitting.frozen import FrozenFeatures, Images, labelled
 from occamnets.debias.refitting.gates import least_leads
 from occamnets.debias.refitting.layers import LastLayers, inputs_of
-from occamnets.debias.refitting.linear import Task, fit_linear
+from occamnets.debias.refitting.linear import Fitted, Task, fit_linear
+from occamnets.debias.refitting.restyling import restyled
 from occamnets.debias.refitting.result import Accuracies, Refitted
 from occamnets.debias.refitting.shortcut import FoundGroups, find_groups
 from occamnets.model.routing import exit_rates
+
+
+class _Part(NamedTuple):
+    features: FrozenFeatures
+    task: Task
+    share: float  # of the weight, against the training images' 1
 
 
 def refit(
@@ -27,6 +36,7 @@ def refit(
     groups: Tensor | Sequence[Hashable] | FoundGroups | None = None,
     balanced: Images | None = None,
     strength: float = 1.0,
+    restyle: bool = True,
     seed: int = 0,
 ) -> Refitted:
     """Fit new last layers that do not lean on a shortcut, and say what that gained and cost.
@@ -46,44 +56,69 @@ def refit(
         balanced: more labelled images, in which the cue tells nothing of the class. A few for each
             class and group help.
         strength: more gives up familiar accuracy for shifted. 0 is an ordinary fit.
-        seed: deals the images into folds.
+        restyle: where a shallow layer tells most classes, also fit each image in the colours,
+            texture and marks of another class. That takes another pass over the batches, which a
+            generator does not allow.
+        seed: deals the images into folds, and chooses their new looks.
     """
     if not 0 <= strength < math.inf:
         raise ValueError(f"strength must be 0 or more, not {strength}.")
     if groups is not None:
         check_in_order(batches)
     features = labelled(model, batches)
-    inputs = [[each] for each in inputs_of(model, features)]
-    if groups is None:  # found for these very rows, so their order does not matter
-        groups = find_groups(model, replace(features, in_order=True), seed=seed)
-    cue = Cue.of(groups, features)
+    last_input = inputs_of(model, features)[-1]
+    # Found for these very rows, so their order does not matter.
+    find = partial(find_groups, model, replace(features, in_order=True), seed=seed)
+    groups = find() if groups is None else groups
+    found, cue = groups if isinstance(groups, FoundGroups) else None, Cue.of(groups, features)
     ordinary = Task.of(features.labels, features.num_classes, seed)
-    task = cue.adjust(ordinary, strength)
     # Decay favours the plainest cue, and familiar folds do not show what that costs.
-    unadjusted = fit_linear(inputs[-1], ordinary, to_the_end=cue.groups is not None)
+    unadjusted = fit_linear([last_input], ordinary, to_the_end=cue.groups is not None)
+    adjusted, before = cue.adjust(ordinary, strength), [unadjusted.held_out]
+
+    parts = [_Part(features, adjusted, 1.0)]
     if balanced is not None:
         extra = labelled(model, balanced)
-        task = with_balanced(task, Task.of(extra.labels, features.num_classes, seed))
-        for blocks, more in zip(inputs, inputs_of(model, extra), strict=True):
-            blocks.append(more)
+        parts.append(_Part(extra, Task.of(extra.labels, features.num_classes, seed), 1.0))
+        before.append(unadjusted(inputs_of(model, extra)[-1]))
+    copies = None
+    if restyle and adjusted is not ordinary and _is_a_look(cue, found or find()):
+        copies = restyled(model, features, cue.against, seed)
+    if copies is not None:
+        parts.append(_Part(copies.features, copies.task(ordinary, adjusted.weights), strength))
 
-    last = unadjusted if task is ordinary else fit_linear(inputs[-1], task)
-    classifiers = [*(fit_linear(blocks, task, [last.decay]) for blocks in inputs[:-1]), last]
-    held_out, count = [each.held_out for each in classifiers], len(features.labels)
+    is_ordinary = len(parts) == 1 and adjusted is ordinary
+    classifiers = _fit_exits(model, parts, unadjusted if is_ordinary else None)
+    held_out = [each.held_out for each in classifiers]
     shortcut = cue.groups is not None or balanced is not None
     layers = LastLayers(classifiers, least_leads(held_out, shortcut))
     layers.write_to(model)
 
-    answers, before = layers.route(held_out), unadjusted.held_out
-    if balanced is not None:
-        before = torch.cat([before, unadjusted(inputs[-1][1])])
+    ordinary_answers, answers = torch.cat(before).argmax(dim=1), layers.route(held_out)
+    real, training = slice(len(ordinary_answers)), slice(len(features.labels))
+    labels = torch.cat([part.task.labels for part in parts])[real]
     return Refitted(
         model,
-        groups if isinstance(groups, FoundGroups) else None,
+        found,
         int(cue.against.sum()),
-        Accuracies.of(before.argmax(dim=1) == task.labels, cue.against),
-        Accuracies.of(answers.classes == task.labels, cue.against),
-        exit_rates(answers.exits[:count], len(classifiers)) if len(classifiers) > 1 else (),
-        task is not ordinary,
+        Accuracies.of(ordinary_answers == labels, cue.against),
+        Accuracies.of(answers.classes[real] == labels, cue.against),
+        exit_rates(answers.exits[training], len(classifiers)) if len(classifiers) > 1 else (),
+        not is_ordinary,
+        copies is not None,
         layers,
     )
+
+
+def _is_a_look(cue: Cue, found: FoundGroups) -> bool:
+    """Restyling costs where the cue is deeper, or where given groups are of something else."""
+    tells_most_classes = 2 * found.tied.sum() > len(found.labels.unique())
+    return bool(tells_most_classes and 2 * found.against[cue.against].sum() >= cue.against.sum())
+
+
+def _fit_exits(model: nn.Module, parts: list[_Part], last: Fitted | None) -> list[Fitted]:
+    """The last exit, unless it is given, and then the others with its decay."""
+    task = joined([(part.task, part.share) for part in parts])
+    *early, final = zip(*(inputs_of(model, part.features) for part in parts), strict=True)
+    last = last or fit_linear(final, task)
+    return [*(fit_linear(blocks, task, [last.decay]) for blocks in early), last]

@@ -50,6 +50,8 @@ class Refitted:
     """On the training images. Empty for a plain model."""
     adjusted: bool
     """Whether the fit was anything but the ordinary one."""
+    restyled: bool
+    """Whether it had the images in other classes' looks too."""
     _layers: LastLayers = field(repr=False)
 
     def answer(self, batches: Images) -> Answers:
@@ -62,6 +64,7 @@ class Refitted:
             "shortcut": found
             and {"likely": found.likely, "strength": found.strength, "layer": found.layer},
             "adjusted": self.adjusted,
+            "restyled": self.restyled,
             "against_images": self.against_images,
             "ordinary": self.ordinary._asdict(),
             "refitted": self.refitted._asdict(),
@@ -73,6 +76,8 @@ class Refitted:
         if not self.adjusted:
             accuracy = f"{self.refitted.familiar:.1%}"
             return "\n".join([*lines, f"The fit is an ordinary one, with {accuracy} held out."])
+        if self.restyled:
+            lines.append("Each image was also fitted in the look of another class.")
         names = ("Familiar images", f"The {self.against_images:,} against it", "The balanced set")
         rows: list[tuple[str, ...]] = [
             (name, f"{before:.1%}", f"{after:.1%}")

@@ -1,0 +1,84 @@
+"""Giving an image the look of another class."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+import occamnets
+from occamnets import debias
+from occamnets.debias.refitting.linear import Task
+from occamnets.debias.refitting.restyling import Looks, restyled
+from tests.debias.layered import CUES, TRAINING, Layered, accuracy, photos, wrapped
+from tests.helpers import images, stock
+
+AGAINST = TRAINING[1] != CUES
+
+
+def test_a_map_takes_the_other_classs_mark_and_colours_and_keeps_its_content():
+    labels, draw = torch.arange(40) % 2, torch.Generator().manual_seed(0)
+    content = torch.randn(40, 2, 16, 16, generator=draw)
+    maps = content.clone()
+    maps[::2, 0, 0, 0] += 20
+    maps[1::2, 1] = 5 + 2 * (content[1::2, 1] + content[1::2, 0])
+    looks = Looks.of(maps, labels, 3)
+    assert looks.marks.abs().amax(dim=1).nonzero().tolist() == [[0, 0, 0]]
+    swapped = looks.swap(labels, draw, maps)
+    assert (swapped[:, 0, 0, 0] > 10).equal(labels == 1)
+    assert_close(swapped[:, 1].mean(dim=(1, 2)), 5.0 * (labels == 0), atol=0.7, rtol=0)
+    (first, second), was = swapped[0].flatten(1), content[0, 1].flatten()
+    together = torch.stack([first, second, was]).corrcoef()
+    assert together[0, 1] > 0.5
+    assert together[1, 2] > 0.8
+
+
+@pytest.mark.parametrize("build", [Layered, wrapped])
+def test_restyling_serves_where_no_image_goes_against_the_cue(build):
+    loader = DataLoader(TensorDataset(*photos(300, 1.0)[0]), 64, shuffle=True)
+    without, result = (debias.refit(build(), loader, restyle=each) for each in (False, True))
+    assert (without.restyled, result.restyled) == (False, True)
+    assert accuracy(result.model) > accuracy(without.model) + 0.2
+    assert "in the look of another class" in str(result)
+
+
+def test_only_groups_that_are_of_the_look_lead_to_restyling():
+    model = Layered()
+    features, other = debias.FrozenFeatures.of(model, [TRAINING]), torch.arange(600) % 7 == 0
+    assert [debias.refit(model, features, groups=g).restyled for g in (CUES, other)] == [
+        True,
+        False,
+    ]
+
+
+def test_copies_stay_in_their_originals_fold_and_are_computed_once():
+    model, batches = Layered(), [TRAINING]
+    features = debias.FrozenFeatures.of(model, batches)
+    copies = restyled(model, features, AGAINST, seed=0)
+    assert (copies.originals.bincount() > 1).equal(AGAINST)
+    ordinary = Task.of(TRAINING[1], 3, seed=0)
+    task = copies.task(ordinary, 1.0 + AGAINST)
+    assert task.folds.equal(ordinary.folds[copies.originals])
+    assert_close(copies.originals.bincount(task.weights), 1.0 + AGAINST)
+    batches.clear()
+    assert restyled(model, features, AGAINST, seed=0).features.rows.equal(copies.features.rows)
+
+
+def test_a_transformers_tokens_are_restyled_alike_with_and_without_exits():
+    plain, labels = stock("test_vit", img_size=32).eval(), torch.arange(6) % 2
+    batch = images(6, 32)
+    rows = []
+    for model in (plain, occamnets.wrap(plain, example_input=batch, keep_head=True)):
+        features = debias.FrozenFeatures.of(model, [(batch, labels)])
+        rows.append(restyled(model, features, labels < 0, seed=0).features.rows)
+    assert_close(*rows, atol=1e-3, rtol=1e-3)
+
+
+def test_batches_that_cannot_be_read_again():
+    assert not debias.refit(Layered(), iter([TRAINING])).restyled
+    model, batches = Layered(), [TRAINING]
+    features, before = debias.FrozenFeatures.of(model, batches), model.fc.weight.clone()
+    for changed in ([each.roll(1, 0) for each in TRAINING], [each[:90] for each in TRAINING]):
+        batches[0] = changed
+        with pytest.raises(ValueError, match="pass restyle=False"):
+            debias.refit(model, features)
+    assert model.fc.weight.equal(before)
