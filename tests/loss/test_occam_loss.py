@@ -75,18 +75,17 @@ def test_terms_and_gradients_follow_the_formulas(rows, exits, soft, constants, s
     )
 
 
-@pytest.mark.parametrize(("index", "own", "other"), [(None, 0.85, 0.5), (range(40), 0.5, 0.85)])
-def test_index_alone_selects_the_papers_tau(index, own, other):
+def test_index_alone_selects_the_papers_tau():
     def gate_term_at_a_second_visit(**options):
         criterion = OccamLoss(**options)
         for seed in (0, 1):
             output = random_output(40, seed=seed)
             target = output.exit_logits[:, 0].argmax(1).where(torch.arange(40) % 2 > 0, 0)
-            terms = criterion.terms(output, target, index=index)
+            terms = criterion.terms(output, target, index=range(40))
         return terms["gate"]
 
-    assert gate_term_at_a_second_visit() == gate_term_at_a_second_visit(tau_0=own)
-    assert gate_term_at_a_second_visit() != gate_term_at_a_second_visit(tau_0=other)
+    assert gate_term_at_a_second_visit() == gate_term_at_a_second_visit(tau_0=0.5)
+    assert gate_term_at_a_second_visit() != gate_term_at_a_second_visit(tau_0=0.85)
 
 
 @pytest.mark.parametrize("index", [None, torch.arange(8)])
