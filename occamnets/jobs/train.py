@@ -35,6 +35,7 @@ from occamnets.training.loop import Trainer
 from occamnets.training.models import build_occamnet, build_plain, freeze_backbone
 from occamnets.training.objective import build_objective
 from occamnets.training.options import TrainOptions, check_resumes
+from occamnets.training.replay import Replay
 from occamnets.training.validation import Selector
 
 
@@ -107,7 +108,8 @@ def _prepare(
     run = Run(model, job.classes, preprocessing, asdict(options), {}, fingerprint(splits))
     run = replace(run, data=describe_data(data, splits, out))
     run = replace(run, groups=groups and {"source": source, **groups.describe()})
-    trainer = job.make_trainer(run, groups, weights)
+    epochs_left = options.epochs - (checkpoint["trainer"]["epochs_done"] if checkpoint else 0)
+    trainer = job.make_trainer(run, groups, weights, job.replay(run) if epochs_left > 1 else None)
     if checkpoint:
         trainer.load_state_dict(checkpoint["trainer"])
     return trainer, RunWriter(run, blueprint, out), state | {"preprocessing": asdict(preprocessing)}
@@ -144,9 +146,25 @@ class _Job:
             freeze_backbone(model)
         return model, options.training.adapt(preprocessing, options.pretrained), blueprint
 
-    def make_trainer(self, run: Run, groups: Groups | None, weights: Tensor | None) -> Trainer:
+    def replay(self, run: Run) -> Replay | None:
+        """Where each epoch would compute the same features again."""
+        training, accelerator = self.options.training, self.accelerator
+        is_fixed = training.freeze_backbone and training.augmentation == "none"
+        if not is_fixed or accelerator.num_processes > 1:
+            return None
+        labels = torch.tensor([self.classes.index(sample.label) for sample in self.splits["train"]])
+        model, images = run.model.to(accelerator.device), self._in_order(run.preprocessing)
+        return Replay.of(model, images, labels, run.preprocessing.size)
+
+    def make_trainer(
+        self, run: Run, groups: Groups | None, weights: Tensor | None, replay: Replay | None
+    ) -> Trainer:
         options, training = self.options, self.options.training
-        batches = self._batches(run.preprocessing)
+        batches = (
+            LoadedBatches(replay.rows, options.batch_size, options.seed, self.accelerator)
+            if replay
+            else self._batches(run.preprocessing)
+        )
         objective = build_objective(
             options.method_choice,
             run.model,
@@ -164,19 +182,23 @@ class _Job:
             self.accelerator,
             seed=options.seed,
             channels_last=takes_channels_last(run.model, run.preprocessing.size),
+            last_layers=replay.last_layers if replay else None,
         )
 
     def infer_groups(self, preprocessing: Preprocessing) -> Groups:
         plain, _, _ = self.build_model(plain=True)
-        images = labelled_images(self.splits["train"], self.classes, preprocessing)
         return infer_groups(
             plain,
             self._batches(preprocessing),
-            DataLoader(images, self.options.batch_size, num_workers=self.workers),
+            self._in_order(preprocessing),
             self.options.training.schedule,
             self.accelerator,
             self.options.seed,
         )
+
+    def _in_order(self, preprocessing: Preprocessing) -> DataLoader[Any]:
+        images = labelled_images(self.splits["train"], self.classes, preprocessing)
+        return DataLoader(images, self.options.batch_size, num_workers=self.workers)
 
     def _batches(self, preprocessing: Preprocessing) -> LoadedBatches:
         transform = partial(preprocessing.augmented, kind=self.options.training.augmentation)

@@ -93,20 +93,7 @@ class OccamNet(TimmInterface, nn.Module):
         check_images(images)
         self._follow_edits()
         heads = self._run_exits(images) if images.shape[0] else self._run_on_nothing(images)
-        counts = [head.logits.shape[1] for head in heads]
-        if any(count != counts[0] for count in counts):
-            raise ValueError(f"The exits give {counts} classes, and must agree. {_NEW_CLASSIFIERS}")
-        exit_logits = torch.stack([head.logits for head in heads], dim=1)
-        gate_logits = torch.stack([head.gate_logit for head in heads], dim=1)
-        chosen = choose_exits(gate_logits, self.thresholds)
-        return OccamOutput(
-            exit_logits.gather(1, chosen[:, None, None].expand(-1, 1, counts[0]))[:, 0],
-            exit_logits,
-            gate_logits,
-            tuple(head.features for head in heads),
-            tuple(head.class_weight for head in heads),
-            tuple(head.class_bias for head in heads),
-        )
+        return routed_output(heads, self.thresholds)
 
     def freeze_backbone(self, freeze: bool = True) -> OccamNet:
         """Train only the exits: the backbone takes no gradients, and stays in eval mode.
@@ -227,6 +214,23 @@ class OccamNet(TimmInterface, nn.Module):
 
     def extra_repr(self) -> str:
         return f"exit_names={self.exit_names}"
+
+
+def routed_output(heads: list[HeadOutput], thresholds: Tensor) -> OccamOutput:
+    counts = [head.logits.shape[1] for head in heads]
+    if any(count != counts[0] for count in counts):
+        raise ValueError(f"The exits give {counts} classes, and must agree. {_NEW_CLASSIFIERS}")
+    exit_logits = torch.stack([head.logits for head in heads], dim=1)
+    gate_logits = torch.stack([head.gate_logit for head in heads], dim=1)
+    chosen = choose_exits(gate_logits, thresholds)
+    return OccamOutput(
+        exit_logits.gather(1, chosen[:, None, None].expand(-1, 1, counts[0]))[:, 0],
+        exit_logits,
+        gate_logits,
+        tuple(head.features for head in heads),
+        tuple(head.class_weight for head in heads),
+        tuple(head.class_bias for head in heads),
+    )
 
 
 def _batch_norms(model: nn.Module) -> list[_BatchNorm]:

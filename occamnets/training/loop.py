@@ -21,6 +21,8 @@ class Trainer:
 
     With `compile`, the model and its loss are compiled together. On CUDA they are then replayed as
     graphs, since a small model's step is otherwise spent launching kernels.
+
+    With `last_layers`, the batches hold rows of a `Replay`, and those run in the model's place.
     """
 
     def __init__(
@@ -34,17 +36,20 @@ class Trainer:
         seed: int,
         channels_last: bool = True,
         compile: bool = False,
+        last_layers: nn.Module | None = None,
     ) -> None:
         self.epochs_done = 0
         self._memory_format = torch.channels_last if channels_last else torch.preserve_format
         self._model = model.to(accelerator.device, memory_format=self._memory_format)  # type: ignore[call-overload]
+        if last_layers is not None:
+            self._memory_format = torch.preserve_format
         self._objective = objective.to(accelerator.device)
         self._batches = batches
         self._schedule = schedule
         self._accelerator = accelerator
         self._seed = seed
         self._optimizer = schedule.make_optimizer(model.parameters(), accelerator.device)
-        self._prepared = accelerator.prepare(model, self._optimizer)
+        self._prepared = accelerator.prepare(last_layers or model, self._optimizer)
         mode = "reduce-overhead" if accelerator.device.type == "cuda" else None
         loss_of = torch.compile(_loss_of, mode=mode, dynamic=False) if compile else _loss_of
         self._loss = partial(loss_of, self._prepared[0], self._objective)

@@ -1,5 +1,7 @@
 """`train --method refit`, and the linear recipe that `--pretrained` takes by default."""
 
+import json
+
 import pytest
 import timm
 import torchvision
@@ -21,7 +23,7 @@ def published(monkeypatch):
     return state
 
 
-def test_by_default_the_last_exit_is_the_plain_model(data, tmp_path, published):
+def test_by_default_only_an_occamnet_is_adjusted_and_gently(data, tmp_path, published):
     printed = invoke("train", data, "--out", tmp_path / "exits", *MODEL).stdout
     assert "A shortcut is likely" in printed  # the classes are colours
     assert "--method refit would do without it" in printed
@@ -31,9 +33,9 @@ def test_by_default_the_last_exit_is_the_plain_model(data, tmp_path, published):
     assert plain.model.state_dict()["conv1.0.weight"].equal(published["conv1.0.weight"])
     batch = plain.read(*sorted(data.glob("test/*/*")))
     assert plain.model(batch).argmax(dim=1).tolist() == [1, 1, 2, 2]
-    assert (
-        exits.model.forward_exits(batch).exit_logits[:, -1].allclose(plain.model(batch), atol=1e-3)
-    )
+    assert exits.model(batch).argmax(dim=1).tolist() == [1, 1, 2, 2]
+    assert (exits.options["strength"], exits.groups["source"]) == (0.4, "shallow")
+    assert "look of another class" not in printed
 
 
 def test_refit_takes_the_datas_groups_and_a_balanced_set_and_shares_features(tmp_path, monkeypatch):
@@ -95,6 +97,18 @@ def test_a_classifier_that_is_not_linear_gives_way_to_one_that_is(data, tmp_path
     assert "Drop --plain" in error(*arguments, "--plain")
     assert figures(*arguments)["validation"]["accuracy"] == 1
     assert not occamnets.load(tmp_path).cut.keeps_classifier
+
+
+@pytest.mark.parametrize("plain", [[], ["--plain"]])
+def test_a_loop_on_features_that_are_computed_once_trains_alike(plain, data, tmp_path, monkeypatch):
+    arguments = ["train", data, "--out", tmp_path, *MODEL, "--epochs", 2, "--overwrite", *plain]
+    losses = []
+    for fits in (True, False):
+        monkeypatch.setattr("occamnets.training.replay._fits", lambda *_, fits=fits: fits)
+        result = invoke(*arguments, "--json")
+        assert ("Features" in result.stderr) == fits
+        losses.append([epoch["loss"] for epoch in json.loads(result.stdout)["history"]])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
 
 def test_in_the_loop_a_plain_model_gets_its_own_rate():
