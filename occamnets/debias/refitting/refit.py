@@ -22,6 +22,8 @@ from occamnets.debias.refitting.result import Accuracies, Refitted
 from occamnets.debias.refitting.shortcut import FoundGroups, find_groups
 from occamnets.model.routing import exit_rates
 
+_RESTYLED_SHARE = 0.75  # at a strength of 1
+
 
 class _Part(NamedTuple):
     features: FrozenFeatures
@@ -85,7 +87,8 @@ def refit(
     if restyle and adjusted is not ordinary and _is_a_look(cue, found or find()):
         copies = restyled(model, features, cue.against, seed)
     if copies is not None:
-        parts.append(_Part(copies.features, copies.task(ordinary, adjusted.weights), strength))
+        task = copies.task(ordinary, adjusted.weights)
+        parts.append(_Part(copies.features, task, _RESTYLED_SHARE * strength))
 
     is_ordinary = len(parts) == 1 and adjusted is ordinary
     classifiers = _fit_exits(model, parts, unadjusted if is_ordinary else None)
