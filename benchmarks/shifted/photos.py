@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from occamnets import wrap
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import FrozenFeatures
+from occamnets.debias.refitting.frozen import Source
 from shifted.planted import Photo, plant
 
 
@@ -48,8 +49,9 @@ class PhotoSet:
         file, batches = self.work / f"{self.name}-{part}.pt", DataLoader(_Prepared(self, part), 8)
         if not file.exists():
             self.work.mkdir(parents=True, exist_ok=True)
-            torch.save(vars(FrozenFeatures.of(self.model(), iter(batches))), file)
-        return replace(FrozenFeatures(**torch.load(file)), batches=batches)
+            torch.save(vars(FrozenFeatures.of(self.model(), batches)) | {"source": None}, file)
+        source = Source(batches, (3, self.size, self.size))
+        return replace(FrozenFeatures(**torch.load(file)), source=source)
 
 
 class _Prepared(Dataset):

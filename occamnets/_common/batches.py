@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 
 def check_images(images: Tensor, uint8: bool = False) -> None:
@@ -54,22 +55,25 @@ def check_batches(batches: object) -> None:
 def is_in_order(batches: object) -> bool:
     """Whether they hold every sample in order, as far as can be told."""
     sampler = getattr(getattr(batches, "batch_sampler", None), "sampler", None)
+    is_stream = isinstance(getattr(batches, "dataset", None), IterableDataset)
     return (
-        isinstance(sampler, SequentialSampler | None)
+        (is_stream or isinstance(sampler, SequentialSampler | None))
         and not getattr(batches, "drop_last", False)
         and getattr(batches, "in_order", True)
     )
 
 
-def repeatable(batches: Iterable[Any]) -> Iterable[Any] | None:
-    """To read more than once, with a DataLoader's shuffling drawn once. None for an iterator."""
-    if isinstance(batches, Iterator):
-        return None
-    if not isinstance(batches, DataLoader) or is_in_order(batches) or not batches.batch_sampler:
+def repeatable(batches: Iterable[Any]) -> Iterable[Any]:
+    """With a DataLoader's sampler drawn once for all passes, and no sample drawn twice."""
+    if not isinstance(batches, DataLoader) or batches.batch_sampler is None:
         return batches
+    if is_in_order(batches) or isinstance(batches.dataset, IterableDataset):
+        return batches
+    drawn = [list(each) for each in batches.batch_sampler]
+    distinct, size = list(dict.fromkeys(chain(*drawn))), max(map(len, drawn), default=1)
     shared = ("num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context")
     options = {name: getattr(batches, name) for name in shared}
-    return DataLoader(batches.dataset, batch_sampler=list(batches.batch_sampler), **options)
+    return DataLoader(batches.dataset, size, sampler=distinct, **options)
 
 
 def check_in_order(batches: object) -> None:

@@ -61,7 +61,11 @@ def describe_result(result: Trained) -> str:
 def _describe_refit(result: Trained, refitted: Refitted) -> str:
     lines = [str(refitted)]
     if refitted.found and refitted.found.likely and result.plan.run.options["method"] == "erm":
-        lines.append("--method refit would do without it, and `occamnets report` shows it.")
+        fit = "a gentle refit" if refitted.adjusted else "an ordinary fit"
+        lines.append(
+            f"This is {fit}. `occamnets report` shows the shortcut's images, and --method refit "
+            "works against it in full."
+        )
     return "\n".join([*lines, f"{result.plan.out} holds the fit: {_figures(result.history[0])}"])
 
 

@@ -20,6 +20,7 @@ from occamnets.data.dataset import check_images_open, labelled_images, read_spli
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import DataSource, Sample, Splits, abridged, class_names, fingerprint
 from occamnets.debias import FrozenFeatures, Refitted, refit
+from occamnets.debias.refitting.frozen import Source
 from occamnets.debias.refitting.reader import LayerReader
 from occamnets.inference.cascade import Cascade
 from occamnets.jobs.splits import training_splits
@@ -154,7 +155,8 @@ def _features(
     batches = WithProgress(DataLoader(images, batch_size, num_workers=workers), "Features")
     if cache is None:
         return FrozenFeatures.of(run.model, batches)
-    reader = LayerReader.of(run.model, (3, run.preprocessing.size, run.preprocessing.size))
+    source = Source(batches, (3, run.preprocessing.size, run.preprocessing.size))
+    reader = LayerReader.of(run.model, source.image_shape)
     layers = replace(blueprint, name=f"{blueprint.name} at {list(reader.channels)}")
     rows = cached_features(
         Backbone(reader, run.preprocessing, layers),
@@ -165,7 +167,7 @@ def _features(
         workers=workers,
     ).rows
     labels = torch.tensor([run.classes.index(sample.label) for sample in samples])
-    return FrozenFeatures(rows, labels, reader.channels, reader.num_classes, batches=batches)
+    return FrozenFeatures(rows, labels, reader.channels, reader.num_classes, source=source)
 
 
 def _balanced_samples(data: DataSource, path: str, splits: Splits) -> list[Sample]:

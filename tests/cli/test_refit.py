@@ -26,7 +26,7 @@ def published(monkeypatch):
 def test_by_default_only_an_occamnet_is_adjusted_and_gently(data, tmp_path, published):
     printed = invoke("train", data, "--out", tmp_path / "exits", *MODEL).stdout
     assert "A shortcut is likely" in printed  # the classes are colours
-    assert "--method refit would do without it" in printed
+    assert "This is a gentle refit" in printed
     result = figures("train", data, "--out", tmp_path / "plain", *MODEL, "--plain")
     assert (result["method"], result["groups"], result["refit"]["adjusted"]) == ("erm", None, False)
     exits, plain = (occamnets.load_run(tmp_path / name) for name in ("exits", "plain"))

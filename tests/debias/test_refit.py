@@ -67,7 +67,7 @@ def test_refit_removes_the_shortcut(build, ordinary):
     assert accuracy(model) > accuracy(ordinary.model) + 0.1
     assert result.refitted.against > result.ordinary.against + 0.1
     assert result.answer([SHIFTED]).classes.equal(model.eval()(SHIFTED[0]).argmax(dim=1))
-    assert "Familiar images" in str(result)
+    assert "All training images" in str(result)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 """Giving an image the look of another class."""
 
+import copy
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import occamnets
 from occamnets import debias
@@ -12,7 +15,7 @@ from occamnets.debias.refitting.restyling import Looks, restyled
 from tests.debias.layered import CUES, TRAINING, Layered, accuracy, photos, wrapped
 from tests.helpers import images, stock
 
-AGAINST = TRAINING[1] != CUES
+AGAINST, FEW = TRAINING[1] != CUES, photos(60, 1.0)[0]
 
 
 def test_a_map_takes_the_other_classs_mark_and_colours_and_keeps_its_content():
@@ -73,12 +76,50 @@ def test_a_transformers_tokens_are_restyled_alike_with_and_without_exits():
     assert_close(*rows, atol=1e-3, rtol=1e-3)
 
 
-def test_batches_that_cannot_be_read_again():
-    assert not debias.refit(Layered(), iter([TRAINING])).restyled
-    model, batches = Layered(), [TRAINING]
-    features, before = debias.FrozenFeatures.of(model, batches), model.fc.weight.clone()
-    for changed in ([each.roll(1, 0) for each in TRAINING], [each[:90] for each in TRAINING]):
-        batches[0] = changed
-        with pytest.raises(ValueError, match="pass restyle=False"):
-            debias.refit(model, features)
-    assert model.fc.weight.equal(before)
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(*FEW, strict=True)
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        DataLoader(Stream(), 32),
+        [(FEW[0], F.one_hot(FEW[1]).float())],
+        DataLoader(TensorDataset(*FEW), 32, sampler=[*range(60)] * 3),
+    ],
+    ids=["stream", "one-hot", "drawn again"],
+)
+def test_each_image_of_any_usual_loader_is_read_once_and_restyled(batches):
+    result = debias.refit(Layered(), batches)
+    assert result.restyled
+    assert result.found.labels.equal(FEW[1])
+
+
+def test_a_stray_class_changes_no_finding():
+    labels = FEW[1].where(torch.arange(60) > 0, 3)
+    result = debias.refit(Layered(num_classes=4), [(FEW[0], labels)])
+    assert result.found.tied.tolist() == [True, True, True, False]
+    assert (result.found.shallow_accuracy, result.restyled) == (1, True)
+
+
+def test_images_that_cannot_be_restyled_are_refitted_with_a_warning():
+    model, shifting = Layered(), [FEW]
+    features = debias.FrozenFeatures.of(model, shifting)
+    shifting[0] = [each.roll(1, 0) for each in FEW]
+    for reason, batches in [
+        ("same order", iter([FEW])),
+        ("same order", features),
+        ("lost their batches", copy.deepcopy(features)),
+        ("differ in size", [FEW, (FEW[0][..., :16], FEW[1])]),
+    ]:
+        with pytest.warns(UserWarning, match=reason):
+            result = debias.refit(model, batches)
+        assert (result.adjusted, result.restyled) == (True, False)
+
+
+def test_a_refit_in_inference_mode_leaves_ordinary_heads():
+    model = wrapped()
+    with torch.inference_mode():
+        debias.refit(model, [FEW])
+    assert not any(each.is_inference() for each in model.state_dict().values())

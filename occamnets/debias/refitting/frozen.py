@@ -19,6 +19,15 @@ from occamnets.model.net import OccamNet
 
 
 @dataclass(frozen=True)
+class Source:
+    batches: Iterable[Any]
+    image_shape: tuple[int, ...]
+    memory_limit: int = MEMORY_LIMIT
+    restyled_rows: dict[Hashable, Tensor] = field(default_factory=dict)
+    """Kept for the next `refit` with the same groups and seed."""
+
+
+@dataclass(frozen=True)
 class FrozenFeatures:
     """Takes the place of batches in `find_groups` and `refit`, which then share one pass.
 
@@ -39,11 +48,8 @@ class FrozenFeatures:
     """False if the batches were shuffled, so that groups cannot be matched to the rows."""
     weight_norms: dict[str, float] = field(default_factory=dict, repr=False)
     """Of the backbone that made them, by which another is told from it."""
-    batches: Iterable[Any] | None = field(default=None, repr=False)
-    """That gave the rows, for `refit` to restyle. None if they cannot be read again."""
-    memory_limit: int = field(default=MEMORY_LIMIT, repr=False)
-    restyled_rows: dict[Hashable, Tensor] = field(default_factory=dict, repr=False)
-    """Kept for the next `refit` with the same groups and seed."""
+    source: Source | None = field(default=None, repr=False)
+    """For `refit` to restyle the images. A pickle or a deep copy lacks it."""
 
     @classmethod
     def of(
@@ -56,11 +62,12 @@ class FrozenFeatures:
             memory_limit: in bytes. Features beyond it are kept in a temporary file.
         """
         check_batches(batches)
-        again = repeatable(batches)
-        pairs = map(images_and_labels, batches if again is None else again)
+        in_order, batches = is_in_order(batches), repeatable(batches)
+        pairs = map(images_and_labels, batches)
         if (first := next(pairs, None)) is None:
             raise ValueError("There are no images. A generator serves only once.")
-        reader, labels = LayerReader.of(model, tuple(first[0].shape[1:])), []
+        source = Source(batches, tuple(first[0].shape[1:]), memory_limit)
+        reader, labels = LayerReader.of(model, source.image_shape), []
 
         def images() -> Iterator[Tensor]:
             for batch, target in chain([first], pairs):
@@ -69,8 +76,8 @@ class FrozenFeatures:
                 yield batch
 
         rows = extract_features(reader, images(), memory_limit=memory_limit, device="cpu")
-        source = is_in_order(batches), _weight_norms(model), again, memory_limit
-        return cls(rows, torch.cat(labels), reader.channels, reader.num_classes, *source)
+        origin = in_order, _weight_norms(model), source
+        return cls(rows, torch.cat(labels), reader.channels, reader.num_classes, *origin)
 
     def means(self, layer: str) -> Tensor:
         return self._blocks()[list(self.channels).index(layer)][:, : self.channels[layer]]
@@ -88,6 +95,9 @@ class FrozenFeatures:
     @property
     def reads_classifier(self) -> bool:
         return self._blocks()[-1].shape[1] > 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"source": None}
 
     def _blocks(self) -> Sequence[Tensor]:
         widths = [2 * count for count in self.channels.values()]

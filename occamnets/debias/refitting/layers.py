@@ -40,6 +40,7 @@ class LastLayers(NamedTuple):
     def answer(self, inputs: Sequence[Tensor]) -> Answers:
         return self.route([fit(each) for fit, each in zip(self.classifiers, inputs, strict=True)])
 
+    @torch.inference_mode(False)  # or new heads could never be trained or loaded into
     @torch.no_grad()
     def write_to(self, model: nn.Module) -> None:
         own = own_classifier(model)

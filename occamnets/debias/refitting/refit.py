@@ -19,7 +19,7 @@ from occamnets.debias.refitting.layers import LastLayers, inputs_of
 from occamnets.debias.refitting.linear import Fitted, Task, fit_linear
 from occamnets.debias.refitting.restyling import restyled
 from occamnets.debias.refitting.result import Accuracies, Refitted
-from occamnets.debias.refitting.shortcut import FoundGroups, find_groups
+from occamnets.debias.refitting.shortcut import FoundGroups, find_groups, judged_classes
 from occamnets.model.routing import exit_rates
 
 _RESTYLED_SHARE = 0.75  # at a strength of 1
@@ -59,8 +59,8 @@ def refit(
             class and group help.
         strength: more gives up familiar accuracy for shifted. 0 is an ordinary fit.
         restyle: where a shallow layer tells most classes, also fit each image in the colours,
-            texture and marks of another class. That takes another pass over the batches, which a
-            generator does not allow.
+            texture and marks of another class. That reads the batches again, which a generator
+            does not allow.
         seed: deals the images into folds, and chooses their new looks.
     """
     if not 0 <= strength < math.inf:
@@ -115,7 +115,7 @@ def refit(
 
 def _is_a_look(cue: Cue, found: FoundGroups) -> bool:
     """Restyling costs where the cue is deeper, or where given groups are of something else."""
-    tells_most_classes = 2 * found.tied.sum() > len(found.labels.unique())
+    tells_most_classes = 2 * found.tied.sum() > judged_classes(found.labels.bincount()).sum()
     return bool(tells_most_classes and 2 * found.against[cue.against].sum() >= cue.against.sum())
 
 

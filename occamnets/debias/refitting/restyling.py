@@ -6,6 +6,7 @@ carries colour and texture, and any mark that a class has in a fixed place.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from occamnets._common.batches import images_and_labels
 from occamnets._common.labels import read_classes
 from occamnets.debias.features import extract_features
-from occamnets.debias.refitting.frozen import FrozenFeatures
+from occamnets.debias.refitting.frozen import FrozenFeatures, Source
 from occamnets.debias.refitting.linear import Task
 from occamnets.debias.refitting.reader import FirstMap, LayerReader
 
@@ -26,8 +27,8 @@ _MORE_LOOKS = 5  # for an image that goes against the shortcut, since those few 
 _MORE_WORK = 0.3  # of a pass, at most, for those
 _SOFTENING = 0.05  # of the mean variance, so that whitening does not blow up a quiet channel
 _NOT_THE_SAME = (
-    "Restyling reads the batches again, and needs the same images in the same order, all of one "
-    "size. Give a DataLoader of such images, or pass restyle=False."
+    "a second pass over the batches did not give the same images in the same order. Give a list or "
+    "the DataLoader itself"
 )
 
 
@@ -64,44 +65,57 @@ class Copies(NamedTuple):
         return Task(ordinary.labels[rows], shares, ordinary.offsets[rows], ordinary.folds[rows])
 
 
+class _CannotRestyleError(Exception):
+    """Its message is the reason."""
+
+
 def restyled(
     model: nn.Module, features: FrozenFeatures, against: Tensor, seed: int
 ) -> Copies | None:
     """Each image in another look, and in several if it goes `against` the shortcut.
 
-    None if the images are not at hand, or what follows the first exit does not read its map.
+    None, with a warning, if that cannot be done.
     """
-    if features.batches is None:
-        return None
     more = min(_MORE_LOOKS, int(_MORE_WORK * len(against) / max(int(against.sum()), 1)))
     counts = 1 + more * against.long()
-    if (key := (seed, counts.byte().numpy().tobytes())) not in features.restyled_rows:
-        features.restyled_rows[key] = _restyled_rows(model, features, counts, seed)
-    originals = torch.repeat_interleave(counts)
-    copies = replace(features, rows=features.restyled_rows[key], labels=features.labels[originals])
-    before = features.classifier_input[originals[:64]]
-    unchanged = torch.allclose(copies.classifier_input[:64], before, atol=1e-4)
-    return None if unchanged else Copies(copies, originals)
+    originals, key = torch.repeat_interleave(counts), (seed, counts.byte().numpy().tobytes())
+    try:
+        if (source := features.source) is None:
+            raise _CannotRestyleError("these features have lost their batches. Give the batches")
+        if key not in source.restyled_rows:
+            source.restyled_rows[key] = _restyled_rows(model, features, source, counts, seed)
+        copies = replace(
+            features, rows=source.restyled_rows[key], labels=features.labels[originals]
+        )
+        before = features.classifier_input[originals[:64]]
+        if (copies.classifier_input[:64] - before).norm() <= 1e-4 * before.norm():
+            raise _CannotRestyleError(
+                "later layers do not read the first exit's map. Wrap the model with other exits"
+            )
+    except _CannotRestyleError as reason:
+        warnings.warn(f"No image was restyled: {reason}, or pass restyle=False.", stacklevel=3)
+        return None
+    return Copies(copies, originals)
 
 
-def _restyled_rows(model: nn.Module, features: FrozenFeatures, counts: Tensor, seed: int) -> Tensor:
-    batches = features.batches
-    assert batches is not None
+def _restyled_rows(
+    model: nn.Module, features: FrozenFeatures, source: Source, counts: Tensor, seed: int
+) -> Tensor:
     labels, draw = features.labels, torch.Generator().manual_seed(seed)
     is_donor = torch.rand(len(labels), generator=draw) * labels.bincount()[labels] < _DONORS
-    shape = tuple(images_and_labels(next(iter(batches)))[0].shape[1:])
-    reader = LayerReader.of(model, shape)
+    reader = LayerReader.of(model, source.image_shape)
 
     def again() -> Iterator[tuple[Tensor, slice]]:
         rows = slice(0, 0)
-        for images, target in map(images_and_labels, batches):
+        for images, target in map(images_and_labels, source.batches):
+            if images.shape[1:] != source.image_shape:
+                raise _CannotRestyleError("the images differ in size. Resize them alike")
             rows = slice(rows.stop, rows.stop + len(images))
-            is_same = read_classes(target, len(images), None).equal(labels[rows])
-            if not is_same or images.shape[1:] != shape:
-                raise ValueError(_NOT_THE_SAME)
+            if not read_classes(target, len(images), features.num_classes).equal(labels[rows]):
+                raise _CannotRestyleError(_NOT_THE_SAME)
             yield images, rows
         if rows.stop != len(labels):
-            raise ValueError(_NOT_THE_SAME)
+            raise _CannotRestyleError(_NOT_THE_SAME)
 
     def to_restyle(looks: Looks) -> Iterator[Tensor]:
         for images, rows in again():
@@ -109,7 +123,7 @@ def _restyled_rows(model: nn.Module, features: FrozenFeatures, counts: Tensor, s
                 reader.edit_first_map = partial(looks.swap, labels[rows][some], draw)
                 yield images[some]
 
-    read = partial(extract_features, memory_limit=features.memory_limit, device="cpu")
+    read = partial(extract_features, memory_limit=source.memory_limit, device="cpu")
     donors = (images[is_donor[rows]] for images, rows in again() if is_donor[rows].any())
     maps = read(FirstMap(reader), donors).unflatten(1, reader.map_shapes[0])
     return read(reader, to_restyle(Looks.of(maps, labels[is_donor], features.num_classes)))

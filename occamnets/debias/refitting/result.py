@@ -78,7 +78,11 @@ class Refitted:
             return "\n".join([*lines, f"The fit is an ordinary one, with {accuracy} held out."])
         if self.restyled:
             lines.append("Each image was also fitted in the look of another class.")
-        names = ("Familiar images", f"The {self.against_images:,} against it", "The balanced set")
+        names = (
+            "All training images",
+            f"The {self.against_images:,} against it",
+            "The balanced set",
+        )
         rows: list[tuple[str, ...]] = [
             (name, f"{before:.1%}", f"{after:.1%}")
             for name, before, after in zip(names, self.ordinary, self.refitted, strict=True)
@@ -87,7 +91,7 @@ class Refitted:
         lines.append(str(Table(("Held-out accuracy", "Ordinary fit", "Refitted"), rows)))
         if self.against_images < _FEW and self.refitted.balanced is None:
             lines.append(
-                "Few images go against the shortcut, so there is little to learn from, and these "
-                "figures are rough. A small balanced set would help."
+                f"Under {_FEW} images go against the shortcut, so there is little to learn from, "
+                "and these figures are rough. A small balanced set would help."
             )
         return "\n".join(lines)

@@ -29,7 +29,7 @@ class FoundGroups:
     tied: Tensor
     """`(C,)`: whether the shallow layer tells each class nearly as well as the last does."""
     shallow_accuracy: float
-    """The mean over the classes."""
+    """The mean over the classes, less any very small ones."""
     deep_accuracy: float
     _model: nn.Module = field(repr=False)
     _classifier: Fitted = field(repr=False)
@@ -57,7 +57,7 @@ class FoundGroups:
     @property
     def strength(self) -> float:
         """From 0 to 1: the share of the last layer's lead over chance that the shallow one has."""
-        chance = 1 / len(self.labels.unique())
+        chance = 1 / max(int(judged_classes(self.labels.bincount()).sum()), 2)
         share = (self.shallow_accuracy - chance) / max(self.deep_accuracy - chance, 1e-6)
         return min(max(share, 0.0), 1.0)
 
@@ -101,10 +101,11 @@ def find_groups(
     task = Task.of(labels, features.num_classes, seed)
     shallow = fit_linear([features.up_to(layer)], task, [_SHALLOW_DECAY / len(labels.unique())])
     deep = fit_linear([features.classifier_input], task)
-    (shallow_recall, shallow_score), (deep_recall, deep_score) = (
-        _by_class(labels, fitted.held_out) for fitted in (shallow, deep)
-    )
     sizes = labels.bincount(minlength=features.num_classes)
+    judged = judged_classes(sizes)
+    (shallow_recall, shallow_score), (deep_recall, deep_score) = (
+        _by_class(labels[judged[labels]], each.held_out[judged[labels]]) for each in (shallow, deep)
+    )
     tied = (shallow_score >= (_TIED * deep_score).clamp(min=_LEAST_SCORE)) & (
         sizes >= _LEAST_IMAGES
     )
@@ -113,11 +114,16 @@ def find_groups(
         labels,
         shallow.held_out.softmax(dim=1),
         tied,
-        float(shallow_recall[sizes > 0].mean()),
-        float(deep_recall[sizes > 0].mean()),
+        float(shallow_recall[judged].mean()),
+        float(deep_recall[judged].mean()),
         model,
         shallow,
     )
+
+
+def judged_classes(sizes: Tensor) -> Tensor:
+    """Those with enough images to go by, if any has. A stray file would count as a whole class."""
+    return sizes >= (_LEAST_IMAGES if sizes.max() >= _LEAST_IMAGES else 1)
 
 
 def cell_counts(labels: Tensor, groups: Tensor, num_classes: int, num_groups: int) -> Tensor:
