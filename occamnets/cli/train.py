@@ -7,7 +7,7 @@ from occamnets.cli import common
 from occamnets.cli.train_text import describe_result, say_epoch, say_start
 from occamnets.jobs import train as job
 from occamnets.jobs.lwbc import train_lwbc
-from occamnets.jobs.refit import train_refit
+from occamnets.jobs.refit import holds_linear_fit, train_refit
 from occamnets.runs.run import recorded_options
 from occamnets.training.devices import default_workers, make_accelerator
 from occamnets.training.options import (
@@ -150,6 +150,9 @@ def train(
     if resume:  # their defaults may have changed since the run began
         started_with = recorded_options(out)
         size, lr = size or started_with.get("size"), started_with.get("lr") if lr is None else lr
+    if resume and not overwrite and holds_linear_fit(out, data, model, plain):
+        common.note(f"{out} was fitted with no epochs to go on from, so it is trained afresh.")
+        resume, overwrite = False, True
     accelerator = make_accelerator(precision)
     several = accelerator.num_processes > 1
     options = options_to_train(

@@ -31,10 +31,10 @@ from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
 from occamnets.runs.folder import check_free
 from occamnets.runs.plain import Backbone, OnFeatures, read_plain
-from occamnets.runs.run import Run, describe_data, load_run
+from occamnets.runs.run import Run, describe_data, load_run, recorded_data, recorded_options
 from occamnets.runs.writer import RunWriter, check_room_to_train
 from occamnets.training.frozen import cached_features
-from occamnets.training.models import build_plain, names_a_folder
+from occamnets.training.models import build_plain, ends_in_linear, names_a_folder
 from occamnets.training.options import RefitOptions
 from occamnets.training.validation import Selector
 
@@ -84,6 +84,15 @@ def train_refit(
     return Trained(replace(plan, run=run), [epoch], refitted)
 
 
+def holds_linear_fit(out: Path, data: DataSource, model: str, plain: bool) -> bool:
+    """Whether the `linear` recipe wrote `out`, from this data and model."""
+    own = {"recipe": "linear", "method": "erm", "model": model, "plain": plain}
+    if not own.items() <= recorded_options(out).items():
+        return False
+    source = recorded_data(load_run(out), out)
+    return source is not None and source.path.resolve() == data.path.resolve()
+
+
 def _open(options: RefitOptions, splits: Splits) -> tuple[Run, Blueprint]:
     """An OccamNet's last exit is the model's own classifier if it can be, as with `--plain`."""
     classes = class_names(splits)
@@ -95,12 +104,11 @@ def _open(options: RefitOptions, splits: Splits) -> tuple[Run, Blueprint]:
             options.model, len(classes), pretrained=True, size=options.size
         )
     if not isinstance(model, OccamNet):
-        shape = (3, preprocessing.size, preprocessing.size)
-        ends_in_linear = LayerReader(model, shape).reads_classifier
+        is_linear = ends_in_linear(model, preprocessing.size)
         if not options.plain:
-            example = torch.empty(1, *shape)
-            model = wrap(model, options.exits, example_input=example, keep_head=ends_in_linear)
-        elif not ends_in_linear:
+            example = torch.empty(1, 3, preprocessing.size, preprocessing.size)
+            model = wrap(model, options.exits, example_input=example, keep_head=is_linear)
+        elif not is_linear:
             raise ValueError(
                 f"{options.model} does not end in one linear layer that can be fitted. Drop "
                 "--plain, or train it with --recipe pretrained."

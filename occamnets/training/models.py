@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from occamnets._common.modules import classifier_of
 from occamnets.data.preprocessing import TIMM_FITS, Preprocessing
+from occamnets.debias.refitting.reader import LayerReader
 from occamnets.model import presets
 from occamnets.model.blueprint import Blueprint, torchvision_names
 from occamnets.model.net import OccamNet
@@ -109,6 +110,14 @@ def build_plain(
     model = blueprint.build()
     copy_matching_weights(stock.state_dict(), model)
     return model, preprocessing, blueprint
+
+
+def ends_in_linear(model: nn.Module, size: int) -> bool:
+    """Whether a plain model's logits come from one last layer that `refit` can fit."""
+    try:
+        return LayerReader(model, (3, size, size)).reads_classifier
+    except ValueError:  # it has no layers to read
+        return False
 
 
 def freeze_backbone(model: nn.Module) -> None:

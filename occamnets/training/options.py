@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from occamnets.data.preprocessing import Fit
 from occamnets.debias.committee.recipes import Settings, settings_for
-from occamnets.training.models import names_a_folder, takes_one_size
+from occamnets.training.models import build_plain, ends_in_linear, names_a_folder, takes_one_size
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.recipes import RECIPES, RecipeName, TrainingRecipe
 
@@ -192,10 +192,7 @@ def options_to_train(
     method = given["method"]
     if given["balanced"] and method != "refit":
         raise ValueError("--balanced gives images to refit on. Add --method refit.")
-    asks_for_loop = given["select"] != "accuracy" or any(
-        _is_set((given | how)[name]) for name in _OF_THE_LOOP
-    )
-    if recipe is None and method == "erm" and given["pretrained"] and not asks_for_loop:
+    if recipe is None and _needs_no_loop(given | how):
         recipe = "linear"
     if method != "lwbc" and method != "refit" and recipe != "linear":
         return TrainOptions.over_recipe(recipe, **given)
@@ -207,6 +204,17 @@ def options_to_train(
             f"{name} runs in one process, in float32. Drop `accelerate launch` and --precision."
         )
     return (LwbcOptions if method == "lwbc" else RefitOptions).over_recipe(recipe, **given)
+
+
+def _needs_no_loop(given: dict[str, Any]) -> bool:
+    """Whether the `linear` recipe can do all that is asked."""
+    asks_for_loop = given["select"] != "accuracy" or any(_is_set(given[n]) for n in _OF_THE_LOOP)
+    if asks_for_loop or given["method"] != "erm" or not given["pretrained"]:
+        return False
+    if not given["plain"] or names_a_folder(given["model"]):
+        return True
+    model, preprocessing, _ = build_plain(given["model"], 2, size=given["size"])
+    return ends_in_linear(model, preprocessing.size)
 
 
 @dataclass(frozen=True)

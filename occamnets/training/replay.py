@@ -18,6 +18,7 @@ from occamnets.backbone.probe import noise, placement
 from occamnets.debias.features import MEMORY_LIMIT, extract_features
 from occamnets.debias.refitting.reader import LayerReader, own_classifier
 from occamnets.model.net import OccamNet, routed_output
+from occamnets.training.models import ends_in_linear
 
 
 class Replay(NamedTuple):
@@ -31,12 +32,9 @@ class Replay(NamedTuple):
         cls, model: nn.Module, images: DataLoader[Any], labels: Tensor, size: int
     ) -> Replay | None:
         """None if a plain model ends in more than a linear layer, or the rows would not fit."""
-        try:
-            reader = LayerReader.of(model, (3, size, size))
-        except ValueError:  # `--plain` takes models that have no place for an exit
+        if not (isinstance(model, OccamNet) or ends_in_linear(model, size)):
             return None
-        if not (isinstance(model, OccamNet) or reader.reads_classifier):
-            return None
+        reader = LayerReader.of(model, (3, size, size))
         read = _LastLayersInput(reader)
         if not _fits(len(labels) * read(noise(model, (3, size, size)))[0].nbytes, model):
             return None

@@ -94,9 +94,19 @@ def test_a_classifier_that_is_not_linear_gives_way_to_one_that_is(data, tmp_path
     weights = torchvision.models.squeezenet1_1().state_dict()
     monkeypatch.setattr("torchvision.models.WeightsEnum.get_state_dict", lambda *_, **__: weights)
     arguments = ["train", data, "--out", tmp_path, "--model", "squeezenet1_1", *MODEL[2:]]
-    assert "Drop --plain" in error(*arguments, "--plain")
+    assert "Drop --plain" in error(*arguments, "--plain", "--method", "refit")
     assert figures(*arguments)["validation"]["accuracy"] == 1
     assert not occamnets.load(tmp_path).cut.keeps_classifier
+    assert len(figures(*arguments, "--plain", "--overwrite")["history"]) == 6  # in the loop
+
+
+def test_resume_trains_a_linear_fit_afresh_but_only_on_its_own_data(data, tmp_path):
+    options = ["--out", tmp_path / "run", *MODEL, "--plain"]
+    invoke("train", data, *options)
+    other = write_class_folders(tmp_path / "other", 10, ["blue", "red"])
+    assert "no checkpoint.pt to resume from" in error("train", other, *options, "--resume")
+    assert len(figures("train", data, *options, "--resume", "--epochs", 1)["history"]) == 1
+    assert (tmp_path / "run" / "checkpoint.pt").exists()
 
 
 @pytest.mark.parametrize("plain", [[], ["--plain"]])
