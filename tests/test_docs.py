@@ -86,7 +86,7 @@ def test_remove_a_shortcut(tmp_path, monkeypatch, capsys):
     exec(example, {})
     printed = capsys.readouterr().out
     assert "A shortcut is likely, in 2 of the 2 classes" in printed
-    assert printed.count("Familiar images") == 2
+    assert printed.count("All training images") == 2
 
 
 def test_committee():
