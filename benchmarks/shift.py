@@ -86,11 +86,15 @@ def digit_rows(ledger: Ledger, title: str) -> list[dict[str, str]]:
     columns = {"Unbiased test": "test", "Best exit": "test, best exit"}
     columns |= {"Familiar: accuracy": "familiar", "leaving early": "familiar, early"}
     columns |= {"points lost": "familiar, cost"}
+    ways = [
+        ("The paper's loss", "", ""),
+        ("The paper's loss", ", calibrated", "calibrated "),
+        ("The default loss", "", ""),
+    ]
     return [
         {"": loss + suffix}
         | {c: ledger.cell(f"{title}, {loss}", prefix + figure) for c, figure in columns.items()}
-        for loss in LOSSES
-        for suffix, prefix in (("", ""), (", calibrated", "calibrated "))
+        for loss, suffix, prefix in ways
     ]
 
 
