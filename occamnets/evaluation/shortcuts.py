@@ -201,12 +201,16 @@ def _level(reliance: Reliance, found: bool, proof: _Proof) -> Level:
     least = loss - math.hypot(
         keeping.value - keeping.interval[0], against.interval[1] - against.value
     )
+    may_be_suspicious = min(loss, misled.interval[1]) >= proof.suspicious_loss
     if found:
         # Whatever a shallow layer gets wrong is hard for any model, so only mistakes that follow
         # the cue count.
         loss, least = min(loss, misled.value), min(least, misled.interval[0])
     if against.images >= proof.images and least >= proof.loss:
         return "likely"
-    if loss >= proof.suspicious_loss and against.images - against.count > 1:
-        return "possible"
+    if against.images - against.count > 1:
+        if loss >= proof.suspicious_loss:
+            return "possible"
+        if may_be_suspicious:
+            return "unknown"
     return "unknown" if against.images < _OF_ALL_CLASSES.images else "none"

@@ -99,6 +99,14 @@ def test_found_groups_convict_only_a_strong_cue_that_mistakes_follow():
     assert levels(20, 500, 0.4, 0.7)["none"] == 20  # a weak model, no better than its first layers
 
 
+@pytest.mark.parametrize(("times", "level"), [(1, "possible"), (20, "none")])
+def test_mistakes_that_seldom_follow_a_found_cue_acquit_only_if_there_are_many(times, level):
+    against = {"a_b_a": 7 * times, "a_b_b": 1 * times, "a_b_c": 5 * times}
+    labels, looks, answers = cases(a_a_a=40, b_b_b=40, c_c_c=40, **against)
+    counts = {name: {name: 300} for name in "abc"}
+    assert judge(Cue(None, looks, counts, tied="abc"), labels, answers).level == level
+
+
 def test_one_marked_class_is_found_among_many_with_a_legitimate_look():
     finding = found(30, 6000, 0.9, 0, marked=["c7"])
     assert (finding.level, [tie.label for tie in finding.suspects]) == ("likely", ["c7"])
