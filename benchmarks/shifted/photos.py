@@ -36,7 +36,7 @@ class PhotoSet:
     def occamnet(self) -> nn.Module:
         """As `occamnets train` builds it. A refit replaces all that an earlier one changed."""
         example = torch.empty(1, 3, self.size, self.size)
-        return wrap(self.model(), example_input=example, keep_head=True)
+        return wrap(self.model(), example_input=example)
 
     @cached_property
     def features(self) -> Callable[[str], FrozenFeatures]:

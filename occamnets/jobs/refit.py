@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -94,7 +94,6 @@ def holds_linear_fit(out: Path, data: DataSource, model: str, plain: bool) -> bo
 
 
 def _open(options: RefitOptions, splits: Splits) -> tuple[Run, Blueprint]:
-    """An OccamNet's last exit is the model's own classifier if it can be, as with `--plain`."""
     classes = class_names(splits)
     if names_a_folder(options.model):
         model, preprocessing, blueprint = _trained(Path(options.model), classes, options)
@@ -103,18 +102,25 @@ def _open(options: RefitOptions, splits: Splits) -> tuple[Run, Blueprint]:
         model, preprocessing, blueprint = build_plain(
             options.model, len(classes), pretrained=True, size=options.size
         )
-    if not isinstance(model, OccamNet):
-        is_linear = ends_in_linear(model, preprocessing.size)
-        if not options.plain:
-            example = torch.empty(1, 3, preprocessing.size, preprocessing.size)
-            model = wrap(model, options.exits, example_input=example, keep_head=is_linear)
-        elif not is_linear:
-            raise ValueError(
-                f"{options.model} does not end in one linear layer that can be fitted. Drop "
-                "--plain, or train it with --recipe pretrained."
-            )
+    if not options.plain and not isinstance(model, OccamNet):
+        model = _with_exits(model, options.exits, preprocessing.size)
+    elif options.plain and not ends_in_linear(model, preprocessing.size):
+        raise ValueError(
+            f"{options.model} does not end in one linear layer that can be fitted. Drop "
+            "--plain, or train it with --recipe pretrained."
+        )
     run = Run(model.eval(), classes, preprocessing, asdict(options), {}, fingerprint(splits))
     return run, blueprint
+
+
+def _with_exits(model: nn.Module, exits: Sequence[str] | None, size: int) -> OccamNet:
+    """Keeps the model's own head if that has more to it than pooling and the layer to refit."""
+    wrapped = partial(wrap, model, exits, example_input=torch.empty(1, 3, size, size))
+    if ends_in_linear(model, size):
+        kept = wrapped(keep_head=True)
+        if not LayerReader(kept, (3, size, size)).only_pools:
+            return kept
+    return wrapped()
 
 
 def _trained(

@@ -20,6 +20,7 @@ class HeadOptions:
     gate_width: int = 16
     max_width: int | None = None
     linear: bool = False
+    deviations: bool = False  # whether the last linear head reads them too
 
 
 class HeadOutput(NamedTuple):
@@ -169,9 +170,39 @@ class LinearHead(PooledHead):
         return logits, self.gate(lead_of(logits)[:, None]).squeeze(1)
 
 
-def make_head(channels: int, num_classes: int, options: HeadOptions) -> PooledHead:
+class DeviationHead(LinearHead):
+    """Reads each channel's deviation over the image too, which tells a peak from an even glow."""
+
+    def __init__(self, channels: int, num_classes: int) -> None:
+        super().__init__(2 * channels, num_classes)
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.classifier.in_features // 2, self.classifier.in_features
+
+    def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
+        return self._decide(torch.cat(mean_and_deviation(feature_map), dim=1).to(feature_map))
+
+    def _features(self, feature_map: Tensor) -> Tensor:
+        """With each cell's part in the deviation, so that a class map's mean is still its logit."""
+        mean, deviation = mean_and_deviation(feature_map)
+        parts = (feature_map - mean).square() / deviation
+        return torch.cat([feature_map, parts.to(feature_map)], dim=1)
+
+
+def mean_and_deviation(feature_map: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each channel, as `(B, channels, 1, 1)` in at least float32."""
+    values = feature_map.to(torch.promote_types(feature_map.dtype, torch.float32))
+    mean = values.mean(dim=(2, 3), keepdim=True)
+    # Several times faster than `std_mean`. The floor keeps a dead channel's gradient finite.
+    variance = (values - mean).square_().mean(dim=(2, 3), keepdim=True)
+    return mean, variance.clamp(min=1e-12).sqrt()
+
+
+def make_head(channels: int, num_classes: int, options: HeadOptions, is_last: bool) -> PooledHead:
     if options.linear:
-        return LinearHead(channels, num_classes)
+        kind = DeviationHead if is_last and options.deviations else LinearHead
+        return kind(channels, num_classes)
     return ExitHead(channels, num_classes, options)
 
 

@@ -20,7 +20,7 @@ from occamnets.backbone.probe import agree, noise, placement, probing
 from occamnets.backbone.stage import Carried
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.guess import layer_type, matching_blueprints
-from occamnets.model.head import ExitHead, HeadOptions, LinearHead, make_head
+from occamnets.model.head import DeviationHead, ExitHead, HeadOptions, LinearHead, make_head
 from occamnets.model.kept_head import KeptHead
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.model.weights import read_weights, write_weights
@@ -155,7 +155,7 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
         gate_width=config.heads.gate_width,
     )
     if config.heads.linear:
-        use_linear_heads(model)
+        use_linear_heads(model, config.heads.deviations)
     for name in set(model.gradient_stops) - set(config.stop_gradient_hooks):
         model.stop_gradient_hooks[name].remove()
     model.to(getattr(torch, config.dtype))
@@ -195,11 +195,12 @@ def _keys_that_load_would_miss(model: OccamNet) -> list[str]:
     for j, stage in enumerate(cut.eval):
         with probing(model):
             feature_map, carried = stage(model.backbone, carried, cut.image_shape[1:])
+        is_last = j == len(model.exits) - 1
         with torch.device("meta"):
             head = (
                 KeptHead(feature_map.shape[1], options, None)
                 if stage.classifier
-                else make_head(feature_map.shape[1], model.num_classes, options)
+                else make_head(feature_map.shape[1], model.num_classes, options, is_last)
             )
         built |= head.state_dict(prefix=f"exits.{j}.")
     attached = set(model.backbone._modules) - set(cut.kept or model.backbone._modules)
@@ -213,7 +214,8 @@ def _keys_that_load_would_miss(model: OccamNet) -> list[str]:
 
 def _has_stock_exits(model: OccamNet) -> bool:
     with torch.device("meta"):
-        heads = (ExitHead(1, 2, HeadOptions()), LinearHead(1, 2), KeptHead(1, HeadOptions(), None))
+        heads = [ExitHead(1, 2, HeadOptions()), KeptHead(1, HeadOptions(), None)]
+        heads += [LinearHead(1, 2), DeviationHead(1, 2)]
     stock = [[type(layer) for layer in head.modules()] for head in heads]
     return all([layer_type(layer) for layer in head.modules()] in stock for head in model.exits)
 

@@ -16,7 +16,7 @@ from occamnets.backbone.dataflow import answers_in, tensors_in
 from occamnets.backbone.defaults import default_sites
 from occamnets.backbone.probe import model_name, placement
 from occamnets.backbone.survey import Site, Survey
-from occamnets.model.head import ExitHead, HeadOptions, LinearHead, check_class_count
+from occamnets.model.head import ExitHead, HeadOptions, check_class_count, make_head
 from occamnets.model.hooks import set_missing_hooks
 from occamnets.model.kept_head import KeptHead, find_linear_layer
 from occamnets.model.net import OccamNet
@@ -100,14 +100,15 @@ def wrap(
     return net
 
 
-def use_linear_heads(model: OccamNet) -> list[LinearHead]:
+def use_linear_heads(model: OccamNet, deviations: bool = True) -> list[Any]:
     """Put fresh ones in place of the model's heads, but for a classifier that `wrap` kept."""
-    model._head_options = replace(model._head_options, linear=True)
+    options = model._head_options = replace(model._head_options, linear=True, deviations=deviations)
     heads, num_classes = [], model.num_classes
     for j in range(len(model.exits) - model.cut.keeps_classifier):
         old: Any = model.exits[j]
-        heads.append(LinearHead(old.widths[0], num_classes).to(*placement(old)).train(old.training))
-        model.exits[j] = heads[-1]
+        head = make_head(old.widths[0], num_classes, options, is_last=j == len(model.exits) - 1)
+        model.exits[j] = head.to(*placement(old)).train(old.training)
+        heads.append(head)
     set_missing_hooks(model, model.gradient_stops)
     return heads
 

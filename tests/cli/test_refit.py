@@ -100,6 +100,14 @@ def test_a_classifier_that_is_not_linear_gives_way_to_one_that_is(data, tmp_path
     assert len(figures(*arguments, "--plain", "--overwrite")["history"]) == 6  # in the loop
 
 
+@pytest.mark.parametrize(("name", "is_kept"), [("test_resnet", False), ("test_convnext", True)])
+def test_a_head_is_kept_only_if_it_does_more_than_pool(name, is_kept, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("timm.models._builder.load_pretrained", lambda model, **_: None)
+    result = figures("train", data, "--out", tmp_path, "--model", name, *MODEL[2:])
+    assert result["validation"]["accuracy"] == 1
+    assert occamnets.load(tmp_path).cut.keeps_classifier == is_kept
+
+
 def test_resume_trains_a_linear_fit_afresh_but_only_on_its_own_data(data, tmp_path):
     options = ["--out", tmp_path / "run", *MODEL, "--plain"]
     invoke("train", data, *options)

@@ -80,7 +80,10 @@ class FrozenFeatures:
         return cls(rows, torch.cat(labels), reader.channels, reader.num_classes, *origin)
 
     def means(self, layer: str) -> Tensor:
-        return self._blocks()[list(self.channels).index(layer)][:, : self.channels[layer]]
+        return self.means_and_deviations(layer)[:, : self.channels[layer]]
+
+    def means_and_deviations(self, layer: str) -> Tensor:
+        return self._blocks()[list(self.channels).index(layer)]
 
     def up_to(self, layer: str) -> Tensor:
         """With the deviations, which carry much of an image's style, and any small, strong mark."""
@@ -89,7 +92,7 @@ class FrozenFeatures:
 
     @property
     def classifier_input(self) -> Tensor:
-        """What the last layer reads: the model's own, or else that of a linear last exit."""
+        """What the model's own last layer reads or, if it has none, the last exit's means."""
         return self._blocks()[-1] if self.reads_classifier else self.means(list(self.channels)[-1])
 
     @property

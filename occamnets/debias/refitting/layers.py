@@ -73,6 +73,8 @@ def inputs_of(model: nn.Module, features: FrozenFeatures) -> list[Tensor]:
         assert own is not None
         inputs[-1:] = [features.classifier_input]
         fits = fits and own.weight.shape[:2] == (features.num_classes, inputs[-1].shape[1])
+    else:
+        inputs[-1] = features.means_and_deviations(list(features.channels)[-1])
     if not fits:
         raise ValueError("These FrozenFeatures are another model's. Compute them with this one.")
     return inputs

@@ -18,6 +18,7 @@ from occamnets.backbone.probe import agree, noise, probing
 from occamnets.backbone.stage import Carried
 from occamnets.backbone.survey import Survey
 from occamnets.inference.runtimes.tuning import tuned_copy
+from occamnets.model.head import mean_and_deviation
 from occamnets.model.net import OccamNet
 
 
@@ -52,6 +53,8 @@ class LayerReader(nn.Module):
             maps, pooled, logits = self.read(noise(model, image_shape))
             layer = own_classifier(model)
             self.reads_classifier = layer is not None and _gives(layer, pooled, logits)
+        self.only_pools = self.reads_classifier and _is_mean_of(maps[-1], pooled)
+        """Whether nothing but average pooling lies between the last map and the classifier."""
         self.channels = {name: each.shape[1] for name, each in zip(names, maps, strict=True)}
         self.map_shapes = [each.shape[1:] for each in maps]
         self.num_classes = model.num_classes if isinstance(model, OccamNet) else logits.shape[1]
@@ -65,7 +68,7 @@ class LayerReader(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         maps, pooled, _ = self.read(images)
-        parts = [statistic for each in maps for statistic in _mean_and_deviation(each)]
+        parts = [value.flatten(1).float() for each in maps for value in mean_and_deviation(each)]
         return torch.cat([*parts, pooled.float()] if self.reads_classifier else parts, dim=1)
 
     def read(self, images: Tensor) -> tuple[list[Tensor], Any, Any]:
@@ -137,16 +140,13 @@ def _pooled_inputs(layer: nn.Module | None) -> Iterator[list[Tensor]]:
         yield inputs
 
 
+def _is_mean_of(feature_map: Tensor, pooled: Tensor) -> bool:
+    return pooled.shape == feature_map.shape[:2] and agree(pooled, feature_map.mean(dim=(2, 3)))
+
+
 def _gives(layer: nn.Linear | nn.Conv2d, pooled: Tensor | None, logits: Tensor) -> bool:
     """Whether the logits are this layer's, or their log-softmax. A refit needs a bias too."""
     if layer.bias is None or pooled is None or pooled.shape[1:] != layer.weight.shape[1:2]:
         return False
     expected = nn.functional.linear(pooled, layer.weight.flatten(1), layer.bias)
     return agree(logits, expected) or agree(logits, expected.log_softmax(dim=1))
-
-
-def _mean_and_deviation(feature_map: Tensor) -> tuple[Tensor, Tensor]:
-    values = feature_map.float()
-    mean = values.mean(dim=(2, 3), keepdim=True)
-    # Several times faster than `std_mean` over these axes.
-    return mean.flatten(1), (values - mean).square_().mean(dim=(2, 3)).sqrt()
