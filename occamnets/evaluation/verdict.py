@@ -97,10 +97,11 @@ class Verdict:
         named += [f"and {len(ties) - _NAMED_TIES:,} more"] * (len(ties) > _NAMED_TIES)
         if finding.cue is not None:
             return f"In training, {'; '.join(named)}."
+        told = len(finding.strong_ties)
         return (
             "The model's shallow layers see colour and texture, but hardly objects. Yet they tell "
-            f"{len(ties):,} of the {len(finding.ties):,} classes in training by their look: "
-            f"{'; '.join(named)}."
+            f"{told:,} of the {len(finding.ties):,} classes in training by their look"
+            f"{', such as' if len(ties) < told else ':'} {'; '.join(named)}."
         )
 
     def _tie(self, cue: str | None, tie: Tie) -> str:

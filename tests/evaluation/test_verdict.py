@@ -107,6 +107,14 @@ def test_mistakes_that_seldom_follow_a_found_cue_acquit_only_if_there_are_many(t
     assert judge(Cue(None, looks, counts, tied="abc"), labels, answers).level == level
 
 
+def test_the_verdict_counts_every_tied_class_though_it_names_only_the_suspects():
+    labels, looks, answers = cases(a_a_a=40, b_b_b=40, c_c_c=40, a_b_b=30, c_a_c=30, c_b_c=60)
+    cue = Cue(None, looks, {name: {name: 300} for name in "abc"}, tied="abc")
+    text = Verdict.of([cue], labels, answers).paragraphs()[0]
+    assert "3 of the 3 classes in training by their look, such as 100% of “a”" in text
+    assert "“c”" not in text
+
+
 def test_one_marked_class_is_found_among_many_with_a_legitimate_look():
     finding = found(30, 6000, 0.9, 0, marked=["c7"])
     assert (finding.level, [tie.label for tie in finding.suspects]) == ("likely", ["c7"])
