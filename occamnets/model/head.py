@@ -20,7 +20,7 @@ class HeadOptions:
     gate_width: int = 16
     max_width: int | None = None
     linear: bool = False
-    deviations: bool = False  # whether the last linear head reads them too
+    deviations: bool = False  # whether the last linear head reads them; not in older saved files
 
 
 class HeadOutput(NamedTuple):
