@@ -23,7 +23,7 @@ _DEFAULT_LOSS = replace(_SMALL.recipes["biased_mnist"], tau=None, record_gate_ta
 
 
 def measure(mnist: Path, work: Path, setting: str, paper: bool, seed: int) -> Figures:
-    """The last epoch, at thresholds of 0.5 and then as calibrated on biased validation images."""
+    """The last epoch at thresholds of 0.5, and the paper's also as calibrated on biased images."""
     job = Job(SETTINGS[setting], seed, _SMALL, Sources(mnist), work)
     if not paper:
         scale = replace(_SMALL, recipes={"biased_mnist": _DEFAULT_LOSS})
@@ -40,6 +40,8 @@ def measure(mnist: Path, work: Path, setting: str, paper: bool, seed: int) -> Fi
         return figures
 
     uncalibrated = score("")
+    if not paper:
+        return uncalibrated
     calibration = in_order(parts["calibration"])
     occamnets.calibrate(model, calibration, max_accuracy_drop=0.01, shallowest=True)
     return uncalibrated | score("calibrated ")

@@ -53,7 +53,7 @@ class LayerReader(nn.Module):
             maps, pooled, logits = self.read(noise(model, image_shape))
             layer = own_classifier(model)
             self.reads_classifier = layer is not None and _gives(layer, pooled, logits)
-        self.only_pools = self.reads_classifier and _is_mean_of(maps[-1], pooled)
+        self.only_pools = self.reads_classifier and agree(pooled, maps[-1].mean(dim=(2, 3)))
         """Whether nothing but average pooling lies between the last map and the classifier."""
         self.channels = {name: each.shape[1] for name, each in zip(names, maps, strict=True)}
         self.map_shapes = [each.shape[1:] for each in maps]
@@ -138,10 +138,6 @@ def _pooled_inputs(layer: nn.Module | None) -> Iterator[list[Tensor]]:
         if layer is not None:
             hook.enter_context(layer.register_forward_pre_hook(keep))
         yield inputs
-
-
-def _is_mean_of(feature_map: Tensor, pooled: Tensor) -> bool:
-    return pooled.shape == feature_map.shape[:2] and agree(pooled, feature_map.mean(dim=(2, 3)))
 
 
 def _gives(layer: nn.Linear | nn.Conv2d, pooled: Tensor | None, logits: Tensor) -> bool:
