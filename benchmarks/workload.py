@@ -35,6 +35,7 @@ class Workload:
         for head, logits in zip(model.exits, gate_logits.T, strict=True):
             head.gate[-1].bias.sub_(logits.mean()).div_(logits.std())
             head.gate[-1].weight.div_(logits.std())
+        model.thresholds.fill_(0.5)
         return model
 
 

@@ -39,6 +39,24 @@ def labels(rows=8, seed=0):
     return torch.randint(CLASSES, (rows,), generator=torch.Generator().manual_seed(seed))
 
 
+def tinted(rows):
+    """Noise whose tint is its class, and the labels."""
+    target = torch.randint(CLASSES, (rows,))
+    tints = torch.cat([torch.eye(3), -torch.eye(3)])[target, :, None, None]
+    return torch.randn(rows, 3, 32, 32) + tints, target
+
+
+def train(model, criterion, steps, after_step=lambda: None):
+    optimizer = torch.optim.AdamW(model.train().parameters(), 5e-3)
+    for _ in range(steps):
+        batch, target = tinted(32)
+        optimizer.zero_grad()
+        criterion(model(batch), target).backward()
+        optimizer.step()
+        after_step()
+    return model
+
+
 def tiny_resnet():
     return NarrowResNet(CLASSES, width=8, blocks=1, stem="light")
 
@@ -79,6 +97,7 @@ def spread_over_exits(model, batch):
     last = len(model.exits) - 1
     gate_logits = model.eval().forward_exits(batch).gate_logits.double()
     exits = torch.full((len(batch),), last)
+    model.thresholds.fill_(0.5)
     for j in range(1, last):
         staying = (exits == last).nonzero()[:, 0]
         ranked = gate_logits[staying, j].sort(descending=True)

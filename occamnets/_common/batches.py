@@ -28,13 +28,8 @@ def check_images(images: Tensor, uint8: bool = False) -> None:
         )
 
 
-def given_images(images: Tensor | None, pixel_values: Tensor | None, labels: Any = None) -> Tensor:
+def given_images(images: Tensor | None, pixel_values: Tensor | None) -> Tensor:
     """The images of a call, which may name them as Hugging Face's models do."""
-    if labels is not None:
-        raise TypeError(
-            "This model computes no loss, so it takes no labels=. Pass the images alone, and in "
-            "training give the output and the labels to occamnets.OccamLoss()."
-        )
     if images is not None and pixel_values is None:
         return images
     if pixel_values is not None and images is None:

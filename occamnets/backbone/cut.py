@@ -7,7 +7,6 @@ import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -21,6 +20,7 @@ from occamnets.backbone.check import (
 from occamnets.backbone.code import split
 from occamnets.backbone.layout import Layout
 from occamnets.backbone.probe import Recording, model_name, noise, probing
+from occamnets.backbone.pruning import prune
 from occamnets.backbone.stage import Cut, Stage
 from occamnets.backbone.survey import Site
 from occamnets.backbone.trace import trace
@@ -66,7 +66,7 @@ def cut(
     _warn_of_silenced_hooks(entered)
     flags = {f"{name}.training" for name in mode_switches if name}
     members = _members(model)
-    _prune(model, _targets(eval_graph) | _targets(training_graph) | flags)
+    removed = prune(model, _targets(eval_graph) | _targets(training_graph) | flags)
     kept = _members(model)
     if any(_drops_in_place(module) for module in model.modules()):
         training_stages = [replace(stage, writes_to_input=True) for stage in training_stages]
@@ -82,6 +82,7 @@ def cut(
         ),
         kept=kept,
         dropped=tuple(name for name in members if name not in kept),
+        removed=removed,
     )
 
 
@@ -117,30 +118,6 @@ def _targets(graph: fx.Graph) -> set[str]:
 
 def _members(model: nn.Module) -> tuple[str, ...]:
     return (*model._modules, *model._parameters)
-
-
-def _prune(model: nn.Module, targets: Collection[str]) -> None:
-    """Delete the modules and parameters that no target is, holds or lies within.
-
-    Every parameter that is left then gets a gradient.
-    """
-    used = {id(attrgetter(target)(model)) for target in targets}
-    holders = {id(model)} | {
-        id(model.get_submodule(target[:dot]))
-        for target in targets
-        for dot, character in enumerate(target)
-        if character == "."
-    }
-    whole = {
-        id(inner) for module in model.modules() if id(module) in used for inner in module.modules()
-    }
-    needed, pruned = used | holders, holders - whole
-    for module in [module for module in model.modules() if id(module) in pruned]:
-        for name, member in [*module._modules.items(), *module._parameters.items()]:
-            if member is not None and id(member) not in needed:
-                delattr(module, name)
-                if type(module).train is not nn.Module.train:  # its own may name the member
-                    vars(module)[name] = nn.Module()
 
 
 def _drops_in_place(module: nn.Module) -> bool:

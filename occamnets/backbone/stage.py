@@ -53,6 +53,8 @@ class Cut:
     """The backbone's own children and parameters that the stages use. Unknown to version 0.1.0."""
     dropped: tuple[str, ...] = ()
     """Those that they do not, and that it therefore lost."""
+    removed: nn.Module | None = None
+    """All that it lost, for `pruning.restore`. Older pickles lack it."""
 
     @property
     def keeps_classifier(self) -> bool:

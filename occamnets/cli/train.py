@@ -129,8 +129,8 @@ def train(
     tau: Annotated[
         float | None,
         _from_recipe(
-            "About the share of images that the first gate learns to let out. Lower is stricter.",
-            "all but those on which the last exit does better",
+            "Learn the gates, the first to let out about this share of images whatever it costs.",
+            "each exit opens as far as it loses next to nothing",
             max=1,
         ),
     ] = None,

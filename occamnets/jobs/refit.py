@@ -120,7 +120,7 @@ def _with_exits(model: nn.Module, exits: Sequence[str] | None, size: int) -> Occ
         kept = wrapped(keep_head=True)
         if not LayerReader(kept, (3, size, size)).only_pools:
             return kept
-    return wrapped()
+    return wrapped(keep_head=False)
 
 
 def _trained(

@@ -58,7 +58,7 @@ def train(
     selector = Selector(options.select, splits)
     with claiming_together(out, accelerator):
         checkpoint = checkpoint_to_resume(out, "trained model", resume=resume, overwrite=overwrite)
-        if checkpoint and options.tau is None:  # version 0.1.0 had a number by default
+        if checkpoint and options.tau is None:  # earlier releases had numbers by default
             options = replace(options, tau=checkpoint["options"]["tau"])
         job = _Job(options, splits, class_names(splits), accelerator, workers)
         trainer, writer, state = _prepare(job, data, out, checkpoint)
@@ -94,6 +94,8 @@ def _prepare(
         same_data = started_on == (fingerprint(splits), state["groups"])
         check_resumes(options, checkpoint, out, same_data)
     model, preprocessing, blueprint = job.build_model(options.plain)
+    if checkpoint:  # before it is parallelised, since that may change its last exit
+        model.load_state_dict(checkpoint["trainer"]["model"])
     if job.accelerator.is_main_process:
         check_room_to_train(model, out)
     paths = [sample.path for sample in splits["train"] + splits["val"]]
@@ -135,6 +137,8 @@ class _Job:
                 )
             else:
                 arguments.update(exits=options.exits, max_head_width=options.max_head_width)
+                if options.training.freeze_backbone:  # a new head learns more than one layer can
+                    arguments.update(keep_head=False)
                 model, preprocessing = build_occamnet(options.model, len(self.classes), **arguments)
                 blueprint = saving.find_blueprint(model)
         if blueprint is None:

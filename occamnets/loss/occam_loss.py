@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from occamnets._common.labels import Labels, check_probabilities, read_labels
+from occamnets.loss.bookkeeping import enter_batch
 from occamnets.loss.gate_record import GateRecord
-from occamnets.loss.gate_targets import harmless_targets, quantile_targets
-from occamnets.loss.terms import balanced_gate_loss, exit_weights, suppression
-from occamnets.model.output import OccamOutput
+from occamnets.loss.terms import balanced_gate_loss, exit_weights, quantile_targets, suppression
+from occamnets.model.output import NamedOutput, OccamOutput
 
-_TAU_0 = 0.85
 _PAPER_TAU_0 = 0.5
+_LEARNED_THRESHOLD = 0.5
+_Terms = tuple[Tensor, Tensor, Tensor]  # each row's part in `output`, `cam` and `gate`
 
 # From `(B, E)` cross-entropies and `(B, E, C)` logits, the losses to use in their place.
 Adjust = Callable[[Tensor, Tensor, Labels], Tensor]
@@ -30,7 +32,9 @@ class OccamLoss(nn.Module):
     >>> output = model(torch.randn(2, 3, 64, 64))
     >>> OccamLoss()(output, torch.tensor([0, 5])).backward()
 
-    Given plain logits, as an OccamNet returns in eval mode, it is cross-entropy.
+    Each training step also sets the model's thresholds, so that an exit opens only as far as it
+    has shown that it loses next to nothing. Given plain logits, as an OccamNet returns in eval
+    mode, it is cross-entropy.
 
     Args:
         weight, ignore_index, label_smoothing: as in `nn.CrossEntropyLoss`.
@@ -39,14 +43,11 @@ class OccamLoss(nn.Module):
         weight_offset: added to every sample's weight, so that none is zero.
         weight_eps: added to the batch's largest weight before dividing by it.
         cam_weight: scales the suppression term.
-        gate_weight: scales the gate term.
-        beta: the power of the ratio by which a gate's rarer target is weighted up. With
-            neither `tau_0` nor `index=`, only gate 0's is.
-        tau_0, tau_step, tau_max: gate j learns to let a share of about
-            `min(tau_0 + j * tau_step, tau_max)` of the training samples leave. Take a `tau_0` of
-            0.2 for a pretrained backbone. With none, which suits training from scratch, a gate
-            lets out all but the samples on which the last exit does better. With none and
-            `index=`, it is the paper's 0.5.
+        tau_0, tau_step, tau_max: with a `tau_0`, the gates are learned: gate j is to let a share
+            of about `min(tau_0 + j * tau_step, tau_max)` of the training samples leave, whatever
+            that costs. With `index=` it is the paper's 0.5 by default.
+        gate_weight: scales the loss of learned gates.
+        beta: the power of the ratio by which a learned gate's rarer target is weighted up.
     """
 
     weight: Tensor | None
@@ -112,8 +113,8 @@ class OccamLoss(nn.Module):
             output: what the model returned.
             target: `(B,)` classes or `(B, C)` probabilities. Multi-hot and regression targets
                 are refused, unless there is a `criterion`.
-            index: each sample's position in the data set. Selects the paper's gate targets,
-                which are remembered for each sample, over those that need only the batch.
+            index: each sample's position in the data set. Selects the paper's learned gates,
+                whose targets are remembered for each sample.
             sample_weight: `(B,)` factors on each sample's classification loss.
         """
         terms = self.terms(output, target, index=index, sample_weight=sample_weight)
@@ -128,6 +129,7 @@ class OccamLoss(nn.Module):
         sample_weight: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """The weighted terms `output`, `cam` and `gate`, which sum to the loss."""
+        output = output.logits if isinstance(output, NamedOutput) else output
         if isinstance(output, Tensor) and output.requires_grad and output.ndim == 2:
             self._warn_of_plain_logits()
         return self.adjusted_terms(output, target, index, sample_weight, adjust=None)
@@ -148,49 +150,72 @@ class OccamLoss(nn.Module):
                 "Pass model(images) as it is."
             )
         logits = _full_precision(output.exit_logits)
-        gate_logits = _full_precision(output.gate_logits)
         labels = self._labels(target, logits[:, 0])
-        rows, num_exits = gate_logits.shape
-
-        label_scores = labels.score(logits.detach().softmax(dim=2).transpose(1, 2))
-        right = logits.argmax(dim=2) == labels.classes[:, None]
-        taus = self._taus(num_exits, index is not None, logits.device)
-        # Even with an empty batch, since the other ranks wait for this one.
-        leave = None if index is None else self.record(index, right, labels, taus, logits.shape[2])
-        losses = self._exit_losses(logits, labels, adjust)
-        if rows == 0:
-            return dict.fromkeys(("output", "cam", "gate"), logits.sum() + gate_logits.sum())
-        beta = torch.full_like(taus, self.beta)
-        if leave is None:
-            leave = quantile_targets(right, label_scores, labels, taus)
-            if self.tau_0 is None:
-                leave = harmless_targets(leave, right, logits, labels)
-                beta[1:] = 0  # weighting up the rare stays would hold back every doubtful image
-
-        weights = exit_weights(
-            label_scores,
-            gate_logits,
-            labels,
-            gamma=self.gamma,
-            offset=self.weight_offset,
-            eps=self.weight_eps,
-        )
-        cam = torch.zeros_like(losses)
-        if self.cam_weight:  # at many classes the maps are most of the loss's work
-            cam = torch.stack([suppression(output, j, labels) for j in range(num_exits)], dim=1)
-        gate = balanced_gate_loss(gate_logits, leave, labels, beta)
+        if index is None and self.tau_0 is None:
+            losses, cam, gate = self._ledger_terms(output, logits, labels, adjust)
+        else:
+            losses, cam, gate = self._learned_gate_terms(output, logits, labels, adjust, index)
         return {
-            "output": self._weighted_mean((weights * losses).sum(dim=1), labels, sample_weight),
+            "output": self._weighted_mean(losses.sum(dim=1), labels, sample_weight),
             "cam": self.cam_weight * labels.mean(cam),
             "gate": self.gate_weight * labels.mean(gate),
         }
 
-    def _taus(self, num_exits: int, recorded: bool, device: torch.device) -> Tensor:
-        default = _PAPER_TAU_0 if recorded else _TAU_0
-        first = default if self.tau_0 is None else self.tau_0
-        return (first + self.tau_step * torch.arange(num_exits, device=device)).clamp(
-            0, self.tau_max
+    def _ledger_terms(
+        self, output: OccamOutput, logits: Tensor, labels: Labels, adjust: Adjust | None
+    ) -> _Terms:
+        """The gates have nothing to learn: they read the lead, against the ledger's thresholds."""
+        losses, num_exits = self._exit_losses(logits, labels, adjust), logits.shape[1]
+        for model, ranks in self._learners(output):
+            enter_batch(model, logits, labels, ranks)
+        # In the graph all the same, since DistributedDataParallel waits for every gradient.
+        gate = output.gate_logits[:, :0].to(logits)
+        if any(model.cut.keeps_classifier for model in output.learners or ()):
+            # It trains as it would without exits, and the others learn partly from its answers.
+            answers = logits[:, -1:].detach().softmax(dim=2)
+            following = -(answers * logits[:, :-1].log_softmax(dim=2)).sum(dim=2)
+            losses = torch.cat([(losses[:, :-1] + following) / 2, losses[:, -1:]], dim=1)
+            return losses, self._suppression(output, labels, range(1, num_exits - 1)), gate
+        scores = _label_scores(logits, labels)
+        weights = self._exit_weights(scores, 1 - scores, labels)
+        return weights * losses, self._suppression(output, labels, range(num_exits)), gate
+
+    def _learned_gate_terms(
+        self, output: OccamOutput, logits: Tensor, labels: Labels, adjust: Adjust | None, index: Any
+    ) -> _Terms:
+        gate_logits, scores = _full_precision(output.gate_logits), _label_scores(logits, labels)
+        right = logits.argmax(dim=2) == labels.classes[:, None]
+        first = _PAPER_TAU_0 if self.tau_0 is None else self.tau_0
+        steps = torch.arange(logits.shape[1], device=logits.device)
+        taus = (first + self.tau_step * steps).clamp(0, self.tau_max)
+        if index is not None:  # even with an empty batch, since the other ranks wait for this one
+            leave = self.record(index, right, labels, taus, logits.shape[2])
+        else:
+            leave = quantile_targets(right, scores, labels, taus) if len(right) else right
+        for model, _ in self._learners(output):
+            model.set_gates(_LEARNED_THRESHOLD, read_lead=False)
+        weights = self._exit_weights(scores, (-gate_logits).sigmoid(), labels)
+        return (
+            weights * self._exit_losses(logits, labels, adjust),
+            self._suppression(output, labels, range(logits.shape[1])),
+            balanced_gate_loss(gate_logits, leave, labels, self.beta),
         )
+
+    def _learners(self, output: OccamOutput) -> Iterable[tuple[Any, Any]]:
+        is_step = self.training and torch.is_grad_enabled() and output.exit_logits.requires_grad
+        return (output.learners or {}).items() if is_step else ()
+
+    def _exit_weights(self, scores: Tensor, doubts: Tensor, labels: Labels) -> Tensor:
+        return exit_weights(
+            scores, doubts, labels, gamma=self.gamma, offset=self.weight_offset, eps=self.weight_eps
+        )
+
+    def _suppression(self, output: OccamOutput, labels: Labels, exits: range) -> Tensor:
+        total = torch.zeros_like(labels.counted, dtype=torch.float32)
+        # At many classes the maps are most of the loss's work.
+        for j in exits if self.cam_weight and len(total) else ():
+            total = total + suppression(output, j, labels)
+        return total
 
     def _labels(self, target: Tensor, logits: Tensor) -> Labels:
         labels = read_labels(target, logits, self.ignore_index)
@@ -261,6 +286,10 @@ class OccamLoss(nn.Module):
             return labels.mean(losses)
         total = labels.only_counted(self.weight.to(losses)[labels.target]).sum()
         return labels.only_counted(losses).sum() / total.where(total > 0, 1)
+
+
+def _label_scores(logits: Tensor, labels: Labels) -> Tensor:
+    return labels.score(logits.detach().softmax(dim=2).transpose(1, 2))
 
 
 def _full_precision(tensor: Tensor) -> Tensor:

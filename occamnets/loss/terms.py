@@ -18,17 +18,18 @@ _CHUNK_SIZE = 2**23
 
 def exit_weights(
     label_scores: Tensor,
-    gate_logits: Tensor,
+    doubts: Tensor,
     labels: Labels,
     *,
     gamma: float,
     offset: float,
     eps: float,
 ) -> Tensor:
-    """`(B, E)`. Exit 0 favours what it finds easy; later exits, what the gate before held back."""
-    weights = torch.cat([label_scores[:, :1] ** gamma, (-gate_logits[:, :-1]).sigmoid()], dim=1)
+    """`(B, E)`. Exit 0 favours what it finds easy; later exits, what the one before doubts."""
+    weights = torch.cat([label_scores[:, :1] ** gamma, doubts[:, :-1]], dim=1)
     weights = labels.only_counted(weights.detach())
-    return weights / (weights.amax(dim=0) + eps) + offset
+    largest = F.pad(weights, (0, 0, 0, 1)).amax(dim=0)  # also of an empty batch
+    return weights / (largest + eps) + offset
 
 
 def suppression(output: OccamOutput, exit: int, labels: Labels) -> Tensor:
@@ -65,9 +66,17 @@ def _suppression(
     return (divergence * suppressed).mean(dim=(1, 2))
 
 
-def balanced_gate_loss(
-    gate_logits: Tensor, targets: Tensor, labels: Labels, beta: Tensor
-) -> Tensor:
+def quantile_targets(right: Tensor, label_scores: Tensor, labels: Labels, taus: Tensor) -> Tensor:
+    """Leave where the exit is right, and among the batch's `tau` most confident."""
+    ascending = labels.only_counted(label_scores, fill=torch.inf).sort(dim=0).values
+    position = (1 - taus) * (labels.counted.sum() - 1).clamp(min=0)
+    # A score reaches the interpolated quantile when it reaches the next score up. The slack
+    # keeps 0.3 * 10 from rounding up to 4.
+    rank = (position * (1 - 1e-5)).ceil().long()
+    return right & (label_scores >= ascending.gather(0, rank[None]))
+
+
+def balanced_gate_loss(gate_logits: Tensor, targets: Tensor, labels: Labels, beta: float) -> Tensor:
     """`(B, E)` binary cross-entropy, with the rarer of leaving and staying weighted up."""
     leave = targets > 0
     leaving = labels.only_counted(leave.to(gate_logits.dtype)).sum(dim=0)

@@ -92,19 +92,30 @@ class PooledHead(nn.Module):
     """
 
     classifier: nn.Linear
+    gate_reads_lead: Tensor
+    """1 once the default loss has trained it: the gate's logit is then the log of `lead_of`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # A float, so that an EMA of the model turns over with the thresholds that it averages.
+        self.register_buffer("gate_reads_lead", torch.zeros(()))
 
     def forward(self, feature_map: Tensor) -> HeadOutput:
         features = self._features(feature_map)
-        return head_output(*self._decide(features), features, self.classifier)
+        return head_output(*self._gated(features), features, self.classifier)
 
     def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
         """Only the logits and the gate's logit."""
-        return self._decide(self._features(feature_map))
+        return self._gated(self._features(feature_map))
 
     @property
     def widths(self) -> tuple[int, int]:
         """The channels of the map that it reads, and of its features."""
         raise NotImplementedError
+
+    def _gated(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        logits, learned = self._decide(features)
+        return logits, lead_logit(logits).to(learned).where(self.gate_reads_lead > 0.5, learned)
 
     def _features(self, feature_map: Tensor) -> Tensor:
         raise NotImplementedError
@@ -181,7 +192,7 @@ class DeviationHead(LinearHead):
         return self.classifier.in_features // 2, self.classifier.in_features
 
     def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
-        return self._decide(torch.cat(mean_and_deviation(feature_map), dim=1).to(feature_map))
+        return self._gated(torch.cat(mean_and_deviation(feature_map), dim=1).to(feature_map))
 
     def _features(self, feature_map: Tensor) -> Tensor:
         """With each cell's part in the deviation, so that a class map's mean is still its logit."""
@@ -204,6 +215,11 @@ def make_head(channels: int, num_classes: int, options: HeadOptions, is_last: bo
         kind = DeviationHead if is_last and options.deviations else LinearHead
         return kind(channels, num_classes)
     return ExitHead(channels, num_classes, options)
+
+
+def lead_logit(logits: Tensor) -> Tensor:
+    """Its sigmoid is lead / (1 + lead), which does not saturate as a softmax does."""
+    return lead_of(logits.detach()).clamp(min=1e-4).log()
 
 
 def lead_of(logits: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from occamnets._common.modules import classifier_of
 from occamnets.backbone.dataflow import tensors_in
-from occamnets.backbone.probe import agree, noise, probing
+from occamnets.backbone.probe import agree, noise, placement, probing
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.model.head import HeadOptions, HeadOutput, head_output, make_gate
 
@@ -27,6 +27,19 @@ class KeptHead(nn.Module):
 
     def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
         return carried[0], self.gate(feature_map.mean(dim=(2, 3))).squeeze(1)
+
+
+def resize_classifier(backbone: nn.Module, num_classes: int) -> None:
+    """Gives it a fresh last layer."""
+    name, old = classifier_of(backbone)
+    new: nn.Module
+    if isinstance(old, nn.Conv2d):
+        new = nn.Conv2d(old.in_channels, num_classes, 1)
+    else:
+        new = nn.Linear(old.in_features, num_classes, bias=old.bias is not None)
+    backbone.set_submodule(name, new.to(*placement(old)))
+    for count in vars(backbone).keys() & {"num_classes", "num_labels"}:
+        setattr(backbone, count, num_classes)
 
 
 def find_linear_layer(backbone: nn.Module, cut: Cut) -> str | None:

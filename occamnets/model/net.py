@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from occamnets._common.batches import check_images, given_images
+from occamnets._common.modules import classifier_of
 from occamnets.backbone.probe import evaluating, placement
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.model.head import HeadOptions, HeadOutput
 from occamnets.model.hooks import StopGradientHandle, set_missing_hooks
-from occamnets.model.output import OccamOutput
-from occamnets.model.routing import FIRST_THRESHOLD, choose_exits
+from occamnets.model.ledger import Ledger
+from occamnets.model.output import NamedOutput, OccamOutput
+from occamnets.model.routing import NEVER, choose_exits
+from occamnets.model.summary import summary
 from occamnets.model.timm_interface import TimmInterface
 
 _NEW_CLASSIFIERS = (
@@ -37,7 +41,9 @@ class OccamNet(TimmInterface, nn.Module):
         exits: one head for each exit. `exits[j].gate` is its gate.
         exit_names: the backbone modules that the exits read.
         thresholds: a row leaves at the first exit j >= 1 whose gate probability is at least
-            `thresholds[j]`, else at the last. 2.0 means never. Always float32.
+            `thresholds[j]`, else at the last. 2.0 means never. Always float32. Each step of
+            training sets them.
+        ledger: what leaving at each exit would have cost in training. `summary()` reads it.
         gradient_stops: for each module that `wrap` hooked, whether its inputs are still detached.
         served_shape: of the images that `calibrate` or `distill` last had, which `export_onnx`
             then takes.
@@ -47,6 +53,8 @@ class OccamNet(TimmInterface, nn.Module):
     thresholds: Tensor
     served_shape: tuple[int, ...] | None = None
     backbone_frozen = False
+    last_exit_may_change = False
+    _original: OccamNet | None = None  # of a DataParallel replica
 
     def __init__(
         self,
@@ -60,8 +68,9 @@ class OccamNet(TimmInterface, nn.Module):
         self.exits = nn.ModuleList(exits.values())
         self.exit_names = list(exits)
         self.gradient_stops: dict[str, bool] = {}
-        thresholds = torch.full((len(exits),), FIRST_THRESHOLD, dtype=torch.float32)
+        thresholds = torch.full((len(exits),), NEVER, dtype=torch.float32)
         self.register_buffer("thresholds", thresholds.to(placement(self.exits)[0]))
+        self.ledger = Ledger(len(exits)).to(self.thresholds.device)
         self.cut = cut
         self._head_options = head_options
 
@@ -76,40 +85,91 @@ class OccamNet(TimmInterface, nn.Module):
         images: Tensor | None = None,
         *,
         pixel_values: Tensor | None = None,
-        labels: None = None,
-    ) -> OccamOutput | Tensor:
-        """Given `pixel_values=`, as a Hugging Face model is, it has `.logits` in eval mode too."""
-        output = self.forward_exits(given_images(images, pixel_values, labels))
+        labels: Tensor | None = None,
+    ) -> OccamOutput | NamedOutput | Tensor:
+        """Called in Hugging Face's manner, it answers in that manner.
+
+        With `labels=` the result has `.loss`, which is `OccamLoss()`'s, and `.logits`. With
+        `pixel_values=` it has `.logits` in eval mode too.
+        """
+        output = self.forward_exits(given_images(images, pixel_values))
+        if labels is not None:
+            from occamnets.loss.occam_loss import OccamLoss  # which imports this module
+
+            loss = OccamLoss()(output if self.training else output.logits.detach(), labels)
+            return NamedOutput(loss=loss, logits=output.logits)
         if self.training:
             return output
-        if pixel_values is None:
-            return output.logits
-        logits: Any = output.logits.view_as(output.logits)
-        logits.logits = output.logits
-        return logits
+        return output.logits if pixel_values is None else NamedOutput(logits=output.logits)
 
     def forward_exits(self, images: Tensor) -> OccamOutput:
         """Every exit's result, in either mode."""
         check_images(images)
         self._follow_edits()
         heads = self._run_exits(images) if images.shape[0] else self._run_on_nothing(images)
-        return routed_output(heads, self.thresholds)
+        return self.routed(heads)
+
+    def routed(self, heads: list[HeadOutput]) -> OccamOutput:
+        """The output that these results of its heads make."""
+        counts = [head.logits.shape[1] for head in heads]
+        if any(count != counts[0] for count in counts):
+            raise ValueError(f"The exits give {counts} classes, and must agree. {_NEW_CLASSIFIERS}")
+        exit_logits = torch.stack([head.logits for head in heads], dim=1)
+        gate_logits = torch.stack([head.gate_logit for head in heads], dim=1)
+        chosen = choose_exits(gate_logits, self.thresholds)
+        return OccamOutput(
+            exit_logits.gather(1, chosen[:, None, None].expand(-1, 1, counts[0]))[:, 0],
+            exit_logits,
+            gate_logits,
+            tuple(head.features for head in heads),
+            tuple(head.class_weight for head in heads),
+            tuple(head.class_bias for head in heads),
+            {self._original or self: _ranks_in_step()} if self.training else None,
+        )
+
+    def summary(self) -> str:
+        """A table of the exits: their thresholds, and what training saw leave and lose at each."""
+        return summary(self.exit_names, self.thresholds, self.ledger)
+
+    def set_gates(self, thresholds: Tensor | float, *, read_lead: bool) -> None:
+        """Have the gates read the lead of the top logit or their own layers, against these."""
+        # Through `data`, or compiled code that has kept them for its backward pass would raise.
+        self.thresholds.data[1:-1] = thresholds
+        for head in self.exits[1:-1]:
+            head.get_buffer("gate_reads_lead").data.fill_(read_lead)
+
+    def shut_exits(self) -> None:
+        """Send every image to the last exit, and forget what the others had earned."""
+        for buffer in self.ledger.buffers():
+            buffer.zero_()
+        self.thresholds.fill_(NEVER)
 
     def freeze_backbone(self, freeze: bool = True) -> OccamNet:
         """Train only the exits: the backbone takes no gradients, and stays in eval mode.
 
-        That keeps what a pretrained backbone learned, its BatchNorm statistics too. `False` frees
-        all of its layers.
+        That keeps what a pretrained backbone learned, its BatchNorm statistics too. Where `wrap`
+        chose to keep its classifier, that one's last layer is an exit's. `False` frees every layer.
         """
         self.backbone_frozen = freeze
         if freeze:
             self.backbone.zero_grad()  # an optimiser moves any weight that has a gradient
         self.backbone.requires_grad_(not freeze).train(self.training and not freeze)
+        if self.last_exit_may_change and self.cut.keeps_classifier:
+            classifier_of(self.backbone)[1].requires_grad_()
         for norm in _batch_norms(self.backbone):
             vars(norm).pop("reset_running_stats", None)
             if freeze:  # SWA's `update_bn` resets statistics that eval mode would not refill
                 vars(norm)["reset_running_stats"] = _keep_statistics
         return self
+
+    def detach_early_exits(self, detach: bool) -> None:
+        """Keep the exits between the first and the last from training the backbone, or let them."""
+        for name in (f"exits.{j}" for j in range(1, len(self.exits) - 1)):
+            if detach:
+                self.gradient_stops[name] = True
+            elif name in self.gradient_stops:
+                self.stop_gradient_hooks[name].remove()
+        set_missing_hooks(self, self.gradient_stops)
 
     def train(self, mode: bool = True) -> OccamNet:
         super().train(mode)
@@ -166,6 +226,11 @@ class OccamNet(TimmInterface, nn.Module):
             self.thresholds = thresholds.to(self.thresholds.device)
         return self
 
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = super()._replicate_for_data_parallel()
+        vars(replica)["_original"] = self
+        return replica
+
     # A layer of the model that was wrapped is no longer where its owner is used to finding it.
 
     def __getattr__(self, name: str) -> Any:
@@ -211,26 +276,26 @@ class OccamNet(TimmInterface, nn.Module):
                 for name, handle in state.pop("stop_gradient_hooks").items()
             }
         super().__setstate__(state)
+        if "ledger" not in self._modules:  # its gates are the learned ones, and stay so
+            self.ledger = Ledger(len(self.exits)).to(self.thresholds.device)
+            for head in self.exits[: len(self.exits) - self.cut.keeps_classifier]:
+                head.register_buffer("gate_reads_lead", self.thresholds.new_zeros(()))
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *args)
+        if f"{prefix}thresholds" in state and f"{prefix}ledger.steps" not in state:  # the same
+            for name, buffer in self.named_buffers():
+                if name.startswith("ledger.") or name.endswith(".gate_reads_lead"):
+                    state.setdefault(prefix + name, torch.zeros_like(buffer))
 
     def extra_repr(self) -> str:
-        return f"exit_names={self.exit_names}"
+        return f"exit_names={self.exit_names}\n{self.summary()}"
 
 
-def routed_output(heads: list[HeadOutput], thresholds: Tensor) -> OccamOutput:
-    counts = [head.logits.shape[1] for head in heads]
-    if any(count != counts[0] for count in counts):
-        raise ValueError(f"The exits give {counts} classes, and must agree. {_NEW_CLASSIFIERS}")
-    exit_logits = torch.stack([head.logits for head in heads], dim=1)
-    gate_logits = torch.stack([head.gate_logit for head in heads], dim=1)
-    chosen = choose_exits(gate_logits, thresholds)
-    return OccamOutput(
-        exit_logits.gather(1, chosen[:, None, None].expand(-1, 1, counts[0]))[:, 0],
-        exit_logits,
-        gate_logits,
-        tuple(head.features for head in heads),
-        tuple(head.class_weight for head in heads),
-        tuple(head.class_bias for head in heads),
-    )
+def _ranks_in_step() -> Any:
+    """The process group of the DistributedDataParallel that calls, unless a rank may stop early."""
+    ddp = DistributedDataParallel._active_ddp_module
+    return None if ddp is None or ddp._join_config.enable else ddp.process_group
 
 
 def _batch_norms(model: nn.Module) -> list[_BatchNorm]:

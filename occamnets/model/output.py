@@ -1,14 +1,15 @@
-"""What an OccamNet returns in training mode."""
+"""What an OccamNet returns, where that is more than logits."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 # What a loop does to logits to count its right answers. `log_softmax` is the start of a loss.
 _READS = {
@@ -29,7 +30,7 @@ class OccamOutput(NamedTuple):
     Code that reads it as a tensor, as in `output.argmax(1)` or `torch.max(output, 1)`, reads
     `logits`. Any loss but `OccamLoss` raises an error. To `len`, `[]` and loops it is a tuple.
 
-    Only the first three fields are public. The others let `cam` build class maps on demand,
+    Only the first three fields are public. The next three let `cam` build class maps on demand,
     which at many classes would take more memory than the rest of the model.
     """
 
@@ -42,6 +43,11 @@ class OccamOutput(NamedTuple):
     features: tuple[Tensor, ...]
     class_weights: tuple[Tensor, ...]
     class_biases: tuple[Tensor, ...]
+    learners: dict[Any, Any] | None = None
+    """The model in training, whose thresholds the loss sets, and the process group that shares it.
+
+    As a key and its value, since a key is the only object that DataParallel's gather passes on.
+    """
 
     def cam(self, exit: int, classes: Tensor | int | None = None) -> Tensor:
         """The class maps of one exit, whose means over space are that exit's logits.
@@ -83,6 +89,25 @@ class OccamOutput(NamedTuple):
 
     def __truediv__(self, other: Any) -> NoReturn:
         self.__sub__(other)
+
+
+class NamedOutput(dict[str, Tensor]):
+    """`logits`, and perhaps `loss`, by key or attribute. Hugging Face's `Trainer` needs a dict.
+
+    Code that reads it as a tensor reads `logits`.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self[name] if name in self else getattr(self["logits"], name)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, itemgetter("logits"), (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def _for_reading(value: Any) -> Any:

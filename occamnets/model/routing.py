@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-FIRST_THRESHOLD = 0.5  # until the model is calibrated
+NEVER = 2.0  # the threshold of an exit that is shut
 
 
 def gate_probability(gate_logits: Tensor) -> Tensor:

@@ -146,7 +146,7 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
     model = wrap(
         backbone,
         config.exits,
-        num_classes=config.num_classes,
+        num_classes=None if config.keep_head else config.num_classes,
         example_input=torch.empty(1, *config.image_shape, device="meta"),
         keep_head=config.keep_head,
         min_head_width=config.heads.min_width,
@@ -154,10 +154,13 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
         wide_heads=config.heads.wide,
         gate_width=config.heads.gate_width,
     )
+    if model.num_classes != config.num_classes:
+        model.reset_classifier(config.num_classes)
     if config.heads.linear:
         use_linear_heads(model, config.heads.deviations)
     for name in set(model.gradient_stops) - set(config.stop_gradient_hooks):
         model.stop_gradient_hooks[name].remove()
+    model.gradient_stops |= dict.fromkeys(config.stop_gradient_hooks, True)
     model.to(getattr(torch, config.dtype))
     if config.served_shape is not None:
         model.served_shape = tuple(config.served_shape)
@@ -190,7 +193,7 @@ def fixed_pattern(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
 def _keys_that_load_would_miss(model: OccamNet) -> list[str]:
     """Those that `load(backbone=...)` cannot match, whatever backbone it is given."""
     cut, options = model.cut, model._head_options
-    built = {"thresholds": model.thresholds}
+    built = {"thresholds": model.thresholds} | model.ledger.state_dict(prefix="ledger.")
     carried: Carried = (noise(model, cut.image_shape),)
     for j, stage in enumerate(cut.eval):
         with probing(model):

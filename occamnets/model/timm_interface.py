@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from timm.models import group_parameters
-from torch import Tensor, nn
+from torch import nn
 
 from occamnets._common.modules import classifier_of
 from occamnets.backbone.probe import placement
 from occamnets.backbone.stage import Cut
 from occamnets.model.head import check_class_count
-from occamnets.model.routing import FIRST_THRESHOLD
+from occamnets.model.kept_head import resize_classifier
 
 _PARAMETERS_PER_GROUP = 12  # as timm groups a model that has no matcher
 
@@ -24,7 +24,7 @@ class TimmInterface:
     backbone: Any
     cut: Cut
     exits: Any
-    thresholds: Tensor
+    shut_exits: Callable[[], None]
     grad_checkpointing = False
 
     @property
@@ -41,7 +41,7 @@ class TimmInterface:
             )
 
     def reset_classifier(self, num_classes: int) -> None:
-        """Give every exit a fresh classifier for this many classes, and its first threshold back.
+        """Give every exit a fresh classifier for this many classes, and shut the early ones.
 
         Build the optimiser afterwards.
         """
@@ -49,15 +49,11 @@ class TimmInterface:
         heads = list(self.exits)
         if self.cut.keeps_classifier:
             heads.pop()
-            name, old = classifier_of(self.backbone)
-            new = _classifier_like(old, num_classes).to(*placement(old))
-            self.backbone.set_submodule(name, new)
-            for count in vars(self.backbone).keys() & {"num_classes", "num_labels"}:
-                setattr(self.backbone, count, num_classes)
+            resize_classifier(self.backbone, num_classes)
         for head in heads:
             new = nn.Linear(head.widths[1], num_classes)
             head.classifier = new.to(*placement(head))
-        self.thresholds.fill_(FIRST_THRESHOLD)
+        self.shut_exits()
 
     @property
     def pretrained_cfg(self) -> dict[str, Any]:
@@ -81,9 +77,3 @@ class TimmInterface:
             depths = {name: i // _PARAMETERS_PER_GROUP for i, name in enumerate(names)}
         depths = {f"backbone.{name}": depth for name, depth in depths.items()}
         return lambda name: depths.get(name, len(depths))
-
-
-def _classifier_like(layer: nn.Linear | nn.Conv2d, num_classes: int) -> nn.Module:
-    if isinstance(layer, nn.Conv2d):
-        return nn.Conv2d(layer.in_channels, num_classes, 1)
-    return nn.Linear(layer.in_features, num_classes, bias=layer.bias is not None)

@@ -15,6 +15,7 @@ from occamnets._common.progress import with_progress
 from occamnets.backbone.probe import evaluating, placement
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.net import OccamNet, check_occamnet
+from occamnets.model.routing import NEVER
 
 
 def distill(
@@ -27,8 +28,8 @@ def distill(
     >>> len(distill(model, [torch.randn(4, 3, 32, 32)], epochs=2))
     2
 
-    The backbone and its classifier do not change, nor do their statistics. Call `calibrate`
-    afterwards, on other images. Returns each epoch's mean loss.
+    The backbone and its classifier do not change, nor do their statistics. The exits stay shut
+    until you call `calibrate`, on other images. Returns each epoch's mean loss.
 
     Args:
         model: from `wrap(..., keep_head=True)`.
@@ -70,6 +71,7 @@ def distill(
                     f"The loss became {losses[-1]}, so the exits are back as they were. Check the "
                     "images for NaN, lower lr, or keep the model in float32."
                 )
+    model.shut_exits()
     model.served_shape = tuple(images.shape[1:])
     return losses
 
@@ -87,7 +89,8 @@ def _count(batches: Any) -> int:
 @contextmanager
 def _only_exits_learning(model: OccamNet) -> Iterator[None]:
     flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    before = copy.deepcopy(model.exits.state_dict())
+    before, thresholds = copy.deepcopy(model.exits.state_dict()), model.thresholds.clone()
+    model.set_gates(NEVER, read_lead=False)
     model.backbone.requires_grad_(False)
     model.exits.requires_grad_().zero_grad()
     try:
@@ -96,6 +99,7 @@ def _only_exits_learning(model: OccamNet) -> Iterator[None]:
             yield
     except Exception:
         model.exits.load_state_dict(before)
+        model.thresholds.copy_(thresholds)
         raise
     finally:
         for parameter, flag in flags.items():

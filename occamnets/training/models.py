@@ -66,6 +66,7 @@ def build_occamnet(
     size: int | None = None,
     exits: Sequence[str] | None = None,
     max_head_width: int | None = None,
+    keep_head: bool | None = None,
 ) -> tuple[OccamNet, Preprocessing]:
     if name in PRESETS:
         if pretrained or exits or max_head_width:
@@ -83,6 +84,7 @@ def build_occamnet(
         exits,
         num_classes=num_classes,
         example_input=example,
+        keep_head=keep_head,
         max_head_width=max_head_width,
     )
     return model, preprocessing

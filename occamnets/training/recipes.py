@@ -73,14 +73,14 @@ RECIPES: dict[str, TrainingRecipe] = {
     "pretrained": TrainingRecipe(
         Schedule(6, 3e-3, 0.01),
         batch_size=32,
-        tau=0.2,
+        tau=None,
         augmentation="none",
         size=320,
         record_gate_targets=False,
         freeze_backbone=True,
         plain_lr=0.1,
     ),
-    "finetune": replace(_FROM_SCRATCH, tau=0.1),
+    "finetune": _FROM_SCRATCH,
     "biased_mnist": TrainingRecipe(
         Schedule(90, 1e-3, 5e-4, "adam", (50 / 90, 70 / 90)),
         batch_size=128,

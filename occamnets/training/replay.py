@@ -17,7 +17,7 @@ from occamnets._common.progress import with_progress
 from occamnets.backbone.probe import noise, placement
 from occamnets.debias.features import MEMORY_LIMIT, extract_features
 from occamnets.debias.refitting.reader import LayerReader, own_classifier
-from occamnets.model.net import OccamNet, routed_output
+from occamnets.model.net import OccamNet
 from occamnets.training.models import ends_in_linear
 
 
@@ -77,4 +77,4 @@ class _LastLayers(nn.Module):
             for block, (channels, height, width) in zip(blocks, self.map_shapes, strict=True)
         ]
         heads = [head(each) for head, each in zip(self.model.exits, maps, strict=True)]
-        return routed_output(heads, self.model.thresholds)
+        return self.model.routed(heads)

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
-from tests.helpers import images, labels, spread_over_exits, stock, tiny_resnet
+from tests.helpers import images, labels, spread_over_exits, stock, tiny_resnet, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
@@ -32,11 +32,19 @@ def assert_compiles(model, backend, sizes):
             rtol=1e-3,
             atol=1e-4,
         )
+        assert_close(twin.ledger.mistakes, model.ledger.mistakes)
+        assert twin.ledger.steps == model.ledger.steps > 0
 
 
 def test_forward_and_loss_compile_whole_with_inductor():
     model = occamnets.wrap(tiny_resnet(), ["maxpool", "layer1"], example_input=images(1))
     assert_compiles(model, "inductor", [(8, 32)])
+
+
+def test_a_compiled_model_trains_with_an_eager_loss(model):
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    train(compiled, occamnets.OccamLoss(), steps=50)
+    assert model.thresholds[1:3].min() < 1
 
 
 def test_the_batch_and_image_size_may_change(model):

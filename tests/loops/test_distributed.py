@@ -1,11 +1,14 @@
+import copy
+
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from occamnets import OccamLoss
-from tests.helpers import images, labels, tiny_occamnet
+from tests.helpers import images, labels, tinted, tiny_occamnet
 
 SAMPLES = 23  # odd, so that the sampler repeats one
 
@@ -19,6 +22,26 @@ class ModelWithLoss(torch.nn.Module):
 
     def forward(self, x, y, index):
         return self.criterion(self.model(x), y, index=index)
+
+
+def with_the_default_loss(rank):
+    """Gradients are accumulated, so DDP does not pass the buffers round at every step."""
+    model, criterion = DistributedDataParallel(tiny_occamnet()), OccamLoss()
+    compiled = torch.compile(model, backend="eager")
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for step in range(30):
+        (first, target), (second, other) = tinted(16), tinted(16)
+        with model.no_sync():
+            criterion(model(first), target).backward()
+        criterion((model if step else compiled)(second), other).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    shared = model.module.ledger.state_dict() | {"change": model.module.thresholds - 2}
+    shared = copy.deepcopy(shared)
+    with Join([model]):  # in which one rank has more batches, and must not wait for the other
+        for _ in range(1 + rank):
+            criterion(model(first), target).backward()
+    return shared
 
 
 def train_on_rank(rank, folder):
@@ -40,6 +63,7 @@ def train_on_rank(rank, folder):
                 optimizer.step()
         change = torch.nn.utils.parameters_to_vector(model.parameters()).detach() - before
         results[variant] = {"change": change, **criterion.state_dict()}
+    results["default"] = with_the_default_loss(rank)
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

@@ -9,6 +9,7 @@ import timm.loss
 import timm.utils
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.testing import assert_close
 from torchmetrics.functional import accuracy
@@ -125,15 +126,14 @@ def test_a_call_in_hugging_faces_manner(model):
     assert torch.equal(answer, expected)
     assert torch.equal(answer.logits, expected)
     assert_close(occamnets.EarlyExit(model)(pixel_values=images()).logits, expected)
-    with pytest.raises(TypeError, match="OccamLoss"):
-        model(pixel_values=images(), labels=labels())
+    loss = model(pixel_values=images(), labels=labels()).loss
+    assert_close(loss, nn.functional.cross_entropy(expected, labels()))
     with pytest.raises(TypeError, match="images once"):
         model()
 
 
 @pytest.mark.parametrize("family", ["ResNet", "ConvNext", "ViT"])
 def test_hugging_faces_own_classifiers(family, tmp_path):
-    transformers = pytest.importorskip("transformers")
     sizes = {"hidden_sizes": [8, 8, 16, 16], "depths": [1] * 4, "embedding_size": 8}
     if family == "ViT":
         sizes = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 4}

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from occamnets.backbone.probe import agree
 from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.linear import Fitted
 from occamnets.debias.refitting.reader import own_classifier
-from occamnets.inference.search.frontier import NEVER
 from occamnets.model.head import lead_of
+from occamnets.model.last_exit import change_last_exit
 from occamnets.model.net import OccamNet
+from occamnets.model.routing import NEVER
 from occamnets.model.wrap import use_linear_heads
 
 
@@ -42,7 +44,9 @@ class LastLayers(NamedTuple):
 
     @torch.inference_mode(False)  # or new heads could never be trained or loaded into
     @torch.no_grad()
-    def write_to(self, model: nn.Module) -> None:
+    def write_to(self, model: nn.Module, features: FrozenFeatures) -> None:
+        if _gives_up_classifier(model, features):
+            change_last_exit(cast(OccamNet, model), keep_head=False)
         own = own_classifier(model)
         layers: list[Any] = [] if own is None else [own]
         if isinstance(model, OccamNet):
@@ -58,14 +62,23 @@ class LastLayers(NamedTuple):
             layer.bias.copy_(fitted.bias)
 
 
+def _gives_up_classifier(model: nn.Module, features: FrozenFeatures) -> bool:
+    """One that `wrap` chose to keep stays only if it is linear, on more than the pooled map."""
+    if not (isinstance(model, OccamNet) and model.last_exit_may_change):
+        return False
+    pooled = features.means(list(features.channels)[-1])
+    return model.cut.keeps_classifier and agree(features.classifier_input[:64], pooled[:64])
+
+
 def inputs_of(model: nn.Module, features: FrozenFeatures) -> list[Tensor]:
     """What each exit's classifier reads."""
     own, is_plain = own_classifier(model), not isinstance(model, OccamNet)
     has_own = is_plain or model.cut.keeps_classifier  # type: ignore[union-attr]
+    has_own &= not _gives_up_classifier(model, features)
     if has_own and not features.reads_classifier:
         raise ValueError(
             "The model's logits do not come from one last linear layer with a bias. Refit "
-            "occamnets.wrap(model), without keep_head, which has classifiers of its own."
+            "occamnets.wrap(model, keep_head=False), which has classifiers of its own."
         )
     fits = is_plain or model.exit_names == list(features.channels)
     inputs = [] if is_plain else [features.means(name) for name in features.channels]

@@ -95,7 +95,7 @@ def refit(
     held_out = [each.held_out for each in classifiers]
     shortcut = cue.groups is not None or balanced is not None
     layers = LastLayers(classifiers, least_leads(held_out, shortcut))
-    layers.write_to(model)
+    layers.write_to(model, features)
 
     ordinary_answers, answers = torch.cat(before).argmax(dim=1), layers.route(held_out)
     real, training = slice(len(ordinary_answers)), slice(len(features.labels))

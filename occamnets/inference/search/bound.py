@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.distributions import Binomial
 
 from occamnets.inference.search.costs import Costs
-from occamnets.inference.search.frontier import NEVER, Search
+from occamnets.inference.search.frontier import Search
+from occamnets.model.routing import NEVER
 
 _SEARCH_SHARE = 1 / 3
 

@@ -13,11 +13,11 @@ from occamnets._common.intervals import difference_interval, share_interval
 from occamnets.inference.passes import CascadeStep, Pass
 from occamnets.inference.report import Score
 from occamnets.inference.search.costs import Costs
-from occamnets.inference.search.frontier import NEVER, Search
+from occamnets.inference.search.frontier import Search
 from occamnets.inference.search.groups import Grouping
 from occamnets.inference.search.observations import Observations
 from occamnets.inference.search.promise import Promise, single_passes
-from occamnets.model.routing import first_met
+from occamnets.model.routing import NEVER, first_met
 
 _CURVE_POINTS = 60
 

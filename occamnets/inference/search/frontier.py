@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from occamnets.inference.search.costs import Costs
-from occamnets.model.routing import first_met
+from occamnets.model.routing import NEVER, first_met
 
-NEVER = 2.0
 _CUTS = 128  # thresholds tried at each exit
 _BEAM = 512  # sets carried from one exit to the next; up to four exits, that is all of them
 _CELLS = 2**22  # of sets by images, worked on at once

@@ -11,8 +11,9 @@ from torch import Tensor
 from occamnets.inference.search import bound
 from occamnets.inference.search.bound import Limit
 from occamnets.inference.search.costs import Costs
-from occamnets.inference.search.frontier import NEVER, Search
+from occamnets.inference.search.frontier import Search
 from occamnets.inference.search.observations import Observations
+from occamnets.model.routing import NEVER
 
 DEFAULT_DROP = 0.01
 # Each step holds a copy of the weights and has a threshold to fit, so it must save this share of

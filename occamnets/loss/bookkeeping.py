@@ -1,0 +1,33 @@
+"""Enter a training batch in a model's ledger, and open its exits as far as that allows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from occamnets._common.labels import Labels
+from occamnets.model.head import lead_logit
+from occamnets.model.net import OccamNet
+from occamnets.model.routing import exits_taken, gate_probability
+
+
+@torch.no_grad()
+def enter_batch(model: OccamNet, logits: Tensor, labels: Labels, ranks: Any) -> None:
+    """`logits` are `(B, E, C)`. With mixed labels, an answer is worth its share of the label."""
+    answers, probability = logits.argmax(dim=2), gate_probability(lead_logit(logits))
+    if labels.soft:
+        mistaken = labels.target.amax(dim=1, keepdim=True) - labels.target.gather(1, answers)
+    else:
+        mistaken = (answers != labels.target[:, None]).float()
+    lost = mistaken - mistaken[:, -1:]
+    if model.cut.keeps_classifier:
+        # A new head can memorise faster than that classifier, so its corrections prove nothing.
+        lost = lost.clamp(min=0)
+    exits = torch.arange(logits.shape[1], device=logits.device)
+    left = exits_taken(probability, model.thresholds)[:, None] == exits
+    counted = (labels.counted & logits.sum(dim=(1, 2)).isfinite())[:, None]
+    amounts = torch.stack([torch.ones_like(lost), mistaken, left, lost]).where(counted, 0)
+    model.ledger.record(probability, amounts, ranks)
+    model.set_gates(model.ledger.thresholds()[1:-1], read_lead=True)

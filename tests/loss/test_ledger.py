@@ -1,0 +1,200 @@
+"""The default loss opens an exit only as far as its training batches show to be harmless."""
+
+import copy
+import pickle
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.testing import assert_close
+
+import occamnets
+from occamnets import OccamLoss
+from occamnets.model.head import lead_logit
+from occamnets.model.routing import choose_exits
+from tests.helpers import (
+    CLASSES,
+    HostReads,
+    images,
+    labels,
+    tinted,
+    tiny_occamnet,
+    tiny_resnet,
+    train,
+)
+from tests.loss.outputs import output_of
+
+SHUT = [2.0, 2.0]
+
+
+def answers(rows, skills, memorised=False):
+    """Logits of four exits for class 0. All find the same images hard, with their own luck."""
+    logits = torch.randn(rows, 4, CLASSES)
+    logits[..., 0] += torch.tensor(skills) * 2 * torch.rand(rows, 1) + 8 * memorised
+    return logits
+
+
+def enter(model, logits, target=None, criterion=None):
+    output = output_of(logits.requires_grad_()[..., None, None].unbind(1), logits[..., 0])
+    target = torch.zeros(len(logits), dtype=torch.long) if target is None else target
+    (criterion or OccamLoss(cam_weight=0))(output._replace(learners={model: None}), target)
+
+
+def on_unseen(model, skills):
+    """The points lost against the last exit, and the share that leaves early."""
+    logits = answers(40_000, skills)
+    exits, right = choose_exits(lead_logit(logits), model.thresholds), logits.argmax(2) == 0
+    lost = right[:, -1].float().mean() - right.gather(1, exits[:, None]).float().mean()
+    return 100 * float(lost), float((exits < 3).float().mean())
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(4, 1500), (64, 200), (512, 30)])
+def test_weaker_exits_take_what_costs_under_a_point_at_any_batch_size(model, rows, steps):
+    for _ in range(steps):
+        enter(model, answers(rows, [1, 2.5, 4, 6]))
+    lost, early = on_unseen(model, [1, 2.5, 4, 6])
+    assert lost < 1
+    assert early > 0.5
+
+
+def test_a_long_run_on_memorised_images_opens_no_further(model):
+    for _ in range(60):
+        enter(model, answers(64, [1, 2.5, 4, 6]))
+    before = on_unseen(model, [1, 2.5, 4, 6])
+    for _ in range(400):
+        enter(model, answers(64, [1, 2.5, 4, 6], memorised=True))
+    lost, early = on_unseen(model, [1, 2.5, 4, 6])
+    assert lost < 0.1
+    assert early < before[1]
+
+
+def test_with_no_honest_visit_the_exits_stay_shut(model):
+    for _ in range(200):
+        enter(model, answers(64, [1, 2.5, 4, 6], memorised=True))
+    assert model.thresholds[1:3].tolist() == SHUT
+
+
+def test_an_exit_that_guesses_stays_shut(model):
+    for _ in range(100):
+        enter(model, answers(64, [0, 0, 4, 6]))
+    assert model.thresholds[1] == 2 > model.thresholds[2]
+
+
+@pytest.mark.parametrize(("keep_head", "takes_all"), [(False, True), (True, False)])
+def test_only_against_a_new_head_do_corrections_count(keep_head, takes_all):
+    model = tiny_occamnet(keep_head=keep_head)
+    for _ in range(100):
+        enter(model, answers(64, [1, 3, 3, 2]))
+    assert (on_unseen(model, [1, 3, 3, 2])[1] > 0.99) == takes_all
+
+
+def test_mixed_labels_count_an_answer_by_its_share(model):
+    logits = 5 * F.one_hot(torch.tensor([[0, 1, 2, 0]]), CLASSES).float()
+    enter(model, logits, torch.tensor([[0.7, 0.3, 0, 0, 0]]))
+    assert_close(model.ledger.lost.sum(dim=1), torch.tensor([0, 0.4, 0.7, 0]))
+
+
+def test_ignored_and_overflowed_rows_are_not_entered(model):
+    logits = answers(3, [1, 1, 1, 1])
+    logits[1, 2, 0] = torch.nan
+    enter(model, logits, torch.tensor([0, 0, -100]))
+    assert model.ledger.recent[0].sum(dim=1).tolist() == [1] * 4
+    assert all(buffer.isfinite().all() for buffer in model.ledger.buffers())
+
+
+@pytest.fixture(scope="module")
+def _trained():
+    torch.manual_seed(0)
+    return train(tiny_occamnet(), OccamLoss(), steps=80)
+
+
+@pytest.fixture
+def trained(_trained):
+    return copy.deepcopy(_trained)
+
+
+def test_the_two_lines_send_easy_images_out_early_and_right(trained):
+    batch, truth = tinted(200)
+    logits, exits, _ = occamnets.EarlyExit(trained)(batch)
+    assert_close(logits, trained.eval()(batch), rtol=1e-3, atol=1e-3)
+    assert (logits.argmax(1) == truth).float().mean() > 0.98
+    assert (exits < 3).float().mean() > 0.5
+
+
+def test_the_summary_gives_shares_and_costs_only_for_the_ledgers_own_thresholds(trained):
+    rows = [line.split() for line in trained.summary().splitlines()[1:4]]
+    assert [row[0] for row in rows] == ["layer2", "layer3", "layer4"]
+    assert float(rows[0][1]) == pytest.approx(float(trained.thresholds[1]), abs=1e-3)
+    assert sum(int(row[2].rstrip("%")) for row in rows) == pytest.approx(100, abs=1)
+    assert float(rows[0][3]) <= 0.4
+    assert "Points lost" in str(trained)
+    trained.thresholds[1] = 0.1
+    assert trained.summary().split("\n")[1].split() == ["layer2", "0.100"]
+
+
+def test_only_a_training_step_overwrites_thresholds(trained):
+    trained.thresholds.fill_(0.25)
+    criterion, batch = OccamLoss(), images()
+    torch.optim.swa_utils.update_bn([batch], trained)
+    with torch.no_grad():
+        criterion(trained.train()(batch), labels())
+    criterion(trained.eval().forward_exits(batch), labels()).backward()
+    assert trained.thresholds.tolist() == [0.25] * 4
+    criterion(trained.train()(batch), labels())
+    assert 0.25 not in trained.thresholds[1:3]
+
+
+def test_every_way_of_keeping_a_model_goes_on_alike(trained, tmp_path):
+    with pytest.warns(UserWarning, match="backbone="):
+        occamnets.save(trained, tmp_path)
+    resumed = tiny_occamnet()
+    resumed.load_state_dict(trained.state_dict())
+    copies = [resumed, occamnets.load(tmp_path, tiny_resnet()), pickle.loads(pickle.dumps(trained))]
+    for each in (trained, *copies):
+        OccamLoss()(each.train()(images()), labels())
+    for each in copies:
+        assert_close(each.state_dict(), trained.state_dict())
+
+
+def test_averaged_copies_route_safely(model):
+    timms = timm.utils.ModelEmaV3(model, decay=0.7)
+    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.7), use_buffers=True)
+    skipping = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.7))
+    updates = (timms.update, ema.update_parameters, skipping.update_parameters)
+    train(model, OccamLoss(), steps=80, after_step=lambda: [each(model) for each in updates])
+    batch, truth = tinted(200)
+    for average in (timms, ema, skipping):
+        logits, exits, _ = occamnets.EarlyExit(average.module)(batch)
+        assert (logits.argmax(1) == truth).float().mean() > 0.98
+        assert (exits < 3).float().mean() > 0.3
+
+
+def test_a_cast_leaves_the_counts_exact(trained):
+    before = copy.deepcopy(trained.ledger.state_dict())
+    assert_close(trained.bfloat16().ledger.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_step_reads_nothing_back(trained):
+    output, target = trained.train()(images()), F.one_hot(labels(), CLASSES).float()
+    criterion = OccamLoss()
+    criterion(output, target)  # its first batch of soft labels is checked on the host
+    with HostReads() as reads:
+        criterion(output, target).backward()
+    assert reads.operators == []
+
+
+def test_new_classifiers_shut_the_exits(trained):
+    trained.reset_classifier(3)
+    assert trained.thresholds[1:3].tolist() == SHUT
+    assert not any(buffer.any() for buffer in trained.ledger.buffers())
+
+
+@pytest.mark.parametrize(("options", "index"), [({"tau_0": 0.5}, None), ({}, range(8))])
+def test_learned_gates_take_over_at_one_half(trained, options, index):
+    for _ in range(2):
+        trained.zero_grad()
+        OccamLoss(**options)(trained.train()(images()), labels(), index=index).backward()
+    assert trained.thresholds[1:3].tolist() == [0.5, 0.5]
+    assert trained.exits[1].gate[-1].bias.grad.any()
