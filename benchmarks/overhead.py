@@ -18,7 +18,7 @@ from workload import Run, Workload, gate_probabilities, thresholds_for
 import occamnets
 from occamnets.inference.search.timing import time_in_turn
 
-TARGETS = {"step time": 1.2, "step memory": 1.3, "stream memory": 1.01}
+TARGETS = {"step time": 1.1, "step memory": 1.3, "stream memory": 1.01}
 
 
 def training_step(exits: bool, classes: int, batch_size: int, size: int, device: str) -> Run:

@@ -17,7 +17,7 @@ from shifted.refits import measure_plain, measure_refit
 
 from occamnets.training.options import GENTLE_STRENGTH
 
-LOSSES = {"The paper's loss": True, "The default loss": False}
+LOSS = "The paper's loss"
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3)  # of the plain model, which takes its best on shifted images
 REFITS: dict[str, dict[str, Any]] = {
     "The default": {"strength": GENTLE_STRENGTH, "restyle": False},
@@ -53,9 +53,8 @@ def run(
             ledger.tune_and_repeat(f"{each.name}, unmarked plain", RATES, measure)
         for (way, options), seed in product(ways_on(each.name).items(), SEEDS):
             ledger.run(f"{each.name}, {way}", seed, partial(measure_refit, each, **options))
-    for setting, seed, loss in product(digits.SETTINGS, SEEDS, LOSSES) if mnist else ():
-        measure = partial(digits.measure, mnist, work, setting, LOSSES[loss])
-        ledger.run(f"{setting}, {loss}", seed, measure)
+    for setting, seed in product(digits.SETTINGS, SEEDS) if mnist else ():
+        ledger.run(f"{setting}, {LOSS}", seed, partial(digits.measure, mnist, work, setting))
 
 
 def ways_on(name: str) -> dict[str, dict[str, Any]]:
@@ -86,15 +85,10 @@ def digit_rows(ledger: Ledger, title: str) -> list[dict[str, str]]:
     columns = {"Unbiased test": "test", "Best exit": "test, best exit"}
     columns |= {"Familiar: accuracy": "familiar", "leaving early": "familiar, early"}
     columns |= {"points lost": "familiar, cost"}
-    ways = [
-        ("The paper's loss", "", ""),
-        ("The paper's loss", ", calibrated", "calibrated "),
-        ("The default loss", "", ""),
-    ]
     return [
-        {"": loss + suffix}
-        | {c: ledger.cell(f"{title}, {loss}", prefix + figure) for c, figure in columns.items()}
-        for loss, suffix, prefix in ways
+        {"": LOSS + suffix}
+        | {c: ledger.cell(f"{title}, {LOSS}", prefix + figure) for c, figure in columns.items()}
+        for suffix, prefix in (("", ""), (", calibrated", "calibrated "))
     ]
 
 

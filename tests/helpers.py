@@ -97,7 +97,7 @@ def spread_over_exits(model, batch):
     last = len(model.exits) - 1
     gate_logits = model.eval().forward_exits(batch).gate_logits.double()
     exits = torch.full((len(batch),), last)
-    model.thresholds.fill_(0.5)
+    model.set_gates(0.5, read_lead=False)
     for j in range(1, last):
         staying = (exits == last).nonzero()[:, 0]
         ranked = gate_logits[staying, j].sort(descending=True)

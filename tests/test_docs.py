@@ -111,18 +111,10 @@ def test_data_and_evaluation(capsys):
     assert "worst-group accuracy" in printed
 
 
-def test_each_loop_trains_the_gates(tmp_path):
+def test_each_loop_keeps_the_ledger(tmp_path):
     setup, *loops = examples(ROOT / "docs/loops.md")
-    remember_first_gate = """
-wrap, first_gates = occamnets.wrap, []
-def remembering_wrap(backbone):
-    wrapped = wrap(backbone)
-    first_gates.append(wrapped.exits[1].gate[-1].bias.item())
-    return wrapped
-occamnets.wrap = remembering_wrap
-"""
-    report = "print('\\ntrained:', model.exits[1].gate[-1].bias.item() not in first_gates)\n"
-    script = setup + remember_first_gate + "".join(loop + report for loop in loops)
+    report = "print('\\ntrained:', bool(model.ledger.steps > 0))\n"
+    script = setup + "".join(loop + report for loop in loops)
     printed = run_in_a_new_process(script, tmp_path)
     assert re.findall(r"^trained: (\w+)", printed, re.MULTILINE) == ["True"] * 4
 

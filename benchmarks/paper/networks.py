@@ -1,6 +1,7 @@
 """Each experiment's model and loss."""
 
 import math
+from functools import partial
 
 import timm
 import torch
@@ -46,7 +47,7 @@ def build_network(experiment: Experiment, scale: Scale, classes: int, size: int)
 
 
 def _pretrained(experiment: Experiment, classes: int, size: int) -> nn.Module:
-    build = build_plain if experiment.plain else build_occamnet
+    build = build_plain if experiment.plain else partial(build_occamnet, keep_head=False)
     return build("resnet18.a1_in1k", classes, pretrained=True, size=size)[0]
 
 

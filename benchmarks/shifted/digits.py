@@ -1,6 +1,5 @@
 """Biased MNISTv2 from scratch, on the budget of `reproduce.py --scale small`, and with its runs."""
 
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -19,15 +18,11 @@ SETTINGS = {
     "untuned": Experiment("biased_mnist", "occam_test_byobnet", p_bias=0.85),
 }
 _SMALL = SCALES["small"]
-_DEFAULT_LOSS = replace(_SMALL.recipes["biased_mnist"], tau=None, record_gate_targets=False)
 
 
-def measure(mnist: Path, work: Path, setting: str, paper: bool, seed: int) -> Figures:
-    """The last epoch at thresholds of 0.5, and the paper's also as calibrated on biased images."""
+def measure(mnist: Path, work: Path, setting: str, seed: int) -> Figures:
+    """The last epoch at thresholds of 0.5, and also as calibrated on biased images."""
     job = Job(SETTINGS[setting], seed, _SMALL, Sources(mnist), work)
-    if not paper:
-        scale = replace(_SMALL, recipes={"biased_mnist": _DEFAULT_LOSS})
-        job = replace(job, scale=scale, work=work / "default_loss")
     if job.result() is None:
         job.folder.mkdir(parents=True, exist_ok=True)
         job.run()
@@ -40,8 +35,6 @@ def measure(mnist: Path, work: Path, setting: str, paper: bool, seed: int) -> Fi
         return figures
 
     uncalibrated = score("")
-    if not paper:
-        return uncalibrated
     calibration = in_order(parts["calibration"])
     occamnets.calibrate(model, calibration, max_accuracy_drop=0.01, shallowest=True)
     return uncalibrated | score("calibrated ")
@@ -56,6 +49,6 @@ def _parts(mnist: Path, p_bias: float) -> dict[str, BiasedDigits]:
         "familiar": ("test", p_bias),
     }
     return {
-        part: biased_mnist(mnist, split, p_bias=bias, size=_DEFAULT_LOSS.size)
+        part: biased_mnist(mnist, split, p_bias=bias, size=_SMALL.recipes["biased_mnist"].size)
         for part, (split, bias) in parts.items()
     }

@@ -14,7 +14,7 @@ from occamnets.model.routing import exits_taken, gate_probability
 
 
 @torch.no_grad()
-def enter_batch(model: OccamNet, logits: Tensor, labels: Labels, ranks: Any) -> None:
+def enter_batch(model: OccamNet, logits: Tensor, labels: Labels, ranks: Any = None) -> None:
     """`logits` are `(B, E, C)`. With mixed labels, an answer is worth its share of the label."""
     answers, probability = logits.argmax(dim=2), gate_probability(lead_logit(logits))
     if labels.soft:

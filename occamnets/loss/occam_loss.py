@@ -167,10 +167,10 @@ class OccamLoss(nn.Module):
         """The gates have nothing to learn: they read the lead, against the ledger's thresholds."""
         losses, num_exits = self._exit_losses(logits, labels, adjust), logits.shape[1]
         for model, ranks in self._learners(output):
-            enter_batch(model, logits, labels, ranks)
+            enter_batch(model, logits, labels, *ranks)
         # In the graph all the same, since DistributedDataParallel waits for every gradient.
         gate = output.gate_logits[:, :0].to(logits)
-        if any(model.cut.keeps_classifier for model in output.learners or ()):
+        if any(model.cut.keeps_classifier for model in output.learners):
             # It trains as it would without exits, and the others learn partly from its answers.
             answers = logits[:, -1:].detach().softmax(dim=2)
             following = -(answers * logits[:, :-1].log_softmax(dim=2)).sum(dim=2)
@@ -203,7 +203,7 @@ class OccamLoss(nn.Module):
 
     def _learners(self, output: OccamOutput) -> Iterable[tuple[Any, Any]]:
         is_step = self.training and torch.is_grad_enabled() and output.exit_logits.requires_grad
-        return (output.learners or {}).items() if is_step else ()
+        return output.learners.items() if is_step else ()
 
     def _exit_weights(self, scores: Tensor, doubts: Tensor, labels: Labels) -> Tensor:
         return exit_weights(

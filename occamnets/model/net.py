@@ -124,7 +124,7 @@ class OccamNet(TimmInterface, nn.Module):
             tuple(head.features for head in heads),
             tuple(head.class_weight for head in heads),
             tuple(head.class_bias for head in heads),
-            {self._original or self: _ranks_in_step()} if self.training else None,
+            {self._original or self: _ranks_in_step()} if self.training else {},
         )
 
     def summary(self) -> str:
@@ -277,7 +277,7 @@ class OccamNet(TimmInterface, nn.Module):
             }
         super().__setstate__(state)
         if "ledger" not in self._modules:  # its gates are the learned ones, and stay so
-            self.ledger = Ledger(len(self.exits)).to(self.thresholds.device)
+            self.ledger = Ledger(len(self.exits)).to(self.thresholds.device).train(self.training)
             for head in self.exits[: len(self.exits) - self.cut.keeps_classifier]:
                 head.register_buffer("gate_reads_lead", self.thresholds.new_zeros(()))
 
@@ -292,10 +292,10 @@ class OccamNet(TimmInterface, nn.Module):
         return f"exit_names={self.exit_names}\n{self.summary()}"
 
 
-def _ranks_in_step() -> Any:
+def _ranks_in_step() -> tuple[Any, ...]:
     """The process group of the DistributedDataParallel that calls, unless a rank may stop early."""
     ddp = DistributedDataParallel._active_ddp_module
-    return None if ddp is None or ddp._join_config.enable else ddp.process_group
+    return () if ddp is None or ddp._join_config.enable else (ddp.process_group,)
 
 
 def _batch_norms(model: nn.Module) -> list[_BatchNorm]:

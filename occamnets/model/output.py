@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
@@ -43,8 +43,8 @@ class OccamOutput(NamedTuple):
     features: tuple[Tensor, ...]
     class_weights: tuple[Tensor, ...]
     class_biases: tuple[Tensor, ...]
-    learners: dict[Any, Any] | None = None
-    """The model in training, whose thresholds the loss sets, and the process group that shares it.
+    learners: Mapping[Any, tuple[Any, ...]] = {}
+    """The model in training, whose thresholds the loss sets, and any process group that shares it.
 
     As a key and its value, since a key is the only object that DataParallel's gather passes on.
     """

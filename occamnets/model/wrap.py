@@ -87,11 +87,12 @@ def wrap(
     net = OccamNet(backbone, stages, heads, options)
     net.training = model.training
     net.exits.train(model.training)
+    net.ledger.train(model.training)
 
     detached = ["exits.0"] if detach_first_exit else []
     detached += [f"exits.{j}.gate" for j in range(len(heads)) if detach_gates]
     net.gradient_stops = dict.fromkeys(detached, True)
-    net.detach_early_exits(trained)
+    net.detach_early_exits(trained and keep_head is not False)
     if keep_head is None:
         net.last_exit_may_change = True
         net.register_load_state_dict_pre_hook(last_exit.follow_state_dict)

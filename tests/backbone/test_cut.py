@@ -94,7 +94,7 @@ def test_the_last_exit_reads_the_models_own_features_and_rows_can_leave(kind):
     original = as_if_trained(kind(), batch)
     with torch.no_grad():
         expected = original(batch, return_features=True)
-    model = occamnets.wrap(original, EXITS, example_input=images(1, 16))
+    model = occamnets.wrap(original, EXITS, example_input=images(1, 16), keep_head=False)
     assert_close(model.forward_exits(batch).exit_logits[:, 2], model.exits[2](expected).logits)
 
     exits = spread_over_exits(model, batch)

@@ -61,7 +61,7 @@ def test_another_loss_names_ours(output, loss):
 
 def test_the_output_is_still_a_tuple(output):
     logits, exit_logits, *_ = output
-    assert (len(output), output[0] is logits, output[1] is exit_logits) == (6, True, True)
+    assert (len(output), output[0] is logits, output[1] is exit_logits) == (7, True, True)
     assert type(copy.copy(output)) is occamnets.OccamOutput
 
 

@@ -56,7 +56,7 @@ def test_accumulated_gradients_add_up_with_a_last_batch_of_one_row(model):
 
 def test_timms_mixup_trains_every_part(model):
     batch, target = Mixup(mixup_alpha=1, cutmix_alpha=1, num_classes=CLASSES)(images(), labels())
-    OccamLoss(weight=torch.arange(1.0, CLASSES + 1))(model(batch), target).backward()
+    OccamLoss(weight=torch.arange(1.0, CLASSES + 1), tau_0=0.5)(model(batch), target).backward()
     assert gradient_holders(model) == set(gradients(model))
 
 

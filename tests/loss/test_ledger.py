@@ -39,7 +39,7 @@ def answers(rows, skills, memorised=False):
 def enter(model, logits, target=None, criterion=None):
     output = output_of(logits.requires_grad_()[..., None, None].unbind(1), logits[..., 0])
     target = torch.zeros(len(logits), dtype=torch.long) if target is None else target
-    (criterion or OccamLoss(cam_weight=0))(output._replace(learners={model: None}), target)
+    (criterion or OccamLoss(cam_weight=0))(output._replace(learners={model: ()}), target)
 
 
 def on_unseen(model, skills):

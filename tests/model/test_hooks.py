@@ -16,7 +16,7 @@ def reached_by(loss, model):
 
 
 def gate_loss(model):
-    return occamnets.OccamLoss().terms(model(images()), labels())["gate"]
+    return occamnets.OccamLoss(tau_0=0.5).terms(model(images()), labels())["gate"]
 
 
 def test_the_gate_loss_reaches_only_the_gates(model):
@@ -37,11 +37,11 @@ def test_exit_0s_loss_reaches_only_exit_0(model):
         gate_logits=torch.cat([output.gate_logits[:, :1], output.gate_logits[:, 1:].detach()], 1),
         **{
             field: (values[0], *(value.detach() for value in values[1:]))
-            for field, values in list(output._asdict().items())[3:]
+            for field, values in list(output._asdict().items())[3:6]
         },
     )
     exit_0 = {name for name, _ in model.named_parameters() if name.startswith("exits.0.")}
-    assert reached_by(occamnets.OccamLoss()(without_0, labels()), model) == exit_0
+    assert reached_by(occamnets.OccamLoss(tau_0=0.5)(without_0, labels()), model) == exit_0
 
 
 def test_the_hooks_can_be_left_off():

@@ -1,7 +1,10 @@
+import re
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.parallel import scatter_gather
 from torch.testing import assert_close
 
 import occamnets
@@ -55,6 +58,14 @@ def test_an_output_survives_being_gathered_from_replicas(model):
     assert_close(gathered.cam(1), model.forward_exits(images()).cam(1))
 
 
+def test_the_loss_finds_the_model_behind_data_parallels_replicas(model, monkeypatch):
+    monkeypatch.setattr(scatter_gather.Gather, "apply", lambda _, dim, *parts: torch.cat(parts))
+    replicas = [model._replicate_for_data_parallel() for _ in range(2)]
+    parts = [each(batch) for each, batch in zip(replicas, images().split(4), strict=True)]
+    occamnets.OccamLoss()(scatter_gather.gather(parts, 0), labels())
+    assert model.ledger.recent[0, 1].sum() == 8
+
+
 @pytest.mark.parametrize("rows", [0, 1])
 @pytest.mark.parametrize("name", ["resnest14d", "convnext_zepto_rms"])
 def test_batches_of_zero_and_one(name, rows):
@@ -79,13 +90,15 @@ def test_bad_images(model):
 def test_a_frozen_backbone_keeps_its_weights_and_statistics_until_it_is_freed(model):
     def step_changes():
         before = {key: value.clone() for key, value in model.state_dict().items()}
-        occamnets.OccamLoss()(model.eval().train()(images()), labels()).backward()
+        occamnets.OccamLoss(tau_0=0.5)(model.eval().train()(images()), labels()).backward()
         torch.optim.SGD(model.parameters(), 0.1).step()
-        return {key for key, value in model.state_dict().items() if not value.equal(before[key])}
+        return {key for key in weights if not model.state_dict()[key].equal(before[key])}
 
+    weights = {key for key in model.state_dict() if not re.search("ledger|thresholds|lead", key)}
+    of_exits = {key for key in weights if key.startswith("exits.")}
     assert model.freeze_backbone() is model
-    assert step_changes() == {f"exits.{key}" for key in model.exits.state_dict()}
+    assert step_changes() == of_exits
     model.freeze_backbone(False)
-    assert step_changes() == {*model.state_dict()} - {"thresholds"}
+    assert step_changes() == weights
     model.freeze_backbone()  # with that step's gradients still in place
-    assert step_changes() == {f"exits.{key}" for key in model.exits.state_dict()}
+    assert step_changes() == of_exits

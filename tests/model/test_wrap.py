@@ -31,7 +31,7 @@ def test_weights_keep_their_keys_and_values_and_the_classifier_is_dropped():
     state = {k: v for k, v in model.state_dict().items() if k.startswith("backbone.")}
     assert_close(state, kept, rtol=0, atol=0)
     assert (model.exit_names, model.num_classes) == (LAYERS, CLASSES)
-    assert model.thresholds.tolist() == [0.5] * 4
+    assert model.thresholds.tolist() == [2.0] * 4
 
 
 def test_dtype_modes_and_frozen_layers_carry_over():

@@ -18,6 +18,7 @@ from tests.released.surface import command_surface, python_surface
 
 BATCH = images(6, 32)
 PHOTOS = FROZEN / "photos"
+NEW_DEFAULTS = {("occamnets.wrap", "keep_head"): "None"}  # CHANGELOG.md has the upgrade step
 
 
 def frozen(name):
@@ -85,7 +86,8 @@ def test_a_pickled_model_trains_and_saves(pickles, tmp_path):
         if isinstance(criterion, debias.Method):
             extra = {"groups": torch.arange(6) % 2}
         criterion(model.train()(BATCH), labels(6), **extra).backward()
-        assert model.exits[1].gate[-1].bias.grad.any()
+        assert model.exits[1].classifier.bias.grad.any()
+        assert model.exits[1].gate[-1].bias.grad.any() == ("index" in extra)
 
 
 def test_a_pickled_preset_knows_its_backbone(pickles, tmp_path):
@@ -134,6 +136,7 @@ def test_every_call_that_was_right_still_is():
         )
         defaults = {each[0]: each[2] for each in now[name]}
         for parameter, _, default in before:
+            default = NEW_DEFAULTS.get((name, parameter), default)
             assert default in ("required", defaults.pop(parameter)), (name, parameter)
         added = [each for each in now[name] if each[0] in defaults]
         assert all(d != "required" or kind.startswith("VAR") for _, kind, d in added), name
