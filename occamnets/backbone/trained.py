@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor, nn
 
 
@@ -10,7 +12,7 @@ def is_trained(model: nn.Module) -> bool:
 
     Norm layers tell best, since their scales start equal. Without any, the biases tell.
     """
-    layers = [m for m in model.modules() if _has_values(m._parameters.get("weight"))]
+    layers: list[Any] = [m for m in model.modules() if _has_values(m._parameters.get("weight"))]
     moved = [_varies(layer.weight) for layer in layers if layer.weight.ndim == 1] or [
         _varies(layer.bias) and _exceeds_torchs_start(layer.weight)
         for layer in layers

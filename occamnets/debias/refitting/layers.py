@@ -73,8 +73,9 @@ def _gives_up_classifier(model: nn.Module, features: FrozenFeatures) -> bool:
 def inputs_of(model: nn.Module, features: FrozenFeatures) -> list[Tensor]:
     """What each exit's classifier reads."""
     own, is_plain = own_classifier(model), not isinstance(model, OccamNet)
-    has_own = is_plain or model.cut.keeps_classifier  # type: ignore[union-attr]
-    has_own &= not _gives_up_classifier(model, features)
+    has_own = not isinstance(model, OccamNet) or (
+        model.cut.keeps_classifier and not _gives_up_classifier(model, features)
+    )
     if has_own and not features.reads_classifier:
         raise ValueError(
             "The model's logits do not come from one last linear layer with a bias. Refit "
