@@ -155,13 +155,13 @@ def test_pretrained_weights_are_kept_unless_finetuned(plain, data, tmp_path, mon
         "timm.models._builder.load_pretrained", lambda model, **_: model.load_state_dict(published)
     )
     arguments = ["train", data, "--out", tmp_path, "--epochs", 1, *QUICK, "--pretrained", *plain]
-    for extra, frozen, tau in (([], True, 0.2), (["--recipe", "finetune"], False, 0.1)):
+    for extra, frozen in (([], True), (["--recipe", "finetune"], False)):
         result = invoke(*arguments, *extra, "--overwrite")
         assert ("The backbone is frozen" in result.stderr) == frozen
         run = occamnets.load_run(tmp_path)
         state = (run.model if plain else run.model.backbone).state_dict()
         kept = {state[key].equal(published[key]) for key in ("conv1.0.weight", "bn1.running_mean")}
-        assert (kept, run.options["tau"]) == ({frozen}, tau)
+        assert (kept, run.options["tau"]) == ({frozen}, None)
 
 
 def test_coco_on_places_by_its_recipe(tmp_path):

@@ -130,7 +130,7 @@ def test_a_refitted_occamnet_saves_routes_and_trains(keep_head, tmp_path):
     prediction = occamnets.EarlyExit(occamnets.load(tmp_path))(batch)
     assert prediction.logits.argmax(dim=1).equal(labels)  # though the model has five classes
     assert prediction.exit.equal(result.answer([batch]).exits)
-    occamnets.OccamLoss()(model.train()(batch), labels).backward()
+    occamnets.OccamLoss(tau_0=0.5)(model.train()(batch), labels).backward()
     assert model.exits[1].gate.weight.grad.any()
 
 

@@ -59,7 +59,7 @@ def test_group_dro_survives_an_overflow():
 def test_each_exit_gets_the_method_in_place_of_its_cross_entropy(build):
     exits = [LOGITS, 2 * LOGITS.flip(0)]
     output = output_of([each[..., None, None] for each in exits], torch.zeros(4, 2))
-    even = OccamLoss(gamma=0, weight_offset=0, weight_eps=0)  # every sample's weight is 1
+    even = OccamLoss(gamma=0, weight_offset=0, weight_eps=0, tau_0=0.5)  # every weight is 1
     terms, base = build([3, 1], loss=even).terms(output, TARGET, GROUPS), even.terms(output, TARGET)
     assert_close(terms["output"], sum(build([3, 1])(each, TARGET, GROUPS) for each in exits))
     assert_close((terms["cam"], terms["gate"]), (base["cam"], base["gate"]))
@@ -83,11 +83,13 @@ def test_pgi_trains_the_backbone_alone_and_moves_no_statistics(model, plain):
     method, target = debias.PGI(model, total_steps=1), torch.arange(8) // 4
     method.steps += 1
     output = model(images())
-    statistics = [buffer.clone() for buffer in model.buffers()]
+    norms = nn.ModuleList(each for each in model.modules() if isinstance(each, nn.BatchNorm2d))
+    statistics = [buffer.clone() for buffer in norms.buffers()]
     method.terms(output, target, torch.arange(8) % 2)["penalty"].backward()
     names = dict(model.named_parameters())
     assert gradient_holders(model) == {n for n in names if not n.startswith(("fc.", "exits."))}
-    assert_close(list(model.buffers()), statistics)
+    assert_close(list(norms.buffers()), statistics)
+    assert plain or model.ledger.steps == 1
     with pytest.raises(ValueError, match="once after each forward pass"):
         method(output, target, torch.arange(8) % 2)
 

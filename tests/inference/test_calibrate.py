@@ -124,7 +124,7 @@ def test_an_impossible_speed_up_names_the_best_and_changes_nothing(model, truth)
         ValueError, match=r"best on this device is 2\.85x, at an accuracy of 33\.3%"
     ):
         occamnets.calibrate(model, batches(PHOTOS, truth), speedup=3)
-    assert model.thresholds.tolist() == [0.5] * 4
+    assert model.thresholds.tolist() == [2, 0.5, 0.5, 2]
 
 
 @given(st.integers(0, 1000), st.integers(2, 5))
@@ -237,4 +237,4 @@ def test_stages_and_heads_are_timed_apart_at_the_size_to_serve(model, truth, mon
 def test_bad_input(model, data, options, message):
     with pytest.raises(ValueError, match=message):
         occamnets.calibrate(model, data, **options)
-    assert model.thresholds.tolist() == [0.5] * 4
+    assert model.thresholds.tolist() == [2, 0.5, 0.5, 2]
