@@ -34,8 +34,6 @@ def export(
     if not separate_steps:
         common.check_file(out, "--out", "file", ONNX_FILE)
     result = job.export(run_folder, out, separate_steps)
-    if result.uncalibrated:
-        common.note("The thresholds are in the file, and `occamnets calibrate` has not set them.")
     sides = ", ".join(map(str, result.image_shape))
     ends = "each step's outputs" if separate_steps else "logits, exit and gate_probability"
     text = f"Wrote {out}: images (batch, {sides}) to {ends}"

@@ -11,7 +11,6 @@ import torch
 from occamnets._common.files import check_writable
 from occamnets.inference.cascade import Cascade
 from occamnets.inference.export.export import export_onnx
-from occamnets.model.net import OccamNet
 from occamnets.runs.folder import holds_cascade
 from occamnets.runs.run import load_run
 
@@ -19,7 +18,6 @@ from occamnets.runs.run import load_run
 class Exported(NamedTuple):
     out: Path
     image_shape: tuple[int, ...]
-    uncalibrated: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return {"out": str(self.out), "image_shape": list(self.image_shape)}
@@ -40,4 +38,4 @@ def export(folder: Path, out: Path, separate_steps: bool = False) -> Exported:
         metadata=metadata,
         separate_steps=separate_steps,
     )
-    return Exported(out, shape, isinstance(run.model, OccamNet) and run.calibration is None)
+    return Exported(out, shape)
