@@ -1,11 +1,13 @@
 """The scripts behind the pages on speed, on the committee and on shift."""
 
+import json
 from functools import partial
 
 import lwbc
 import pytest
 import shift
 import speed_up
+import two_lines
 from common import DOCS, RESULTS, fill_marked
 from ledger import Ledger
 
@@ -22,6 +24,11 @@ def test_the_speed_page_shows_the_recorded_cascades():
     page = speed_up.PAGE.read_text("utf-8")
     assert "ResNet-50, 20 classes, 1 point" in page
     assert fill_marked(page, speed_up.table) == page
+
+
+def test_the_accuracy_page_shows_the_recorded_loops():
+    results = json.loads((RESULTS / "two_lines.json").read_bytes())["results"]
+    assert two_lines.table(results) in (DOCS / "results.md").read_text("utf-8")
 
 
 def test_validation_chooses_and_nothing_runs_twice(tmp_path):

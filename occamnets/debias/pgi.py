@@ -88,7 +88,7 @@ def _classifiers(model: nn.Module, given: nn.Module | None) -> list[nn.Module]:
         heads = [head for head in model.exits if isinstance(head, PooledHead)]
         if not model.cut.keeps_classifier:
             return heads
-        model = model.backbone
+        model = model.backbone if model.moved_layer is None else model.moved_layer
     elif any(isinstance(module, OccamNet) for module in model.modules()):
         raise TypeError("Give PGI what occamnets.wrap returned, with nothing around it.")
     try:

@@ -85,14 +85,14 @@ class PlainHead(nn.Module):
 
     def __init__(self, model: OccamNet) -> None:
         super().__init__()
-        self.weight = None
+        self.weight, self.layer = None, model.moved_layer or nn.Identity()
         if not model.cut.keeps_classifier:
             head: Any = model.exits[-1]
             self.weight = next(head.parameters()).new_ones(model.num_classes, head.widths[0])
 
     def predict(self, feature_map: Tensor, carried: Carried) -> Readings:
         if self.weight is None:
-            return (carried[0],)
+            return (self.layer(carried[0]),)
         return (F.linear(feature_map.mean(dim=(2, 3)), self.weight),)
 
 

@@ -16,6 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from occamnets.model.blueprint import Blueprint, torchvision_names
+from occamnets.model.kept_head import MovedLayer
 
 _ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hard_swish")
 _UNSYNCHRONIZED: dict[type, type] = {
@@ -129,6 +130,8 @@ def layer_type(module: nn.Module) -> type:
 
 def _same_settings(built: nn.Module | None, module: nn.Module) -> bool:
     """Outputs cannot tell: a wrong drop rate changes nothing in eval mode."""
+    if isinstance(module, MovedLayer):
+        return isinstance(built, nn.Linear)
     if built is None or type(built) is not layer_type(module) or "forward" in vars(module):
         return False
     numbers = [

@@ -13,8 +13,19 @@ from occamnets.backbone.stage import Carried, Cut
 from occamnets.model.head import HeadOptions, HeadOutput, head_output, make_gate
 
 
+class MovedLayer(nn.Identity):
+    """Stands in the backbone where the last exit's `classifier` was."""
+
+
 class KeptHead(nn.Module):
-    """Only a gate. The classifier stays in the backbone, whose last stage carries its logits."""
+    """A gate beside the model's own classifier, whose result the last stage carries.
+
+    The classifier's last layer may have moved here, where freezing the backbone does not reach it
+    and an optimiser of the exits does.
+    """
+
+    classifier: nn.Linear
+    moved_from: str | None = None
 
     def __init__(self, channels: int, options: HeadOptions, linear_layer: str | None) -> None:
         super().__init__()
@@ -22,11 +33,24 @@ class KeptHead(nn.Module):
         self.linear_layer = linear_layer
 
     def forward(self, feature_map: Tensor, carried: Carried, backbone: nn.Module) -> HeadOutput:
-        layer = None if self.linear_layer is None else backbone.get_submodule(self.linear_layer)
+        layer = None
+        if self.linear_layer is not None:
+            layer = (
+                self.classifier if self.moved_from else backbone.get_submodule(self.linear_layer)
+            )
         return head_output(*self.predict(feature_map, carried), feature_map, layer)
 
     def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
-        return carried[0], self.gate(feature_map.mean(dim=(2, 3))).squeeze(1)
+        return self.logits(carried), self.gate(feature_map.mean(dim=(2, 3))).squeeze(1)
+
+    def logits(self, carried: Carried) -> Tensor:
+        return self.classifier(carried[0]) if self.moved_from else carried[0]
+
+    def take_last_layer(self, backbone: nn.Module) -> None:
+        self.moved_from, layer = classifier_of(backbone)
+        assert isinstance(layer, nn.Linear)
+        self.classifier = layer.requires_grad_()
+        backbone.set_submodule(self.moved_from, MovedLayer().train(layer.training))
 
 
 def resize_classifier(backbone: nn.Module, num_classes: int) -> None:

@@ -6,16 +6,17 @@ import gc
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from occamnets._common.modules import classifier_of
+from occamnets._common.modules import classifier_of, logits_of
 from occamnets.backbone.cut import cut
 from occamnets.backbone.dataflow import answers_in, tensors_in
-from occamnets.backbone.probe import model_name, placement
+from occamnets.backbone.probe import model_name, noise, placement, probing
 from occamnets.backbone.pruning import restore
 from occamnets.backbone.stage import Cut
 from occamnets.backbone.survey import Site, Survey
@@ -56,12 +57,10 @@ def check_own_classifier(survey: Survey, num_classes: int | None) -> None:
         )
 
 
-def cut_keeping_classifier(survey: Survey, sites: Sequence[Site], num_classes: int) -> Cut | None:
-    """None, with the model left as it was, if its classifier cannot give these classes' logits."""
-    if not _has_classifier(survey) or _ending(survey, sites[-1]) or _gives_probabilities(survey):
-        return None
+def cut_keeping_classifier(survey: Survey, sites: Sequence[Site]) -> Cut | None:
+    """None, with the model left as it was, unless its logits come from a last linear layer."""
     with suppress(ValueError):
-        if class_count(survey) == num_classes or _ends_in_one_layer(survey):
+        if _has_classifier(survey) and _ends_in_linear_layer(survey):
             return cut(survey.model, sites, survey.recording, keep_classifier=True)
     return None
 
@@ -76,11 +75,22 @@ def last_head(
     return KeptHead(site.endpoint.channels, options, find_linear_layer(survey.model, stages))
 
 
+def move_last_layer(model: OccamNet) -> None:
+    """Of a kept classifier, from the backbone to the last exit."""
+    head: Any = model.exits[-1]
+    head.take_last_layer(model.backbone)
+    if head.moved_from in (kept := model.cut.kept or ()):
+        rest = tuple(name for name in kept if name != head.moved_from)
+        model.cut = replace(model.cut, kept=rest, dropped=(*model.cut.dropped, head.moved_from))
+
+
 def change_last_exit(model: OccamNet, keep_head: bool) -> None:
     """Gives it a new head for its own classifier, or the reverse. The new weights are untrained."""
-    old, backbone = model.exits[-1], model.backbone
-    before = list(model.parameters())
+    old: Any = model.exits[-1]
+    backbone, before = model.backbone, list(model.parameters())
     assert model.cut.removed is not None
+    if not keep_head:
+        backbone.set_submodule(old.moved_from, old.classifier)
     with torch.inference_mode(False), torch.random.fork_rng([]), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # `wrap` has given them
         restore(backbone, model.cut.removed)
@@ -89,6 +99,8 @@ def change_last_exit(model: OccamNet, keep_head: bool) -> None:
         model.cut = cut(backbone, sites, survey.recording, keep_head)
         head = last_head(survey, sites[-1], model.cut, model.num_classes, model._head_options)
         model.exits[-1] = head.to(*placement(backbone)).train(old.training)
+        if keep_head:
+            move_last_layer(model)
     model.detach_early_exits(keep_head)
     _update_optimizers(before, list(model.parameters()))
 
@@ -115,7 +127,10 @@ def _update_optimizers(before: list[nn.Parameter], after: list[nn.Parameter]) ->
 def follow_state_dict(model: OccamNet, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
     """A hook, by which trained weights load into a model that was built without any."""
     head = f"{prefix}exits.{len(model.exits) - 1}."
-    if f"{head}gate.0.weight" in state and not model._head_options.linear:
+    if {
+        f"{head}gate.0.weight",
+        f"{head}classifier.weight",
+    } <= state.keys() and not model._head_options.linear:
         kept = not any(key.startswith(f"{head}conv1.") for key in state)
         if kept != model.cut.keeps_classifier:
             change_last_exit(model, kept)
@@ -153,16 +168,13 @@ def _is_headless(model: nn.Module) -> bool:
     return 0 in (getattr(model, "num_classes", None), getattr(model, "num_labels", None))
 
 
-def _ends_in_one_layer(survey: Survey) -> bool:
-    """And not in two, as a distilled transformer does."""
-    modules, count = dict(survey.model.named_modules()), class_count(survey)
-    as_wide = [
-        call.name
-        for call in survey.recording.calls
-        if isinstance(layer := modules[call.name], nn.Linear | nn.Conv2d)
-        and len(layer.weight) == count
-    ]
-    return as_wide == [classifier_of(survey.model)[0]]
+def _ends_in_linear_layer(survey: Survey) -> bool:
+    model, given = survey.model, []
+    _, layer = classifier_of(model)
+    with probing(model), layer.register_forward_hook(lambda *call: given.append(call[2].clone())):
+        logits = logits_of(model(noise(model, survey.recording.image_shape)))
+    is_all = len(given) == 1 and isinstance(logits, Tensor) and given[0].equal(logits)
+    return is_all and isinstance(layer, nn.Linear)
 
 
 def _ending(survey: Survey, last: Site) -> str | None:

@@ -12,11 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from occamnets._common.batches import check_images, given_images
-from occamnets._common.modules import classifier_of
 from occamnets.backbone.probe import evaluating, placement
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.model.head import HeadOptions, HeadOutput
 from occamnets.model.hooks import StopGradientHandle, set_missing_hooks
+from occamnets.model.kept_head import KeptHead
 from occamnets.model.ledger import Ledger
 from occamnets.model.output import NamedOutput, OccamOutput
 from occamnets.model.routing import NEVER, choose_exits
@@ -53,7 +53,6 @@ class OccamNet(TimmInterface, nn.Module):
     thresholds: Tensor
     served_shape: tuple[int, ...] | None = None
     backbone_frozen = False
-    last_exit_may_change = False
     _original: OccamNet | None = None  # of a DataParallel replica
 
     def __init__(
@@ -73,6 +72,12 @@ class OccamNet(TimmInterface, nn.Module):
         self.ledger = Ledger(len(exits)).to(self.thresholds.device)
         self.cut = cut
         self._head_options = head_options
+
+    @property
+    def moved_layer(self) -> nn.Linear | None:
+        """The last layer of a classifier that `wrap` kept by default, which the last exit holds."""
+        last = self.exits[-1]
+        return last.classifier if isinstance(last, KeptHead) and last.moved_from else None
 
     @property
     def stop_gradient_hooks(self) -> dict[str, StopGradientHandle]:
@@ -147,15 +152,13 @@ class OccamNet(TimmInterface, nn.Module):
     def freeze_backbone(self, freeze: bool = True) -> OccamNet:
         """Train only the exits: the backbone takes no gradients, and stays in eval mode.
 
-        That keeps what a pretrained backbone learned, its BatchNorm statistics too. Where `wrap`
-        chose to keep its classifier, that one's last layer is an exit's. `False` frees every layer.
+        That keeps what a pretrained backbone learned, its BatchNorm statistics too. `False` frees
+        every layer.
         """
         self.backbone_frozen = freeze
         if freeze:
             self.backbone.zero_grad()  # an optimiser moves any weight that has a gradient
         self.backbone.requires_grad_(not freeze).train(self.training and not freeze)
-        if self.last_exit_may_change and self.cut.keeps_classifier:
-            classifier_of(self.backbone)[1].requires_grad_()
         for norm in _batch_norms(self.backbone):
             vars(norm).pop("reset_running_stats", None)
             if freeze:  # SWA's `update_bn` resets statistics that eval mode would not refill

@@ -22,6 +22,7 @@ from occamnets.model.blueprint import Blueprint
 from occamnets.model.guess import layer_type, matching_blueprints
 from occamnets.model.head import DeviationHead, ExitHead, HeadOptions, LinearHead, make_head
 from occamnets.model.kept_head import KeptHead
+from occamnets.model.last_exit import move_last_layer
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.model.weights import read_weights, write_weights
 from occamnets.model.wrap import use_linear_heads, wrap
@@ -43,6 +44,7 @@ class _Config:
     stop_gradient_hooks: list[str]
     keep_head: bool = False
     served_shape: list[int] | None = None
+    moved_layer: bool = False
 
 
 def save(model: OccamNet, folder: str | os.PathLike[str]) -> None:
@@ -139,6 +141,7 @@ def _describe(model: OccamNet, blueprint: Blueprint | None) -> _Config:
         stop_gradient_hooks=[name for name, stopped in model.gradient_stops.items() if stopped],
         keep_head=model.cut.keeps_classifier,
         served_shape=None if model.served_shape is None else list(model.served_shape),
+        moved_layer=model.moved_layer is not None,
     )
 
 
@@ -154,6 +157,8 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
         wide_heads=config.heads.wide,
         gate_width=config.heads.gate_width,
     )
+    if config.moved_layer:
+        move_last_layer(model)
     if model.num_classes != config.num_classes:
         model.reset_classifier(config.num_classes)
     if config.heads.linear:
@@ -205,6 +210,10 @@ def _keys_that_load_would_miss(model: OccamNet) -> list[str]:
                 if stage.classifier
                 else make_head(feature_map.shape[1], model.num_classes, options, is_last)
             )
+            if stage.classifier and (moved := model.moved_layer):
+                head.classifier = nn.Linear(
+                    carried[0].shape[1], model.num_classes, moved.bias is not None
+                )
         built |= head.state_dict(prefix=f"exits.{j}.")
     attached = set(model.backbone._modules) - set(cut.kept or model.backbone._modules)
     state = model.state_dict()
@@ -218,7 +227,8 @@ def _keys_that_load_would_miss(model: OccamNet) -> list[str]:
 def _has_stock_exits(model: OccamNet) -> bool:
     with torch.device("meta"):
         heads = [ExitHead(1, 2, HeadOptions()), KeptHead(1, HeadOptions(), None)]
-        heads += [LinearHead(1, 2), DeviationHead(1, 2)]
+        heads += [LinearHead(1, 2), DeviationHead(1, 2), KeptHead(1, HeadOptions(), None)]
+        heads[-1].classifier = nn.Linear(1, 2)
     stock = [[type(layer) for layer in head.modules()] for head in heads]
     return all([layer_type(layer) for layer in head.modules()] in stock for head in model.exits)
 

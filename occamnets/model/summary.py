@@ -19,8 +19,10 @@ def summary(names: Sequence[str], thresholds: Tensor, ledger: Ledger) -> str:
     for j, name in list(enumerate(names))[1:]:
         is_last = j == len(names) - 1
         state = "last" if is_last else "shut" if thresholds[j] > 1 else f"{thresholds[j]:.3f}"
-        cost = "" if is_last else f"{100 * costs[j]:13.1f}"
+        cost = "" if is_last else f"{round(100 * float(costs[j]), 1) + 0:13.1f}"
         lines.append(f"{name:{width}}  {state:>9}" + is_current * f"{rates[j]:7.0%}{cost}")
     if is_current:
-        lines.append("Estimated on training images. Fewer unseen ones may leave early.")
+        lines.append("Estimated on recent training images. A loss below 0 is a gain.")
+    if (thresholds[1:-1] > 1).any():
+        lines.append("An exit is shut until training, or calibrate, shows that it loses little.")
     return "\n".join(lines)

@@ -13,7 +13,7 @@ from occamnets._common.modules import classifier_of
 from occamnets.backbone.probe import placement
 from occamnets.backbone.stage import Cut
 from occamnets.model.head import check_class_count
-from occamnets.model.kept_head import resize_classifier
+from occamnets.model.kept_head import KeptHead, resize_classifier
 
 _PARAMETERS_PER_GROUP = 12  # as timm groups a model that has no matcher
 
@@ -46,13 +46,14 @@ class TimmInterface:
         Build the optimiser afterwards.
         """
         check_class_count(num_classes)
-        heads = list(self.exits)
-        if self.cut.keeps_classifier:
-            heads.pop()
-            resize_classifier(self.backbone, num_classes)
-        for head in heads:
-            new = nn.Linear(head.widths[1], num_classes)
-            head.classifier = new.to(*placement(head))
+        for head in self.exits:
+            if hasattr(head, "classifier"):
+                width = (
+                    head.classifier.in_features if isinstance(head, KeptHead) else head.widths[1]
+                )
+                head.classifier = nn.Linear(width, num_classes).to(*placement(head))
+            else:
+                resize_classifier(self.backbone, num_classes)
         self.shut_exits()
 
     @property

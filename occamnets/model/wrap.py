@@ -73,7 +73,7 @@ def wrap(
 
     trained, stages = is_trained(backbone), None
     if keep_head is None and trained:
-        stages = last_exit.cut_keeping_classifier(survey, sites, num_classes)
+        stages = last_exit.cut_keeping_classifier(survey, sites)
     stages = stages or cut(backbone, sites, survey.recording, bool(keep_head))
     options = HeadOptions(min_head_width, wide_heads, gate_width, max_head_width)
     heads: dict[str, nn.Module] = {
@@ -94,7 +94,8 @@ def wrap(
     net.gradient_stops = dict.fromkeys(detached, True)
     net.detach_early_exits(trained and keep_head is not False)
     if keep_head is None:
-        net.last_exit_may_change = True
+        if stages.keeps_classifier:
+            last_exit.move_last_layer(net)
         net.register_load_state_dict_pre_hook(last_exit.follow_state_dict)
     return net
 

@@ -93,6 +93,8 @@ def _only_exits_learning(model: OccamNet) -> Iterator[None]:
     model.set_gates(NEVER, read_lead=False)
     model.backbone.requires_grad_(False)
     model.exits.requires_grad_().zero_grad()
+    if model.moved_layer:
+        model.moved_layer.requires_grad_(False)
     try:
         with evaluating(model), torch.inference_mode(False), torch.enable_grad():
             model.exits.train()

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import OccamLoss
+from occamnets._common.modules import classifier_of
 from occamnets.backbone.trained import is_trained
 from tests.helpers import (
     CLASSES,
@@ -58,7 +59,8 @@ def test_its_weights_train_bit_for_bit_as_without_exits(original):
     for each, criterion in ((original, nn.CrossEntropyLoss()), (model, OccamLoss())):
         torch.manual_seed(0)
         train(each, criterion, steps=5)
-    assert_close(model.backbone.state_dict(), original.state_dict(), rtol=0, atol=0)
+    state = model.backbone.state_dict() | model.exits[-1].classifier.state_dict(prefix="fc.")
+    assert_close(state, original.state_dict(), rtol=0, atol=0)
 
 
 def test_a_classifier_that_gives_probabilities_is_not_kept(original):
@@ -71,12 +73,34 @@ def test_other_classes_get_a_new_last_layer_that_trains_on_a_frozen_backbone(tmp
     original = as_if_trained(stock("test_resnet"), BATCH)
     model = wrapped(original, num_classes=7).freeze_backbone().train()
     OccamLoss()(model(BATCH), labels()).backward()
-    in_backbone = {name for name in gradient_holders(model) if name.startswith("backbone")}
-    assert in_backbone == {"backbone.fc.weight", "backbone.fc.bias"}
+    assert "exits.3.classifier.weight" in gradient_holders(model)
+    assert not gradient_holders(model.backbone)
     occamnets.save(model, tmp_path)
     for loaded in (occamnets.load(tmp_path), occamnets.load(tmp_path, backbone=original)):
         assert torch.equal(loaded(BATCH), model.eval()(BATCH))
         assert loaded.gradient_stops == model.gradient_stops
+        assert loaded.freeze_backbone().exits[-1].classifier.weight.requires_grad
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_convnext", "torchvision/mobilenet_v3_small"])
+def test_the_last_layer_trains_however_the_backbone_is_frozen(name, tmp_path):
+    original = train(stock(name), nn.CrossEntropyLoss(), steps=2).requires_grad_(False).eval()
+    model = occamnets.wrap(original, example_input=BATCH)
+    assert_close(occamnets.EarlyExit(model)(BATCH).logits, original(BATCH), rtol=1e-3, atol=1e-4)
+    model.backbone.requires_grad_(False)
+    OccamLoss()(model.train()(BATCH), labels()).backward()
+    torch.optim.SGD(model.exits.parameters(), 0.1).step()
+    assert not model.exits[-1].classifier.weight.equal(classifier_of(original)[1].weight)
+    model.reset_classifier(3)
+    occamnets.save(model, tmp_path)
+    assert torch.equal(occamnets.load(tmp_path)(BATCH), model.eval()(BATCH))
+
+
+def test_a_layer_set_where_the_classifier_was_is_refused(original):
+    model = wrapped(original)
+    model.backbone.fc = nn.Linear(64, 7)
+    with pytest.raises(ValueError, match="reset_classifier"):
+        model(BATCH)
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext"])
@@ -95,8 +119,11 @@ def test_trained_weights_load_into_a_model_built_without_any(name):
 @pytest.mark.parametrize("saved_keeps", [False, True])
 def test_a_run_resumes_with_its_optimiser_whichever_last_exit_it_had(original, saved_keeps):
     def optimizer_of(model):
-        groups = [[p for p in model.parameters() if (p.ndim > 1) == decays] for decays in (1, 0)]
-        return torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}])
+        return torch.optim.AdamW(
+            {"params": [p for p in part.parameters() if (p.ndim > 1) == decays], "lr": lr}
+            for part, lr in ((model.backbone, 1e-4), (model.exits, 1e-3))
+            for decays in (True, False)
+        )
 
     def step(model, optimizer):
         optimizer.zero_grad()

@@ -63,11 +63,11 @@ class LastLayers(NamedTuple):
 
 
 def _gives_up_classifier(model: nn.Module, features: FrozenFeatures) -> bool:
-    """One that `wrap` chose to keep stays only if it is linear, on more than the pooled map."""
-    if not (isinstance(model, OccamNet) and model.last_exit_may_change):
+    """One that `wrap` chose to keep stays only if it reads more than the pooled map."""
+    if not (isinstance(model, OccamNet) and model.moved_layer):
         return False
     pooled = features.means(list(features.channels)[-1])
-    return model.cut.keeps_classifier and agree(features.classifier_input[:64], pooled[:64])
+    return agree(features.classifier_input[:64], pooled[:64])
 
 
 def inputs_of(model: nn.Module, features: FrozenFeatures) -> list[Tensor]:

@@ -19,13 +19,15 @@ from occamnets.backbone.stage import Carried
 from occamnets.backbone.survey import Survey
 from occamnets.inference.runtimes.tuning import tuned_copy
 from occamnets.model.head import mean_and_deviation
+from occamnets.model.kept_head import KeptHead
 from occamnets.model.net import OccamNet
 
 
 def own_classifier(model: nn.Module) -> nn.Linear | nn.Conv2d | None:
     """The last layer of a plain model, or of the classifier that `wrap` kept."""
     if isinstance(model, OccamNet):
-        return own_classifier(model.backbone) if model.cut.keeps_classifier else None
+        kept = model.cut.keeps_classifier
+        return (model.moved_layer or own_classifier(model.backbone)) if kept else None
     with suppress(ValueError):
         return classifier_of(model)[1]
     return None
@@ -93,7 +95,8 @@ class LayerReader(nn.Module):
                 for stage in model.cut.eval:
                     each, carried = stage(model.backbone, carried, size)
                     maps.append(edited(each))
-                logits = carried[0] if model.cut.keeps_classifier else None
+                last = model.exits[-1]
+                logits = last.logits(carried) if isinstance(last, KeptHead) else None
             else:
                 for name in self._layouts:
                     layer = model.get_submodule(name)
