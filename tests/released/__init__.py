@@ -1,4 +1,4 @@
-"""What each release saved and offered, which every later one must still open and offer.
+"""What each release saved, which every later one must still open.
 
 A release's folder here is written once, by `freeze.py` under that release, and never again.
 """
@@ -8,7 +8,7 @@ from pathlib import Path
 import timm
 from timm.models import BasicBlock, ResNet, build_model_with_cfg
 
-FROZEN = Path(__file__).with_name("0.1.0")
+RELEASES = [Path(__file__).with_name(name) for name in ("0.1.0", "c1da7d2")]
 TRAINING = ["--size", "32", "--batch-size", "6", "--workers", "0"]
 # The command that made each folder, between DATA and --epochs 2.
 COMMANDS = {

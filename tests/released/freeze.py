@@ -1,11 +1,13 @@
 """Write a release's folder: run `python -m tests.released.freeze FOLDER` with it installed."""
 
+import copy
 import json
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import timm
 import torch
 from safetensors.torch import save_file
@@ -14,9 +16,9 @@ import occamnets
 from occamnets import debias
 from occamnets.evaluation import evaluate
 from tests.cli import figures
-from tests.helpers import COLORS, as_if_trained, images, labels, spread_over_exits, write_photo
+from tests.helpers import COLORS, LAYERS, as_if_trained, images, labels, spread_over_exits, write_photo
+from tests.inference.patterns import PatternNet, batched, fix_times, patterns
 from tests.released import COMMANDS, TRAINING
-from tests.released.surface import command_surface, python_surface
 
 BATCH = images(6, 32)
 
@@ -28,11 +30,11 @@ def write_folders(out):
             write_photo(photos / name / f"{i}.png", color, seed=i, size=(8, 8))
     for name, (command, *options) in COMMANDS.items():
         figures(command, photos, *options, *TRAINING, "--epochs", 2, "--out", out / name)
-        with tempfile.TemporaryDirectory() as copy:
-            shutil.copytree(out / name, copy, dirs_exist_ok=True)
-            again = [*options, *TRAINING, "--epochs", 3, "--out", copy, "--resume"]
+        with tempfile.TemporaryDirectory() as twin:
+            shutil.copytree(out / name, twin, dirs_exist_ok=True)
+            again = [*options, *TRAINING, "--epochs", 3, "--out", twin, "--resume"]
             result = figures(command, photos, *again)
-        results[name] = {key: "" if value == copy else value for key, value in result.items()}
+        results[name] = {key: "" if value == twin else value for key, value in result.items()}
     figures("calibrate", out / "occamnet-run", photos, "--max-accuracy-drop", 0.5, "--workers", 0)
     (out / "occamnet-run" / "calibration.png").unlink()
     lwbc = ["--method", "lwbc", "--model", out / "backbone", "--epochs", 5, "--members", 3]
@@ -48,8 +50,7 @@ def write_folders(out):
 def write_pickles(out, runs):
     def wrapped(**options):
         backbone = timm.create_model("frozen_resnet", num_classes=5)
-        exits = ["layer1", "layer2", "layer3", "layer4"]
-        model = as_if_trained(occamnets.wrap(backbone, exits, max_head_width=8, **options), BATCH)
+        model = as_if_trained(occamnets.wrap(backbone, LAYERS, max_head_width=8, **options), BATCH)
         spread_over_exits(model, BATCH)
         return model
 
@@ -83,14 +84,32 @@ def write_pickles(out, runs):
     torch.save(pickles, out / "pickles.pt")
 
 
-def write_surface(out):
-    for name, surface in (("python", python_surface()), ("commands", command_surface())):
-        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in surface.items()]
-        (out / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def write_tuned(out):
+    """Cascades, and models with linear heads."""
+    photos, truth, hard = patterns(400)
+    options = {"sizes": [16], "groups": hard, "max_accuracy_drop": 0.05}
+    in_torch = {"runtimes": ["torch"], "precisions": ["float32"]}
+    refitted = occamnets.wrap(timm.create_model("frozen_resnet", num_classes=3), LAYERS)
+    batches = batched(photos, truth)
+    features = debias.FrozenFeatures.of(as_if_trained(refitted, photos), batches)
+    results = {"FrozenFeatures": features, "Refitted": debias.refit(refitted, features, strength=0)}
+    results["OperatingPoint"] = occamnets.calibrate(copy.deepcopy(refitted), batches, groups=hard)
+    fix_times(pytest.MonkeyPatch())
+    models = {
+        "cascade": occamnets.speed_up(PatternNet(), batches, **options),
+        "cascade-of-exits": occamnets.speed_up(refitted, batches, **options, **in_torch),
+        "linear-heads": refitted,
+    }
+    for name, model in models.items():
+        occamnets.save(model, out / name) if model is refitted else model.save(out / name)
+    with torch.no_grad():
+        outputs = {name: model(photos[:8]) for name, model in models.items()}
+    pickles = {"models": models, "outputs": outputs, "results": results}
+    torch.save(pickles | {"state": refitted.state_dict()}, out / "tuned.pt")
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     folder = Path(sys.argv[1])
     write_pickles(folder, write_folders(folder))
-    write_surface(folder)
+    write_tuned(folder)

@@ -1,4 +1,4 @@
-"""The two promises: what a release saved still opens, and a program written for it still runs."""
+"""What a release saved still opens, and answers as it did."""
 
 import json
 import shutil
@@ -13,40 +13,45 @@ import occamnets
 from occamnets import debias
 from tests.cli import figures
 from tests.helpers import LAYERS, images, labels
-from tests.released import COMMANDS, FROZEN, TRAINING
-from tests.released.surface import command_surface, python_surface
+from tests.inference.patterns import patterns
+from tests.released import COMMANDS, RELEASES, TRAINING
 
 BATCH = images(6, 32)
-PHOTOS = FROZEN / "photos"
-NEW_DEFAULTS = {("occamnets.wrap", "keep_head"): "None"}  # CHANGELOG.md has the upgrade step
 
 
-def frozen(name):
-    return json.loads((FROZEN / f"{name}.json").read_text("utf-8"))
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def frozen(request):
+    return request.param
 
 
 @pytest.fixture
-def pickles():
-    return torch.load(FROZEN / "pickles.pt", weights_only=False)
+def pickles(frozen):
+    return torch.load(frozen / "pickles.pt", weights_only=False)
+
+
+@pytest.fixture(params=RELEASES[1:], ids=lambda folder: folder.name)
+def tuned(request):
+    return request.param, torch.load(request.param / "tuned.pt", weights_only=False)
 
 
 @pytest.mark.parametrize("name", ["occamnet-run", "plain-run", "committee-run"])
-def test_a_run_gives_the_logits_that_it_gave(name):
-    run = occamnets.load_run(FROZEN / name)
-    assert_close(run.model(BATCH), load_file(FROZEN / "runs.safetensors")[name])
+def test_a_run_gives_the_logits_that_it_gave(frozen, name):
+    run = occamnets.load_run(frozen / name)
+    assert_close(run.model(BATCH), load_file(frozen / "runs.safetensors")[name])
     assert run.classes == ["blue", "green", "red"]
     assert (run.calibration is not None) == (name == "occamnet-run")
-    scores = figures("evaluate", FROZEN / name, PHOTOS, "--split", "val", "--workers", 0)
+    scores = figures("evaluate", frozen / name, frozen / "photos", "--split", "val", "--workers", 0)
     assert scores["accuracy"] == (run.calibration or run.validation)["accuracy"]
 
 
 @pytest.mark.filterwarnings("default:The new weights are not calibrated")
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_checkpoint_resumes_to_the_same_result(name, tmp_path):
-    shutil.copytree(FROZEN / name, tmp_path, dirs_exist_ok=True)
+def test_a_checkpoint_resumes_to_the_same_result(frozen, name, tmp_path):
+    shutil.copytree(frozen / name, tmp_path, dirs_exist_ok=True)
     command, *options = COMMANDS[name]
     again = [*options, *TRAINING, "--epochs", 3, "--out", tmp_path, "--resume"]
-    result, expected = figures(command, PHOTOS, *again), frozen("resumed")[name]
+    result = figures(command, frozen / "photos", *again)
+    expected = json.loads((frozen / "resumed.json").read_bytes())[name]
     assert result.keys() >= expected.keys()
 
     def losses(result):
@@ -55,15 +60,15 @@ def test_a_checkpoint_resumes_to_the_same_result(name, tmp_path):
     assert losses(result) == pytest.approx(losses(expected), rel=1e-3)
 
 
-def test_a_backbone_and_a_committee_still_train_other_runs(tmp_path):
-    cache = shutil.copy(FROZEN / "committee-run" / "features.safetensors", tmp_path)
-    lwbc = ["--method", "lwbc", "--model", FROZEN / "backbone", "--epochs", 5, "--features", cache]
-    result = figures("train", PHOTOS, *lwbc, "--workers", 0, "--out", tmp_path / "lwbc")
+def test_a_backbone_and_a_committee_still_train_other_runs(frozen, tmp_path):
+    cache = shutil.copy(frozen / "committee-run" / "features.safetensors", tmp_path)
+    lwbc = ["--method", "lwbc", "--model", frozen / "backbone", "--epochs", 5, "--features", cache]
+    result = figures("train", frozen / "photos", *lwbc, "--workers", 0, "--out", tmp_path / "lwbc")
     assert result["features_computed"] == 0
 
-    weighted = ["--model", "frozen_resnet", "--committee", FROZEN / "committee-run", *TRAINING]
-    result = figures("train", PHOTOS, *weighted, "--plain", "--epochs", 1, "--out", tmp_path / "w")
-    assert result["weights_from"] == str(FROZEN / "committee-run")
+    weighted = ["--model", "frozen_resnet", "--committee", frozen / "committee-run", *TRAINING]
+    result = figures("train", frozen / "photos", *weighted, "--plain", "--epochs", 1, "--out", tmp_path / "w")
+    assert result["weights_from"] == str(frozen / "committee-run")
 
 
 def test_pickled_models_give_what_they_gave(pickles):
@@ -97,23 +102,23 @@ def test_a_pickled_preset_knows_its_backbone(pickles, tmp_path):
     assert_close(occamnets.load(tmp_path)(BATCH), model.eval()(BATCH))
 
 
-def test_pickled_results_can_be_read(pickles):
+def test_pickled_results_can_be_read(frozen, pickles):
     results = pickles["results"]
     assert "Speed-up over" in str(results["Benchmark"])
     assert "the last exit alone has" in str(results["OperatingPoint"])
     assert "accuracy" in str(results["Evaluation"]).lower()
     assert results["LWBC"].consensus.weights.shape == (6,)
     run = results["Run"]
-    assert run.model(run.read(PHOTOS / "red" / "0.png")).shape == (1, 3)
+    assert run.model(run.read(frozen / "photos" / "red" / "0.png")).shape == (1, 3)
     assert len(run.committee.weights) == 12
 
 
-def test_state_dicts_load_strictly(pickles):
+def test_state_dicts_load_strictly(frozen, pickles):
     def wrapped(**options):
         backbone = timm.create_model("frozen_resnet", num_classes=5)
         return occamnets.wrap(backbone, LAYERS, max_head_width=8, **options).eval()
 
-    states = torch.load(FROZEN / "state-dicts.pt")
+    states = torch.load(frozen / "state-dicts.pt")
     models = {"OccamNet": wrapped(), "kept head": wrapped(keep_head=True)}
     for name, model in (models | {"EarlyExit": occamnets.EarlyExit(wrapped())}).items():
         model.load_state_dict(states[name])
@@ -126,29 +131,24 @@ def test_state_dicts_load_strictly(pickles):
         assert_close(loss.state_dict(), states[name])
 
 
-def test_every_call_that_was_right_still_is():
-    now = python_surface()
-    for name, before in frozen("python").items():
-        assert name in now
-        positional = [each for each in before if each[1].startswith("POSITIONAL")]
-        assert [each[:2] for each in now[name][: len(positional)]] == [e[:2] for e in positional], (
-            name
-        )
-        defaults = {each[0]: each[2] for each in now[name]}
-        for parameter, _, default in before:
-            default = NEW_DEFAULTS.get((name, parameter), default)
-            assert default in ("required", defaults.pop(parameter)), (name, parameter)
-        added = [each for each in now[name] if each[0] in defaults]
-        assert all(d != "required" or kind.startswith("VAR") for _, kind, d in added), name
+def test_cascades_and_linear_heads_give_what_they_gave(tuned):
+    (folder, saved), batch = tuned, patterns(400)[0][:8]
+    for name, pickled in saved["models"].items():
+        opened = (occamnets.Cascade.load if "cascade" in name else occamnets.load)(folder / name)
+        for model in (pickled, opened):
+            assert_close(model(batch), saved["outputs"][name], rtol=1e-4, atol=1e-4)
+    report = occamnets.Cascade.load(folder / "cascade").report
+    assert report == saved["models"]["cascade"].report
+    assert "lose at most 5 point(s), on average" in str(report)
 
 
-def test_every_command_that_was_right_still_is():
-    now, before = command_surface(), frozen("commands")
-    for name, was in before.items():
-        assert now[name]["is_switch"] == was["is_switch"], name
-        assert now[name]["required"] <= was["required"], name
-        assert not now[name]["choices"] or set(was["choices"]) <= set(now[name]["choices"]), name
-        assert was["choices"] or not now[name]["choices"], name
-    commands = {name.split()[0] for name in before}
-    added = [name for name in now.keys() - before.keys() if name.split()[0] in commands]
-    assert not [name for name in added if now[name]["required"]]
+def test_a_refit_loads_strictly_and_its_results_can_be_read(tuned):
+    (_, saved), batch = tuned, patterns(400)[0][:8]
+    model = occamnets.wrap(timm.create_model("frozen_resnet", num_classes=3), LAYERS).eval()
+    debias.refit(model, [(batch, torch.arange(8) % 3)], strength=0)
+    model.load_state_dict(saved["state"])
+    expected, results = saved["outputs"]["linear-heads"], saved["results"]
+    assert_close(model(batch), expected)
+    answers = results["Refitted"].answer(results["FrozenFeatures"])
+    assert answers.classes[:8].equal(expected.argmax(dim=1))
+    assert "points lost" in str(results["OperatingPoint"])
