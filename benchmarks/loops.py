@@ -30,7 +30,7 @@ SOURCES = {
 Data = tuple[Tensor, Tensor, Tensor, Tensor]  # uint8 images and labels, to train on and to test
 
 
-def _photos(folder: Path, pick: Callable[[list[Path]], list[Path]], size: int) -> list[Tensor]:
+def photos(folder: Path, pick: Callable[[list[Path]], list[Path]], size: int) -> list[Tensor]:
     classes = sorted(each for each in folder.iterdir() if each.is_dir())
     files = [(f, y) for y, each in enumerate(classes) for f in pick(sorted(each.iterdir()))]
     images = [pil_to_tensor(Image.open(f).convert("RGB").resize((size, size))) for f, _ in files]
@@ -39,13 +39,13 @@ def _photos(folder: Path, pick: Callable[[list[Path]], list[Path]], size: int) -
 
 def _cifar(folder: Path, per_class: int) -> Data:
     """Files are sorted by their subclass, so they are taken at even steps. 5,000 are tested."""
-    train = _photos(folder / "train", lambda f: f[:: len(f) // per_class][:per_class], 32)
-    return (*train, *_photos(folder / "test", lambda files: files[::2], 32))
+    train = photos(folder / "train", lambda f: f[:: len(f) // per_class][:per_class], 32)
+    return (*train, *photos(folder / "test", lambda files: files[::2], 32))
 
 
 def _trashnet(folder: Path, size: int) -> Data:
-    train = _photos(folder, lambda files: [f for i, f in enumerate(files) if i % 4], size)
-    return (*train, *_photos(folder, lambda files: files[::4], size))
+    train = photos(folder, lambda files: [f for i, f in enumerate(files) if i % 4], size)
+    return (*train, *photos(folder, lambda files: files[::4], size))
 
 
 def _fashion(folder: Path) -> Data:

@@ -15,12 +15,10 @@ from ledger import SEEDS, Ledger, command
 from shifted import digits, photos
 from shifted.refits import measure_plain, measure_refit
 
-from occamnets.training.options import GENTLE_STRENGTH
-
 LOSS = "The paper's loss"
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3)  # of the plain model, which takes its best on shifted images
 REFITS: dict[str, dict[str, Any]] = {
-    "The default": {"strength": GENTLE_STRENGTH, "restyle": False},
+    "The default": {"strength": 0, "restyle": False},
     "`refit`": {},
 }
 ON_STYLES: dict[str, dict[str, Any]] = {
@@ -85,11 +83,7 @@ def digit_rows(ledger: Ledger, title: str) -> list[dict[str, str]]:
     columns = {"Unbiased test": "test", "Best exit": "test, best exit"}
     columns |= {"Familiar: accuracy": "familiar", "leaving early": "familiar, early"}
     columns |= {"points lost": "familiar, cost"}
-    return [
-        {"": LOSS + suffix}
-        | {c: ledger.cell(f"{title}, {LOSS}", prefix + figure) for c, figure in columns.items()}
-        for suffix, prefix in (("", ""), (", calibrated", "calibrated "))
-    ]
+    return [{"": LOSS} | {c: ledger.cell(f"{title}, {LOSS}", each) for c, each in columns.items()}]
 
 
 if __name__ == "__main__":

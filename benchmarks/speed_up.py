@@ -61,12 +61,11 @@ def loss(case: dict[str, Any]) -> float:
 
 def misses(case: dict[str, Any]) -> list[str]:
     slow = [f"{x:g}x {name}" for name, x in case["targets"].items() if speedup(case, name) < x]
-    losses = {"the test loss": loss(case), "the mean loss": case["loss_over_splits"]["mean"]}
-    return slow + [name for name, each in losses.items() if each > 0.01 + 1e-9]
+    return slow + ["the test loss"] * (loss(case) > 0.01 + 1e-9)
 
 
 def table(kind: str) -> str:
-    row = {"cascades": _speed_row, "losses": _loss_row, "steps": _step_row}[kind]
+    row = {"speeds": _speed_row, "losses": _loss_row, "steps": _step_row}[kind]
     return markdown_table([{"Case": name, **row(case)} for name, case in recorded().items()])
 
 
@@ -82,14 +81,12 @@ def _loss_row(case: dict[str, Any]) -> dict[str, str]:
     def cell(name: str) -> str:
         return "{accuracy:.1%} / {agreement:.1%}".format(**case["test"][name])
 
-    splits = case["loss_over_splits"]
     return {
         "Original": f"{case['original_accuracy']:.1%}",
         "Cascade": cell("cascade"),
         "int8": cell("int8"),
         "OpenVINO int8": cell("OpenVINO int8"),
         "Points lost": f"{100 * loss(case):.1f}",
-        "Over 20 splits": f"{100 * splits['mean']:.1f} ± {100 * splits['deviation']:.1f}",
     }
 
 
@@ -113,9 +110,9 @@ def main(name: str, *paths: str) -> None:
 
         cases = contest.contest(getattr(jobs, name)(*map(Path, paths)), Path("runs/speed_up", name))
         write_results(f"speed_up_{name}", {"cpu": cpu_name(), "cases": cases})
-    PAGE.write_text(fill_marked(PAGE.read_text("utf-8"), table), "utf-8")
+    PAGE.write_text(fill_marked(PAGE.read_text("utf-8"), table, "cascade "), "utf-8")
     picture.draw(recorded(), DOCS / "cascades.png")
-    print(table("cascades"), table("losses"), table("steps"), sep="\n")
+    print(table("speeds"), table("losses"), table("steps"), sep="\n")
     if missed := {name: misses(case) for name, case in cases.items() if misses(case)}:
         sys.exit(f"Missed: {missed}")
 

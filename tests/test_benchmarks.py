@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 import lwbc
+import promise
 import pytest
 import shift
 import speed_up
@@ -23,7 +24,8 @@ def test_the_docs_show_the_recorded_runs(name, script, tmp_path):
 def test_the_speed_page_shows_the_recorded_cascades():
     page = speed_up.PAGE.read_text("utf-8")
     assert "ResNet-50, 20 classes, 1 point" in page
-    assert fill_marked(page, speed_up.table) == page
+    assert fill_marked(page, speed_up.table, "cascade ") == page
+    assert promise.table(json.loads((RESULTS / "promise.json").read_bytes())["results"]) in page
 
 
 def test_the_accuracy_page_shows_the_recorded_loops():

@@ -48,7 +48,7 @@ def test_the_readme(run):
 
 def test_speed_up(run, tmp_path):
     printed = run("docs/speed-up.md")
-    assert "On 32 held-out images agreement was" in printed
+    assert "held-out images agreement was" in printed
     assert "in service" in printed
     assert (tmp_path / "fast.onnx").is_file()
 

@@ -2,7 +2,6 @@
 
 import copy
 import resource
-import statistics
 import tempfile
 from collections import defaultdict
 from functools import partial
@@ -19,11 +18,8 @@ from torch.utils.data import DataLoader, default_collate
 
 import occamnets
 from cascades.jobs import Case, Job, keep_rows
-from occamnets.inference.search.promise import Promise
-from occamnets.model.routing import first_met
 
 BATCH_SIZE = 32
-SPLITS = 20
 
 
 def contest(job: Job, out: Path) -> dict[str, Any]:
@@ -78,25 +74,7 @@ def _speed_up(job: Job, case: Case) -> tuple[occamnets.Cascade, dict[str, Any]]:
         "seconds_taken": perf_counter() - start,
         "peak_gb_so_far": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
         "report": {name: value for name, value in report.items() if name != "curve"},
-        "loss_over_splits": _loss_over_splits(fast),
     }
-
-
-def _loss_over_splits(fast: occamnets.Cascade) -> dict[str, float]:
-    """Chooses anew on four fifths of the calibration photos, and scores on the rest.
-
-    Twenty calls would run the same passes on the same photos, so this takes what one call saw.
-    """
-    report, evidence = fast.report, fast.evidence
-    promise = Promise(report.max_accuracy_drop, report.min_agreement)
-    generator, losses = torch.Generator().manual_seed(0), []
-    for _ in range(SPLITS):
-        order = torch.randperm(len(evidence.held_out), generator=generator)
-        choosing, unseen = map(evidence.seen.take, order.tensor_split([report.search_images]))
-        exits = first_met(unseen.probability, promise.choose(choosing, evidence.costs).thresholds)
-        kept = (unseen.agrees if report.min_agreement else unseen.right).double()
-        losses.append(float((kept[:, -1] - kept[torch.arange(len(exits)), exits]).mean()))
-    return {"mean": statistics.mean(losses), "deviation": statistics.stdev(losses)}
 
 
 def _peers(job: Job) -> dict[str, peers.Classify]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import timm
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import Dataset
 from torchvision.datasets import ImageFolder
 
 import occamnets
@@ -16,7 +16,6 @@ from occamnets._common.modules import classifier_of
 from occamnets.data.dataset import labelled_images, read_splits
 
 ONE_POINT = {"max_accuracy_drop": 0.01}
-AGREEMENT = {"min_agreement": 0.99}
 
 
 class Case(NamedTuple):
@@ -54,11 +53,7 @@ def resnet50(photos: Path) -> Job:
         photos,
         {
             "20 classes, 1 point": Case(False, ONE_POINT, {"int8": 2.2, "best single": 1.4}),
-            "20 classes, float only, 99%": Case(
-                False, AGREEMENT | {"precisions": ["float32"]}, {"float": 2.2}
-            ),
             "1,000 classes, 1 point": Case(True, ONE_POINT, {"int8": 1.3}),
-            "1,000 classes, 99%": Case(True, AGREEMENT, {"float": 2.0}),
         },
     )
 
@@ -69,13 +64,12 @@ def resnet18(photos: Path) -> Job:
 
 
 def vit(photos: Path) -> Job:
-    """On fewer photos and passes, since it takes five times as long as ResNet-50."""
+    """With fewer passes, since it takes five times as long as ResNet-50."""
     from transformers import AutoModelForImageClassification
 
     model = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224").eval()
     transform = timm.data.create_transform(224, mean=[0.5] * 3, std=[0.5] * 3, crop_pct=1.0)
-    _, val, test, columns = _imagenet_20(photos, transform)
-    val, test = (Subset(split, range(0, len(split), 2)) for split in (val, test))
+    val, test, columns = _imagenet_20(photos, transform)
     passes = {"sizes": [96, 128], "precisions": ["int8"]}
     cases = {"20 classes, 1 point": Case(False, ONE_POINT | passes, {"int8": 1.3})}
     plain = Logits(model, lambda model, images: model(images).logits)
@@ -94,18 +88,17 @@ def bar(table: Path, run_folder: Path) -> Job:
 
 
 def _timm_job(name: str, photos: Path, cases: dict[str, Case]) -> Job:
-    """On 1,000 photos: every other training photo, and the validation ones."""
     model = timm.create_model(name, pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    train, val, test, columns = _imagenet_20(photos, transform)
-    calibration: Dataset[Any] = ConcatDataset([Subset(train, range(0, len(train), 2)), val])
-    return Job(model, calibration, test, columns, cases, model, other_sizes=[128, 160, 192])
+    val, test, columns = _imagenet_20(photos, transform)
+    return Job(model, val, test, columns, cases, model, other_sizes=[128, 160, 192])
 
 
-def _imagenet_20(photos: Path, transform: Any) -> tuple[Any, Any, Any, list[int]]:
+def _imagenet_20(photos: Path, transform: Any) -> tuple[Any, Any, list[int]]:
+    """Not its train split, which the weights have seen."""
     names = timm.data.ImageNetInfo().label_names()
     columns = [names.index(name) for name in ImageFolder(photos / "val").classes]
-    splits = ("train", "val", "test")
+    splits = ("val", "test")
     return (*(ImageFolder(photos / s, transform, columns.__getitem__) for s in splits), columns)
 
 

@@ -8,7 +8,6 @@ from paper.experiment import SCALES, Experiment
 from paper.runner import Job
 from paper.tasks import Sources, in_order
 
-import occamnets
 from occamnets.data import BiasedDigits, biased_mnist
 from occamnets.evaluation import evaluate
 from shifted.figures import figures_of
@@ -21,23 +20,17 @@ _SMALL = SCALES["small"]
 
 
 def measure(mnist: Path, work: Path, setting: str, seed: int) -> Figures:
-    """The last epoch at thresholds of 0.5, and also as calibrated on biased images."""
+    """The last epoch at thresholds of 0.5."""
     job = Job(SETTINGS[setting], seed, _SMALL, Sources(mnist), work)
     if job.result() is None:
         job.folder.mkdir(parents=True, exist_ok=True)
         job.run()
     model, parts = job.trained_model(classes=10), _parts(mnist, job.settings["p_bias"])
 
-    def score(prefix: str) -> Figures:
-        figures: Figures = {}
-        for part in ("val", "test", "familiar"):
-            figures |= figures_of(prefix + part, evaluate(model, in_order(parts[part])))
-        return figures
-
-    uncalibrated = score("")
-    calibration = in_order(parts["calibration"])
-    occamnets.calibrate(model, calibration, max_accuracy_drop=0.01, shallowest=True)
-    return uncalibrated | score("calibrated ")
+    figures: Figures = {}
+    for part, images in parts.items():
+        figures |= figures_of(part, evaluate(model, in_order(images)))
+    return figures
 
 
 @cache
@@ -45,7 +38,6 @@ def _parts(mnist: Path, p_bias: float) -> dict[str, BiasedDigits]:
     parts = {
         "val": ("val", None),
         "test": ("test", None),
-        "calibration": ("val", p_bias),
         "familiar": ("test", p_bias),
     }
     return {

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from occamnets.cli import common
+from occamnets.inference.search.promise import DEFAULT_CONFIDENCE
 from occamnets.jobs.calibrate import calibrate_run
 from occamnets.jobs.splits import Photos
 from occamnets.training.devices import default_workers
@@ -18,7 +19,7 @@ def calibrate(
         typer.Option(
             help="Take the fastest thresholds that lose at most this much of the last exit's "
             "accuracy; 0.01 is one point.",
-            show_default="0, unless --speedup is given",
+            show_default="0.01, unless --speedup is given",
         ),
     ] = None,
     speedup: Annotated[
@@ -29,10 +30,7 @@ def calibrate(
         ),
     ] = None,
     max_group_drop: common.MaxGroupDrop = None,
-    confidence: Annotated[
-        float | None,
-        typer.Option(help="Such as 0.95: the chance that the drop holds on images like DATA's."),
-    ] = None,
+    confidence: common.Confidence = DEFAULT_CONFIDENCE,
     shallowest: Annotated[
         bool,
         typer.Option("--shallowest", help="Within the drop, take the least depth, not least time."),
@@ -89,9 +87,5 @@ def calibrate(
 
 
 def _say_start(photos: Photos) -> None:
-    if photos.split in ("all", "train"):
-        common.note(
-            f"Using {photos.split} images. Any that the run was trained on will flatter the exits."
-        )
     if photos.samples is None:
         common.note("There are no labels, so the last exit's answers stand in for them.")

@@ -83,9 +83,12 @@ TrainData = Annotated[
 MaxGroupDrop = Annotated[
     float | None,
     typer.Option(
-        help="The accuracy that any class may lose in any one group. It needs a group column. "
-        "Alone, it is also the --max-accuracy-drop."
+        help="The accuracy that any one class may lose or, with a group column, any class in any "
+        "one group. Alone, it is also the --max-accuracy-drop."
     ),
+]
+Confidence = Annotated[
+    float, typer.Option(help="The probability that the targets hold on other images like these.")
 ]
 Anomalies = Annotated[
     Path | None,

@@ -5,6 +5,7 @@ import typer
 
 from occamnets.cli import common
 from occamnets.data.samples import DataSource, abridged
+from occamnets.inference.search.promise import DEFAULT_CONFIDENCE
 from occamnets.jobs.speed_up import Source, make_cascade
 from occamnets.jobs.splits import Photos
 from occamnets.runs.folder import CASCADE_PLOT
@@ -26,8 +27,8 @@ def speed_up(
         DataSource,
         typer.Argument(
             metavar="PHOTOS",
-            help="A thousand or more like those that you will serve: a folder of images, class "
-            "folders, or a CSV file with path and label columns.",
+            help="A thousand or more like those that you will serve, and that the model has not "
+            "seen: a folder of images, class folders, or a CSV file with path and label columns.",
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to save the cascade.")],
@@ -52,10 +53,7 @@ def speed_up(
         float | None, typer.Option(help="Such as 0.99: the share of answers that must not change.")
     ] = None,
     max_group_drop: common.MaxGroupDrop = None,
-    confidence: Annotated[
-        float | None,
-        typer.Option(help="Such as 0.95: the chance that the target holds on images like these."),
-    ] = None,
+    confidence: common.Confidence = DEFAULT_CONFIDENCE,
     labels: Annotated[
         bool, typer.Option(help="Without labels, every changed answer counts as lost.")
     ] = True,
@@ -126,10 +124,12 @@ def speed_up(
 
 
 def _say_start(run: Run, photos: Photos) -> None:
+    if not run.data_fingerprint:  # it is no run of ours, which would know them
+        common.note("Any photos that the model was trained on will flatter the result.")
     common.note(
         f"Using {len(photos.paths):,} {'labelled' if photos.samples else 'unlabelled'} photos "
-        f"({photos.split}) at {run.preprocessing.size} px. Any that the model was trained on "
-        f"will flatter the result.\n{len(run.classes):,} classes: {abridged(run.classes)}"
+        f"({photos.split}) at {run.preprocessing.size} px.\n"
+        f"{len(run.classes):,} classes: {abridged(run.classes)}"
     )
 
 

@@ -7,7 +7,7 @@ from occamnets.cli import common
 from occamnets.cli.train_text import describe_result, say_epoch, say_start
 from occamnets.jobs import train as job
 from occamnets.jobs.lwbc import train_lwbc
-from occamnets.jobs.refit import holds_linear_fit, train_refit
+from occamnets.jobs.refit import train_refit
 from occamnets.runs.run import recorded_options
 from occamnets.training.devices import default_workers, make_accelerator
 from occamnets.training.options import (
@@ -112,8 +112,7 @@ def train(
             help="The optimiser, augmentation, size and the defaults below. linear fits "
             "only the last layers, at 320 px; pretrained trains convolutional exits on the frozen "
             "backbone; finetune trains every layer.",
-            show_default="default; with --pretrained, linear, or pretrained if an option such as "
-            "--epochs asks for a training loop",
+            show_default="default; with --pretrained, linear, or pretrained for a debiasing loss",
         ),
     ] = None,
     epochs: Annotated[
@@ -149,10 +148,8 @@ def train(
         raise typer.BadParameter(f"Unexpected arguments: {' '.join(context.args)}")
     if resume:  # their defaults may have changed since the run began
         started_with = recorded_options(out)
+        recipe = recipe or started_with.get("recipe")
         size, lr = size or started_with.get("size"), started_with.get("lr") if lr is None else lr
-    if resume and not overwrite and holds_linear_fit(out, data, model, plain):
-        common.note(f"{out} was fitted with no epochs to go on from, so it is trained afresh.")
-        resume, overwrite = False, True
     accelerator = make_accelerator(precision)
     several = accelerator.num_processes > 1
     options = options_to_train(

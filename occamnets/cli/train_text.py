@@ -61,10 +61,8 @@ def describe_result(result: Trained) -> str:
 def _describe_refit(result: Trained, refitted: Refitted) -> str:
     lines = [str(refitted)]
     if refitted.found and refitted.found.likely and result.plan.run.options["method"] == "erm":
-        fit = "a gentle refit" if refitted.adjusted else "an ordinary fit"
         lines.append(
-            f"This is {fit}. `occamnets report` shows the shortcut's images, and --method refit "
-            "works against it in full."
+            "`occamnets report` shows the shortcut's images, and --method refit works against it."
         )
     return "\n".join([*lines, f"{result.plan.out} holds the fit: {_figures(result.history[0])}"])
 

@@ -22,7 +22,7 @@ _MARKERS = {"original": "s", "plain int8": "D", "best single": "^", "cascade": "
 
 @dataclass(frozen=True)
 class Score:
-    """One way to serve the model, on the held-out images."""
+    """One way to serve the model, on the images that tested the promise."""
 
     name: str
     seconds: float
@@ -35,7 +35,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Report:
-    """Prints as tables. Every accuracy, agreement and loss is on images that chose nothing."""
+    """Prints as tables. Every accuracy, agreement and loss is on the images that tested it."""
 
     steps: tuple[CascadeStep, ...]
     cascade: Score
@@ -43,7 +43,7 @@ class Report:
     plain_int8: Score | None
     """The whole model in int8, at full size. None if it was not tried."""
     best_single: Score
-    """The fastest one size and precision that keeps the promise on the images of the search."""
+    """The fastest one size and precision that keeps the promise."""
     loss: float
     """The original's accuracy less the cascade's. Without labels, the share of changed answers."""
     loss_interval: Interval
@@ -52,8 +52,11 @@ class Report:
     max_accuracy_drop: float | None
     min_agreement: float | None
     confidence: float | None
+    """None in a saved cascade whose promise was an average."""
     search_images: int
+    """That fitted the passes and put the choices in order."""
     held_out_images: int
+    """The others, which tested the promise."""
     early_answers: int
     """Of all the images, those that a step before the last answered."""
     early_agreeing: int
@@ -72,6 +75,8 @@ class Report:
     groups: tuple[GroupLoss, ...] = ()
     """What each class loses in each group."""
     max_group_drop: float | None = None
+    classes: tuple[GroupLoss, ...] = ()
+    """What each class loses on all of the images, worst first."""
 
     @property
     def speedup(self) -> float:
@@ -89,7 +94,7 @@ class Report:
                 f"Batches of {self.batch_size} on {self.device}",
                 str(self._step_table()),
                 str(self._comparison()),
-                *([str(loss_table(self.groups))] if self.groups else []),
+                *(str(loss_table(each)) for each in (self.classes, self.groups) if each),
                 "\n".join(textwrap.fill(p, _WIDTH, subsequent_indent="  ") for p in paragraphs),
             ]
         )
@@ -159,10 +164,10 @@ class Report:
         if self.min_agreement is not None:
             terms.append(f"keep {100 * self.min_agreement:g}% of the answers")
         how = f"with {100 * self.confidence:g}% confidence" if self.confidence else "on average"
-        what = " and ".join(terms) + group_clause(self.groups, self.max_group_drop)
+        what = " and ".join(terms) + group_clause(self.groups or self.classes, self.max_group_drop)
+        images = self.search_images + self.held_out_images
         return (
-            f"Chosen on {self.search_images:,} images to {what}, {how}. That holds only for images "
-            "like these."
+            f"Chosen on {images:,} images to {what}, {how}. That holds only for images like these."
         )
 
     def _outcome(self) -> str:

@@ -50,10 +50,10 @@ def calibrate_run(
         model = run.occamnet
         if not dry_run:
             check_writable(folder, (folder / WEIGHTS_FILE).stat().st_size)
-        photos = photos_for_run(run, data, split, labels)
+        photos = photos_for_run(run, folder, data, split, labels)
         batches = photos.batches(run, batch_size, workers)
         on_start(photos)
-        targets |= photos.group_targets(run, targets["max_group_drop"])
+        targets |= photos.group_targets(run)
         point = calibrate(model, batches, batch_size=batch_size, progress=True, **targets)
         pictures = []
         if plot is not None:

@@ -80,7 +80,8 @@ def train_lwbc(
             model=OnFeatures(backbone.model, lwbc.classifier),
             committee=_findings(lwbc.consensus, data.path, splits["train"], features.hashes),
         )
-        writer = RunWriter(run, backbone.blueprint_for(len(classes)), out, cache_file)
+        hashes = features.hashes[: len(splits["train"])]
+        writer = RunWriter(run, backbone.blueprint_for(len(classes)), out, hashes, cache_file)
         writer.keep(best_epoch(history))
     return Trained(replace(plan, run=run), history)
 

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from occamnets._common.folders import claiming
 from occamnets._common.progress import WithProgress
 from occamnets.data.dataset import check_images_open, labelled_images, read_splits
+from occamnets.data.images import image_hashes
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import DataSource, Sample, Splits, abridged, class_names, fingerprint
 from occamnets.debias import FrozenFeatures, Refitted, refit
@@ -31,7 +32,8 @@ from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
 from occamnets.runs.folder import check_free
 from occamnets.runs.plain import Backbone, OnFeatures, read_plain
-from occamnets.runs.run import Run, describe_data, load_run, recorded_data, recorded_options
+from occamnets.runs.run import Run, describe_data, load_run
+from occamnets.runs.trained_on import read_trained_on
 from occamnets.runs.writer import RunWriter, check_room_to_train
 from occamnets.training.frozen import cached_features
 from occamnets.training.models import build_plain, ends_in_linear, names_a_folder
@@ -80,17 +82,11 @@ def train_refit(
         selector = Selector(options.select, splits)
         epoch = selector.score(1, selector.validate(run, options.batch_size, workers, accelerator))
         run = replace(run, groups=_describe_groups(refitted, groups))
-        RunWriter(run, blueprint, out, cache).keep(epoch)
+        hashes = set(image_hashes([sample.path for sample in training + balanced]))
+        if names_a_folder(options.model):
+            hashes |= read_trained_on(Path(options.model))
+        RunWriter(run, blueprint, out, hashes, cache).keep(epoch)
     return Trained(replace(plan, run=run), [epoch], refitted)
-
-
-def holds_linear_fit(out: Path, data: DataSource, model: str, plain: bool) -> bool:
-    """Whether the `linear` recipe wrote `out`, from this data and model."""
-    own = {"recipe": "linear", "method": "erm", "model": model, "plain": plain}
-    if not own.items() <= recorded_options(out).items():
-        return False
-    source = recorded_data(load_run(out), out)
-    return source is not None and source.path.resolve() == data.path.resolve()
 
 
 def _open(options: RefitOptions, splits: Splits) -> tuple[Run, Blueprint]:

@@ -21,7 +21,7 @@ from occamnets.jobs.shortcuts import NextStep, Suspects, find_training, next_ste
 from occamnets.model.net import OccamNet
 from occamnets.runs.folder import holds_cascade
 from occamnets.runs.run import Run
-from occamnets.training.options import GROUP_SELECTIONS, GROUP_SOURCES
+from occamnets.training.options import GROUP_SOURCES
 
 
 class Reported(NamedTuple):
@@ -140,7 +140,7 @@ def _facts(run: Run) -> dict[str, str]:
         method += f", with groups {GROUP_SOURCES[run.groups['source']]}"
     elif run.options.get("committee"):
         method += ", with a committee's sample weights"
-    if (select := run.options.get("select")) in GROUP_SELECTIONS:
+    if (select := run.options.get("select")) not in (None, "accuracy", "class-balanced"):
         method += f"; {select} accuracy chose the epoch, which uses group labels"
     return {
         "Model": f"{name}, {kind}, {run.preprocessing.size} px",

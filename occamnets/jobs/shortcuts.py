@@ -6,12 +6,10 @@ import random
 import shlex
 import warnings
 from collections import Counter, defaultdict
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from occamnets._common.progress import with_progress
-from occamnets.data.dataset import read_splits
 from occamnets.data.samples import DataSource, Sample
 from occamnets.debias import find_groups
 from occamnets.evaluation.outcomes import Outcomes
@@ -19,8 +17,8 @@ from occamnets.evaluation.report.gallery import Example, TieGallery, tie_galleri
 from occamnets.evaluation.shortcuts import Cue, judge
 from occamnets.evaluation.verdict import Verdict
 from occamnets.jobs.evaluate import Scored, training_samples
-from occamnets.jobs.splits import labelled_batches, own_splits
-from occamnets.runs.run import Run, recorded_data
+from occamnets.jobs.splits import labelled_batches, own_training
+from occamnets.runs.run import Run
 
 # Training images in which to find groups: in all, and for a class at least.
 _SEARCHED, _SEARCHED_OF_A_CLASS = 4000, 20
@@ -37,10 +35,8 @@ def find_training(
     """`train_data`; else the run's own images, in DATA or where they were; else DATA's."""
     if train_data is not None:
         return Training(train_data, training_samples(run, train_data, unsplit_too=True))
-    for source in filter(None, (data, recorded_data(run, folder))):
-        with suppress(OSError, ValueError):
-            if own_splits(run, read_splits(source, with_test=False)):
-                return Training(source, training_samples(run, source))
+    if own := own_training(run, folder, data):
+        return Training(own[0], training_samples(run, own[0]))
     samples = training_samples(run, data)
     return Training(data, samples) if samples else None
 

@@ -63,7 +63,7 @@ def make_cascade(
     check_hides_no_images(out, data, photos.paths)
     with claiming(out):
         check_free(out, "cascade", overwrite)  # another may have finished meanwhile
-        targets |= photos.group_targets(run, targets["max_group_drop"])
+        targets |= photos.group_targets(run)
         on_start(run, photos)
         batches = photos.batches(run, batch_size, workers)
         cascade = speed_up(run.model, batches, batch_size=batch_size, progress=True, **targets)
@@ -85,7 +85,7 @@ def _open(
                 f"{source.model} holds a cascade. Give the model that it was made from."
             )
         run = opening.open_run(Path(source.model), device)
-        return run, photos_for_run(run, data, split, labels)
+        return run, photos_for_run(run, Path(source.model), data, split, labels)
     if source.pretrained == (source.weights is not None):
         raise ValueError(
             f"{source.model} is no run's folder. If it is a model's name, give either "

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from occamnets.data.dataset import (
     read_splits,
 )
 from occamnets.data.folders import has_labels
+from occamnets.data.images import image_hashes
 from occamnets.data.samples import (
     UNSPLIT,
     DataSource,
@@ -28,7 +31,8 @@ from occamnets.data.samples import (
     fingerprint,
     with_validation,
 )
-from occamnets.runs.run import Run
+from occamnets.runs.run import Run, recorded_data
+from occamnets.runs.trained_on import read_trained_on
 
 
 class Photos(NamedTuple):
@@ -36,22 +40,25 @@ class Photos(NamedTuple):
     paths: list[Path]
     samples: list[Sample] | None  # None without labels
 
-    def group_targets(self, run: Run, max_group_drop: float | None) -> dict[str, Any]:
+    def group_targets(self, run: Run) -> dict[str, Any]:
         """The `groups` and `classes` to give to `calibrate` or `speed_up`."""
         groups = [sample.group for sample in self.samples or ()]
-        if max_group_drop is not None and not any(groups):
-            raise ValueError(
-                "--max-group-drop needs labelled images with groups. List them in a CSV file with "
-                "a 'group' column, or name that with --group-column."
-            )
-        if max_group_drop is None and run.groups and run.options.get("method") == "refit":
-            warnings.warn(
-                "This run was refitted without a shortcut, and early answers may take it again: "
-                "on familiar images they look right. Give images that go against it, with their "
-                "groups, and --max-group-drop.",
-                stacklevel=2,
-            )
         return {"groups": groups if any(groups) else None, "classes": run.classes}
+
+    def without(self, trained_on: set[int]) -> Photos:
+        """Those whose hashes are not among these."""
+        unseen = [key not in trained_on for key in image_hashes(self.paths)]
+        if not any(unseen):
+            raise ValueError(
+                "The run was trained on all of these images, so they say nothing of new ones. Give "
+                "images that it has not seen."
+            )
+        if count := unseen.count(False):
+            warnings.warn(
+                f"Leaving out {count:,} image(s) that the run was trained on.", stacklevel=2
+            )
+        samples = self.samples and list(compress(self.samples, unseen))
+        return Photos(self.split, list(compress(self.paths, unseen)), samples)
 
     def batches(self, run: Run, batch_size: int, workers: int) -> DataLoader[Any]:
         if self.samples:
@@ -143,12 +150,36 @@ def _unlabelled_split(run: Run, data: DataSource, name: str | None) -> tuple[str
     return name, [sample.path for sample in samples]
 
 
-def photos_for_run(run: Run, data: DataSource, split: str | None, labels: bool) -> Photos:
-    """For choosing thresholds: by default those that the run was not trained on."""
+def photos_for_run(
+    run: Run, folder: Path, data: DataSource, split: str | None, labels: bool
+) -> Photos:
+    """For choosing thresholds, and so without any that the run in `folder` was trained on."""
     if labels and not _is_unlabelled(data):
         split, samples = _calibration_split(run, data, split)
-        return Photos(split, [sample.path for sample in samples], samples)
-    return Photos(*_unlabelled_split(run, data, split), None)
+        photos = Photos(split, [sample.path for sample in samples], samples)
+    else:
+        photos = Photos(*_unlabelled_split(run, data, split), None)
+    check_images_open(photos.paths, progress=True)
+    if trained_on := read_trained_on(folder):
+        return photos.without(trained_on)
+    if own := own_training(run, folder, data):
+        return photos.without(set(image_hashes([sample.path for sample in own[1]])))
+    warnings.warn(
+        f"{folder} does not record its training images. Any among these flatter the result.",
+        stacklevel=2,
+    )
+    return photos
+
+
+def own_training(
+    run: Run, folder: Path, data: DataSource
+) -> tuple[DataSource, list[Sample]] | None:
+    """The very images that the run was trained on, if they are in `data` or where they were."""
+    for source in filter(None, (data, recorded_data(run, folder))):
+        with suppress(OSError, ValueError):
+            if splits := own_splits(run, read_splits(source, with_test=False)):
+                return source, splits["train"]
+    return None
 
 
 def photos_for_name(data: DataSource, split: str | None, labels: bool, pretrained: bool) -> Photos:

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from occamnets.data.dataset import check_images_open, labelled_images
 from occamnets.data.groups import Groups, groups_of
+from occamnets.data.images import image_hashes
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import DataSource, Sample, Splits, class_names, fingerprint
 from occamnets.inference.runtimes.tuning import takes_channels_last
@@ -114,7 +115,13 @@ def _prepare(
     trainer = job.make_trainer(run, groups, weights, job.replay(run) if epochs_left > 1 else None)
     if checkpoint:
         trainer.load_state_dict(checkpoint["trainer"])
-    return trainer, RunWriter(run, blueprint, out), state | {"preprocessing": asdict(preprocessing)}
+    is_writer = job.accelerator.is_main_process
+    hashes = image_hashes([sample.path for sample in splits["train"]]) if is_writer else []
+    return (
+        trainer,
+        RunWriter(run, blueprint, out, hashes),
+        state | {"preprocessing": asdict(preprocessing)},
+    )
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class OccamNet(TimmInterface, nn.Module):
         thresholds: a row leaves at the first exit j >= 1 whose gate probability is at least
             `thresholds[j]`, else at the last. 2.0 means never. Always float32. Each step of
             training sets them.
+        threshold_floors: below which `calibrate` does not go, since `refit` found a shortcut that
+            those exits may take. 0 where there is none.
         ledger: what leaving at each exit would have cost in training. `summary()` reads it.
         gradient_stops: for each module that `wrap` hooked, whether its inputs are still detached.
         served_shape: of the images that `calibrate` or `distill` last had, which `export_onnx`
@@ -51,6 +53,7 @@ class OccamNet(TimmInterface, nn.Module):
 
     backbone: nn.Module
     thresholds: Tensor
+    threshold_floors: Tensor
     served_shape: tuple[int, ...] | None = None
     backbone_frozen = False
     _original: OccamNet | None = None  # of a DataParallel replica
@@ -69,6 +72,7 @@ class OccamNet(TimmInterface, nn.Module):
         self.gradient_stops: dict[str, bool] = {}
         thresholds = torch.full((len(exits),), NEVER, dtype=torch.float32)
         self.register_buffer("thresholds", thresholds.to(placement(self.exits)[0]))
+        self.register_buffer("threshold_floors", torch.zeros_like(self.thresholds))
         self.ledger = Ledger(len(exits)).to(self.thresholds.device)
         self.cut = cut
         self._head_options = head_options
@@ -140,6 +144,7 @@ class OccamNet(TimmInterface, nn.Module):
         """Have the gates read the lead of the top logit or their own layers, against these."""
         # Through `data`, or compiled code that has kept them for its backward pass would raise.
         self.thresholds.data[1:-1] = thresholds
+        self.threshold_floors.data.zero_()
         for head in self.exits[1:-1]:
             head.get_buffer("gate_reads_lead").data.fill_(read_lead)
 
@@ -148,6 +153,7 @@ class OccamNet(TimmInterface, nn.Module):
         for buffer in self.ledger.buffers():
             buffer.zero_()
         self.thresholds.fill_(NEVER)
+        self.threshold_floors.zero_()
 
     def freeze_backbone(self, freeze: bool = True) -> OccamNet:
         """Train only the exits: the backbone takes no gradients, and stays in eval mode.
@@ -283,8 +289,18 @@ class OccamNet(TimmInterface, nn.Module):
             self.ledger = Ledger(len(self.exits)).to(self.thresholds.device).train(self.training)
             for head in self.exits[: len(self.exits) - self.cut.keeps_classifier]:
                 head.register_buffer("gate_reads_lead", self.thresholds.new_zeros(()))
+        if "threshold_floors" not in self._buffers:
+            self.register_buffer("threshold_floors", self._floors_of_old_refit(self.thresholds))
+
+    def _floors_of_old_refit(self, thresholds: Tensor) -> Tensor:
+        """It did not record whether it found a shortcut, so whatever it shut stays shut."""
+        floors = thresholds.where((thresholds >= NEVER) & self._head_options.linear, 0)
+        floors[0] = floors[-1] = 0
+        return floors
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        if (thresholds := state.get(f"{prefix}thresholds")) is not None:
+            state.setdefault(f"{prefix}threshold_floors", self._floors_of_old_refit(thresholds))
         super()._load_from_state_dict(state, prefix, *args)
         if f"{prefix}thresholds" in state and f"{prefix}ledger.steps" not in state:  # the same
             for name, buffer in self.named_buffers():

@@ -198,7 +198,7 @@ def fixed_pattern(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
 def _keys_that_load_would_miss(model: OccamNet) -> list[str]:
     """Those that `load(backbone=...)` cannot match, whatever backbone it is given."""
     cut, options = model.cut, model._head_options
-    built = {"thresholds": model.thresholds} | model.ledger.state_dict(prefix="ledger.")
+    built = dict(model.named_buffers(recurse=False)) | model.ledger.state_dict(prefix="ledger.")
     carried: Carried = (noise(model, cut.image_shape),)
     for j, stage in enumerate(cut.eval):
         with probing(model):

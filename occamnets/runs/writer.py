@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from occamnets.runs.folder import (
 )
 from occamnets.runs.plain import Backbone, write_backbone, write_plain
 from occamnets.runs.run import Run, cascade_metadata, load_run, write_description
+from occamnets.runs.trained_on import write_trained_on
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class RunWriter:
     run: Run
     blueprint: Blueprint
     out: Path
+    trained_on: Collection[int]
+    """The `image_hash` of each file that it learns from."""
     cache: Path | None = None
     """This run's feature cache. Any other in `out` was that of a run which it replaces."""
 
@@ -95,6 +98,7 @@ class RunWriter:
             else:
                 write_plain(self.run.model, draft, self.blueprint)
             write_description(replace(self.run, validation=epoch.to_dict()), draft)
+            write_trained_on(self.trained_on, draft)
             if self.run.committee:
                 write_findings(self.run.committee, draft)
             if checkpoint:

@@ -8,25 +8,21 @@ from typing import Any, Literal
 
 from occamnets.data.preprocessing import Fit
 from occamnets.debias.committee.recipes import Settings, settings_for
-from occamnets.training.models import build_plain, ends_in_linear, names_a_folder, takes_one_size
+from occamnets.training.models import names_a_folder, takes_one_size
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.recipes import RECIPES, RecipeName, TrainingRecipe
 
-Selection = Literal[
-    "accuracy", "class-balanced", "group-balanced", "unbiased", "conflicting", "worst-group"
-]
+Selection = Literal["accuracy", "class-balanced", "group-balanced", "conflicting", "worst-group"]
 Method = Literal[MethodName, "lwbc", "refit"]
-GROUP_SELECTIONS = ("group-balanced", "unbiased", "conflicting", "worst-group")
+GROUP_SELECTIONS = ("group-balanced", "conflicting", "worst-group")
 GROUP_SOURCES = {
     "data": "from the data",
     "jtt": "inferred by JTT",
     "committee": "from a committee",
     "shallow": "found by a shallow layer",
 }
-GENTLE_STRENGTH = 0.4  # costs under a point on familiar images, in case the cue is a fair one
-# Any of these asks for the training loop.
 _OF_THE_LOOP = (
-    *("epochs", "lr", "weight_decay", "tau", "max_head_width", "strength", "jtt", "committee"),
+    *("epochs", "lr", "weight_decay", "tau", "max_head_width", "jtt", "committee"),
     *("resume", "precision", "several_processes"),
 )
 
@@ -139,7 +135,7 @@ class LwbcOptions:
 
 @dataclass(frozen=True)
 class RefitOptions:
-    """Of `occamnets train --method refit`, and of the `linear` recipe, which is a gentle one."""
+    """Of `occamnets train --method refit`, and of the `linear` recipe: an ordinary fit."""
 
     model: str
     pretrained: bool
@@ -174,12 +170,9 @@ class RefitOptions:
             raise ValueError(f"--method refit has no use for --recipe {recipe}. Drop it.")
         defaults: dict[str, Any] = {"batch_size": 16, "strength": 1.0}
         if given["method"] != "refit":
-            if given["method"] != "erm" or any(_is_set(given.get(name)) for name in _OF_THE_LOOP):
-                raise ValueError(
-                    "--recipe linear has no training loop and no settings. Drop the options for "
-                    "those, or take --recipe pretrained or --method refit."
-                )
-            defaults["strength"] = 0.0 if given["plain"] else GENTLE_STRENGTH
+            if given["strength"] is not None:
+                raise ValueError("--strength sets a debiasing method's. Choose one with --method.")
+            defaults["strength"] = 0.0
             if not (names_a_folder(given["model"]) or takes_one_size(given["model"])):
                 defaults["size"] = RECIPES["pretrained"].size
         return cls(**_own(cls, given, defaults))
@@ -192,29 +185,31 @@ def options_to_train(
     method = given["method"]
     if given["balanced"] and method != "refit":
         raise ValueError("--balanced gives images to refit on. Add --method refit.")
-    if recipe is None and _needs_no_loop(given | how):
+    if recipe is None and method == "erm" and given["pretrained"]:
         recipe = "linear"
-    if method != "lwbc" and method != "refit" and recipe != "linear":
-        return TrainOptions.over_recipe(recipe, **given)
-    name = "--recipe linear" if method == "erm" else method
+    if method not in ("lwbc", "refit"):
+        if recipe != "linear":
+            return TrainOptions.over_recipe(recipe, **given)
+        _check_needs_no_loop(given | how)
     if how["resume"]:
-        raise ValueError(f"{name} starts again from its features. Use --overwrite for --resume.")
+        raise ValueError(f"{method} starts again from its features. Use --overwrite for --resume.")
     if how["precision"] or how["several_processes"]:
         raise ValueError(
-            f"{name} runs in one process, in float32. Drop `accelerate launch` and --precision."
+            f"{method} runs in one process, in float32. Drop `accelerate launch` and --precision."
         )
     return (LwbcOptions if method == "lwbc" else RefitOptions).over_recipe(recipe, **given)
 
 
-def _needs_no_loop(given: dict[str, Any]) -> bool:
-    """Whether the `linear` recipe can do all that is asked."""
-    asks_for_loop = given["select"] != "accuracy" or any(_is_set(given[n]) for n in _OF_THE_LOOP)
-    if asks_for_loop or given["method"] != "erm" or not given["pretrained"]:
-        return False
-    if not given["plain"] or names_a_folder(given["model"]):
-        return True
-    model, preprocessing, _ = build_plain(given["model"], 2, size=given["size"])
-    return ends_in_linear(model, preprocessing.size)
+def _check_needs_no_loop(given: dict[str, Any]) -> None:
+    asking = [_flag(name) for name in _OF_THE_LOOP if _is_set(given[name])]
+    asking += ["--select"] * (given["select"] != "accuracy")
+    asking += [f"--method {given['method']}"] * (given["method"] != "erm")
+    if asking:
+        raise ValueError(
+            f"{asking[0].replace('--several-processes', '`accelerate launch`')} needs a training "
+            "loop, and the linear recipe, which is the default with --pretrained, has none. Add "
+            "--recipe pretrained to train the exits, or --recipe finetune to train every layer."
+        )
 
 
 @dataclass(frozen=True)
@@ -237,6 +232,8 @@ def check_resumes(
 ) -> None:
     defaults = {f.name: f.default for f in fields(options) if f.default is not MISSING}
     started_with = defaults | checkpoint["options"]
+    if started_with.get("select") == "unbiased":  # as older checkpoints name it
+        started_with["select"] = "group-balanced"
     for name, value in vars(options).items():
         was = started_with.get(name, value)
         # A committee's folder may move, and its votes are compared with the data.

@@ -10,7 +10,7 @@ from occamnets.data.preprocessing import Augmentation, Preprocessing
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.schedule import Schedule
 
-# These, the committee's, and "linear", which is a gentle refit.
+# These, the committee's, and "linear", which fits the last layers with no loop.
 RecipeName = Literal[
     "default",
     "linear",

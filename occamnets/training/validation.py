@@ -25,7 +25,7 @@ class Selector:
     """Scores epochs by the measure that is to choose among them."""
 
     def __init__(self, select: Selection, splits: Splits) -> None:
-        self._select = "group-balanced" if select == "unbiased" else select
+        self._select = select
         self._samples = splits["val"]
         self._groups = [sample.group for sample in self._samples]
         self._loader: DataLoader[Any] | None = None  # kept, and so are its workers

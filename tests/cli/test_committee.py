@@ -81,7 +81,7 @@ def test_the_run_opens_like_any_other(lwbc, table, tmp_path):
 
 def test_selection_by_a_named_metric_says_that_it_uses_groups(table, backbone, tmp_path):
     arguments = ["train", table, "--model", backbone, "--out", tmp_path, *LWBC, "--overwrite"]
-    for select, key in (("unbiased", "group_balanced"), ("conflicting", "conflicting")):
+    for select, key in (("group-balanced", "group_balanced"), ("conflicting", "conflicting")):
         assert "group labels" in invoke(*arguments, "--select", select).stderr
         kept = occamnets.load_run(tmp_path).validation["score"]
         assert figures("evaluate", tmp_path, table)[f"{key}_accuracy"] == kept

@@ -155,7 +155,7 @@ def test_pretrained_weights_are_kept_unless_finetuned(plain, data, tmp_path, mon
         "timm.models._builder.load_pretrained", lambda model, **_: model.load_state_dict(published)
     )
     arguments = ["train", data, "--out", tmp_path, "--epochs", 1, *QUICK, "--pretrained", *plain]
-    for extra, frozen in (([], True), (["--recipe", "finetune"], False)):
+    for extra, frozen in ((["--recipe", "pretrained"], True), (["--recipe", "finetune"], False)):
         result = invoke(*arguments, *extra, "--overwrite")
         assert ("The backbone is frozen" in result.stderr) == frozen
         run = occamnets.load_run(tmp_path)

@@ -23,10 +23,10 @@ def published(monkeypatch):
     return state
 
 
-def test_by_default_only_an_occamnet_is_adjusted_and_gently(data, tmp_path, published):
+def test_by_default_nothing_is_adjusted(data, tmp_path, published):
     printed = invoke("train", data, "--out", tmp_path / "exits", *MODEL).stdout
     assert "A shortcut is likely" in printed  # the classes are colours
-    assert "This is a gentle refit" in printed
+    assert "--method refit works against it" in printed
     result = figures("train", data, "--out", tmp_path / "plain", *MODEL, "--plain")
     assert (result["method"], result["groups"], result["refit"]["adjusted"]) == ("erm", None, False)
     exits, plain = (occamnets.load_run(tmp_path / name) for name in ("exits", "plain"))
@@ -34,7 +34,7 @@ def test_by_default_only_an_occamnet_is_adjusted_and_gently(data, tmp_path, publ
     batch = plain.read(*sorted(data.glob("test/*/*")))
     assert plain.model(batch).argmax(dim=1).tolist() == [1, 1, 2, 2]
     assert exits.model(batch).argmax(dim=1).tolist() == [1, 1, 2, 2]
-    assert (exits.options["strength"], exits.groups["source"]) == (0.4, "shallow")
+    assert (exits.options["strength"], exits.groups) == (0, None)
     assert "look of another class" not in printed
 
 
@@ -63,7 +63,9 @@ def test_refit_starts_from_a_run_and_says_what_could_undo_it(run, data, tmp_path
     assert "was trained from scratch" in printed
     assert "was trained with --seed 0" in printed
     assert occamnets.load_run(tmp_path).groups["source"] == "shallow"
-    assert "early answers may take it again" in invoke("calibrate", tmp_path, data).stderr
+    assert "trained on all of these" in error("calibrate", tmp_path, data)  # by the first run
+    write_photo(tmp_path / "new" / "red" / "0.png", COLORS["red"], seed=100)
+    assert "it shut stay shut" in invoke("calibrate", tmp_path, tmp_path / "new").stderr
     before, after = (occamnets.load(each).backbone.state_dict() for each in (run, tmp_path))
     assert all(after[key].equal(value) for key, value in before.items())
 
@@ -97,7 +99,7 @@ def test_a_classifier_that_is_not_linear_gives_way_to_one_that_is(data, tmp_path
     assert "Drop --plain" in error(*arguments, "--plain", "--method", "refit")
     assert figures(*arguments)["validation"]["accuracy"] == 1
     assert not occamnets.load(tmp_path).cut.keeps_classifier
-    assert len(figures(*arguments, "--plain", "--overwrite")["history"]) == 6  # in the loop
+    assert "--recipe pretrained" in error(*arguments, "--plain", "--overwrite")
 
 
 @pytest.mark.parametrize(("name", "is_kept"), [("test_resnet", False), ("test_convnext", True)])
@@ -108,18 +110,18 @@ def test_a_head_is_kept_only_if_it_does_more_than_pool(name, is_kept, data, tmp_
     assert occamnets.load(tmp_path).cut.keeps_classifier == is_kept
 
 
-def test_resume_trains_a_linear_fit_afresh_but_only_on_its_own_data(data, tmp_path):
-    options = ["--out", tmp_path / "run", *MODEL, "--plain"]
-    invoke("train", data, *options)
-    other = write_class_folders(tmp_path / "other", 10, ["blue", "red"])
-    assert "no checkpoint.pt to resume from" in error("train", other, *options, "--resume")
-    assert len(figures("train", data, *options, "--resume", "--epochs", 1)["history"]) == 1
-    assert (tmp_path / "run" / "checkpoint.pt").exists()
+def test_resume_replaces_no_linear_fit_and_keeps_a_runs_recipe(data, tmp_path):
+    arguments = ["train", data, "--out", tmp_path, *MODEL, "--plain"]
+    invoke(*arguments)
+    assert "no checkpoint.pt to resume" in error(*arguments, "--recipe", "pretrained", "--resume")
+    invoke(*arguments, "--recipe", "pretrained", "--epochs", 1, "--overwrite")
+    assert len(figures(*arguments, "--resume", "--epochs", 2)["history"]) == 2
 
 
 @pytest.mark.parametrize("plain", [[], ["--plain"]])
 def test_a_loop_on_features_that_are_computed_once_trains_alike(plain, data, tmp_path, monkeypatch):
     arguments = ["train", data, "--out", tmp_path, *MODEL, "--epochs", 2, "--overwrite", *plain]
+    arguments += ["--recipe", "pretrained"]
     losses = []
     for fits in (True, False):
         monkeypatch.setattr("occamnets.training.replay._fits", lambda *_, fits=fits: fits)
@@ -144,7 +146,8 @@ def test_in_the_loop_a_plain_model_gets_its_own_rate():
         ([*MODEL, "--method", "refit", "--epochs", 2], "no use for --epochs"),
         ([*MODEL, "--method", "refit", "--resume"], "Use --overwrite"),
         ([*MODEL, "--method", "refit", "--recipe", "bar"], "no use for --recipe"),
-        ([*MODEL, "--recipe", "linear", "--method", "gdro"], "no training loop"),
+        ([*MODEL, "--recipe", "linear", "--method", "gdro"], "--method gdro needs a training loop"),
+        ([*MODEL, "--epochs", 2], "--epochs needs a training loop"),
         ([*MODEL, "--method", "refit", "--balanced", "nowhere"], "does not exist"),
     ],
 )

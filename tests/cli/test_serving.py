@@ -1,6 +1,7 @@
 import json
 import shutil
 import warnings
+from itertools import product
 
 import onnxruntime
 import pytest
@@ -9,10 +10,10 @@ import torch
 import occamnets
 from occamnets.runs.writer import save_calibration
 from tests.cli import QUICK, error, figures, invoke
-from tests.helpers import COLORS, ROOT, write_class_folders, write_photo
+from tests.helpers import COLORS, ROOT, write_photo
 
 # Real times decide whether so small a model is slower than the plain one.
-pytestmark = pytest.mark.filterwarnings("ignore:At these thresholds")
+pytestmark = pytest.mark.filterwarnings("ignore:At these thresholds", "ignore:.* are too few")
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def contents(folder):
 
 
 def test_calibrate_sets_the_thresholds_that_later_commands_use(run, data):
-    result = figures("calibrate", run, data, "--max-accuracy-drop", 0.5, "--batch-size", 4)
+    result = figures("calibrate", run, data, "--speedup", 0.01, "--batch-size", 4)
     assert (result["split"], result["images"], result["labelled"]) == ("val", 3, True)
     assert occamnets.load(run).thresholds.tolist() == result["thresholds"] != [0.5] * 4
     assert figures("evaluate", run, data, "--split", "val")["exit_rates"] == result["exit_rates"]
@@ -39,8 +40,27 @@ def test_calibrate_sets_the_thresholds_that_later_commands_use(run, data):
     assert contents(run) == calibrated
 
 
+def new_photos(folder):
+    for (name, color), seed in product(COLORS.items(), (100, 101)):
+        write_photo(folder / name / f"{seed}.png", color, seed=seed)
+    return folder
+
+
+@pytest.mark.filterwarnings("default:Leaving out")
+@pytest.mark.parametrize("recorded", [True, False])
+def test_images_that_the_run_was_trained_on_are_left_out(run, data, tmp_path, recorded):
+    if not recorded:  # as in an older run, which knows only where they were
+        (run / "trained-on.safetensors").unlink()
+    assert "trained on all of these" in error("calibrate", run, data, "--split", "train")
+    photos = new_photos(shutil.copytree(data / "train", tmp_path / "photos"))
+    if recorded:
+        result = invoke("calibrate", run, photos, "--json")
+        assert "Leaving out 33 image(s)" in result.stderr
+        assert json.loads(result.stdout)["images"] == 3 + 6
+
+
 def test_a_dry_run_on_other_images_with_or_without_labels(run, tmp_path):
-    before, photos = contents(run), write_class_folders(tmp_path / "photos", 2)
+    before, photos = contents(run), new_photos(tmp_path / "photos")
     result = figures("calibrate", run, photos, "--dry-run", "--batch-size", 4)
     assert (result["split"], result["images"]) == ("all", 6)
     arguments = [photos / "red", "--no-labels", "--dry-run", "--plot", tmp_path / "curve.svg"]
@@ -54,7 +74,7 @@ def test_without_labels_the_split_is_still_validation(run, data, tmp_path):
     assert figures("calibrate", run, data, *options)["images"] == 3
     for split, count in (("train", 3), ("val", 2), ("test", 1)):
         for i in range(count):
-            write_photo(tmp_path / f"photos/{split}/{i}.png", COLORS["red"])
+            write_photo(tmp_path / f"photos/{split}/{i}.png", COLORS["red"], seed=100 + i)
     assert figures("calibrate", run, tmp_path / "photos", *options)["images"] == 2
 
 

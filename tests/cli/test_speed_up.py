@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 from argparse import Namespace
+from itertools import product
 
 import onnxruntime
 import pytest
@@ -24,7 +25,10 @@ LOOSE = ["--max-accuracy-drop", 0.3, "--sizes", 16, "--batch-size", 8, "--worker
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
-    return write_class_folders(tmp_path_factory.mktemp("photos"), 10)
+    folder = tmp_path_factory.mktemp("photos")
+    for (name, color), seed in product(COLORS.items(), range(100, 110)):
+        write_photo(folder / name / f"{seed}.png", color, seed=seed)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +44,7 @@ def fast(plain_run, photos, tmp_path_factory):
     with pytest.MonkeyPatch.context() as monkeypatch:
         fix_times(monkeypatch)
         result = figures("speed-up", plain_run, photos, "--out", folder, *LOOSE)
-    assert (result["split"], result["search_images"], result["held_out_images"]) == ("all", 24, 6)
+    assert (result["split"], result["search_images"], result["held_out_images"]) == ("all", 23, 7)
     assert result["speedup"] > 1
     return folder
 
@@ -86,8 +90,8 @@ def test_a_plain_run_exports(plain_run, data, tmp_path):
 
 def test_an_occamnet_run_on_photos_with_no_labels(run, tmp_path, monkeypatch):
     fix_times(monkeypatch)
-    for i, color in enumerate([*COLORS.values()] * 6):
-        write_photo(tmp_path / f"photos/IMG_{i}.png", color, seed=i)
+    for i, color in enumerate([*COLORS.values()] * 10):
+        write_photo(tmp_path / f"photos/IMG_{i}.png", color, seed=100 + i)
     options = ["--out", tmp_path / "fast", "--precisions", "float32", *LOOSE]
     result = figures("speed-up", run, tmp_path / "photos", *options)
     assert (result["cascade"]["accuracy"], result["left_out"]) == (None, {})

@@ -1,17 +1,16 @@
 """Finding a shortcut and refitting without it."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import occamnets
 import occamnets.evaluation
 from occamnets import debias
-from occamnets.debias.refitting.gates import least_leads
 from occamnets.debias.refitting.linear import FOLDS, Task, fit_linear
 from tests.debias.layered import (
     CLASSES,
@@ -109,22 +108,28 @@ def test_an_exit_that_knows_only_the_shortcut_passes_images_on(strength):
     assert scores.accuracy >= scores.exit_accuracy[-1] - 0.01
 
 
-def test_a_gate_opens_above_the_leads_of_changed_answers():
-    last = F.one_hot(torch.zeros(6, dtype=torch.long), 2).float()
-    early = torch.tensor([[5.0, 0], [4, 0], [0, 3], [2, 0], [0, 1], [1, 0]])
-    exits = [early, early, early.flip(1), last, last]
-    never, above_three = torch.inf, pytest.approx(3, abs=0.01)
-    assert least_leads(exits, shortcut=False) == [never, above_three, never, 0, 0]
-    exits[1] = early + torch.tensor([1.5, 0])
-    assert least_leads(exits, shortcut=True) == [never, 3, never, never, 0]
+@pytest.mark.filterwarnings("ignore:At these thresholds")
+def test_exits_that_may_take_a_shortcut_stay_shut_through_saving_and_calibrate(tmp_path):
+    labels = torch.arange(320) % 2
+    batches = [(images(320, 16) * 0.1 + 3 * labels[:, None, None, None], labels)]
+    model = occamnets.wrap(stock("test_resnet"), example_input=batches[0][0])
+    result = debias.refit(model, batches, restyle=False)
+    assert result.found.likely
+    assert result.exit_rates == (0, 0, 0, 1)
+    occamnets.save(model, tmp_path)
+    with pytest.warns(UserWarning, match="stay shut"):
+        point = occamnets.calibrate(occamnets.load(tmp_path), batches, shallowest=True)
+    assert point.exit_rates == (0, 0, 0, 1)
 
 
 @pytest.mark.parametrize("keep_head", [False, True])
 def test_a_refitted_occamnet_saves_routes_and_trains(keep_head, tmp_path):
-    labels = torch.arange(16) % 2  # too few to be taken for a shortcut
-    batch = images(16, 32) * 0.1 + 3 * labels[:, None, None, None]
+    labels = torch.arange(300) % 2
+    batch = images(300, 32) * 0.1 + 3 * labels[:, None, None, None]
     model = occamnets.wrap(stock("test_resnet"), example_input=batch, keep_head=keep_head)
-    result = debias.refit(model, [(batch, labels)], strength=0)
+    found = debias.find_groups(model, [(batch, labels)])
+    innocent = replace(found, tied=torch.zeros_like(found.tied))
+    result = debias.refit(model, [(batch, labels)], groups=innocent)
     assert result.exit_rates[1] > 0.5
     occamnets.save(model, tmp_path)
     prediction = occamnets.EarlyExit(occamnets.load(tmp_path))(batch)

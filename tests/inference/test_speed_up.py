@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import occamnets
 from occamnets.inference.passes import Pass, PassModules
+from occamnets.inference.search.candidates import Candidates
 from occamnets.inference.search.sample import draw_sample
 from tests.helpers import as_if_trained, images, tiny_occamnet
 from tests.inference.patterns import SIDE, PatternNet, batched, patterns
@@ -41,13 +42,13 @@ def test_easy_images_are_answered_small_and_hard_ones_at_full_size(fast):
 def test_the_report_is_what_the_cascade_does(fast, tmp_path):
     report, late = fast.report, float(fast(IMAGES).exit.double().mean())
     assert [step.share for step in fast.steps] == pytest.approx([1 - late, late])
-    assert (report.search_images, report.held_out_images) == (320, 80)
+    assert (report.search_images, report.held_out_images) == (64, 336)
     assert (report.original.seconds, report.plain_int8.seconds) == pytest.approx((1e-3, 5e-4))
     assert report.best_single == report.plain_int8
     assert report.speedup == pytest.approx(1 / (0.125 + 0.5 * late))
     assert (report.original.accuracy, report.cascade.accuracy, report.loss) == (1, 1, 0)
-    assert report.loss_interval == pytest.approx((-0.0458, 0.0458), abs=1e-4)
-    for text in ("plain int8   int8 at 32 px", "On 80 held-out images", "too few to confirm"):
+    assert report.loss_interval == pytest.approx((-0.0113, 0.0113), abs=1e-4)
+    for text in ("plain int8   int8 at 32 px", "On 336 held-out images", "90% confidence"):
         assert text in str(report)
     labels = [text.get_text() for text in report.plot(tmp_path / "plot.png").legends[0].texts]
     assert {"original: 1.0x", "plain int8: 2.0x", "best single: 2.0x"} < set(labels)
@@ -55,15 +56,17 @@ def test_the_report_is_what_the_cascade_does(fast, tmp_path):
         assert picture.width == 840
 
 
-def test_held_out_images_choose_nothing():
-    before = in_torch(PatternNet(), batched(IMAGES, LABELS))
-    held_out = before.evidence.held_out
-    after = in_torch(
-        PatternNet(), batched(IMAGES, LABELS.where(~held_out, (LABELS + 1) % 3)), min_agreement=0.99
-    )
-    again = in_torch(PatternNet(), batched(IMAGES, LABELS), min_agreement=0.99)
-    assert after.thresholds == again.thresholds
-    assert (after.report.original.accuracy, again.report.original.accuracy) == (0, 1)
+def test_the_images_that_set_the_passes_test_nothing_and_copies_count_once(monkeypatch):
+    samples, start = [], Candidates.__init__
+
+    def noting(self, model, images, batch_size):
+        samples.append(images)
+        start(self, model, images, batch_size)
+
+    monkeypatch.setattr(Candidates, "__init__", noting)
+    fast = in_torch(PatternNet(), batched(IMAGES[:300], LABELS[:300]) * 2)
+    assert (fast.report.search_images, fast.report.held_out_images) == (47, 253)
+    assert samples[0].equal(IMAGES[fast.evidence.seen.positions[:47]])
 
 
 def test_order_and_kind_of_batches_change_nothing_and_the_model_stays_as_it_was():
@@ -91,7 +94,7 @@ def test_the_sample_comes_from_the_whole_of_a_sorted_loader():
 
 
 def test_if_one_step_is_best_it_is_the_cascade():
-    easy = patterns(200, hard_share=0)[0]
+    easy = patterns(300, hard_share=0)[0]
     cascade = in_torch(PatternNet(), easy.split(32))
     assert kinds(cascade) == [(16, "float32", "torch")]
     assert cascade.report.cascade.accuracy is None
@@ -113,13 +116,13 @@ def test_a_crop_is_taken_only_if_it_helps():
 
 
 def test_too_few_images_leave_the_model_as_it_is():
-    with pytest.warns(UserWarning, match="60 images are too few.*at least 124"):
+    with pytest.warns(UserWarning, match="60 different images are too few.*at least 269"):
         cascade = in_torch(PatternNet(), batched(IMAGES[:60], LABELS[:60]))
     assert kinds(cascade) == [(32, "float32", "torch")]
     assert "too few to keep" in str(cascade.report)
     assert_close(cascade(IMAGES).logits, PatternNet().eval()(IMAGES))
-    with pytest.warns(UserWarning, match="400 images are too few.*at least 562"):
-        assert len(in_torch(PatternNet(), IMAGES.split(32), confidence=0.95).steps) == 1
+    with pytest.warns(UserWarning, match="400 different images are too few.*at least 6"):
+        assert len(in_torch(PatternNet(), IMAGES.split(32), confidence=0.99).steps) == 1
     sure = in_torch(PatternNet(), IMAGES.split(32), max_accuracy_drop=0.05, confidence=0.95)
     assert len(sure.steps) == 2
     assert "with 95% confidence" in str(sure.report)
@@ -170,8 +173,11 @@ def test_an_occamnets_exits_are_candidates():
     model = as_if_trained(tiny_occamnet(), IMAGES)
     for head in model.exits:  # so that all agree
         head.classifier.bias.data[0] = 100
-    (step,) = in_torch(model, IMAGES[:160].split(32)).steps
+    (step,) = in_torch(model, IMAGES.split(32)).steps
     assert (step.size, step.exit) == (16, 1)
+    model.threshold_floors[1:3] = 2
+    with pytest.warns(UserWarning, match="stay shut"):
+        assert [step.exit for step in in_torch(model, IMAGES.split(32)).steps] == [3]
 
 
 class HuggingFaceLike(PatternNet):
@@ -230,7 +236,7 @@ def untracked_norm():
     [
         (PatternNet, [IMAGES], {"max_accuracy_drop": 1}, "0.01 is one point"),
         (PatternNet, [IMAGES], {"min_agreement": 99}, "one answer in 100"),
-        (PatternNet, [IMAGES], {"min_agreement": 1, "confidence": 0.9}, "allows a loss"),
+        (PatternNet, [IMAGES], {"confidence": None}, "a probability"),
         (PatternNet, [IMAGES], {"sizes": [0.5]}, "a list of sides"),
         (PatternNet, [IMAGES], {"precisions": ["int4"]}, "some of .'int8'"),
         (PatternNet, [IMAGES], {"runtimes": "torch"}, "runtimes is a list"),

@@ -16,7 +16,15 @@ import occamnets
 from occamnets import debias
 from occamnets.evaluation import evaluate
 from tests.cli import figures
-from tests.helpers import COLORS, LAYERS, as_if_trained, images, labels, spread_over_exits, write_photo
+from tests.helpers import (
+    COLORS,
+    LAYERS,
+    as_if_trained,
+    images,
+    labels,
+    spread_over_exits,
+    write_photo,
+)
 from tests.inference.patterns import PatternNet, batched, fix_times, patterns
 from tests.released import COMMANDS, TRAINING
 

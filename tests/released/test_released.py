@@ -67,7 +67,9 @@ def test_a_backbone_and_a_committee_still_train_other_runs(frozen, tmp_path):
     assert result["features_computed"] == 0
 
     weighted = ["--model", "frozen_resnet", "--committee", frozen / "committee-run", *TRAINING]
-    result = figures("train", frozen / "photos", *weighted, "--plain", "--epochs", 1, "--out", tmp_path / "w")
+    result = figures(
+        "train", frozen / "photos", *weighted, "--plain", "--epochs", 1, "--out", tmp_path / "w"
+    )
     assert result["weights_from"] == str(frozen / "committee-run")
 
 
@@ -152,3 +154,6 @@ def test_a_refit_loads_strictly_and_its_results_can_be_read(tuned):
     answers = results["Refitted"].answer(results["FrozenFeatures"])
     assert answers.classes[:8].equal(expected.argmax(dim=1))
     assert "points lost" in str(results["OperatingPoint"])
+    shut = model.thresholds[1:3] == 2
+    for each in (model, saved["models"]["linear-heads"]):
+        assert each.threshold_floors.tolist() == [0, *(2.0 * shut).tolist(), 0]

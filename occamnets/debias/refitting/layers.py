@@ -13,10 +13,14 @@ from occamnets.backbone.probe import agree
 from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.linear import Fitted
 from occamnets.debias.refitting.reader import own_classifier
-from occamnets.model.head import lead_of
+from occamnets.inference.search.controller import Controller
+from occamnets.inference.search.costs import Costs
+from occamnets.inference.search.observations import Observations
+from occamnets.inference.search.promise import Promise
+from occamnets.model.head import lead_logit, lead_of
 from occamnets.model.last_exit import change_last_exit
 from occamnets.model.net import OccamNet
-from occamnets.model.routing import NEVER
+from occamnets.model.routing import NEVER, gate_probability
 from occamnets.model.wrap import use_linear_heads
 
 
@@ -30,6 +34,23 @@ class LastLayers(NamedTuple):
 
     classifiers: Sequence[Fitted]
     least_leads: Sequence[float]  # of the top logit, for an image to leave at each exit
+    shortcut: bool = False
+
+    @classmethod
+    def gated(cls, classifiers: Sequence[Fitted], images: int, shortcut: bool) -> LastLayers:
+        """With gates that keep `calibrate`'s promise on the folds of the first `images` rows.
+
+        With a shortcut they are shut: on training images, an exit that takes it looks right.
+        """
+        leads = torch.full((len(classifiers),), torch.inf)
+        if not shortcut and len(classifiers) > 2:
+            logits = torch.stack([each.held_out[:images] for each in classifiers], dim=1)
+            gates = gate_probability(lead_logit(logits)).index_fill(1, torch.tensor(0), torch.nan)
+            order = torch.randperm(images, generator=torch.Generator().manual_seed(0))
+            seen = Observations(gates, logits.argmax(dim=2), None, torch.arange(images)).take(order)
+            chosen = Controller(seen, Costs.by_depth(len(classifiers)), Promise()).kept()[-1]
+            leads = (chosen / (1 - chosen)).where(chosen < NEVER, torch.inf)
+        return cls(classifiers, [*leads[:-1].tolist(), 0.0], shortcut)
 
     def route(self, exit_logits: Sequence[Tensor]) -> Answers:
         leaves = [
@@ -57,6 +78,7 @@ class LastLayers(NamedTuple):
                 head.gate.bias.fill_(-least if math.isfinite(least) else 0)
             shut = torch.tensor(self.least_leads).isinf()
             model.thresholds.copy_(torch.where(shut, NEVER, 0.5))
+            model.threshold_floors[1:-1] = NEVER * self.shortcut
         for layer, fitted in zip(layers, self.classifiers, strict=True):
             layer.weight.copy_(fitted.weight.reshape(layer.weight.shape))
             layer.bias.copy_(fitted.bias)

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from occamnets._common.batches import check_in_order
 from occamnets.debias.refitting.adjustment import Cue, joined
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, labelled
-from occamnets.debias.refitting.gates import least_leads
 from occamnets.debias.refitting.layers import LastLayers, inputs_of
 from occamnets.debias.refitting.linear import Fitted, Task, fit_linear
 from occamnets.debias.refitting.restyling import restyled
@@ -46,7 +45,8 @@ def refit(
     Each classifier is fitted with a head start for the class that an image's group suggests, and
     answers without it, so it must learn what the group does not tell. The model is changed in
     place, and its backbone is not. An OccamNet's heads give way to linear ones, whose gates let
-    an image leave only where the last exit would nearly always agree.
+    an image leave only where the last exit would nearly always agree, and never if there is a
+    shortcut.
 
     Args:
         model: a plain classifier or an OccamNet, best with pretrained weights. Its last layers
@@ -94,7 +94,7 @@ def refit(
     classifiers = _fit_exits(model, parts, unadjusted if is_ordinary else None)
     held_out = [each.held_out for each in classifiers]
     shortcut = cue.groups is not None or balanced is not None
-    layers = LastLayers(classifiers, least_leads(held_out, shortcut))
+    layers = LastLayers.gated(classifiers, len(features.labels), shortcut)
     layers.write_to(model, features)
 
     ordinary_answers, answers = torch.cat(before).argmax(dim=1), layers.route(held_out)

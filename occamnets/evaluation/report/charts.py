@@ -18,10 +18,9 @@ from occamnets.evaluation.outcomes import Outcomes
 from occamnets.evaluation.result import Evaluation
 from occamnets.inference.runtimes.runner import Options
 from occamnets.inference.runtimes.tuning import tuned_copy
-from occamnets.inference.search.choice import points
 from occamnets.inference.search.costs import stage_costs
 from occamnets.inference.search.frontier import Search
-from occamnets.inference.search.operating_point import CurvePoint
+from occamnets.inference.search.operating_point import CurvePoint, points
 from occamnets.inference.search.timing import describe_device
 from occamnets.model.net import OccamNet
 from occamnets.model.routing import NEVER

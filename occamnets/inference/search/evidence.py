@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,23 @@ from torch import Tensor
 from occamnets._common.intervals import difference_interval, share_interval
 from occamnets.inference.passes import CascadeStep, Pass
 from occamnets.inference.report import Score
+from occamnets.inference.search.controller import Controller
 from occamnets.inference.search.costs import Costs
 from occamnets.inference.search.frontier import Search
 from occamnets.inference.search.groups import Grouping
-from occamnets.inference.search.observations import Observations
-from occamnets.inference.search.promise import Promise, single_passes
+from occamnets.inference.search.observations import Observations, at_exits, harmed_and_helped
 from occamnets.model.routing import NEVER, first_met
 
 _CURVE_POINTS = 60
+# Each step holds a copy of the weights, so it must save this share of the original's time.
+_WORTH_A_STEP = 0.005
+
+
+def with_step_prices(costs: Costs) -> Costs:
+    """For ranking: a step that saves next to nothing is then not worth having."""
+    prices = torch.full_like(costs.heads, _WORTH_A_STEP * costs.plain)
+    prices[-1, 0] = 0  # the original is there for free if nobody reaches it
+    return replace(costs, heads=costs.heads + prices)
 
 
 class Findings(NamedTuple):
@@ -33,26 +43,29 @@ class Evidence:
 
     passes: Sequence[Pass]
     seen: Observations
-    held_out: Tensor  # (N,)
     costs: Costs
     batch_size: int
 
-    def findings(self, promise: Promise, grouping: Grouping, plain_int8: int | None) -> Findings:
-        """Chooses on the images that are not held out, and scores on those that are."""
-        choosing, held = self.seen.take(~self.held_out), self.seen.take(self.held_out)
-        choice = promise.choose(choosing, self.costs)
-        used = self._used(choice.thresholds)
-        singles = single_passes(len(self.passes))
-        tried = [self._score(str(p), each) for p, each in zip(self.passes, singles, strict=True)]
-        spread = torch.linspace(0, len(choice.line) - 1, _CURVE_POINTS).round().long().unique()
-        exits = first_met(self.seen.probability, choice.thresholds).clamp(max=used[-1])
+    def findings(
+        self, controller: Controller, grouping: Grouping, plain_int8: int | None
+    ) -> Findings:
+        """Scores are on the images that tested the promise."""
+        thresholds, path, tested = controller.kept()[-1], controller.path, controller.tested
+        score = partial(self._score, tested)
+        used = self._used(thresholds)
+        singles = torch.full((len(self.passes),) * 2, NEVER, device="cpu").fill_diagonal_(0)
+        singles[:, -1] = NEVER
+        tried = [score(str(p), each) for p, each in zip(self.passes, singles, strict=True)]
+        safe = [each for each, alone in zip(tried, singles, strict=True) if controller.keeps(alone)]
+        spread = torch.linspace(0, len(path) - 1, _CURVE_POINTS).round().long().unique()
+        exits = first_met(self.seen.probability, thresholds).clamp(max=used[-1])
         early = exits < used[-1]
-        agreeing = _at(self.seen.answers, exits) == self.seen.answers[:, used[-1]]
+        agreeing = at_exits(self.seen.answers, exits) == self.seen.answers[:, used[-1]]
         exact = used == [len(self.passes) - 1]
         steps = tuple(
             CascadeStep(
                 **vars(self.passes[j]),
-                threshold=0.0 if j == used[-1] else float(choice.thresholds[j]),
+                threshold=0.0 if j == used[-1] else float(thresholds[j]),
                 share=float((exits == j).double().mean()),
                 seconds=tried[j].seconds,
             )
@@ -60,21 +73,19 @@ class Evidence:
         )
         fields = {
             "steps": steps,
-            "cascade": self._score(f"{len(used)} step{'s' * (len(used) > 1)}", choice.thresholds),
+            "cascade": score(f"{len(used)} step{'s' * (len(used) > 1)}", thresholds),
             "original": tried[-1],
             "plain_int8": None if plain_int8 is None else tried[plain_int8],
-            "best_single": tried[choice.best_single],
+            "best_single": min([*safe, tried[-1]], key=lambda each: each.seconds),
             "tried": tuple(tried),
-            "curve": tuple(self._score("", each) for each in choice.line[spread]),
-            "search_images": int((~self.held_out).sum()),
-            "held_out_images": int(self.held_out.sum()),
+            "curve": tuple(score("", each) for each in path[spread]),
+            "search_images": tested.start,
+            "held_out_images": len(exits[tested]),
             "early_answers": int(early.sum()),
             "early_agreeing": int((early & agreeing).sum()),
-            **self._losses(exits, exact),
-            "groups": grouping.losses(
-                choosing, held, exits[self.held_out], 0 if exact else promise.images_for_a_group
-            ),
-            **vars(promise),
+            **self._losses(exits, tested, exact),
+            **grouping.losses(self.seen, exits, controller.too_small() & (not exact)),
+            **vars(controller.promise),
         }
         return Findings([self.passes[j] for j in used], fields)
 
@@ -84,33 +95,29 @@ class Evidence:
         last = next((j for j in used if thresholds[j] == 0), len(self.passes) - 1)
         return [*(j for j in used if j < last), last]
 
-    def _score(self, name: str, thresholds: Tensor) -> Score:
+    def _score(self, tested: slice, name: str, thresholds: Tensor) -> Score:
         """Time needs no label and is steadier on more images, so it is over all of them."""
         tallies = Search(self.seen.probability, self.seen.right, self.costs).tallies(
             thresholds[None]
         )
         exits = first_met(self.seen.probability, thresholds)
         accuracy, agreement = (
-            float(_at(each, exits)[self.held_out].double().mean())
+            float(at_exits(each, exits)[tested].double().mean())
             for each in (self.seen.right, self.seen.agrees)
         )
         seconds = float(tallies.seconds) / self.batch_size
         return Score(name, seconds, None if self.seen.labels is None else accuracy, agreement)
 
-    def _losses(self, exits: Tensor, exact: bool) -> dict[str, Any]:
+    def _losses(self, exits: Tensor, tested: slice, exact: bool) -> dict[str, Any]:
         if exact:  # the original loses nothing against itself, on any number of images
             return {"loss": 0.0, "loss_interval": (0.0, 0.0), "agreement_interval": (1.0, 1.0)}
-        held, exits = self.seen.take(self.held_out), exits[self.held_out]
-        was_right, is_right, total = held.right[:, -1], _at(held.right, exits), len(exits)
-        harmed, helped = int((was_right & ~is_right).sum()), int((~was_right & is_right).sum())
+        held, exits = self.seen.take(tested), exits[tested]
+        harmed, helped = (int(each.sum()) for each in harmed_and_helped(held.right, exits))
+        total = len(exits)
         return {
             "loss": (harmed - helped) / total,
             "loss_interval": share_interval(harmed, total)
             if held.labels is None
             else difference_interval(harmed, helped, total),
-            "agreement_interval": share_interval(int(_at(held.agrees, exits).sum()), total),
+            "agreement_interval": share_interval(int(at_exits(held.agrees, exits).sum()), total),
         }
-
-
-def _at(by_pass: Tensor, exits: Tensor) -> Tensor:
-    return by_pass.take_along_dim(exits[:, None], dim=1)[:, 0]

@@ -12,8 +12,8 @@ from torch import Tensor
 from occamnets.inference.search.costs import Costs
 from occamnets.model.routing import NEVER, first_met
 
-_CUTS = 128  # thresholds tried at each exit
-_BEAM = 512  # sets carried from one exit to the next; up to four exits, that is all of them
+_CUTS = 64  # thresholds tried at each exit
+_BEAM = 128  # sets carried from one exit to the next; up to four exits, that is all of them
 _CELLS = 2**22  # of sets by images, worked on at once
 
 
@@ -45,7 +45,10 @@ class Search:
             kept = _best_layers(tallies, _BEAM)
             thresholds, tallies = self._open(exit, thresholds[kept])
         thresholds = self._without_waste(thresholds[_best_layers(tallies, _BEAM)])
-        thresholds = torch.cat([closed, thresholds])
+        return self.best_of(torch.cat([closed, thresholds]))
+
+    def best_of(self, thresholds: Tensor) -> Tensor:
+        """Those of the sets that no other beats in both, from the best score to the least time."""
         return thresholds[_undominated(self.tallies(thresholds))]
 
     def tallies(self, thresholds: Tensor) -> Tallies:
@@ -56,16 +59,6 @@ class Search:
             counts.append(blank.scatter_add_(1, exits, torch.ones_like(exits)))
         score, leaving = torch.cat(scores), torch.cat(counts)
         return Tallies(score, leaving, self._seconds(thresholds, leaving))
-
-    def score_by_group(self, thresholds: Tensor, groups: Tensor, count: int) -> Tensor:
-        """`(K, count)`, from each image's group. Those in group -1 count nowhere."""
-        totals = [
-            self._score.new_zeros(len(exits), count + 1).index_add_(
-                1, groups + 1, self._score.T.gather(0, exits)
-            )
-            for exits in self._exits(thresholds)
-        ]
-        return torch.cat(totals)[:, 1:]
 
     def _exits(self, thresholds: Tensor) -> Iterator[Tensor]:
         """`(k, N)`: where each image leaves, for a few of the sets at a time."""

@@ -1,4 +1,4 @@
-"""The groups of the calibration images, and what each of them loses."""
+"""The classes and groups of the calibration images, and what each of them loses."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from occamnets._common.batches import check_in_order, images_and_labels
 from occamnets._common.intervals import Interval, difference_interval
 from occamnets._common.table import Table
-from occamnets.inference.search.observations import Observations
+from occamnets.inference.search.observations import Observations, harmed_and_helped
 
 Column = Sequence[Any] | Tensor
 
@@ -22,12 +22,12 @@ _LISTED, _NAMED = 12, 4
 
 @dataclass(frozen=True)
 class GroupLoss:
-    """Of the images of one class in one group. Without labels, the class is the model's answer."""
+    """Of a class, or of its images in one group. Without labels, the model's answer is that."""
 
     label: str
     group: str
+    """Empty for the whole class."""
     images: int
-    """That were scored. With none, the accuracies and the interval are `None`."""
     before: float | None
     """The accuracy with no early answers."""
     after: float | None
@@ -58,19 +58,13 @@ class Grouping:
     """
 
     def __init__(
-        self,
-        groups: Column | None,
-        classes: Sequence[str] | None,
-        batches: Iterable[Any],
-        max_group_drop: float | None,
+        self, groups: Column | None, classes: Sequence[str] | None, batches: Iterable[Any]
     ) -> None:
         self._groups = None if groups is None else group_names(groups)
         self._classes = classes
         self._pairs: list[tuple[int, str]] = []
         if self._groups is not None:
             check_in_order(batches)
-        if max_group_drop is not None and all(group is None for group in self._groups or ()):
-            raise ValueError("max_group_drop needs groups=, a list with each image's group.")
 
     def checking(self, batches: Iterable[Any]) -> Iterator[Any]:
         """The batches, and then an error unless each image had a group."""
@@ -95,49 +89,63 @@ class Grouping:
         """With a number for each image's pair of a class and a group."""
         if self._groups is None:
             return seen
-        labels = seen.answers[:, -1] if seen.labels is None else seen.labels
         groups = [self._groups[position] for position in seen.positions.tolist()]
-        pairs = list(zip(labels.tolist(), groups, strict=True))
+        pairs = list(zip(seen.classes.tolist(), groups, strict=True))
         self._pairs = sorted({(label, group) for label, group in pairs if group is not None})
+        if not self._pairs:
+            return seen
         numbers: dict[Any, int] = {pair: number for number, pair in enumerate(self._pairs)}
         return seen._replace(groups=torch.tensor([numbers.get(p, -1) for p in pairs], device="cpu"))
 
-    def losses(
-        self, choosing: Observations, scored: Observations, exits: Tensor, needed: float
+    def losses(self, seen: Observations, exits: Tensor, too_small: Tensor) -> dict[str, Any]:
+        """A result's `classes` and `groups`, if the images leave at `exits`.
+
+        Args:
+            too_small: for each of `seen.parts`.
+        """
+        classes = [(label, "") for label in seen.classes.unique().tolist()]
+        if seen.groups is None:
+            return {"classes": self._losses(seen, exits, classes, too_small.tolist()), "groups": ()}
+        whole = seen._replace(groups=None)
+        return {
+            "classes": self._losses(whole, exits, classes, [False] * len(classes)),
+            "groups": self._losses(seen, exits, self._pairs, too_small.tolist()),
+        }
+
+    def _losses(
+        self, seen: Observations, exits: Tensor, names: list[tuple[int, str]], small: list[bool]
     ) -> tuple[GroupLoss, ...]:
-        """If the `scored` images leave at `exits`. A group needs `needed` of those `choosing`."""
-        if choosing.groups is None or scored.groups is None:
-            return ()
-
-        def counts(groups: Tensor) -> list[int]:
-            return (groups + 1).bincount(minlength=len(self._pairs) + 1)[1:].tolist()
-
-        was_right = scored.right[:, -1]
-        is_right = scored.right.take_along_dim(exits[:, None], dim=1)[:, 0]
-        kinds = (was_right, was_right & ~is_right, ~was_right & is_right)
-        return tuple(
+        was_right, parts = seen.right[:, -1], seen.parts + 1
+        kinds = (torch.ones_like(was_right), was_right, *harmed_and_helped(seen.right, exits))
+        counts = (parts[kind].bincount(minlength=len(names) + 1)[1:].tolist() for kind in kinds)
+        losses = (
             GroupLoss(
                 str(label if self._classes is None else self._classes[label]),
                 group,
                 images,
-                before=right / images if images else None,
-                after=(right - harmed + helped) / images if images else None,
-                loss_interval=difference_interval(harmed, helped, images) if images else None,
-                too_small=size < needed,
+                before=right / images,
+                after=(right - harmed + helped) / images,
+                loss_interval=difference_interval(harmed, helped, images),
+                too_small=is_small,
             )
-            for (label, group), size, images, right, harmed, helped in zip(
-                self._pairs,
-                counts(choosing.groups),
-                counts(scored.groups),
-                *(counts(scored.groups[kind]) for kind in kinds),
-                strict=True,
+            for (label, group), is_small, images, right, harmed, helped in zip(
+                names, small, *counts, strict=True
             )
         )
+        return tuple(_worst_first(losses))
+
+
+def _worst_first(losses: Iterable[GroupLoss]) -> list[GroupLoss]:
+    return sorted(losses, key=lambda each: math.inf if each.loss is None else -each.loss)
 
 
 def too_small_note(groups: Sequence[GroupLoss], needed: float) -> str | None:
     """`needed` is the number of images to ask the user for."""
-    small = [f"class {each.label!r} in {each.group!r}" for each in groups if each.too_small]
+    small = [
+        f"class {each.label!r}" + f" in {each.group!r}" * bool(each.group)
+        for each in groups
+        if each.too_small
+    ]
     if not small:
         return None
     remedy = (
@@ -157,12 +165,13 @@ def group_clause(groups: Sequence[GroupLoss], max_group_drop: float | None) -> s
     if max_group_drop is None or all(each.too_small for each in groups):
         return ""
     exception = " that is not too small" * any(each.too_small for each in groups)
-    return f", with at most {100 * max_group_drop:g} lost in any group{exception}"
+    part = "group" if groups[0].group else "class"
+    return f", with at most {100 * max_group_drop:g} lost in any {part}{exception}"
 
 
 def loss_table(groups: Sequence[GroupLoss]) -> Table:
     """The worst first."""
-    worst = sorted(groups, key=lambda each: math.inf if each.loss is None else -each.loss)[:_LISTED]
+    worst = _worst_first(groups)[:_LISTED]
     cut = f" (worst {len(worst)} of {len(groups):,})" * (len(worst) < len(groups))
     rows: list[tuple[str, ...]] = [
         (
@@ -175,4 +184,5 @@ def loss_table(groups: Sequence[GroupLoss]) -> Table:
         )
         for each in worst
     ]
-    return Table(("class", f"group{cut}", "images", "before", "after", "points lost", ""), rows, 2)
+    names = ("class", f"group{cut}") if groups[0].group else (f"class{cut}", "")
+    return Table((*names, "images", "before", "after", "points lost", ""), rows, 2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -24,8 +25,8 @@ class Observations(NamedTuple):
     probability: Tensor  # (N, E), from the gates
     answers: Tensor  # (N, E)
     labels: Tensor | None  # (N,)
-    positions: Tensor  # (N,), among all the images; those labelled as ignored are left out
-    groups: Tensor | None = None  # (N,), from 0; -1 for an image whose group is unknown
+    positions: Tensor  # (N,), among all the images that were given
+    groups: Tensor | None = None  # (N,), from 0, of a class in a group; -1 where that is unknown
 
     @property
     def agrees(self) -> Tensor:
@@ -37,17 +38,43 @@ class Observations(NamedTuple):
         """`(N, E)`. Without labels, the last step's answers are the truth."""
         return self.agrees if self.labels is None else self.answers == self.labels[:, None]
 
-    def take(self, rows: Tensor) -> Observations:
+    @property
+    def classes(self) -> Tensor:
+        """`(N,)`. Without labels, the last step's answers."""
+        return self.answers[:, -1] if self.labels is None else self.labels
+
+    @property
+    def parts(self) -> Tensor:
+        """`(N,)`, from 0: a number for each class or, with groups, each class in each group."""
+        return self.classes.unique(return_inverse=True)[1] if self.groups is None else self.groups
+
+    def take(self, rows: Tensor | slice) -> Observations:
         return Observations._make(None if field is None else field[rows] for field in self)
 
 
+def at_exits(by_step: Tensor, exits: Tensor) -> Tensor:
+    """From `(N, E)`, each image's entry at the step where it left."""
+    return by_step.take_along_dim(exits[:, None], dim=1)[:, 0]
+
+
+def harmed_and_helped(right: Tensor, exits: Tensor) -> tuple[Tensor, Tensor]:
+    """`(N,)` each: whether leaving at `exits` spoils the last step's answer, or corrects it."""
+    was, now = right[:, -1], at_exits(right, exits)
+    return was & ~now, ~was & now
+
+
 def observe(engine: Engine, batches: Iterable[Any]) -> tuple[Observations, Tensor]:
-    """Also returns the first batch's images."""
-    probabilities, answers, truths, first_batch = [], [], [], None
+    """Each different image that is not labelled as ignored, in the order of their checksums.
+
+    That order is random, and the same however the batches are shuffled. Also returns the first
+    batch's images.
+    """
+    probabilities, answers, truths, keys, first_batch = [], [], [], [], None
     for images, labels in map(images_and_labels, batches):
         if len(images) == 0:
             continue
         first_batch = images.detach().clone() if first_batch is None else first_batch
+        keys += checksums(images)
         logits, probability = engine.run_every_step(images)
         check_finite(logits[:, -1])
         probabilities.append(probability.cpu())
@@ -63,7 +90,14 @@ def observe(engine: Engine, batches: Iterable[Any]) -> tuple[Observations, Tenso
     seen = Observations(torch.cat(probabilities), torch.cat(answers), truth, positions)
     if truth is not None and (truth == IGNORED).all():
         raise ValueError(f"Every label is {IGNORED}, which means ignored. Give the images alone.")
-    return seen if truth is None else seen.take(truth != IGNORED), first_batch
+    counted = positions if truth is None else positions[truth != IGNORED]
+    first_copies = {keys[position]: position for position in reversed(counted.tolist())}
+    return seen.take(positions[[first_copies[key] for key in sorted(first_copies)]]), first_batch
+
+
+def checksums(images: Tensor) -> list[int]:
+    pixels = images.detach().cpu().contiguous().view(torch.uint8).numpy()
+    return [zlib.crc32(image.data) for image in pixels]
 
 
 def check_finite(logits: Tensor) -> None:

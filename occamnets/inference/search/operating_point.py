@@ -6,8 +6,11 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from occamnets._common.plots import new_figure, saved
 from occamnets._common.table import Table
+from occamnets.inference.search.frontier import Search
 from occamnets.inference.search.groups import GroupLoss, group_clause, loss_table
 
 if TYPE_CHECKING:
@@ -25,6 +28,20 @@ class CurvePoint:
     """Over the equally optimised plain model, from the measured times of stages and heads."""
 
 
+def points(search: Search, thresholds: Tensor) -> list[CurvePoint]:
+    """For `(K, E)` thresholds, and a search that scores right answers."""
+    columns = (column.tolist() for column in (thresholds, *search.tallies(thresholds)))
+    return [
+        CurvePoint(
+            thresholds=tuple(each),
+            accuracy=right / sum(leaving),
+            exit_rates=tuple(count / sum(leaving) for count in leaving),
+            speedup=search.costs.plain / seconds,
+        )
+        for each, right, leaving, seconds in zip(*columns, strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class OperatingPoint(CurvePoint):
     """The thresholds that `calibrate` set. Prints as a summary."""
@@ -35,7 +52,7 @@ class OperatingPoint(CurvePoint):
     labelled: bool
     images: int
     drop_bound: float | None
-    """With `confidence`, the most that accuracy drops on data like the calibration data."""
+    """The most that accuracy drops on images like these, with `confidence`. None for `speedup=`."""
     confidence: float | None
     batch_size: int
     dtype: str
@@ -43,6 +60,8 @@ class OperatingPoint(CurvePoint):
     groups: tuple[GroupLoss, ...] = ()
     """What each class loses in each group, on the calibration images."""
     max_group_drop: float | None = None
+    classes: tuple[GroupLoss, ...] = ()
+    """What each class loses, worst first."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -54,8 +73,8 @@ class OperatingPoint(CurvePoint):
             threshold = "" if exit == len(self.exit_rates) - 1 else threshold
             rows.append((str(exit), threshold, f"{rate:.1%}"))
         lines = [str(Table(("exit", "threshold", "leaving"), rows, name_columns=0))]
-        if self.groups:
-            lines += ["", str(loss_table(self.groups))]
+        for losses in filter(None, (self.classes, self.groups)):
+            lines += ["", str(loss_table(losses))]
         baseline = f"; the last exit alone has {self.last_exit_accuracy:.1%}" * self.labelled
         lines += [
             "",
@@ -64,7 +83,7 @@ class OperatingPoint(CurvePoint):
             f"  for batches of {self.batch_size}, {self.dtype}, on {self.device}",
         ]
         if self.drop_bound is not None and self.confidence is not None:
-            clause = group_clause(self.groups, self.max_group_drop)
+            clause = group_clause(self.groups or self.classes, self.max_group_drop)
             lines.append(
                 f"With {100 * self.confidence:g}% confidence the drop is at most "
                 f"{100 * self.drop_bound:g} point(s){clause}. That holds only for data like these "

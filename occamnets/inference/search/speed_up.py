@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from occamnets._common.batches import check_batches, cloned
 from occamnets._common.labels import read_classes
@@ -18,23 +17,21 @@ from occamnets.backbone.probe import placement
 from occamnets.inference.audit import check_share
 from occamnets.inference.batch import Batch
 from occamnets.inference.cascade import Cascade
-from occamnets.inference.passes import bare_copy
+from occamnets.inference.passes import Pass, bare_copy
 from occamnets.inference.report import Report
 from occamnets.inference.router import Router
 from occamnets.inference.runtimes.runner import Options
 from occamnets.inference.search.candidates import Candidates, Space
+from occamnets.inference.search.controller import Controller, images_to_fit
 from occamnets.inference.search.costs import pass_costs
-from occamnets.inference.search.evidence import Evidence
+from occamnets.inference.search.evidence import Evidence, with_step_prices
 from occamnets.inference.search.groups import Column, Grouping, too_small_note
 from occamnets.inference.search.observations import observe
-from occamnets.inference.search.promise import Promise
-from occamnets.inference.search.sample import (
-    HELD_OUT_SHARE,
-    draw_sample,
-    is_held_out,
-    noting_checksums,
-)
+from occamnets.inference.search.promise import DEFAULT_CONFIDENCE, Promise
+from occamnets.inference.search.sample import draw_sample
 from occamnets.inference.search.timing import describe_device
+from occamnets.model.net import OccamNet
+from occamnets.model.routing import NEVER
 
 
 def speed_up(
@@ -43,7 +40,7 @@ def speed_up(
     *,
     max_accuracy_drop: float | None = None,
     min_agreement: float | None = None,
-    confidence: float | None = None,
+    confidence: float = DEFAULT_CONFIDENCE,
     groups: Column | None = None,
     max_group_drop: float | None = None,
     classes: Sequence[str] | None = None,
@@ -66,8 +63,8 @@ def speed_up(
     ```
 
     It runs the model at several sizes and precisions on the model's device, and returns the fastest
-    row of such passes that keeps the target. A fifth of the images is held out, to report what was
-    lost. No weight is trained. Run it on the machine that will serve, while that is idle.
+    row of such passes that is shown to keep the targets. With too few images for that, it warns and
+    returns the original. No weight is trained. Run it on the machine that will serve, while idle.
 
     Args:
         model: any trained image classifier, or an `OccamNet`, whose exits are then tried too. It is
@@ -75,16 +72,16 @@ def speed_up(
         batches: of images or of `(images, labels)`, prepared as the model takes them. Give a
             thousand or more like those that you will serve, and that the model was not trained on.
             They are read twice; an iterator is first put into a list.
-        max_accuracy_drop: the accuracy that may be lost on unseen images, on average; 0.01 is one
-            point, and is the default. Without labels, every changed answer counts as lost.
+        max_accuracy_drop: the most accuracy that may be lost on unseen images like these; 0.01 is
+            one point, and is the default. Without labels, every changed answer counts as lost.
         min_agreement: such as 0.99: the share of the model's answers that must stay as they are.
-        confidence: such as 0.95. Makes the targets hold with this probability, and not only on
-            average. It costs speed, and needs more images.
+        confidence: the probability that the targets hold.
         groups: each image's group, as a name or a number, or `None` where it is unknown. The
             batches must then be unshuffled. The result tells what each class loses in each group.
-        max_group_drop: the accuracy that any one of those may lose. Alone, it is also the
-            `max_accuracy_drop`. A warning names any that has too few images for that to hold.
-        classes: the name of each column of the logits, for the table of groups.
+        max_group_drop: the accuracy that any one of those may lose or, without `groups`, any one
+            class. Alone, it is also the `max_accuracy_drop`. A warning names any that has too
+            few images for that to hold.
+        classes: the name of each column of the logits, for printing.
         batch_size: that you will serve. By default, the first batch's.
         sizes: the shorter sides to try, beside the images' own. By default four, from 2/7 to 5/7.
         precisions: to try: of `int8`, `float32`, `bfloat16` and `float16`. By default the first two
@@ -96,10 +93,10 @@ def speed_up(
         audit: in service, check this share of the early answers against the last step.
         progress: show progress bars.
     """
-    promise = Promise(max_accuracy_drop, min_agreement, confidence, max_group_drop)
+    promise = Promise(max_accuracy_drop, min_agreement, max_group_drop, confidence)
     space = Space(sizes, precisions, runtimes, crop)
     check_batches(batches)
-    grouping = Grouping(groups, classes, batches, max_group_drop)
+    grouping = Grouping(groups, classes, batches)
     check_share(audit)
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
@@ -112,25 +109,27 @@ def speed_up(
 
     sample = draw_sample(grouping.checking(with_progress(batches, "Reading", show=progress)))
     batch_size = batch_size or sample.first_rows
-    candidates = Candidates(model, sample.images, batch_size)
+    fitting = sample.images[: images_to_fit(promise, sample.distinct)]
+    candidates = Candidates(model, fitting, batch_size)
     for labels, rows in sample.labels:  # now, and not after minutes of work
         read_classes(labels, rows, candidates.num_classes)
     grouping.check_classes(candidates.num_classes)
-    notes = _warned(_too_few_images(promise, sample.total))
+    notes = _warned(promise.too_few(sample.distinct))
 
     passes = candidates.shortlist(space, progress)
     engine = candidates.engine(passes, options)
-    keys: list[int] = []
-    seen, _ = observe(engine, noting_checksums(with_progress(batches, "Running", progress), keys))
+    seen, _ = observe(engine, with_progress(batches, "Running", progress))
     (served,) = Batch.of(sample.images).resized(batch_size).carried
     costs = pass_costs(engine, served, progress)
     device = describe_device(engine.device, engine.options)
     del engine
 
-    held_out = is_held_out([keys[position] for position in seen.positions.tolist()])
-    evidence = Evidence(passes, grouping.assign(seen), held_out, costs, batch_size)
+    evidence = Evidence(passes, grouping.assign(seen), costs, batch_size)
+    controller = Controller(
+        evidence.seen, with_step_prices(costs), promise, _floors(model, passes), len(fitting)
+    )
     plain_int8 = next((j for j, each in enumerate(passes) if candidates.is_plain_int8(each)), None)
-    chosen, fields = evidence.findings(promise, grouping, plain_int8)
+    chosen, fields = evidence.findings(controller, grouping, plain_int8)
     report = Report(
         **fields,
         left_out=candidates.left_out,
@@ -140,9 +139,10 @@ def speed_up(
         batch_size=batch_size,
         device=device,
     )
-    small = too_small_note(report.groups, promise.images_for_a_group / (1 - HELD_OUT_SHARE))
-    notes += _warned(_doubtful_labels(report), small, _broken_promise(report))
-    report = replace(report, notes=(*notes, *_unconfirmed(report)))
+    small = too_small_note(report.groups or report.classes, controller.images_for_a_part)
+    notes = notes or _warned(promise.too_few(len(seen.answers)))  # some may be labelled as ignored
+    notes += _warned(_doubtful_labels(report), controller.floors_note(), small)
+    report = replace(report, notes=tuple(notes))
 
     graphs = candidates.graphs(chosen)
     in_torch = len(graphs) < len(chosen)
@@ -157,16 +157,11 @@ def _warned(*notes: str | None) -> list[str]:
     return list(filter(None, notes))
 
 
-def _too_few_images(promise: Promise, images: int) -> str | None:
-    if promise.budget == 0:
-        return "No number of images can show that nothing is lost, so the model stays as it is."
-    needed = math.ceil(promise.images_needed / (1 - HELD_OUT_SHARE))
-    if images - max(1, int(HELD_OUT_SHARE * images)) >= promise.images_needed:
-        return None
-    return (
-        f"{images:,} images are too few to keep this promise with anything but the original model. "
-        f"Give at least {needed:,}, and several times that to gain much, or allow a larger loss."
-    )
+def _floors(model: nn.Module, passes: Sequence[Pass]) -> Tensor:
+    """A pass is shut if it ends at an exit that `refit` held back."""
+    floors = model.threshold_floors.tolist() if isinstance(model, OccamNet) else []
+    shut = [each.exit is not None and floors[each.exit] > 0 for each in passes]
+    return NEVER * torch.tensor(shut, dtype=torch.float32, device="cpu")
 
 
 def _doubtful_labels(report: Report) -> str | None:
@@ -178,35 +173,4 @@ def _doubtful_labels(report: Report) -> str | None:
     return (
         f"The model is right on only {accuracy:.1%} of the images, so there is little accuracy to "
         "keep. If the labels are not numbered as its classes are, give the images alone."
-    )
-
-
-def _broken_promise(report: Report) -> str | None:
-    if _keeps(report, hopeful=True):
-        return None
-    return (
-        "The held-out images lost more than was promised, beyond chance. Give more images, or "
-        "pass confidence=0.95."
-    )
-
-
-def _unconfirmed(report: Report) -> list[str]:
-    if _keeps(report, hopeful=False) or _broken_promise(report):
-        return []
-    return [
-        "The held-out images are too few to confirm the promise: their interval reaches past it. "
-        "More images narrow it, and confidence=0.95 chooses with a margin."
-    ]
-
-
-def _keeps(report: Report, hopeful: bool) -> bool:
-    """Whether the promise is kept at the better end of every interval, or else at the worse."""
-    end = 0 if hopeful else 1
-    drop = 1.0 if report.max_accuracy_drop is None else report.max_accuracy_drop
-    group_drop = 1.0 if report.max_group_drop is None else report.max_group_drop
-    intervals = [each.loss_interval for each in report.groups if not each.too_small]
-    return (
-        report.loss_interval[end] <= drop
-        and report.agreement_interval[1 - end] >= (report.min_agreement or 0.0)
-        and all(interval[end] <= group_drop for interval in intervals if interval)
     )
