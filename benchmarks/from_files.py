@@ -17,7 +17,7 @@ import torch
 from common import cpu_name, write_results
 
 import occamnets
-from occamnets.cli.app import app
+from occamnets.commands.app import app
 from occamnets.inference.search.timing import time_in_turn
 
 TARGET = 0.8

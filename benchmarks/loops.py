@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import pil_to_tensor
 
 from occamnets._common.modules import classifier_of
+from occamnets.commands.demo import P_BIAS
 from occamnets.data.biased_digits import UNBIASED, biased_digits
 from occamnets.data.glyphs import mnist_glyphs
-from occamnets.jobs.demo import P_BIAS
 from occamnets.model.paper_backbones import NarrowResNet
 
 SOURCES = {

@@ -18,8 +18,9 @@ from occamnets.model.hooks import stop_gradient
 from occamnets.model.net import OccamNet
 from occamnets.model.output import OccamOutput
 from occamnets.model.presets import occam_efficientnet_b2, occam_mobilenet_v3, occam_resnet18
-from occamnets.model.saving import load, save
+from occamnets.model.saving import save
 from occamnets.model.wrap import wrap
+from occamnets.runs.loading import load
 from occamnets.runs.run import Run, load_run
 from occamnets.training.distill import distill
 

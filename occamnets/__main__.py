@@ -1,4 +1,4 @@
-from occamnets.cli import main
+from occamnets.commands import main
 
 if __name__ == "__main__":
     main()

@@ -30,7 +30,6 @@ from occamnets.model.wrap import use_linear_heads, wrap
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
-PLAIN_KEY = "plain"
 
 
 @dataclass(frozen=True)
@@ -81,13 +80,7 @@ def save(model: OccamNet, folder: str | os.PathLike[str]) -> None:
 
 
 def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> OccamNet:
-    """Open what `save` or `occamnets train` wrote, in eval mode. Nothing is unpickled.
-
-    Args:
-        folder: holds `config.json` and `model.safetensors`.
-        backbone: the model as it was before `wrap`, if it is not a stock one. Its weights are
-            not used. The result is on its device, and otherwise on the CPU.
-    """
+    """The OccamNet in a folder, for `occamnets.load`."""
     folder = Path(folder)
     config, state, signature = read_whole(folder, lambda: _read(folder))
     with torch.random.fork_rng([]):
@@ -255,11 +248,6 @@ def _read(folder: Path) -> tuple[_Config, dict[str, Tensor], Tensor | None]:
 
 def _read_config(path: Path) -> _Config:
     fields: dict[str, Any] = read_json(path, FORMAT_VERSION)
-    if PLAIN_KEY in fields:
-        raise ValueError(
-            f"{path.parent} holds a plain model, and no OccamNet. Open it with "
-            "occamnets.load_run(folder).model."
-        )
     with reporting_damage(path):
         config = as_record(_Config, fields)
         if not getattr(torch, config.dtype).is_floating_point:

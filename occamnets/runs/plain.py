@@ -15,9 +15,11 @@ from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import without_classifier
 from occamnets.debias.committee.heads import Head
 from occamnets.model.blueprint import Blueprint
-from occamnets.model.saving import CONFIG_FILE, FORMAT_VERSION, PLAIN_KEY, WEIGHTS_FILE
+from occamnets.model.saving import CONFIG_FILE, FORMAT_VERSION, WEIGHTS_FILE
 from occamnets.model.weights import read_weights, write_weights
 from occamnets.runs.folder import BACKBONE_FILE
+
+PLAIN_KEY = "plain"
 
 
 class OnFeatures(nn.Module):

@@ -2,7 +2,7 @@ import json
 
 from typer.testing import CliRunner
 
-from occamnets.cli.app import app
+from occamnets.commands.app import app
 
 QUICK = [
     "--model",

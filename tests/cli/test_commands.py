@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import occamnets
-from occamnets.cli import main
+from occamnets.commands import main
 from occamnets.data.dataset import ImageFiles
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, LAYERS, write_photo

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.jobs import pretrain
+from occamnets.commands import pretrain
 from occamnets.runs.checkpoint import read_checkpoint
 from occamnets.training.frozen import open_backbone
 from tests.cli import QUICK, error, figures, invoke

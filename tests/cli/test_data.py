@@ -17,9 +17,9 @@ import torch
 from PIL import Image
 
 import occamnets
-from occamnets.cli import main
+from occamnets.commands import main
+from occamnets.commands.opening import read_class_names
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.jobs.opening import read_class_names
 from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
 from occamnets.training.models import build_backbone
 from occamnets.training.options import TrainOptions

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.jobs import train as training
+from occamnets.commands.train import loop as training
 from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
 from occamnets.runs.writer import RunWriter
 from occamnets.training.models import build_plain
@@ -121,8 +121,7 @@ def test_a_plain_run_scores_and_predicts_and_refuses_what_needs_exits(data, tmp_
     assert [(row["label"], row["exit"]) for row in rows] == [("red", "")] * 2
     for command in (["calibrate", run, data], ["bench", run]):
         assert "has no exits" in error(*command)
-    with pytest.raises(ValueError, match="holds a plain model"):
-        occamnets.load(run)
+    assert type(occamnets.load(run)) is type(occamnets.load_run(run).model)
 
 
 @pytest.mark.filterwarnings("ignore:The default weight initialization")

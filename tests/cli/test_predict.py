@@ -3,8 +3,8 @@ import os
 import subprocess
 import sys
 
+from occamnets.commands.predict import COLUMNS
 from occamnets.data.table import write_table
-from occamnets.jobs.predict import COLUMNS
 from tests.cli import error, figures
 from tests.helpers import COLORS, free_port, write_photo
 

@@ -12,10 +12,10 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
+from occamnets.commands.opening import open_trained
+from occamnets.commands.speed_up import Source, named_run
+from occamnets.commands.splits import photos_for_name
 from occamnets.data.samples import DataSource
-from occamnets.jobs.opening import open_trained
-from occamnets.jobs.speed_up import Source, named_run
-from occamnets.jobs.splits import photos_for_name
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, write_class_folders, write_photo
 from tests.inference.patterns import fix_times

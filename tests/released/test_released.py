@@ -38,6 +38,7 @@ def tuned(request):
 def test_a_run_gives_the_logits_that_it_gave(frozen, name):
     run = occamnets.load_run(frozen / name)
     assert_close(run.model(BATCH), load_file(frozen / "runs.safetensors")[name])
+    assert_close(occamnets.load(frozen / name)(BATCH), run.model(BATCH))
     assert run.classes == ["blue", "green", "red"]
     assert (run.calibration is not None) == (name == "occamnet-run")
     scores = figures("evaluate", frozen / name, frozen / "photos", "--split", "val", "--workers", 0)
@@ -65,6 +66,7 @@ def test_a_backbone_and_a_committee_still_train_other_runs(frozen, tmp_path):
     lwbc = ["--method", "lwbc", "--model", frozen / "backbone", "--epochs", 5, "--features", cache]
     result = figures("train", frozen / "photos", *lwbc, "--workers", 0, "--out", tmp_path / "lwbc")
     assert result["features_computed"] == 0
+    assert occamnets.load(frozen / "backbone")(BATCH).shape == (6, 8)
 
     weighted = ["--model", "frozen_resnet", "--committee", frozen / "committee-run", *TRAINING]
     result = figures(
@@ -136,7 +138,7 @@ def test_state_dicts_load_strictly(frozen, pickles):
 def test_cascades_and_linear_heads_give_what_they_gave(tuned):
     (folder, saved), batch = tuned, patterns(400)[0][:8]
     for name, pickled in saved["models"].items():
-        opened = (occamnets.Cascade.load if "cascade" in name else occamnets.load)(folder / name)
+        opened = occamnets.load(folder / name)
         for model in (pickled, opened):
             assert_close(model(batch), saved["outputs"][name], rtol=1e-4, atol=1e-4)
     report = occamnets.Cascade.load(folder / "cascade").report

@@ -1,53 +1,64 @@
 """`occamnets pretrain`: from image files with no labels to a backbone."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Annotated, Final
 
 import torch
+import typer
 from accelerate import Accelerator
 from torch.utils.data import StackDataset
 
+from occamnets.commands import common
+from occamnets.commands.splits import check_hides_no_images, training_images
+from occamnets.commands.train.trained import claiming_together, run_preprocessing
 from occamnets.data.dataset import ImageFiles, check_images_open
 from occamnets.data.samples import DataSource, names_checksum
 from occamnets.inference.runtimes.tuning import takes_channels_last
-from occamnets.jobs.splits import check_hides_no_images, training_images
-from occamnets.jobs.trained import claiming_together, run_preprocessing
 from occamnets.runs.checkpoint import Checkpoint, checkpoint_to_resume
 from occamnets.runs.plain import Backbone
 from occamnets.runs.writer import check_room_to_train, save_backbone
 from occamnets.training.batches import LoadedBatches
+from occamnets.training.devices import default_workers, make_accelerator
 from occamnets.training.frozen import open_backbone
 from occamnets.training.loop import Trainer
 from occamnets.training.options import PretrainOptions, check_resumes
 from occamnets.training.schedule import Schedule
 
 
-class Pretrained(NamedTuple):
-    out: Path
-    images: int
-    losses: list[float]
-
-    def to_dict(self) -> dict[str, Any]:
-        return self._asdict() | {"out": str(self.out)}
-
-
+@common.reads_data
 def pretrain(
-    data: DataSource,
-    out: Path,
-    options: PretrainOptions,
-    accelerator: Accelerator,
-    *,
-    resume: bool,
-    overwrite: bool,
-    workers: int,
-    on_epoch: Callable[[int, float], None],
-) -> Pretrained:
-    """Keep the latest epoch's backbone in `out`."""
+    data: Annotated[
+        DataSource,
+        typer.Argument(
+            metavar="DATA",
+            help="Images at any depth or, if it has splits, its training images.",
+        ),
+    ],
+    model: Annotated[str, typer.Option(metavar="NAME", help=common.MODEL_HELP)],
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The folder to write.")],
+    pretrained: common.Pretrained = False,
+    size: common.Size = None,
+    fit: common.Fit = None,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the images.")] = 100,
+    batch_size: common.BatchSize = 128,
+    lr: Annotated[float, typer.Option(min=0, help="The peak learning rate.")] = 1e-3,
+    least_crop: Annotated[
+        float, typer.Option(min=0.01, max=1, help="The least share of an image that a view shows.")
+    ] = 0.08,
+    seed: common.Seed = 0,
+    precision: common.Precision = None,
+    workers: common.Workers = default_workers(),
+    resume: common.Resume = False,
+    overwrite: common.Overwrite = False,
+    as_json: common.Json = False,
+) -> None:
+    """Train a backbone without labels, by BYOL, for `train --method lwbc --model FOLDER`."""
+    accelerator = make_accelerator(precision)
+    options = PretrainOptions(
+        model, pretrained, size, epochs, batch_size, lr, least_crop, seed, fit
+    )
     paths = training_images(data)
     check_hides_no_images(out, data, paths)
     state = {"options": asdict(options), "data": names_checksum([path.name for path in paths])}
@@ -72,8 +83,11 @@ def pretrain(
             if accelerator.is_main_process:
                 latest = {"losses": losses, "trainer": trainer.state_dict()}
                 save_backbone(backbone, state | latest, out)
-                on_epoch(trainer.epochs_done, losses[-1])
-    return Pretrained(out, len(paths), losses)
+                common.note(f"Epoch {trainer.epochs_done}: loss {losses[-1]:.3f}")
+    if accelerator.is_main_process:
+        text = f"{out} holds a backbone trained on {len(paths):,} images"
+        common.show({"out": str(out), "images": len(paths), "losses": losses}, text, as_json)
+    accelerator.end_training()
 
 
 def _prepare(

@@ -1,10 +1,10 @@
 """What `occamnets train` says."""
 
-from occamnets.cli import common
+from occamnets.commands import common
+from occamnets.commands.train.trained import Plan, Trained
 from occamnets.data.samples import abridged
 from occamnets.debias import Refitted
 from occamnets.evaluation.result import image_count
-from occamnets.jobs.trained import Plan, Trained
 from occamnets.runs.writer import Epoch, best_epoch
 from occamnets.training.options import GROUP_SELECTIONS, GROUP_SOURCES
 

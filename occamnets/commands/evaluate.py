@@ -1,11 +1,12 @@
 """`occamnets evaluate`: score a run on labelled image files."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from occamnets._common.progress import with_progress
+from occamnets.commands import common
+from occamnets.commands.opening import open_run
+from occamnets.commands.splits import choose_split, labelled_batches, own_splits, unlabelled_batches
 from occamnets.data.dataset import read_splits, usable_images
 from occamnets.data.groups import CueCounts, bias_conflicting, count_cues, in_majority
 from occamnets.data.samples import (
@@ -17,8 +18,8 @@ from occamnets.data.samples import (
 from occamnets.evaluation.metrics import factor_balanced_accuracy, summarize
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation
-from occamnets.jobs.splits import choose_split, labelled_batches, own_splits, unlabelled_batches
 from occamnets.runs.run import Run
+from occamnets.training.devices import default_workers
 
 
 class Scored(NamedTuple):
@@ -54,7 +55,31 @@ class Scored(NamedTuple):
         }
 
 
+@common.reads_data
 def evaluate(
+    run_folder: common.ModelFolder,
+    data: common.Data,
+    split: common.Split = None,
+    anomalies: common.Anomalies = None,
+    train_data: common.TrainData = None,
+    batch_size: common.BatchSize = 64,
+    workers: common.Workers = default_workers(),
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Score a run on labelled images: overall, and by exit, class, group and factor."""
+    run = open_run(run_folder, device)
+    training = common.read_like(data, train_data)
+    scored = score_split(run, data, split, anomalies, batch_size, workers, training)
+    if scored.split in ("all", "train"):
+        common.note("Any of these images that the run was trained on will flatter the scores.")
+    lines = [f"Split: {scored.split}", str(scored.evaluation)]
+    if scored.majority_note:
+        lines += ["", scored.majority_note]
+    common.show(scored.to_dict(), "\n".join(lines), as_json)
+
+
+def score_split(
     run: Run,
     data: DataSource,
     split: str | None,

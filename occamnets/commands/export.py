@@ -1,11 +1,18 @@
+"""`occamnets export`: write a run or a cascade as ONNX."""
+
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 
-from occamnets.cli import common
-from occamnets.jobs import export as job
-from occamnets.runs.folder import ONNX_FILE
+from occamnets._common.files import check_writable
+from occamnets.commands import common
+from occamnets.inference.cascade import Cascade
+from occamnets.inference.export.export import export_onnx
+from occamnets.runs.folder import ONNX_FILE, holds_cascade
+from occamnets.runs.run import load_run
 
 
 def export(
@@ -33,8 +40,21 @@ def export(
     out = out or run_folder / ONNX_FILE
     if not separate_steps:
         common.check_file(out, "--out", "file", ONNX_FILE)
-    result = job.export(run_folder, out, separate_steps)
-    sides = ", ".join(map(str, result.image_shape))
+    check_writable(out.parent)
+    if holds_cascade(run_folder):  # which needs no class names
+        export_onnx(cascade := Cascade.load(run_folder), out, separate_steps=separate_steps)
+        shape = cascade.image_shape
+    else:
+        run = load_run(run_folder)
+        shape = (3, run.preprocessing.size, run.preprocessing.size)
+        export_onnx(
+            run.model,
+            out,
+            example_input=torch.empty(1, *shape),
+            metadata={"classes": run.classes, "preprocessing": asdict(run.preprocessing)},
+            separate_steps=separate_steps,
+        )
+    sides = ", ".join(map(str, shape))
     ends = "each step's outputs" if separate_steps else "logits, exit and gate_probability"
     text = f"Wrote {out}: images (batch, {sides}) to {ends}"
-    common.show(result.to_dict(), text, as_json)
+    common.show({"out": str(out), "image_shape": list(shape)}, text, as_json)

@@ -7,19 +7,19 @@ from typing import Annotated
 import typer
 
 from occamnets import __version__
-from occamnets.cli.bench import bench
-from occamnets.cli.calibrate import calibrate
-from occamnets.cli.common import with_plain_errors
-from occamnets.cli.demo import demo
-from occamnets.cli.endpoints import endpoints
-from occamnets.cli.evaluate import evaluate
-from occamnets.cli.export import export
-from occamnets.cli.generate import generate
-from occamnets.cli.predict import predict
-from occamnets.cli.pretrain import pretrain
-from occamnets.cli.report import report
-from occamnets.cli.speed_up import speed_up
-from occamnets.cli.train import train
+from occamnets.commands.bench import bench
+from occamnets.commands.calibrate import calibrate
+from occamnets.commands.common import with_plain_errors
+from occamnets.commands.demo import demo
+from occamnets.commands.endpoints import endpoints
+from occamnets.commands.evaluate import evaluate
+from occamnets.commands.export import export
+from occamnets.commands.generate import generate
+from occamnets.commands.predict import predict
+from occamnets.commands.pretrain import pretrain
+from occamnets.commands.report import report
+from occamnets.commands.speed_up import speed_up
+from occamnets.commands.train.command import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

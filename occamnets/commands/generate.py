@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from occamnets._common.folders import writing
-from occamnets.cli import common
+from occamnets.commands import common
 from occamnets.data.biased_digits import FACTORS, MIN_SIZE, SPLIT_SIZES, biased_mnist
 from occamnets.data.images import entries
 from occamnets.data.mnist_archive import write_archive

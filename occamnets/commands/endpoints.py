@@ -7,7 +7,7 @@ import typer
 from occamnets._common.table import Table
 from occamnets.backbone.defaults import default_sites
 from occamnets.backbone.survey import Survey
-from occamnets.cli import common
+from occamnets.commands import common
 from occamnets.training.models import PRESETS, build_backbone
 
 

@@ -1,20 +1,19 @@
 """`occamnets demo`: a small ResNet and its OccamNet, trained alike on biased digits."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated
 
 import torch
+import typer
 from torch import nn
 
 from occamnets._common.files import check_writable
+from occamnets.commands import common
 from occamnets.data.biased_digits import UNBIASED, biased_digits
 from occamnets.data.glyphs import Glyphs, font_glyphs, mnist_glyphs
 from occamnets.evaluation.class_maps import draw_class_maps
 from occamnets.evaluation.metrics import evaluate
-from occamnets.evaluation.result import Evaluation
-from occamnets.inference.benchmark import Benchmark, benchmark
+from occamnets.inference.benchmark import benchmark
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.paper_backbones import NarrowResNet
 from occamnets.model.wrap import wrap
@@ -34,34 +33,30 @@ _HEAD_WIDTH = 16  # the default would outweigh so small a backbone
 _EXITS = ("layer1", "layer2", "layer3", "layer4")
 
 
-class Comparison(NamedTuple):
-    digits: str
-    seed: int
-    plain: Evaluation
-    occam: Evaluation
-    timing: Benchmark
-    picture: Path
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "digits": self.digits,
-            "p_bias": P_BIAS,
-            "seed": self.seed,
-            "erm": {"accuracy": self.plain.accuracy},
-            "occam": {
-                "accuracy": self.occam.accuracy,
-                "exit_rates": self.occam.exit_rates,
-                "exit_accuracy": self.occam.exit_accuracy,
-                "speedup": self.timing.speedup,
-                "speedup_over_eager": self.timing.speedup_over_eager,
-            },
-            "picture": str(self.picture),
-        }
-
-
-def demo(digits: Path | None, picture: Path, *, seed: int, epochs: int, images: int) -> Comparison:
-    """Both models keep their last epoch, and are scored once, on unbiased images."""
-    check_writable(picture.parent)
+def demo(
+    digits: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="A folder with MNIST's four files.",
+            show_default="digits drawn from fonts",
+        ),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="Where to draw the class maps.")] = Path(
+        "occamnets-demo.png"
+    ),
+    seed: common.Seed = 0,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the images, for each model.")] = 5,
+    images: Annotated[int, typer.Option(min=10, help="Training images to generate.")] = 50_000,
+    as_json: common.Json = False,
+) -> None:
+    """Train a small ResNet and its OccamNet on biased digits, and compare them on unbiased ones."""
+    common.check_picture(out, "--out")
+    common.note(
+        f"In training, colour, size, texture and letters each give the digit away {P_BIAS:.0%} "
+        "of the time. In the test they do not."
+    )
+    check_writable(out.parent)
     train_digits, test_digits = _glyphs(digits, images, seed)
     training = biased_digits(train_digits, p_bias=P_BIAS, size=_SIZE, seed=2 * seed)
     test = biased_digits(test_digits, p_bias=UNBIASED, size=_SIZE, seed=2 * seed + 1)
@@ -84,11 +79,28 @@ def demo(digits: Path | None, picture: Path, *, seed: int, epochs: int, images: 
 
     scores = evaluate(occam, test_batches)
     timing = benchmark(occam, test_images[:256], repeats=15)
-    draw_class_maps(occam, test_images[:10], test_digits.labels[:10], picture)
-    plain_scores = evaluate(plain, test_batches)
-    return Comparison(
-        "fonts" if digits is None else "mnist", seed, plain_scores, scores, timing, picture
+    draw_class_maps(occam, test_images[:10], test_digits.labels[:10], out)
+    erm = evaluate(plain, test_batches).accuracy
+    result = {
+        "digits": "fonts" if digits is None else "mnist",
+        "p_bias": P_BIAS,
+        "seed": seed,
+        "erm": {"accuracy": erm},
+        "occam": {
+            name: getattr(scores, name) for name in ("accuracy", "exit_rates", "exit_accuracy")
+        }
+        | {"speedup": timing.speedup, "speedup_over_eager": timing.speedup_over_eager},
+        "picture": str(out),
+    }
+    text = (
+        f"Unbiased accuracy, plain ResNet: {erm:.1%}\n"
+        f"Unbiased accuracy, OccamNet:     {scores.accuracy:.1%}\n"
+        f"Exit rates: {common.format_rates(scores.exit_rates)}\n"
+        f"Speed-up: {timing.speedup_over_eager:.2f}x the plain eager model, "
+        f"{timing.speedup:.2f}x the equally optimised one\n"
+        f"Class maps: {out}"
     )
+    common.show(result, text, as_json)
 
 
 def _glyphs(folder: Path | None, count: int, seed: int) -> tuple[Glyphs, Glyphs]:

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 
 from occamnets._common.folders import claiming
+from occamnets.commands.splits import training_splits
+from occamnets.commands.train.trained import Plan, Trained, run_preprocessing
 from occamnets.data.dataset import check_images_open
 from occamnets.data.groups import bias_conflicting, count_cues
 from occamnets.data.samples import DataSource, Sample, Splits, class_names, fingerprint
 from occamnets.debias import LWBC, Consensus
 from occamnets.evaluation.outcomes import plain_outcomes
-from occamnets.jobs.splits import training_splits
-from occamnets.jobs.trained import Plan, Trained, run_preprocessing
 from occamnets.runs.findings import Findings, name_within
 from occamnets.runs.folder import FEATURES_FILE, check_free
 from occamnets.runs.plain import Backbone, OnFeatures

@@ -1,4 +1,4 @@
-"""The `occamnets` command: parse, call, print."""
+"""The `occamnets` command: one module for each of its commands, and what those share."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def main() -> None:
             if isinstance(error, ModuleNotFoundError) and error.name in _CLI_EXTRA:
                 sys.exit('The occamnets command needs the cli extra: pip install "occamnets[cli]"')
             sys.exit(f"{package} is installed, but cannot be imported: {error}. Reinstall it.")
-    from occamnets.cli.app import app
+    from occamnets.commands.app import app
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that its encoding lacks stops nothing
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -15,14 +15,14 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from occamnets.commands.splits import training_splits
+from occamnets.commands.train.trained import Plan, Trained, claiming_together, run_preprocessing
 from occamnets.data.dataset import check_images_open, labelled_images
 from occamnets.data.groups import Groups, groups_of
 from occamnets.data.images import image_hashes
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import DataSource, Sample, Splits, class_names, fingerprint
 from occamnets.inference.runtimes.tuning import takes_channels_last
-from occamnets.jobs.splits import training_splits
-from occamnets.jobs.trained import Plan, Trained, claiming_together, run_preprocessing
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model import saving
 from occamnets.model.blueprint import Blueprint

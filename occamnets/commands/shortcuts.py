@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from occamnets._common.progress import with_progress
+from occamnets.commands.evaluate import Scored, training_samples
+from occamnets.commands.splits import labelled_batches, own_training
 from occamnets.data.samples import DataSource, Sample
 from occamnets.debias import find_groups
 from occamnets.evaluation.outcomes import Outcomes
 from occamnets.evaluation.report.gallery import Example, TieGallery, tie_galleries
 from occamnets.evaluation.shortcuts import Cue, judge
 from occamnets.evaluation.verdict import Verdict
-from occamnets.jobs.evaluate import Scored, training_samples
-from occamnets.jobs.splits import labelled_batches, own_training
 from occamnets.runs.run import Run
 
 # Training images in which to find groups: in all, and for a class at least.

@@ -1,14 +1,13 @@
 """`occamnets predict`: classify image files, on one process or many, and write the answers."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated
 
 import torch
+import typer
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor, nn
@@ -16,59 +15,70 @@ from torch import Tensor, nn
 from occamnets._common.files import check_writable, replacing
 from occamnets._common.progress import with_progress
 from occamnets.backbone.probe import placement
+from occamnets.commands import common
+from occamnets.commands.opening import open_run
+from occamnets.commands.splits import unlabelled_batches
 from occamnets.data.dataset import usable_images
 from occamnets.data.table import has_other_content, write_table
-from occamnets.inference.audit import Audit
 from occamnets.inference.cascade import Cascade
 from occamnets.inference.early_exit import EarlyExit
 from occamnets.inference.router import Router
-from occamnets.jobs.opening import open_run
-from occamnets.jobs.splits import unlabelled_batches
 from occamnets.model.net import OccamNet
 from occamnets.runs.run import Run
-from occamnets.training.devices import parse_device
+from occamnets.training.devices import decoding_workers, parse_device
 
 COLUMNS = ("path", "label", "confidence", "exit")
 
 Row = tuple[str, str, float, int | None]
 
 
-class Predicted(NamedTuple):
-    images: int
-    out: Path
-    audit: Audit | None
-
-    def to_dict(self) -> dict[str, Any]:
-        audit = {} if self.audit is None else {"audit": self.audit.to_dict()}
-        return {"images": self.images, "out": str(self.out), **audit}
-
-
 def predict(
-    folder: Path,
-    paths: list[Path],
-    out: Path,
-    *,
-    audit: float,
-    skip_bad_files: bool,
-    batch_size: int,
-    workers: int,
-    device: str | None,
-) -> Predicted | None:
-    """Under a launcher each process takes a share of the images. Only the first has a result."""
+    run_folder: common.ModelFolder,
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Image files, or folders to search.")
+    ],
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="FILE",
+            help="The file to write: .csv for a spreadsheet, or .jsonl for a program.",
+        ),
+    ],
+    audit: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            max=1,
+            help="Of a cascade's early answers, the share to check against its last step.",
+        ),
+    ] = 0.0,
+    skip_bad_files: common.SkipBadFiles = False,
+    batch_size: common.BatchSize = 64,
+    workers: common.Workers = decoding_workers(),
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Classify images, and write each one's path, label, confidence and exit.
+
+    Under a launcher, each process takes a share of the images.
+    """
+    common.check_file(
+        out, "--out", "CSV file or JSON Lines", "predictions.csv", "predictions.jsonl"
+    )
     as_lines = out.suffix.lower() == ".jsonl"
     if _has_other_lines(out) if as_lines else has_other_content(out, COLUMNS):
         raise FileExistsError(
             f"{out} holds something other than predictions. Choose another --out."
         )
     processes = PartialState(cpu=parse_device(device).type == "cpu")  # which gives each its GPU
-    run, watch, images = open_run(folder, device), None, []
+    run, watch, images = open_run(run_folder, device), None, []
     if processes.is_main_process:  # one list for all, or their shares might not fit together
         check_writable(out.parent)
         images = usable_images(paths, skip_bad_files)
     (images,) = broadcast_object_list([images])
     if audit:
         if not isinstance(run.model, Cascade):
-            raise ValueError(f"--audit checks a cascade, and {folder} holds none. Drop it.")
+            raise ValueError(f"--audit checks a cascade, and {run_folder} holds none. Drop it.")
         watch = run.model.audit
         watch.share = audit
     count, own = processes.num_processes, processes.process_index
@@ -78,7 +88,7 @@ def predict(
         shares, audits = zip(*gather_object([(list(rows), watch)]), strict=True)
         processes.destroy_process_group()
         if not processes.is_main_process:
-            return None
+            return
         rows = chain.from_iterable(shares)
         if watch is not None:
             for other in audits[1:]:
@@ -87,7 +97,11 @@ def predict(
         _write_lines(out, rows)
     else:
         write_table(out, COLUMNS, rows)
-    return Predicted(len(images), out, watch)
+    result = {"images": len(images), "out": str(out)} | (
+        {"audit": watch.to_dict()} if watch else {}
+    )
+    text = f"Wrote {len(images):,} prediction(s) to {out}"
+    common.show(result, f"{text}\n\n{watch}" if watch else text, as_json)
 
 
 def _has_other_lines(file: Path) -> bool:

@@ -3,11 +3,11 @@ from typing import Annotated, Any
 
 import typer
 
-from occamnets.cli import common
-from occamnets.cli.train_text import describe_result, say_epoch, say_start
-from occamnets.jobs import train as job
-from occamnets.jobs.lwbc import train_lwbc
-from occamnets.jobs.refit import train_refit
+from occamnets.commands import common
+from occamnets.commands.train import loop as job
+from occamnets.commands.train.lwbc import train_lwbc
+from occamnets.commands.train.refit import train_refit
+from occamnets.commands.train.text import describe_result, say_epoch, say_start
 from occamnets.runs.run import recorded_options
 from occamnets.training.devices import default_workers, make_accelerator
 from occamnets.training.options import (

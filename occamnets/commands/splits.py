@@ -40,10 +40,10 @@ class Photos(NamedTuple):
     paths: list[Path]
     samples: list[Sample] | None  # None without labels
 
-    def group_targets(self, run: Run) -> dict[str, Any]:
-        """The `groups` and `classes` to give to `calibrate` or `speed_up`."""
+    @property
+    def groups(self) -> list[str | None] | None:
         groups = [sample.group for sample in self.samples or ()]
-        return {"groups": groups if any(groups) else None, "classes": run.classes}
+        return groups if any(groups) else None
 
     def without(self, trained_on: set[int]) -> Photos:
         """Those whose hashes are not among these."""

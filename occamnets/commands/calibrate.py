@@ -1,12 +1,21 @@
+"""`occamnets calibrate`: choose a run's thresholds on image files, and save them."""
+
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from occamnets.cli import common
+from occamnets._common.files import check_writable
+from occamnets._common.folders import claiming
+from occamnets.commands import common
+from occamnets.commands.opening import open_run
+from occamnets.commands.splits import photos_for_run
+from occamnets.inference.search.calibrate import calibrate as calibrate_model
 from occamnets.inference.search.promise import DEFAULT_CONFIDENCE
-from occamnets.jobs.calibrate import calibrate_run
-from occamnets.jobs.splits import Photos
+from occamnets.model.saving import WEIGHTS_FILE
+from occamnets.runs.folder import CURVE_FILE
+from occamnets.runs.writer import save_calibration
 from occamnets.training.devices import default_workers
 
 
@@ -60,32 +69,37 @@ def calibrate(
     """Set a run's thresholds from validation images and the stage times on this device."""
     if plot is not None:
         common.check_picture(plot, "--plot")
-    result = calibrate_run(
-        run_folder,
-        data,
-        split=split,
-        labels=labels,
-        plot=plot,
-        dry_run=dry_run,
-        batch_size=batch_size,
-        workers=workers,
-        device=device,
-        on_start=_say_start,
-        max_accuracy_drop=max_accuracy_drop,
-        speedup=speedup,
-        max_group_drop=max_group_drop,
-        confidence=confidence,
-        shallowest=shallowest,
-        compile=compile,
-        dtype=common.parse_dtype(dtype),
-        cuda_graphs=cuda_graphs,
-    )
-    lines = [f"Split: {result.split}", str(result.point), ""]
-    lines += [f"Curve: {picture}" for picture in result.pictures]
+        check_writable(plot.parent)
+    with nullcontext() if dry_run else claiming(run_folder):
+        run = open_run(run_folder, device)
+        model = run.occamnet
+        if not dry_run:
+            check_writable(run_folder, (run_folder / WEIGHTS_FILE).stat().st_size)
+        photos = photos_for_run(run, run_folder, data, split, labels)
+        if photos.samples is None:
+            common.note("There are no labels, so the last exit's answers stand in for them.")
+        point = calibrate_model(
+            model,
+            photos.batches(run, batch_size, workers),
+            max_accuracy_drop=max_accuracy_drop,
+            speedup=speedup,
+            max_group_drop=max_group_drop,
+            confidence=confidence,
+            shallowest=shallowest,
+            groups=photos.groups,
+            classes=run.classes,
+            batch_size=batch_size,
+            compile=compile,
+            dtype=common.parse_dtype(dtype),
+            cuda_graphs=cuda_graphs,
+            progress=True,
+        )
+        lines = [f"Split: {photos.split}", str(point), ""]
+        if plot is not None:
+            point.plot(plot)
+            lines.append(f"Curve: {plot}")
+        if not dry_run:
+            save_calibration(run, point, run_folder)
+            lines.append(f"Curve: {run_folder / CURVE_FILE}")
     lines.append(f"{run_folder} {'is unchanged' if dry_run else 'now has these thresholds'}.")
-    common.show(result.to_dict(), "\n".join(lines), as_json)
-
-
-def _say_start(photos: Photos) -> None:
-    if photos.samples is None:
-        common.note("There are no labels, so the last exit's answers stand in for them.")
+    common.show({"split": photos.split, **point.to_dict()}, "\n".join(lines), as_json)

@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader
 
 from occamnets._common.folders import claiming
 from occamnets._common.progress import WithProgress
+from occamnets.commands.splits import training_splits
+from occamnets.commands.train.trained import Plan, Trained, run_preprocessing
 from occamnets.data.dataset import check_images_open, labelled_images, read_splits
 from occamnets.data.images import image_hashes
 from occamnets.data.preprocessing import Preprocessing
@@ -24,8 +26,6 @@ from occamnets.debias import FrozenFeatures, Refitted, refit
 from occamnets.debias.refitting.frozen import Source
 from occamnets.debias.refitting.reader import LayerReader
 from occamnets.inference.cascade import Cascade
-from occamnets.jobs.splits import training_splits
-from occamnets.jobs.trained import Plan, Trained, run_preprocessing
 from occamnets.model import saving
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.net import OccamNet

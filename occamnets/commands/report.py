@@ -1,78 +1,74 @@
 """`occamnets report`: gather what the page shows of a run."""
 
-from __future__ import annotations
-
+import textwrap
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated
 
+import typer
 from matplotlib.figure import Figure
 
 from occamnets._common.files import check_writable
+from occamnets.commands import common
+from occamnets.commands.evaluate import Scored, score, score_split
+from occamnets.commands.opening import open_run
+from occamnets.commands.shortcuts import Suspects, find_training, next_steps
 from occamnets.data.samples import DataSource, abridged
 from occamnets.evaluation.report import charts, gallery
-from occamnets.evaluation.report.comparison import Side
+from occamnets.evaluation.report.comparison import Side, score_table
 from occamnets.evaluation.report.page import write_page
 from occamnets.inference.cascade import Cascade
-from occamnets.jobs.evaluate import Scored, evaluate, score
-from occamnets.jobs.opening import open_run
-from occamnets.jobs.shortcuts import NextStep, Suspects, find_training, next_steps
 from occamnets.model.net import OccamNet
-from occamnets.runs.folder import holds_cascade
+from occamnets.runs.folder import REPORT_FILE, holds_cascade
 from occamnets.runs.run import Run
+from occamnets.training.devices import default_workers
 from occamnets.training.options import GROUP_SOURCES
 
 
-class Reported(NamedTuple):
-    out: Path
-    scored: Scored
-    run: Side
-    other: Side | None
-    steps: list[NextStep]
-    committee: dict[str, Any] | None
-
-    def to_dict(self) -> dict[str, Any]:
-        other = self.other
-        return {
-            "out": str(self.out),
-            "verdict": self.run.verdict.to_dict(),
-            "next": [step.command() for step in self.steps],
-            "compared": other
-            and {"verdict": other.verdict.to_dict(), **other.evaluation.to_dict()},
-            "committee": self.committee,
-            **self.scored.to_dict(),
-        }
-
-
-def write_report(
-    folder: Path,
-    data: DataSource,
-    out: Path,
-    *,
-    split: str | None,
-    anomalies: Path | None,
-    train_data: DataSource | None,
-    compare: Path | None,
-    speed: bool,
-    batch_size: int,
-    workers: int,
-    device: str | None,
-) -> Reported:
+@common.reads_data
+def report(
+    run_folder: common.RunFolder,
+    data: common.Data,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.html", help="The file to write.", show_default="RUN/report.html"
+        ),
+    ] = None,
+    split: common.Split = None,
+    anomalies: common.Anomalies = None,
+    train_data: common.TrainData = None,
+    compare: Annotated[
+        Path | None,
+        typer.Option(metavar="RUN", help="Another run, to set beside this one on the same images."),
+    ] = None,
+    speed: Annotated[bool, typer.Option(help="Time the model, for the speed curve.")] = True,
+    batch_size: common.BatchSize = 64,
+    workers: common.Workers = default_workers(),
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Write one HTML page that says whether a run takes a shortcut, and shows where it fails."""
+    out = out or run_folder / REPORT_FILE
+    common.check_file(out, "--out", "page", REPORT_FILE, "report.htm")
+    trained_on = common.read_like(data, train_data)
     check_writable(out.parent)
-    if holds_cascade(folder):
-        raise ValueError(f"{folder} holds a cascade. Evaluate it, or report on its model's run.")
-    run, second = open_run(folder, device), compare and open_run(compare, device)
+    if holds_cascade(run_folder):
+        raise ValueError(
+            f"{run_folder} holds a cascade. Evaluate it, or report on its model's run."
+        )
+    run, second = open_run(run_folder, device), compare and open_run(compare, device)
     if second and set(second.classes) != set(run.classes):
         raise ValueError(
-            f"{compare} has the classes {abridged(second.classes)}, and {folder} has "
+            f"{compare} has the classes {abridged(second.classes)}, and {run_folder} has "
             f"{abridged(run.classes)}. Compare runs with the same classes."
         )
-    scored = evaluate(run, data, split, anomalies, batch_size, workers, train_data)
-    training = find_training(run, folder, data, train_data)
+    scored = score_split(run, data, split, anomalies, batch_size, workers, trained_on)
+    training = find_training(run, run_folder, data, trained_on)
     suspects = Suspects.of(run, scored, training, batch_size, workers)
 
-    name, other_name = _names(folder, compare or folder)
+    name, other_name = _names(run_folder, compare or run_folder)
     verdict = suspects.verdict(run, scored.outcomes)
     images = f"{data.path.resolve().name}, {scored.split} split, {len(scored.samples):,} images"
     side = Side(name, _facts(run), scored.outcomes, scored.evaluation, verdict)
@@ -83,7 +79,7 @@ def write_report(
             other_name, _facts(second), outcomes, evaluation, suspects.verdict(second, outcomes)
         )
 
-    steps = next_steps(verdict, run, folder, data, split, training)
+    steps = next_steps(verdict, run, run_folder, data, split, training)
     paths = [sample.path for sample in scored.samples]
     committee = run.committee.summary() if run.committee else None
     write_page(
@@ -100,7 +96,19 @@ def write_report(
         ),
         committee=committee and committee | {"cards": _hard_cards(run, data)},
     )
-    return Reported(out, scored, side, other, steps, committee)
+    result = {
+        "out": str(out),
+        "verdict": verdict.to_dict(),
+        "next": [step.command() for step in steps],
+        "compared": other and {"verdict": other.verdict.to_dict(), **other.evaluation.to_dict()},
+        "committee": committee,
+        **scored.to_dict(),
+    }
+    lines = [f"{verdict.headline}.", *(textwrap.fill(each, 100) for each in verdict.paragraphs())]
+    lines += [f"{textwrap.fill(step.purpose, 100)}\n  {step.command()}" for step in steps]
+    if other:
+        lines.append(str(score_table(side, other)))
+    common.show(result, "\n\n".join([*lines, f"Wrote {out}"]), as_json)
 
 
 def _names(first: Path, second: Path) -> tuple[str, str]:

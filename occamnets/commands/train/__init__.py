@@ -1,0 +1,1 @@
+"""`occamnets train`: its options, and its three ways to fit."""

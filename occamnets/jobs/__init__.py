@@ -1,1 +1,0 @@
-"""What each command does, as a function that returns a typed result and prints nothing."""
