@@ -3,7 +3,7 @@
     python benchmarks/gpu_kit.py ImageNet-20 runs/gpu-kit
 
 The model keeps the photos' 20 classes, and its convolutions are stored in 8 bits for each channel.
-The photos are those of benchmarks/speed_up.py: 1,000 to calibrate on, and 500 to test on.
+The photos are those of benchmarks/speed_up.py: 500 to calibrate on, and 500 to test on.
 """
 
 import shutil
@@ -22,8 +22,8 @@ _WEIGHTS = "weights.safetensors"
 
 
 def pack(photos: Path, kit: Path) -> None:
-    train, val, test = (ImageFolder(photos / split) for split in ("train", "val", "test"))
-    splits = {"calibration": train.samples[::2] + val.samples, "test": test.samples}
+    val, test = (ImageFolder(photos / split) for split in ("val", "test"))
+    splits = {"calibration": val.samples, "test": test.samples}
     for split, samples in splits.items():
         for number, (file, label) in enumerate(samples):
             (folder := kit / split / val.classes[label]).mkdir(parents=True, exist_ok=True)
