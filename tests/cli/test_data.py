@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import typer
 import timm
 import torch
 from PIL import Image
@@ -23,11 +24,12 @@ from occamnets.data.preprocessing import Preprocessing
 from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
 from occamnets.training.models import build_backbone
 from occamnets.training.options import TrainOptions
+from occamnets.commands.app import app
 from tests.cli import error, figures, invoke
 from tests.helpers import COLORS, write_class_folders, write_photo
-from tests.released import FROZEN, TRAINING
-from tests.released.surface import command_surface
+from tests.released import RELEASES, TRAINING
 
+FROZEN = RELEASES[0]
 RUN = FROZEN / "plain-run"
 TINY = ["--model", "frozen_resnet", *TRAINING]
 BRIEF = [*TINY, "--plain", "--epochs", 1]
@@ -43,16 +45,11 @@ def write_list(folder, header, cells):
 
 
 def test_every_command_that_takes_data_has_its_options():
-    surface = command_surface()
-    for command in ("train", "pretrain", "evaluate", "report", "calibrate", "speed-up"):
-        for flag in (
-            "path-column",
-            "label-column",
-            "group-column",
-            "image-folder",
-            "skip-bad-files",
-        ):
-            assert f"{command} --{flag}" in surface
+    commands = typer.main.get_command(app).commands
+    shared = {"--path-column", "--label-column", "--group-column", "--image-folder"}
+    for name in ("train", "pretrain", "evaluate", "report", "calibrate", "speed-up"):
+        flags = {flag for option in commands[name].params for flag in option.opts}
+        assert flags >= {*shared, "--skip-bad-files"}
 
 
 def test_a_kaggle_download(tmp_path):

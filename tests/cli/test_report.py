@@ -173,7 +173,7 @@ def test_two_runs_stand_side_by_side_whatever_the_order_of_their_classes(birds, 
 @pytest.mark.filterwarnings("ignore:.*slower than the plain one")
 @pytest.mark.filterwarnings("ignore:.*groups are too small")
 def test_calibrate_and_speed_up_take_the_tables_groups(run, data, tmp_path):
-    rows = {("red", "red"): 12, ("blue", "blue"): 12, ("red", "blue"): 2}
+    rows = {("red", "red"): 30, ("blue", "blue"): 30, ("red", "blue"): 2}
     table, options = write_table(tmp_path / "val.csv", rows), ["--workers", 0, "--batch-size", 4]
     options += ["--max-group-drop", 0.2]
     point = figures("calibrate", run, table, "--dry-run", *options)

@@ -18,8 +18,9 @@ from occamnets.training.loop import Trainer
 from occamnets.training.recipes import RECIPES
 from tests.cli import error, figures, invoke
 from tests.helpers import images, left_by_each_kill, write_class_folders
-from tests.released import COMMANDS, FROZEN, TRAINING
+from tests.released import COMMANDS, RELEASES, TRAINING
 
+FROZEN = RELEASES[0]
 PHOTOS = FROZEN / "photos"
 PLAIN = [*COMMANDS["plain-run"][1:], *TRAINING]
 

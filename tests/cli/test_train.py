@@ -125,7 +125,8 @@ def test_bad_input_is_named_and_writes_nothing(data, tmp_path):
     (broken / "red/bad.jpg").write_text("no")
     assert "bad.jpg" in train(broken)
     assert "Did you mean 'resnet18'?" in train(data, "--model", "resnet18x")
-    assert "no pretrained weights" in train(data, "--model", "occam_resnet18", "--pretrained")
+    pretrained = ["--pretrained", "--recipe", "pretrained"]
+    assert "no pretrained weights" in train(data, "--model", "occam_resnet18", *pretrained)
     assert not (tmp_path / "run").exists()
 
 

@@ -26,7 +26,7 @@ from tests.helpers import as_if_trained, images, left_by_each_kill, tiny_occamne
 from tests.inference.patterns import CHECKER, PatternNet, patterns
 
 IMAGES, LABELS, HARD = patterns(40, seed=2)
-CALIBRATION = patterns(200)[0].split(32)
+CALIBRATION = patterns(400)[0].split(32)
 IN_TORCH = {"runtimes": ["torch"], "precisions": ["float32"], "sizes": [16]}
 
 

@@ -63,7 +63,7 @@ def test_with_buckets_a_batch_of_one_runs_what_was_compiled_for_it(model, monkey
 
 @pytest.mark.usefixtures("times")
 def test_a_cascades_passes_compile_once(monkeypatch):
-    counter, (batch, truth, _) = counting(monkeypatch, "eager"), patterns(200)
+    counter, (batch, truth, _) = counting(monkeypatch, "eager"), patterns(400)
     options = {"runtimes": ["torch"], "precisions": ["float32"], "sizes": [16]}
     fast = occamnets.speed_up(PatternNet(), batch.split(12), compile=True, **options)
     before = counter.frame_count

@@ -130,7 +130,7 @@ def test_nothing_is_recorded_after_warming_up_and_buckets_share_their_input(mode
 
 @pytest.mark.usefixtures("times")
 def test_a_cascades_passes_are_padded_and_recorded_too(recorder):
-    batch = patterns(200)[0]
+    batch = patterns(400)[0]
     options = {"runtimes": ["torch"], "precisions": ["float32"], "sizes": [16]}
     eager = occamnets.speed_up(PatternNet(), batch.split(32), **options)
     graphed = Cascade(eager.report, {}, PatternNet().eval(), runner.Options(False, True, [4, 16]))

@@ -151,7 +151,7 @@ def test_the_image_size_follows_the_data(tmp_path):
     model = occamnets.wrap(tiny_resnet(), ["layer1", "layer2"], keep_head=True)
     occamnets.distill(model, [images(4, 40)], epochs=2)
     assert model.served_shape == (3, 40, 40)
-    occamnets.calibrate(model, [images(4, 32, 48)])
+    occamnets.calibrate(model, [images(24, 32, 48)], max_accuracy_drop=0.5)
     occamnets.save(model, tmp_path)
     occamnets.export_onnx(occamnets.load(tmp_path, tiny_resnet()), tmp_path / "model.onnx")
     (declared,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_inputs()
