@@ -18,7 +18,7 @@ from common import cpu_name, write_results
 
 import occamnets
 from occamnets.commands.app import app
-from occamnets.inference.search.timing import time_in_turn
+from occamnets.tune.timer import time_in_turn
 
 TARGET = 0.8
 

@@ -18,17 +18,17 @@ from loops import LOOPS, photos
 from two_lines import trained
 
 import occamnets
-from occamnets.inference.runtimes.runner import Options
-from occamnets.inference.runtimes.tuning import tuned_copy
-from occamnets.inference.search.calibrate import with_exit_0
-from occamnets.inference.search.controller import Controller
-from occamnets.inference.search.costs import Costs, stage_costs
-from occamnets.inference.search.evidence import with_step_prices
-from occamnets.inference.search.frontier import Search
-from occamnets.inference.search.observations import Observations, observe
-from occamnets.inference.search.promise import DEFAULT_DROP, Promise
-from occamnets.inference.stages import routed_engine
 from occamnets.model.routing import NEVER
+from occamnets.serve.runtimes.runner import Options
+from occamnets.serve.runtimes.tuning import tuned_copy
+from occamnets.serve.stages import routed_engine
+from occamnets.tune.calibrate import with_exit_0
+from occamnets.tune.controller import Controller
+from occamnets.tune.costs import Costs, stage_costs
+from occamnets.tune.evidence import with_step_prices
+from occamnets.tune.frontier import Search
+from occamnets.tune.observations import Observations, observe
+from occamnets.tune.promise import DEFAULT_DROP, Promise
 
 DRAWS, SIZES = 200, (300, 1000, 3000)
 WORK = Path("runs/promise")

@@ -1,28 +1,40 @@
-"""The earlier names of classes that users may have pickled."""
+"""The earlier names of the modules whose classes users may have pickled."""
 
 import sys
+from importlib import import_module
 from types import ModuleType
 
-from occamnets.inference.benchmark import Benchmark
-from occamnets.inference.engine import Prediction
-from occamnets.inference.search.operating_point import CurvePoint, OperatingPoint
 from occamnets.model.blueprint import Blueprint
-from occamnets.runs.findings import Findings
-from occamnets.runs.plain import OnFeatures
-from occamnets.runs.run import Run
 
-_MOVED: dict[str, dict[str, type]] = {
-    "occamnets.inference.calibration.result": {
-        "CurvePoint": CurvePoint,
-        "OperatingPoint": OperatingPoint,
-    },
-    "occamnets.inference.prediction": {"Prediction": Prediction},
-    "occamnets.inference.result": {"Benchmark": Benchmark},
-    "occamnets.model.recipe": {"Recipe": Blueprint},
-    "occamnets.training.findings": {"Findings": Findings},
-    "occamnets.training.plain_files": {"OnFeatures": OnFeatures},
-    "occamnets.training.run": {"Run": Run},
+_MOVED = {
+    "inference.audit": "serve.audit",
+    "inference.benchmark": "tune.benchmark",
+    "inference.calibration.result": "tune.operating_point",
+    "inference.cascade": "serve.cascade",
+    "inference.early_exit": "serve.early_exit",
+    "inference.engine": "serve.engine",
+    "inference.passes": "serve.passes",
+    "inference.pixels": "serve.pixels",
+    "inference.prediction": "serve.engine",
+    "inference.report": "tune.report",
+    "inference.result": "tune.benchmark",
+    "inference.runtimes.runner": "serve.runtimes.runner",
+    "inference.search.costs": "tune.costs",
+    "inference.search.evidence": "tune.evidence",
+    "inference.search.groups": "tune.result",
+    "inference.search.observations": "tune.observations",
+    "inference.search.operating_point": "tune.operating_point",
+    "model.recipe": "model.blueprint",
+    "runs.findings": "store.findings",
+    "runs.plain": "debias.committee.heads",
+    "runs.run": "store.run",
+    "training.findings": "store.findings",
+    "training.plain_files": "debias.committee.heads",
+    "training.run": "store.run",
 }
 
-for _name, _classes in _MOVED.items():
-    vars(sys.modules.setdefault(_name, ModuleType(_name))).update(_classes)
+for _old, _new in _MOVED.items():
+    _module = sys.modules[f"occamnets.{_old}"] = ModuleType(f"occamnets.{_old}")
+    _names = vars(import_module(f"occamnets.{_new}"))
+    vars(_module).update({name: each for name, each in _names.items() if isinstance(each, type)})
+vars(sys.modules["occamnets.model.recipe"])["Recipe"] = Blueprint

@@ -95,7 +95,7 @@ def as_if_trained(model, batch):
 def spread_over_exits(model, batch):
     """Sets the gates so that some rows leave at each exit. Returns each row's exit."""
     last = len(model.exits) - 1
-    model.set_gates(0.5, read_lead=False)
+    model.set_gates(0.5, read_margin=False)
     gate_logits = model.eval().forward_exits(batch).gate_logits.double()
     exits = torch.full((len(batch),), last)
     for j in range(1, last):

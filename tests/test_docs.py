@@ -73,7 +73,7 @@ def test_serving(run, tmp_path):
 
 
 def test_debias():
-    (example,) = examples(ROOT / "docs/debias.md")
+    example, _ = examples(ROOT / "docs/debias.md")
     exec(example, names := {})
     assert names["criterion"].log_weights.any()
 
@@ -90,16 +90,10 @@ def test_remove_a_shortcut(tmp_path, monkeypatch, capsys):
 
 
 def test_committee():
-    (example,) = examples(ROOT / "docs/committee.md")
+    _, example = examples(ROOT / "docs/debias.md")
     exec(example, names := {})
     assert names["logits"].shape == (40, 2)
     assert names["model"].exits[1].classifier.weight.grad.any()
-
-
-def test_shift():
-    (example,) = examples(ROOT / "docs/shift.md")
-    exec(example, names := {})
-    assert not names["model"].train().backbone.training
 
 
 def test_data_and_evaluation(capsys):

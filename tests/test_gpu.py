@@ -9,8 +9,8 @@ import torch
 import occamnets
 from occamnets import EarlyExit
 from tests.helpers import as_if_trained, images, labels, spread_over_exits, stock, tiny_occamnet
-from tests.inference import assert_answers_as
-from tests.inference.patterns import PatternNet, fix_times, patterns
+from tests.serve import assert_answers_as
+from tests.serve.patterns import PatternNet, fix_times, patterns
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),

@@ -17,7 +17,10 @@ def test_a_new_process_loads_models_with_no_extra_and_gets_subpackages_on_first_
         occamnets.save(model, tmp_path / str(i))
         expected.append(model(torch.ones(1, 3, 64, 64)).tolist())
     script = """
-import sys, occamnets, torch
+import os, sys
+os.environ.pop("ORT_DISABLE_TELEMETRY", None)
+import occamnets, torch
+assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 print([occamnets.load(i)(torch.ones(1, 3, 64, 64)).tolist() for i in "01"])
 extras = {"accelerate", "h5py", "matplotlib", "onnxruntime", "torchmetrics", "typer"}
 assert not extras & sys.modules.keys(), extras & sys.modules.keys()

@@ -12,7 +12,7 @@ import occamnets
 from committee import digits
 from committee.on_features import DIGITS
 from occamnets import debias
-from occamnets.data.groups import Groups
+from occamnets._common.groups import Groups
 from occamnets.evaluation import evaluate
 from occamnets.training.devices import make_accelerator
 from occamnets.training.hard_groups import infer_groups

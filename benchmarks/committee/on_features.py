@@ -18,7 +18,7 @@ from occamnets.data.dataset import labelled_images, read_splits
 from occamnets.data.samples import class_names
 from occamnets.debias.committee.heads import Head
 from occamnets.debias.committee.recipes import Settings, settings_for
-from occamnets.training.frozen import open_backbone
+from occamnets.training.models import open_backbone
 
 ERM, ORACLE, FULL = "ERM", "Weights from the bias labels", "Full LWBC"
 ABLATIONS: dict[str, dict[str, Any]] = {

@@ -13,12 +13,11 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from occamnets._common.files import read_json, write_json
 from occamnets._common.folders import writing
-from occamnets.data.groups import Groups
+from occamnets._common.groups import Groups
 from occamnets.evaluation import evaluate
-from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
-from occamnets.runs.folder import CHECKPOINT_FILE
+from occamnets.store.checkpoint import read_checkpoint, write_checkpoint
+from occamnets.store.formats import CHECKPOINT, Format
 from occamnets.training.devices import make_accelerator
 from occamnets.training.hard_groups import infer_groups
 from occamnets.training.loop import Trainer
@@ -29,8 +28,7 @@ from paper.experiment import Experiment, Scale
 from paper.networks import build_loss, build_network
 from paper.tasks import Sources, Task, load_task
 
-_RESULT_FILE = "result.json"
-_FORMAT_VERSION = 1
+_RESULT = Format("result.json", 1)
 _CHECKPOINT_SECONDS = 30  # on a GPU, writing one takes a good part of an epoch's time
 
 
@@ -79,9 +77,9 @@ class Job:
         return list(filter(None, [self.pretraining, needs_groups and self._plain.pretraining]))
 
     def result(self) -> dict[str, Any] | None:
-        if not (self.folder / _RESULT_FILE).exists():
+        if not (self.folder / _RESULT.name).exists():
             return None
-        return self._checked(read_json(self.folder / _RESULT_FILE, _FORMAT_VERSION))
+        return self._checked(_RESULT.read(self.folder, dict))
 
     def run(
         self, deadline: float = math.inf, on_epoch: Callable[[dict[str, Any]], None] | None = None
@@ -91,7 +89,7 @@ class Job:
         accelerator = make_accelerator()
         task = load_task(self.experiment, self.scale, self.sources, self.seed, accelerator)
         state: dict[str, Any] = {"settings": self.settings, "seconds": 0.0, "losses": []}
-        if (self.folder / CHECKPOINT_FILE).exists():
+        if (self.folder / CHECKPOINT.name).exists():
             state = self._checked(read_checkpoint(self.folder))
         groups = task.groups
         if groups is None and self.scale.method(self.experiment).needs_groups:
@@ -128,7 +126,7 @@ class Job:
             },
         }
         with writing(self.folder) as draft:
-            write_json(draft / _RESULT_FILE, result, _FORMAT_VERSION)
+            _RESULT.write(draft, result)
 
     def trained_model(self, classes: int) -> nn.Module:
         model = build_network(self.experiment, self.scale, classes, self.recipe.size)

@@ -72,24 +72,6 @@ def write_json(path: Path, content: dict[str, Any], version: int) -> None:
     path.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
 
-def read_json(path: Path, newest_version: int) -> dict[str, Any]:
-    with reporting_damage(path):
-        content = dict(json.loads(path.read_bytes()))
-    check_version(path, content, newest_version)
-    return content
-
-
-def check_version(path: Path, content: dict[str, Any], newest_version: int) -> None:
-    """Takes `format_version` out of `content`."""
-    with reporting_damage(path):
-        version = int(content.pop("format_version"))
-    if version > newest_version:
-        raise ValueError(
-            f"{path} has format version {version}, from a newer occamnets; this one reads up to "
-            f"version {newest_version}. Upgrade occamnets."
-        )
-
-
 @contextmanager
 def reporting_damage(path: Path) -> Iterator[None]:
     try:

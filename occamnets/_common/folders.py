@@ -42,6 +42,8 @@ def claiming(folder: Path, wait: float = 0) -> Iterator[None]:
     check_writable(folder)
     new_folders = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
+    if (folder / LOCK_FILE).is_symlink():  # locking would empty what it points to
+        (folder / LOCK_FILE).unlink()
     lock = FileLock(folder / LOCK_FILE)
     try:
         lock.acquire(timeout=wait)
@@ -126,6 +128,8 @@ def _versions(folder: Path) -> set[tuple[str, int, int]]:
 def _move_up(folder: Path) -> None:
     """Can be killed and run again. Old and new files never lie side by side."""
     ready = folder / _READY
+    if ready.is_symlink():  # as in an archive from someone else
+        raise OSError(f"{ready} is a link, which we never write. Delete it, and try again.")
     if not ready.exists():
         return
     if (ready / _OUTDATED).exists():

@@ -2,7 +2,7 @@
 
 import random
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -12,14 +12,13 @@ from occamnets.backbone.probe import placement
 from occamnets.commands import common
 from occamnets.commands.opening import move, open_run
 from occamnets.data.images import find_images
-from occamnets.inference.benchmark import Benchmark, benchmark
-from occamnets.inference.cascade import Cascade
-from occamnets.inference.cascade_times import CascadeTimes, time_cascade
 from occamnets.model.net import OccamNet
-from occamnets.runs.folder import holds_cascade
-from occamnets.runs.run import Run, cascade_run
+from occamnets.serve.cascade import Cascade
+from occamnets.store.formats import kind_of
+from occamnets.store.run import Run, cascade_run
 from occamnets.training.devices import parse_device
 from occamnets.training.models import build_occamnet
+from occamnets.tune.benchmark import benchmark
 
 _PAPER_RATES = [0.598, 0.269, 0.133]
 _CASCADE_IMAGES = 128  # enough for the rarer steps to be reached
@@ -64,49 +63,45 @@ def bench(
 ) -> None:
     """Time an OccamNet against its plain backbone, or a cascade against each of its steps."""
     rates, folder = _parse_rates(exit_rates), Path(target)
-    result: Benchmark | CascadeTimes
-    if holds_cascade(folder):
-        if rates or size or exits or max_head_width or dtype:
-            raise ValueError(
-                "A cascade has its own steps. Drop --exit-rates, --size, --exits, "
-                "--max-head-width and --dtype."
-            )
-        move(cascade := Cascade.load(folder), parse_device(device))
-        if compile or cuda_graphs:
-            where = placement(cascade)[0]
-            cascade = Cascade.load(folder, device=where, compile=compile, cuda_graphs=cuda_graphs)
-        result = _time_cascade(cascade, folder, images, batch_size, repeats)
-    else:
-        if folder.is_dir():
-            if size or exits or max_head_width:
-                raise ValueError(
-                    "A run has its own size and exits. Drop --size, --exits and --max-head-width."
-                )
-            model, batch, rates = _of_run(open_run(folder, device), images, rates, batch_size or 64)
-        elif images is not None:
-            raise ValueError(f"--images needs trained gates, and {target} is no run's folder.")
-        else:
-            model, preprocessing = build_occamnet(
-                target,
-                1000,
-                size=size,
-                exits=common.comma_separated(exits),
-                max_head_width=max_head_width,
-            )
-            count = len(model.to(parse_device(device)).exits) - 1
-            rates = rates or (_PAPER_RATES if count == len(_PAPER_RATES) else [1 / count] * count)
-            batch = torch.randn(batch_size or 64, 3, preprocessing.size, preprocessing.size)
-        result = benchmark(
-            model,
-            batch,
-            exit_rates=rates,
-            compile=compile,
-            dtype=common.parse_dtype(dtype),
-            cuda_graphs=cuda_graphs,
-            stream_batches=stream_batches,
-            repeats=repeats,
-            progress=True,
+    options: dict[str, Any] = {"compile": compile, "cuda_graphs": cuda_graphs}
+    model: OccamNet | Cascade
+    if folder.is_dir() and (size or exits or max_head_width):
+        raise ValueError(
+            f"{folder} has its own size and exits. Drop --size, --exits and --max-head-width."
         )
+    if kind_of(folder) == "cascade":
+        move(model := Cascade.load(folder), parse_device(device))
+        if compile or cuda_graphs:
+            model = Cascade.load(folder, device=placement(model)[0], **options)
+        batch_size = batch_size or model.report.batch_size
+        batch, rates = _of_cascade(model, folder, images, rates, batch_size)
+        options, stream_batches = {}, stream_batches or max(1, len(batch) // batch_size)
+    elif folder.is_dir():
+        model, batch, rates = _of_run(open_run(folder, device), images, rates, batch_size or 64)
+    elif images is not None:
+        raise ValueError(f"--images needs trained gates, and {target} is no run's folder.")
+    else:
+        model, preprocessing = build_occamnet(
+            target,
+            1000,
+            size=size,
+            exits=common.comma_separated(exits),
+            max_head_width=max_head_width,
+        )
+        count = len(model.to(parse_device(device)).exits) - 1
+        rates = rates or (_PAPER_RATES if count == len(_PAPER_RATES) else [1 / count] * count)
+        batch = torch.randn(batch_size or 64, 3, preprocessing.size, preprocessing.size)
+    result = benchmark(
+        model,
+        batch,
+        batch_size=batch_size,
+        exit_rates=rates,
+        dtype=common.parse_dtype(dtype),
+        stream_batches=stream_batches,
+        repeats=repeats,
+        progress=True,
+        **options,
+    )
     common.show(result.to_dict(), result, as_json)
 
 
@@ -123,16 +118,16 @@ def _of_run(
     return model, torch.randn(batch_size, 3, size, size), rates
 
 
-def _time_cascade(
-    cascade: Cascade, folder: Path, images: Path | None, batch_size: int | None, repeats: int
-) -> CascadeTimes:
-    batch_size = batch_size or cascade.report.batch_size
-    if images is None:
+def _of_cascade(
+    cascade: Cascade, folder: Path, images: Path | None, rates: list[float] | None, batch_size: int
+) -> tuple[Tensor, list[float] | None]:
+    if images is not None:
+        paths = _draw(images, max(batch_size, _CASCADE_IMAGES))
+        return cascade_run(cascade, folder).read(*paths), rates
+    if rates is None:
         _say_imposing("calibrated")
-        noise = torch.randn(batch_size, *cascade.image_shape)
-        return time_cascade(cascade, [noise], repeats, impose=True)
-    batch = cascade_run(cascade, folder).read(*_draw(images, max(batch_size, _CASCADE_IMAGES)))
-    return time_cascade(cascade, batch.split(batch_size), repeats)
+        rates = [step.share for step in cascade.steps]
+    return torch.randn(batch_size, *cascade.image_shape), rates
 
 
 def _draw(folder: Path, count: int) -> list[Path]:

@@ -11,12 +11,11 @@ from occamnets._common.folders import claiming
 from occamnets.commands import common
 from occamnets.commands.opening import open_run
 from occamnets.commands.splits import photos_for_run
-from occamnets.inference.search.calibrate import calibrate as calibrate_model
-from occamnets.inference.search.promise import DEFAULT_CONFIDENCE
-from occamnets.model.saving import WEIGHTS_FILE
-from occamnets.runs.folder import CURVE_FILE
-from occamnets.runs.writer import save_calibration
+from occamnets.store.formats import CURVE_FILE, WEIGHTS_FILE
+from occamnets.store.writer import save_calibration
 from occamnets.training.devices import default_workers
+from occamnets.tune.calibrate import calibrate as calibrate_model
+from occamnets.tune.promise import DEFAULT_CONFIDENCE
 
 
 @common.reads_data

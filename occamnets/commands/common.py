@@ -76,7 +76,7 @@ TrainData = Annotated[
     Path | None,
     typer.Option(
         metavar="DATA",
-        help="What the run was trained on, which tells each class's usual groups and look.",
+        help="What the run was trained on, which tells each class's usual groups and style.",
         show_default="what the run recorded, else DATA's train split",
     ),
 ]

@@ -13,7 +13,6 @@ from occamnets.data.biased_digits import UNBIASED, biased_digits
 from occamnets.data.glyphs import Glyphs, font_glyphs, mnist_glyphs
 from occamnets.evaluation.class_maps import draw_class_maps
 from occamnets.evaluation.metrics import evaluate
-from occamnets.inference.benchmark import benchmark
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.paper_backbones import NarrowResNet
 from occamnets.model.wrap import wrap
@@ -22,6 +21,7 @@ from occamnets.training.devices import make_accelerator
 from occamnets.training.loop import Trainer
 from occamnets.training.objective import Objective
 from occamnets.training.schedule import Schedule
+from occamnets.tune.benchmark import benchmark
 
 P_BIAS = 0.75
 _SIZE = 64

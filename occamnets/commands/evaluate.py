@@ -18,7 +18,7 @@ from occamnets.data.samples import (
 from occamnets.evaluation.metrics import factor_balanced_accuracy, summarize
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation
-from occamnets.runs.run import Run
+from occamnets.store.run import Run
 from occamnets.training.devices import default_workers
 
 

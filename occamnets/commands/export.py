@@ -9,10 +9,10 @@ import typer
 
 from occamnets._common.files import check_writable
 from occamnets.commands import common
-from occamnets.inference.cascade import Cascade
-from occamnets.inference.export.export import export_onnx
-from occamnets.runs.folder import ONNX_FILE, holds_cascade
-from occamnets.runs.run import load_run
+from occamnets.serve.cascade import Cascade
+from occamnets.serve.export.export import export_onnx
+from occamnets.store.formats import ONNX_FILE, kind_of
+from occamnets.store.run import load_run
 
 
 def export(
@@ -41,7 +41,7 @@ def export(
     if not separate_steps:
         common.check_file(out, "--out", "file", ONNX_FILE)
     check_writable(out.parent)
-    if holds_cascade(run_folder):  # which needs no class names
+    if kind_of(run_folder) == "cascade":  # which needs no class names
         export_onnx(cascade := Cascade.load(run_folder), out, separate_steps=separate_steps)
         shape = cascade.image_shape
     else:

@@ -17,9 +17,9 @@ from occamnets._common.files import reporting_damage
 from occamnets._common.modules import classifier_of
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import abridged, clean_name, plain_spelling
-from occamnets.inference.cascade import Cascade
-from occamnets.inference.passes import TORCH
-from occamnets.runs.run import Run, load_run
+from occamnets.serve.cascade import Cascade
+from occamnets.serve.passes import TORCH
+from occamnets.store.run import Run, load_run
 from occamnets.training.devices import parse_device
 from occamnets.training.models import build_backbone, build_plain
 

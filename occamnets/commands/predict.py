@@ -20,11 +20,11 @@ from occamnets.commands.opening import open_run
 from occamnets.commands.splits import unlabelled_batches
 from occamnets.data.dataset import usable_images
 from occamnets.data.table import has_other_content, write_table
-from occamnets.inference.cascade import Cascade
-from occamnets.inference.early_exit import EarlyExit
-from occamnets.inference.router import Router
 from occamnets.model.net import OccamNet
-from occamnets.runs.run import Run
+from occamnets.serve.cascade import Cascade
+from occamnets.serve.early_exit import EarlyExit
+from occamnets.serve.router import Router
+from occamnets.store.run import Run
 from occamnets.training.devices import decoding_workers, parse_device
 
 COLUMNS = ("path", "label", "confidence", "exit")

@@ -12,17 +12,17 @@ from torch.utils.data import StackDataset
 
 from occamnets.commands import common
 from occamnets.commands.splits import check_hides_no_images, training_images
-from occamnets.commands.train.trained import claiming_together, run_preprocessing
+from occamnets.commands.train.job import claiming_together, run_preprocessing
 from occamnets.data.dataset import ImageFiles, check_images_open
 from occamnets.data.samples import DataSource, names_checksum
-from occamnets.inference.runtimes.tuning import takes_channels_last
-from occamnets.runs.checkpoint import Checkpoint, checkpoint_to_resume
-from occamnets.runs.plain import Backbone
-from occamnets.runs.writer import check_room_to_train, save_backbone
+from occamnets.serve.runtimes.tuning import takes_channels_last
+from occamnets.store.backbone import Backbone
+from occamnets.store.checkpoint import Checkpoint, checkpoint_to_resume
+from occamnets.store.writer import check_room_to_train, save_backbone
 from occamnets.training.batches import LoadedBatches
 from occamnets.training.devices import default_workers, make_accelerator
-from occamnets.training.frozen import open_backbone
 from occamnets.training.loop import Trainer
+from occamnets.training.models import open_backbone
 from occamnets.training.options import PretrainOptions, check_resumes
 from occamnets.training.schedule import Schedule
 

@@ -18,10 +18,10 @@ from occamnets.data.samples import DataSource, abridged
 from occamnets.evaluation.report import charts, gallery
 from occamnets.evaluation.report.comparison import Side, score_table
 from occamnets.evaluation.report.page import write_page
-from occamnets.inference.cascade import Cascade
 from occamnets.model.net import OccamNet
-from occamnets.runs.folder import REPORT_FILE, holds_cascade
-from occamnets.runs.run import Run
+from occamnets.serve.cascade import Cascade
+from occamnets.store.formats import REPORT_FILE, kind_of
+from occamnets.store.run import Run
 from occamnets.training.devices import default_workers
 from occamnets.training.options import GROUP_SOURCES
 
@@ -54,7 +54,7 @@ def report(
     common.check_file(out, "--out", "page", REPORT_FILE, "report.htm")
     trained_on = common.read_like(data, train_data)
     check_writable(out.parent)
-    if holds_cascade(run_folder):
+    if kind_of(run_folder) == "cascade":
         raise ValueError(
             f"{run_folder} holds a cascade. Evaluate it, or report on its model's run."
         )

@@ -18,7 +18,7 @@ from occamnets.evaluation.outcomes import Outcomes
 from occamnets.evaluation.report.gallery import Example, TieGallery, tie_galleries
 from occamnets.evaluation.shortcuts import Cue, judge
 from occamnets.evaluation.verdict import Verdict
-from occamnets.runs.run import Run
+from occamnets.store.run import Run
 
 # Training images in which to find groups: in all, and for a class at least.
 _SEARCHED, _SEARCHED_OF_A_CLASS = 4000, 20
@@ -120,7 +120,7 @@ class Suspects(NamedTuple):
         batches = labelled_batches(run, training, batch_size, workers)
         found = find_groups(run.model, with_progress(batches, "Finding groups"))
         batches = labelled_batches(run, self.samples, batch_size, workers)
-        looks = found.assign(with_progress(batches, "Sorting into groups")).tolist()
+        styles = found.assign(with_progress(batches, "Sorting into groups")).tolist()
         self.from_training[None] = [
             Example(sample.path, sample.label, run.classes[group], None)
             for sample, group in zip(training, found.groups.tolist(), strict=True)
@@ -129,7 +129,7 @@ class Suspects(NamedTuple):
         for sample, group in zip(training, found.groups.tolist(), strict=True):
             counts[sample.label][run.classes[group]] += 1
         tied = {name for name, is_tied in zip(run.classes, found.tied, strict=True) if is_tied}
-        self.cues.append(Cue(None, [run.classes[look] for look in looks], counts, tied))
+        self.cues.append(Cue(None, [run.classes[style] for style in styles], counts, tied))
 
 
 def _answers(run: Run, outcomes: Outcomes) -> list[str]:

@@ -12,13 +12,13 @@ from occamnets.commands.splits import Photos, check_hides_no_images, photos_for_
 from occamnets.data.dataset import check_images_open
 from occamnets.data.preprocessing import Fit
 from occamnets.data.samples import DataSource, abridged, plain_spelling, spelled_as
-from occamnets.inference.search.promise import DEFAULT_CONFIDENCE
-from occamnets.inference.search.speed_up import speed_up as speed_up_model
-from occamnets.runs.folder import CASCADE_PLOT, check_free, holds_cascade
-from occamnets.runs.run import Run
-from occamnets.runs.writer import save_cascade
+from occamnets.store.formats import CASCADE_PLOT, check_free, kind_of
+from occamnets.store.run import Run
+from occamnets.store.writer import save_cascade
 from occamnets.training.devices import default_workers, parse_device
 from occamnets.training.models import names_a_folder
+from occamnets.tune.promise import DEFAULT_CONFIDENCE
+from occamnets.tune.speed_up import speed_up as speed_up_model
 
 
 class Source(NamedTuple):
@@ -174,7 +174,7 @@ def _open(
                 "A run has its own weights, size and classes. Drop --pretrained, --weights, "
                 "--size, --fit, --classes and --only-these-classes."
             )
-        if holds_cascade(Path(source.model)):
+        if kind_of(Path(source.model)):
             raise ValueError(
                 f"{source.model} holds a cascade. Give the model that it was made from."
             )

@@ -31,8 +31,8 @@ from occamnets.data.samples import (
     fingerprint,
     with_validation,
 )
-from occamnets.runs.run import Run, recorded_data
-from occamnets.runs.trained_on import read_trained_on
+from occamnets.store.run import Run, recorded_data
+from occamnets.store.trained_on import read_trained_on
 
 
 class Photos(NamedTuple):

@@ -5,30 +5,13 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from occamnets._common.groups import Groups, numbered
 from occamnets.data.samples import Sample
 
 CueCounts = dict[str, dict[str, dict[str, int]]]  # by cue, class and value: the number of images
-
-
-class Groups(NamedTuple):
-    numbers: Tensor  # (N,), from 0
-    minority: Tensor  # (N,) bool
-
-    @property
-    def counts(self) -> Tensor:
-        return torch.bincount(self.numbers)
-
-    @classmethod
-    def of_two(cls, minority: Tensor) -> Groups:
-        return cls(minority.long(), minority)
-
-    def describe(self) -> dict[str, int]:
-        return {"count": len(self.counts), "minority_images": int(self.minority.sum())}
 
 
 def groups_of(samples: Sequence[Sample]) -> Groups | None:
@@ -73,15 +56,12 @@ def group_within_classes(labels: Sequence[Hashable], values: Sequence[Hashable])
     >>> group_within_classes("aaaab", "xxxyy")
     Groups(numbers=tensor([0, 0, 0, 1, 2]), minority=tensor([False, False, False,  True, False]))
     """
-    keys = list(zip(labels, values, strict=True))
-    class_sizes, covered = Counter(labels), Counter[Hashable]()
-    numbers, minority = {}, {}
-    for number, (key, size) in enumerate(Counter(keys).most_common()):
-        numbers[key], minority[key] = number, 2 * covered[key[0]] >= class_sizes[key[0]]
-        covered[key[0]] += size
-    return Groups(
-        torch.tensor([numbers[k] for k in keys]), torch.tensor([minority[k] for k in keys])
-    )
+    numbers, pairs = numbered(list(zip(labels, values, strict=True)))
+    class_sizes, covered, minority = Counter(labels), Counter[Hashable](), []
+    for (label, _), size in zip(pairs, numbers.bincount().tolist(), strict=True):
+        minority.append(2 * covered[label] >= class_sizes[label])
+        covered[label] += size
+    return Groups(numbers, torch.tensor(minority)[numbers])
 
 
 def count_cues(samples: Sequence[Sample]) -> CueCounts:

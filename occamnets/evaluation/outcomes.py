@@ -12,9 +12,9 @@ from occamnets._common.batches import images_and_labels
 from occamnets._common.labels import read_classes
 from occamnets._common.modules import logits_of
 from occamnets.backbone.probe import evaluating, placement
-from occamnets.inference.cascade import Cascade
 from occamnets.model.net import OccamNet
 from occamnets.model.routing import exit_rates, exits_taken, first_met, gate_probability
+from occamnets.serve.cascade import Cascade
 
 
 class Outcomes(NamedTuple):

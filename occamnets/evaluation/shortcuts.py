@@ -136,7 +136,7 @@ def judge(cue: Cue, labels: Sequence[str], answers: Sequence[str]) -> Finding:
 
     strong = {tie.label for tie in ties if tie.strong}
     overall = reliance = _reliance(cases, usual, strong)
-    # Among many classes, a few have a legitimate look of their own.
+    # Among many classes, a few have a legitimate style of their own.
     exceptions = found and 2 * len(strong) < len(usual)
     proof = _OF_ONE_CLASS if exceptions else _OF_ALL_CLASSES
     level = _level(reliance, found, proof) if strong else "none"

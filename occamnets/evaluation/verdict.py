@@ -16,7 +16,7 @@ HEADLINES: dict[Level, str] = {
     "unknown": "A shortcut could not be looked for",
 }
 _NAMED_TIES = 4
-_UNNAMED = "a look of its own"
+_UNNAMED = "a style of its own"
 _FEWEST_TO_NAME, _SHARE_TO_NAME = 5, 0.6
 
 
@@ -77,7 +77,7 @@ class Verdict:
                 everywhere = column.count(known) / len(column)
                 share = count / inside.total()
                 if count >= _FEWEST_TO_NAME and share >= max(_SHARE_TO_NAME, everywhere + 0.2):
-                    return f"a look that is {share:.0%} {name} “{known}”"
+                    return f"a style that is {share:.0%} {name} “{known}”"
         return _UNNAMED
 
     def to_dict(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class Verdict:
         told = len(finding.strong_ties)
         return (
             "The model's shallow layers see colour and texture, but hardly objects. Yet they tell "
-            f"{told:,} of the {len(finding.ties):,} classes in training by their look"
+            f"{told:,} of the {len(finding.ties):,} classes in training by their style"
             f"{', such as' if len(ties) < told else ':'} {'; '.join(named)}."
         )
 

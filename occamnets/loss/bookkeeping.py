@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from occamnets._common.labels import Labels
-from occamnets.model.head import lead_logit
+from occamnets.model.head import margin_logit
 from occamnets.model.net import OccamNet
 from occamnets.model.routing import exits_taken, gate_probability
 
@@ -16,7 +16,7 @@ from occamnets.model.routing import exits_taken, gate_probability
 @torch.no_grad()
 def enter_batch(model: OccamNet, logits: Tensor, labels: Labels, ranks: Any = None) -> None:
     """`logits` are `(B, E, C)`. With mixed labels, an answer is worth its share of the label."""
-    answers, probability = logits.argmax(dim=2), gate_probability(lead_logit(logits))
+    answers, probability = logits.argmax(dim=2), gate_probability(margin_logit(logits))
     if labels.soft:
         mistaken = labels.target.amax(dim=1, keepdim=True) - labels.target.gather(1, answers)
     else:
@@ -30,4 +30,4 @@ def enter_batch(model: OccamNet, logits: Tensor, labels: Labels, ranks: Any = No
     counted = (labels.counted & logits.sum(dim=(1, 2)).isfinite())[:, None]
     amounts = torch.stack([torch.ones_like(lost), mistaken, left, lost]).where(counted, 0)
     model.ledger.record(probability, amounts, ranks)
-    model.set_gates(model.ledger.thresholds()[1:-1], read_lead=True)
+    model.set_gates(model.ledger.thresholds()[1:-1], read_margin=True)

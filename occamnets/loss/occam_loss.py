@@ -164,7 +164,7 @@ class OccamLoss(nn.Module):
     def _ledger_terms(
         self, output: OccamOutput, logits: Tensor, labels: Labels, adjust: Adjust | None
     ) -> _Terms:
-        """The gates have nothing to learn: they read the lead, against the ledger's thresholds."""
+        """The gates learn nothing: they read the margin, against the ledger's thresholds."""
         losses, num_exits = self._exit_losses(logits, labels, adjust), logits.shape[1]
         for model, ranks in self._learners(output):
             enter_batch(model, logits, labels, *ranks)
@@ -193,7 +193,7 @@ class OccamLoss(nn.Module):
         else:
             leave = quantile_targets(right, scores, labels, taus) if len(right) else right
         for model, _ in self._learners(output):
-            model.set_gates(_LEARNED_THRESHOLD, read_lead=False)
+            model.set_gates(_LEARNED_THRESHOLD, read_margin=False)
         weights = self._exit_weights(scores, (-gate_logits).sigmoid(), labels)
         return (
             weights * self._exit_losses(logits, labels, adjust),

@@ -92,13 +92,13 @@ class PooledHead(nn.Module):
     """
 
     classifier: nn.Linear
-    gate_reads_lead: Tensor
-    """1 once the default loss has trained it: the gate's logit is then the log of `lead_of`."""
+    gate_reads_margin: Tensor
+    """1 once the default loss has trained it: the gate's logit is then the log of `margin_of`."""
 
     def __init__(self) -> None:
         super().__init__()
         # A float, so that an EMA of the model turns over with the thresholds that it averages.
-        self.register_buffer("gate_reads_lead", torch.zeros(()))
+        self.register_buffer("gate_reads_margin", torch.zeros(()))
 
     def forward(self, feature_map: Tensor) -> HeadOutput:
         features = self._features(feature_map)
@@ -115,7 +115,7 @@ class PooledHead(nn.Module):
 
     def _gated(self, features: Tensor) -> tuple[Tensor, Tensor]:
         logits, learned = self._decide(features)
-        return logits, lead_logit(logits).to(learned).where(self.gate_reads_lead > 0.5, learned)
+        return logits, margin_logit(logits).to(learned).where(self.gate_reads_margin > 0.5, learned)
 
     def _features(self, feature_map: Tensor) -> Tensor:
         raise NotImplementedError
@@ -159,7 +159,7 @@ class ExitHead(PooledHead):
 
 
 class LinearHead(PooledHead):
-    """The backbone's own map is the features, and the gate reads the lead of the top logit.
+    """The backbone's own map is the features, and the gate reads the top logit's margin.
 
     It has too few weights to memorise the rare images that go against a shortcut.
     """
@@ -178,7 +178,7 @@ class LinearHead(PooledHead):
 
     def _decide(self, features: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.classifier(features.mean(dim=(2, 3)))
-        return logits, self.gate(lead_of(logits)[:, None]).squeeze(1)
+        return logits, self.gate(margin_of(logits)[:, None]).squeeze(1)
 
 
 class DeviationHead(LinearHead):
@@ -217,12 +217,12 @@ def make_head(channels: int, num_classes: int, options: HeadOptions, is_last: bo
     return ExitHead(channels, num_classes, options)
 
 
-def lead_logit(logits: Tensor) -> Tensor:
-    """Its sigmoid is lead / (1 + lead), which does not saturate as a softmax does."""
-    return lead_of(logits.detach()).clamp(min=1e-4).log()
+def margin_logit(logits: Tensor) -> Tensor:
+    """Its sigmoid is margin / (1 + margin), which does not saturate as a softmax does."""
+    return margin_of(logits.detach()).clamp(min=1e-4).log()
 
 
-def lead_of(logits: Tensor) -> Tensor:
+def margin_of(logits: Tensor) -> Tensor:
     """By how much the top logit is above the next, along the last axis."""
     top = logits.topk(2, dim=-1).values
     return top[..., 0] - top[..., 1]

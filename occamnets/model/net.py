@@ -78,6 +78,10 @@ class OccamNet(TimmInterface, nn.Module):
         self._head_options = head_options
 
     @property
+    def head_options(self) -> HeadOptions:
+        return self._head_options
+
+    @property
     def moved_layer(self) -> nn.Linear | None:
         """The last layer of a classifier that `wrap` kept by default, which the last exit holds."""
         last = self.exits[-1]
@@ -140,13 +144,13 @@ class OccamNet(TimmInterface, nn.Module):
         """A table of the exits: their thresholds, and what training saw leave and lose at each."""
         return summary(self.exit_names, self.thresholds, self.ledger)
 
-    def set_gates(self, thresholds: Tensor | float, *, read_lead: bool) -> None:
-        """Have the gates read the lead of the top logit or their own layers, against these."""
+    def set_gates(self, thresholds: Tensor | float, *, read_margin: bool) -> None:
+        """Have the gates read the top logit's margin or their own layers, against these."""
         # Through `data`, or compiled code that has kept them for its backward pass would raise.
         self.thresholds.data[1:-1] = thresholds
         self.threshold_floors.data.zero_()
         for head in self.exits[1:-1]:
-            head.get_buffer("gate_reads_lead").data.fill_(read_lead)
+            head.get_buffer("gate_reads_margin").data.fill_(read_margin)
 
     def shut_exits(self) -> None:
         """Send every image to the last exit, and forget what the others had earned."""
@@ -288,7 +292,7 @@ class OccamNet(TimmInterface, nn.Module):
         if "ledger" not in self._modules:  # its gates are the learned ones, and stay so
             self.ledger = Ledger(len(self.exits)).to(self.thresholds.device).train(self.training)
             for head in self.exits[: len(self.exits) - self.cut.keeps_classifier]:
-                head.register_buffer("gate_reads_lead", self.thresholds.new_zeros(()))
+                head.register_buffer("gate_reads_margin", self.thresholds.new_zeros(()))
         if "threshold_floors" not in self._buffers:
             self.register_buffer("threshold_floors", self._floors_of_old_refit(self.thresholds))
 
@@ -304,7 +308,7 @@ class OccamNet(TimmInterface, nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
         if f"{prefix}thresholds" in state and f"{prefix}ledger.steps" not in state:  # the same
             for name, buffer in self.named_buffers():
-                if name.startswith("ledger.") or name.endswith(".gate_reads_lead"):
+                if name.startswith("ledger.") or name.endswith(".gate_reads_margin"):
                     state.setdefault(prefix + name, torch.zeros_like(buffer))
 
     def extra_repr(self) -> str:

@@ -11,8 +11,8 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast
 from torch import nn
 
+from occamnets._common.groups import Groups
 from occamnets._common.progress import with_progress
-from occamnets.data.groups import Groups
 from occamnets.debias import jtt_groups
 from occamnets.training.batches import Batches
 from occamnets.training.loop import Trainer

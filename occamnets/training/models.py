@@ -16,11 +16,14 @@ from torch import Tensor, nn
 
 from occamnets._common.modules import classifier_of
 from occamnets.data.preprocessing import TIMM_FITS, Preprocessing
+from occamnets.debias import without_classifier
 from occamnets.debias.refitting.reader import LayerReader
 from occamnets.model import presets
 from occamnets.model.blueprint import Blueprint, torchvision_names
 from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
+from occamnets.store.backbone import Backbone
+from occamnets.store.run import load_backbone
 
 PRESETS: dict[str, Callable[[int], OccamNet]] = {
     "occam_resnet18": presets.occam_resnet18,
@@ -216,3 +219,14 @@ def _torchvision_model(
         min(config.crop_size[0] / config.resize_size[0], 1.0),
         config.interpolation.value,
     )
+
+
+def open_backbone(name: str, pretrained: bool, size: int | None) -> Backbone:
+    """From a model's name, or from the folder of `occamnets pretrain` or of a plain run."""
+    if not names_a_folder(name):
+        model, preprocessing, blueprint = build_plain(name, 2, pretrained=pretrained, size=size)
+        return Backbone(without_classifier(model), preprocessing, blueprint)
+    backbone = load_backbone(Path(name))
+    if pretrained or size not in (None, backbone.preprocessing.size):
+        raise ValueError(f"{name} has its own weights and size. Drop --pretrained and --size.")
+    return backbone

@@ -9,7 +9,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from occamnets import debias
-from occamnets.data.groups import Groups
+from occamnets._common.groups import Groups
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.output import OccamOutput
 

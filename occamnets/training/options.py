@@ -21,6 +21,13 @@ GROUP_SOURCES = {
     "committee": "from a committee",
     "shallow": "found by a shallow layer",
 }
+_SETTING_FLAGS = {
+    "refit": "--strength",
+    "sd": "--sd-decay",
+    "upweight": "--upweight-gamma",
+    "gdro": "--gdro-step",
+    "pgi": "--pgi-weight",
+}
 _OF_THE_LOOP = (
     *("epochs", "lr", "weight_decay", "tau", "max_head_width", "jtt", "committee"),
     *("resume", "precision", "several_processes"),
@@ -46,7 +53,7 @@ class TrainOptions:
     recipe: RecipeName = "default"
     plain: bool = False
     method: MethodName = "erm"
-    strength: float | None = None
+    strength: float | None = None  # the method's own setting, under its name in saved runs
     jtt: bool = False
     select: Selection = "accuracy"
     committee: str | None = None
@@ -57,8 +64,6 @@ class TrainOptions:
             raise ValueError("--jtt and --committee both infer groups. Choose one.")
         if self.plain and (self.exits or self.max_head_width):
             raise ValueError("A --plain model has no exits. Drop --exits and --max-head-width.")
-        if self.strength is not None and self.method == "erm":
-            raise ValueError("--strength sets a debiasing method's. Choose one with --method.")
         if self.jtt and not self.method_choice.needs_groups:
             raise ValueError(f"--method {self.method} uses no groups. Drop --jtt.")
         if self.training.freeze_backbone and not self.pretrained:
@@ -170,12 +175,19 @@ class RefitOptions:
             raise ValueError(f"--method refit has no use for --recipe {recipe}. Drop it.")
         defaults: dict[str, Any] = {"batch_size": 16, "strength": 1.0}
         if given["method"] != "refit":
-            if given["strength"] is not None:
-                raise ValueError("--strength sets a debiasing method's. Choose one with --method.")
             defaults["strength"] = 0.0
             if not (names_a_folder(given["model"]) or takes_one_size(given["model"])):
                 defaults["size"] = RECIPES["pretrained"].size
         return cls(**_own(cls, given, defaults))
+
+
+def method_setting(method: Method, **by_method: float | None) -> float | None:
+    """The value of the one option that is this method's. The others must not have been set."""
+    for other, value in by_method.items():
+        if value is not None and other != method:
+            own = f", or give {_SETTING_FLAGS[method]}" if method in _SETTING_FLAGS else ""
+            raise ValueError(f"{_SETTING_FLAGS[other]} is for --method {other}. Drop it{own}.")
+    return by_method.get(method)
 
 
 def options_to_train(
@@ -239,8 +251,9 @@ def check_resumes(
         # A committee's folder may move, and its votes are compared with the data.
         may_differ = name == "epochs" or (name == "committee" and was and value)
         if value != was and not may_differ:
+            flag = _SETTING_FLAGS[started_with["method"]] if name == "strength" else _flag(name)
             raise ValueError(
-                f"{out} was started with {_flag(name)} = {was}, not {value}. Resume with the same "
+                f"{out} was started with {flag} = {was}, not {value}. Resume with the same "
                 "options; only --epochs may change."
             )
     if not same_data:

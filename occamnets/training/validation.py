@@ -16,8 +16,8 @@ from occamnets.data.groups import bias_conflicting, count_cues
 from occamnets.data.samples import Splits
 from occamnets.evaluation.metrics import summarize
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
-from occamnets.runs.run import Run
-from occamnets.runs.writer import Epoch
+from occamnets.store.run import Run
+from occamnets.store.writer import Epoch
 from occamnets.training.options import Selection
 
 

@@ -12,19 +12,19 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-import typer
 import timm
 import torch
+import typer
 from PIL import Image
 
 import occamnets
 from occamnets.commands import main
+from occamnets.commands.app import app
 from occamnets.commands.opening import read_class_names
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
+from occamnets.store.checkpoint import read_checkpoint, write_checkpoint
 from occamnets.training.models import build_backbone
 from occamnets.training.options import TrainOptions
-from occamnets.commands.app import app
 from tests.cli import error, figures, invoke
 from tests.helpers import COLORS, write_class_folders, write_photo
 from tests.released import RELEASES, TRAINING

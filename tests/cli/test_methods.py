@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets.commands.train import loop as training
-from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
-from occamnets.runs.writer import RunWriter
+from occamnets.store.checkpoint import read_checkpoint, write_checkpoint
+from occamnets.store.writer import RunWriter
 from occamnets.training.models import build_plain
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import images, write_coco_on_places
@@ -47,7 +47,7 @@ def test_each_method_trains_on_its_own_loss_and_says_whose_groups(plain, table, 
 @pytest.mark.parametrize("method", ["gdro", "pgi"])
 def test_inferred_groups_and_a_methods_state_resume(method, data, tmp_path, monkeypatch):
     arguments = ["train", data, "--epochs", 2, *QUICK, "--method", method, "--recipe", "bar"]
-    arguments += ["--strength", 1, "--resume", "--out"]
+    arguments += ["--gdro-step" if method == "gdro" else "--pgi-weight", 1, "--resume", "--out"]
     unbroken = invoke(*arguments, tmp_path / "unbroken")
     assert "2 group(s), inferred by JTT; 7 image(s) are in a minority" in unbroken.stderr
 
@@ -137,7 +137,8 @@ def test_a_plain_model_gives_logits_in_training_and_can_be_built_again(name, mon
     ("options", "message"),
     [
         (["--plain", "--exits", "layer1,layer2"], "has no exits"),
-        (["--strength", 1], "Choose one with --method"),
+        (["--strength", 1], "--strength is for --method refit"),
+        (["--method", "sd", "--strength", 1], "or give --sd-decay"),
         (["--method", "sd", "--jtt"], "uses no groups"),
         (["--recipe", "pretrained"], "Add --pretrained"),
         (["--pretrained", "--method", "pgi"], "Add --recipe finetune"),

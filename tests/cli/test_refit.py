@@ -35,7 +35,7 @@ def test_by_default_nothing_is_adjusted(data, tmp_path, published):
     assert plain.model(batch).argmax(dim=1).tolist() == [1, 1, 2, 2]
     assert exits.model(batch).argmax(dim=1).tolist() == [1, 1, 2, 2]
     assert (exits.options["strength"], exits.groups) == (0, None)
-    assert "look of another class" not in printed
+    assert "style of another class" not in printed
 
 
 def test_refit_takes_the_datas_groups_and_a_balanced_set_and_shares_features(tmp_path, monkeypatch):
@@ -52,7 +52,7 @@ def test_refit_takes_the_datas_groups_and_a_balanced_set_and_shares_features(tmp
     assert (result["groups"]["source"], result["groups"]["count"]) == ("data", 2)
     assert result["refit"]["adjusted"]
     assert 0 < result["groups"]["minority_images"] <= 6  # some may be held out
-    monkeypatch.setattr("occamnets.training.frozen.extract_features", None)
+    monkeypatch.setattr("occamnets.store.feature_cache.extract_features", None)
     assert "The balanced set" in invoke(*arguments, "--strength", 0.5).stdout
 
 

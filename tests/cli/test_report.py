@@ -19,7 +19,7 @@ from occamnets.data.preprocessing import Preprocessing
 from occamnets.evaluation.outcomes import outcomes_of
 from occamnets.evaluation.report import gallery
 from occamnets.evaluation.report.charts import speed_curve
-from occamnets.runs.run import write_description
+from occamnets.store.run import write_description
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, as_if_trained, images, spread_over_exits, write_photo
 

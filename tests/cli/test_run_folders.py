@@ -12,8 +12,8 @@ import torch
 
 import occamnets
 from occamnets._common.folders import claiming
-from occamnets.runs.checkpoint import read_checkpoint, write_checkpoint
-from occamnets.runs.run import load_backbone
+from occamnets.store.checkpoint import read_checkpoint, write_checkpoint
+from occamnets.store.run import load_backbone
 from occamnets.training.loop import Trainer
 from occamnets.training.recipes import RECIPES
 from tests.cli import error, figures, invoke
@@ -184,4 +184,4 @@ def test_a_wrong_type_in_any_field_gets_one_message(name, file, copy):
 def test_the_message_names_the_field(copy):
     out = copy("plain-run")
     (out / "run.json").write_text((out / "run.json").read_text().replace('"seed": 0', '"seed": ""'))
-    assert 'options.seed must be a whole number, not ""' in error("evaluate", out, PHOTOS)
+    assert "Expected `int`, got `str` - at `$.options.seed`" in error("evaluate", out, PHOTOS)

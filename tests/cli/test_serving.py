@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import occamnets
-from occamnets.runs.writer import save_calibration
+from occamnets.store.writer import save_calibration
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, ROOT, write_photo
 
@@ -117,7 +117,7 @@ def test_export_holds_the_classes_and_the_preprocessing(run, data):
 
 
 def test_export_writes_a_cascades_steps_into_a_folder(tmp_path):
-    cascade = ROOT / "tests/inference/saved/cascade-v1"
+    cascade = ROOT / "tests/serve/saved/cascade-v1"
     assert "--out steps" in error("export", cascade, "--separate-steps")
     figures("export", cascade, "--separate-steps", "--out", tmp_path)
     steps = json.loads((tmp_path / "manifest.json").read_bytes())["steps"]

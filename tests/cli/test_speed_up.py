@@ -18,7 +18,7 @@ from occamnets.commands.splits import photos_for_name
 from occamnets.data.samples import DataSource
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, write_class_folders, write_photo
-from tests.inference.patterns import fix_times
+from tests.serve.patterns import fix_times
 
 LOOSE = ["--max-accuracy-drop", 0.3, "--sizes", 16, "--batch-size", 8, "--workers", 0]
 
@@ -70,7 +70,7 @@ def test_the_other_commands_open_the_folder(fast, data, tmp_path):
 
     times = figures("bench", fast, "--images", data / "test", "--repeats", 1)
     assert times["exit_rates"][0] == float((expected.exit == 0).double().mean())
-    assert "Over the original" in invoke("bench", fast, "--repeats", 1, "--batch-size", 4).stdout
+    assert "over the original" in invoke("bench", fast, "--repeats", 1, "--batch-size", 4).stdout
 
     session = onnxruntime.InferenceSession(
         figures("export", fast, "--out", tmp_path / "m.onnx")["out"]

@@ -2,6 +2,7 @@ import errno
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import groupby
 
 import pytest
@@ -94,3 +95,16 @@ def test_a_claim_ends_with_its_process(folder):
         holder.kill()
     write_new(folder)
     assert files(folder) == NEW
+
+
+@pytest.mark.parametrize("name", [".ready", ".draft", ".lock"])
+@pytest.mark.parametrize("target", ["", "notes"])
+def test_a_link_leads_nothing_outside_the_folder(folder, tmp_path, name, target):
+    (outside := tmp_path / "outside").mkdir()
+    (outside / "notes").write_text("theirs")
+    (folder / name).symlink_to(outside / target)
+    with pytest.raises(OSError, match="is a link") if name == ".ready" else nullcontext():
+        read_whole(folder, lambda: None)
+        write_new(folder)
+    assert files(outside) == {"notes": "theirs"}
+    assert files(folder) == (OLD if name == ".ready" else NEW)

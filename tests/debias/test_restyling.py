@@ -1,4 +1,4 @@
-"""Giving an image the look of another class."""
+"""Giving an image the style of another class."""
 
 import copy
 
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import occamnets
 from occamnets import debias
 from occamnets.debias.refitting.linear import Task
-from occamnets.debias.refitting.restyling import Looks, restyled
+from occamnets.debias.refitting.restyling import Styles, restyled
 from tests.debias.layered import CUES, TRAINING, Layered, accuracy, photos, wrapped
 from tests.helpers import images, stock
 
@@ -24,9 +24,9 @@ def test_a_map_takes_the_other_classs_mark_and_colours_and_keeps_its_content():
     maps = content.clone()
     maps[::2, 0, 0, 0] += 20
     maps[1::2, 1] = 5 + 2 * (content[1::2, 1] + content[1::2, 0])
-    looks = Looks.of(maps, labels, 3)
-    assert looks.marks.abs().amax(dim=1).nonzero().tolist() == [[0, 0, 0]]
-    swapped = looks.swap(labels, draw, maps)
+    styles = Styles.of(maps, labels, 3)
+    assert styles.marks.abs().amax(dim=1).nonzero().tolist() == [[0, 0, 0]]
+    swapped = styles.swap(labels, draw, maps)
     assert (swapped[:, 0, 0, 0] > 10).equal(labels == 1)
     assert_close(swapped[:, 1].mean(dim=(1, 2)), 5.0 * (labels == 0), atol=0.7, rtol=0)
     (first, second), was = swapped[0].flatten(1), content[0, 1].flatten()
@@ -41,10 +41,10 @@ def test_restyling_serves_where_no_image_goes_against_the_cue(build):
     without, result = (debias.refit(build(), loader, restyle=each) for each in (False, True))
     assert (without.restyled, result.restyled) == (False, True)
     assert accuracy(result.model) > accuracy(without.model) + 0.2
-    assert "in the look of another class" in str(result)
+    assert "in the style of another class" in str(result)
 
 
-def test_only_groups_that_are_of_the_look_lead_to_restyling():
+def test_only_groups_that_are_of_the_style_lead_to_restyling():
     model = Layered()
     features, other = debias.FrozenFeatures.of(model, [TRAINING]), torch.arange(600) % 7 == 0
     assert [debias.refit(model, features, groups=g).restyled for g in (CUES, other)] == [

@@ -102,40 +102,40 @@ def test_found_groups_convict_only_a_strong_cue_that_mistakes_follow():
 @pytest.mark.parametrize(("times", "level"), [(1, "possible"), (20, "none")])
 def test_mistakes_that_seldom_follow_a_found_cue_acquit_only_if_there_are_many(times, level):
     against = {"a_b_a": 7 * times, "a_b_b": 1 * times, "a_b_c": 5 * times}
-    labels, looks, answers = cases(a_a_a=40, b_b_b=40, c_c_c=40, **against)
+    labels, styles, answers = cases(a_a_a=40, b_b_b=40, c_c_c=40, **against)
     counts = {name: {name: 300} for name in "abc"}
-    assert judge(Cue(None, looks, counts, tied="abc"), labels, answers).level == level
+    assert judge(Cue(None, styles, counts, tied="abc"), labels, answers).level == level
 
 
 def test_the_verdict_counts_every_tied_class_though_it_names_only_the_suspects():
-    labels, looks, answers = cases(a_a_a=40, b_b_b=40, c_c_c=40, a_b_b=30, c_a_c=30, c_b_c=60)
-    cue = Cue(None, looks, {name: {name: 300} for name in "abc"}, tied="abc")
+    labels, styles, answers = cases(a_a_a=40, b_b_b=40, c_c_c=40, a_b_b=30, c_a_c=30, c_b_c=60)
+    cue = Cue(None, styles, {name: {name: 300} for name in "abc"}, tied="abc")
     text = Verdict.of([cue], labels, answers).paragraphs()[0]
-    assert "3 of the 3 classes in training by their look, such as 100% of “a”" in text
+    assert "3 of the 3 classes in training by their style, such as 100% of “a”" in text
     assert "“c”" not in text
 
 
-def test_one_marked_class_is_found_among_many_with_a_legitimate_look():
+def test_one_marked_class_is_found_among_many_with_a_legitimate_style():
     finding = found(30, 6000, 0.9, 0, marked=["c7"])
     assert (finding.level, [tie.label for tie in finding.suspects]) == ("likely", ["c7"])
     assert finding.reliance.misled.value > 0.4 > 0.08 > finding.overall.misled.value
 
 
-def test_a_few_classes_with_a_look_of_their_own_must_show_more():
-    labels, looks, answers = cases(horn_horn_horn=20, horn_a_a=4, a_horn_a=11)
+def test_a_few_classes_with_a_style_of_their_own_must_show_more():
+    labels, styles, answers = cases(horn_horn_horn=20, horn_a_a=4, a_horn_a=11)
     counts = {name: {name: 50} for name in ("horn", "a", "b", "c")}
-    assert judge(Cue(None, looks, counts, ["horn"]), labels, answers).level == "none"
-    assert judge(Cue(None, looks, counts, counts), labels, answers).level == "possible"
+    assert judge(Cue(None, styles, counts, ["horn"]), labels, answers).level == "none"
+    assert judge(Cue(None, styles, counts, counts), labels, answers).level == "possible"
 
 
 def test_a_found_group_is_called_after_the_datas_own_if_they_match():
     labels, places, answers = cases(gull_sea_gull=45, crow_land_crow=45, crow_sea_gull=10)
     counts = {"gull": {"gull": 95, "crow": 5}, "crow": {"crow": 9, "gull": 1}}
-    looks = Cue(None, answers, counts, tied=counts)
-    verdict = Verdict.of([looks], labels, answers, columns={"place": places})
-    assert "95% of “gull” has a look that is 100% place “sea”" in verdict.paragraphs()[0]
+    styles = Cue(None, answers, counts, tied=counts)
+    verdict = Verdict.of([styles], labels, answers, columns={"place": places})
+    assert "95% of “gull” has a style that is 100% place “sea”" in verdict.paragraphs()[0]
     assert "can be legitimate" in verdict.paragraphs()[2]
     assert (
-        "look: 90% of “crow”; 95% of “gull”."
-        in Verdict.of([looks], labels, answers).paragraphs()[0]
+        "style: 90% of “crow”; 95% of “gull”."
+        in Verdict.of([styles], labels, answers).paragraphs()[0]
     )

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import OccamLoss
-from occamnets.model.head import lead_logit
+from occamnets.model.head import margin_logit
 from occamnets.model.routing import choose_exits
 from tests.helpers import (
     CLASSES,
@@ -45,7 +45,7 @@ def enter(model, logits, target=None, criterion=None):
 def on_unseen(model, skills):
     """The points lost against the last exit, and the share that leaves early."""
     logits = answers(40_000, skills)
-    exits, right = choose_exits(lead_logit(logits), model.thresholds), logits.argmax(2) == 0
+    exits, right = choose_exits(margin_logit(logits), model.thresholds), logits.argmax(2) == 0
     lost = right[:, -1].float().mean() - right.gather(1, exits[:, None]).float().mean()
     return 100 * float(lost), float((exits < 3).float().mean())
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.model.saving import FORMAT_VERSION
+from occamnets.store.formats import CONFIG
 from tests.helpers import (
     as_if_trained,
     images,
@@ -142,7 +142,7 @@ def test_dtype_and_removed_hooks_are_kept_and_the_random_state_is_not_used(tmp_p
     assert loaded.gradient_stops == model.gradient_stops
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, CONFIG.version + 1))
 def test_every_format_version_still_opens(version):
     folder = SAVED_MODELS / f"v{version}"
     expected = safetensors.torch.load_file(folder / "expected.safetensors")
@@ -168,7 +168,7 @@ def test_a_missing_file_is_named(folder):
 
 
 def test_a_newer_format(folder):
-    edit_config(folder, format_version=FORMAT_VERSION + 1)
+    edit_config(folder, format_version=CONFIG.version + 1)
     with pytest.raises(ValueError, match=r"newer occamnets.*Upgrade"):
         occamnets.load(folder)
 

@@ -25,8 +25,8 @@ from tests.helpers import (
     spread_over_exits,
     write_photo,
 )
-from tests.inference.patterns import PatternNet, batched, fix_times, patterns
 from tests.released import COMMANDS, TRAINING
+from tests.serve.patterns import PatternNet, batched, fix_times, patterns
 
 BATCH = images(6, 32)
 

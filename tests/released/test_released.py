@@ -13,8 +13,8 @@ import occamnets
 from occamnets import debias
 from tests.cli import figures
 from tests.helpers import LAYERS, images, labels
-from tests.inference.patterns import patterns
 from tests.released import COMMANDS, RELEASES, TRAINING
+from tests.serve.patterns import patterns
 
 BATCH = images(6, 32)
 

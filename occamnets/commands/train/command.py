@@ -1,23 +1,39 @@
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
 from occamnets.commands import common
-from occamnets.commands.train import loop as job
+from occamnets.commands.splits import training_splits
+from occamnets.commands.train.job import Job, claiming_together
+from occamnets.commands.train.loop import train_in_a_loop
 from occamnets.commands.train.lwbc import train_lwbc
 from occamnets.commands.train.refit import train_refit
-from occamnets.commands.train.text import describe_result, say_epoch, say_start
-from occamnets.runs.run import recorded_options
+from occamnets.commands.train.text import describe_result
+from occamnets.store.checkpoint import checkpoint_to_resume
+from occamnets.store.run import recorded_options
 from occamnets.training.devices import default_workers, make_accelerator
 from occamnets.training.options import (
     LwbcOptions,
     Method,
     RefitOptions,
     Selection,
+    TrainOptions,
+    method_setting,
     options_to_train,
 )
 from occamnets.training.recipes import RecipeName
+
+_FITS: dict[type, Callable[[Job[Any]], None]] = {
+    TrainOptions: train_in_a_loop,
+    RefitOptions: train_refit,
+    LwbcOptions: train_lwbc,
+}
+
+
+def _of_method(help: str) -> Any:
+    return typer.Option(min=0, help=help, show_default="the recipe's")
 
 
 def _from_recipe(help: str, default: object, min: float = 0, max: float | None = None) -> Any:
@@ -56,11 +72,19 @@ def train(
         float | None,
         typer.Option(
             min=0,
-            help="How much familiar accuracy refit gives up for shifted (1); or the decay of sd, "
-            "gamma of upweight, step size of gdro, or weight of pgi.",
-            show_default="the recipe's",
+            help="How far refit works against the shortcut. More costs accuracy on images like "
+            "the training set's, and 0 is an ordinary fit.",
+            show_default="1",
         ),
     ] = None,
+    sd_decay: Annotated[float | None, _of_method("sd's penalty on large logits.")] = None,
+    upweight_gamma: Annotated[
+        float | None, _of_method("upweight weighs an image by its group's size to minus this.")
+    ] = None,
+    gdro_step: Annotated[
+        float | None, _of_method("How fast gdro moves weight to the worst groups.")
+    ] = None,
+    pgi_weight: Annotated[float | None, _of_method("The weight of pgi's penalty.")] = None,
     balanced: Annotated[
         Path | None,
         typer.Option(
@@ -170,7 +194,14 @@ def train(
         seed=seed,
         plain=plain,
         method=method,
-        strength=strength,
+        strength=method_setting(
+            method,
+            refit=strength,
+            sd=sd_decay,
+            upweight=upweight_gamma,
+            gdro=gdro_step,
+            pgi=pgi_weight,
+        ),
         balanced=balanced and str(balanced),
         jtt=jtt,
         select=select,
@@ -178,17 +209,17 @@ def train(
         members=members,
         draws=draws,
     )
-    shared: dict[str, Any] = {"overwrite": overwrite, "workers": workers, "on_start": say_start}
-    if isinstance(options, LwbcOptions):
-        result = train_lwbc(data, out, options, accelerator.device, cache=features, **shared)
-    elif isinstance(options, RefitOptions):
-        result = train_refit(data, out, options, accelerator, cache=features, **shared)
-    elif features:
+    if features and isinstance(options, TrainOptions):
         raise ValueError(f"--method {method} has no use for --features. Drop it.")
-    else:
-        result = job.train(
-            data, out, options, accelerator, resume=resume, on_epoch=say_epoch, **shared
+    if features and (features.is_dir() or out.resolve().is_relative_to(features.resolve())):
+        raise ValueError("--features names a file, such as features.safetensors, not a folder.")
+    splits = training_splits(data, seed, out)
+    job: Job[Any] = Job(data, splits, out, cast(Any, options), accelerator, workers, features)
+    with claiming_together(out, accelerator):
+        job.checkpoint = checkpoint_to_resume(
+            out, "trained model", resume=resume, overwrite=overwrite
         )
+        _FITS[type(options)](job)
     if accelerator.is_main_process:
-        common.show(result.to_dict(), describe_result(result), as_json)
+        common.show(job.to_dict(), describe_result(job), as_json)
     accelerator.end_training()

@@ -1,35 +1,32 @@
-"""`occamnets train`: from labelled image files to a run folder."""
+"""`occamnets train` by backpropagation, which keeps the best epoch and the latest's state."""
 
 from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
-from occamnets.commands.splits import training_splits
-from occamnets.commands.train.trained import Plan, Trained, claiming_together, run_preprocessing
-from occamnets.data.dataset import check_images_open, labelled_images
-from occamnets.data.groups import Groups, groups_of
-from occamnets.data.images import image_hashes
+from occamnets._common.groups import Groups
+from occamnets.commands.train.job import Job
+from occamnets.commands.train.text import say_epoch, say_start
+from occamnets.data.dataset import labelled_images
+from occamnets.data.groups import groups_of
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import DataSource, Sample, Splits, class_names, fingerprint
-from occamnets.inference.runtimes.tuning import takes_channels_last
+from occamnets.data.samples import DataSource, Sample, fingerprint
 from occamnets.loss.occam_loss import OccamLoss
-from occamnets.model import saving
 from occamnets.model.blueprint import Blueprint
-from occamnets.runs.checkpoint import Checkpoint, checkpoint_to_resume
-from occamnets.runs.findings import consensus_on
-from occamnets.runs.run import Run, describe_data, load_run
-from occamnets.runs.writer import Epoch, RunWriter, check_room_to_train
+from occamnets.serve.runtimes.tuning import takes_channels_last
+from occamnets.store.checkpoint import Checkpoint
+from occamnets.store.findings import consensus_on
+from occamnets.store.occamnet import find_blueprint
+from occamnets.store.run import load_run
+from occamnets.store.writer import Epoch, RunWriter
 from occamnets.training.batches import LoadedBatches
 from occamnets.training.hard_groups import infer_groups
 from occamnets.training.loop import Trainer
@@ -37,186 +34,136 @@ from occamnets.training.models import build_occamnet, build_plain, freeze_backbo
 from occamnets.training.objective import build_objective
 from occamnets.training.options import TrainOptions, check_resumes
 from occamnets.training.replay import Replay
-from occamnets.training.validation import Selector
 
 
-def train(
-    data: DataSource,
-    out: Path,
-    options: TrainOptions,
-    accelerator: Accelerator,
-    *,
-    resume: bool,
-    overwrite: bool,
-    workers: int,
-    on_start: Callable[[Plan], None],
-    on_epoch: Callable[[Epoch], None],
-) -> Trained:
-    """Keep in `out` the epoch that is best on validation data, and the state after the latest."""
-    if options.committee and Path(options.committee).resolve() == out.resolve():
-        raise ValueError(f"{out} holds the committee that this run needs. Choose another --out.")
-    splits = training_splits(data, options.seed, out)
-    selector = Selector(options.select, splits)
-    with claiming_together(out, accelerator):
-        checkpoint = checkpoint_to_resume(out, "trained model", resume=resume, overwrite=overwrite)
-        if checkpoint and options.tau is None:  # earlier releases had numbers by default
-            options = replace(options, tau=checkpoint["options"]["tau"])
-        job = _Job(options, splits, class_names(splits), accelerator, workers)
-        trainer, writer, state = _prepare(job, data, out, checkpoint)
-        plan = Plan(writer.run, splits, out, options.training.freeze_backbone)
-        history = [Epoch(**epoch) for epoch in checkpoint["history"]] if checkpoint else []
-        if accelerator.is_main_process:
-            if checkpoint:
-                writer.restore(history, checkpoint)
-            on_start(plan)
-        while trainer.epochs_done < options.epochs:
-            loss = trainer.train_epoch()
-            if not math.isfinite(loss):
-                raise ValueError(f"The loss became {loss}. Start again with a lower --lr.")
-            outcomes = selector.validate(plan.run, options.batch_size, workers, accelerator)
-            history.append(selector.score(trainer.epochs_done, outcomes, loss))
-            if accelerator.is_main_process:
-                writer.write_epoch(history, state | {"trainer": trainer.state_dict()})
-                on_epoch(history[-1])
-    return Trained(plan, history)
+def train_in_a_loop(job: Job[TrainOptions]) -> None:
+    checkpoint, is_writer = job.checkpoint, job.accelerator.is_main_process
+    if job.options.committee and Path(job.options.committee).resolve() == job.out.resolve():
+        raise ValueError(
+            f"{job.out} holds the committee that this run needs. Choose another --out."
+        )
+    if checkpoint and job.options.tau is None:  # earlier releases had numbers by default
+        job.options = replace(job.options, tau=checkpoint["options"]["tau"])
+    trainer, writer, state = _prepare(job)
+    job.history = [Epoch(**epoch) for epoch in checkpoint["history"]] if checkpoint else []
+    if is_writer:
+        if checkpoint:
+            writer.restore(job.history, checkpoint)
+        say_start(job)
+    while trainer.epochs_done < job.options.epochs:
+        loss = trainer.train_epoch()
+        if not math.isfinite(loss):
+            raise ValueError(f"The loss became {loss}. Start again with a lower --lr.")
+        job.validate(trainer.epochs_done, loss)
+        if is_writer:
+            writer.write_epoch(job.history, state | {"trainer": trainer.state_dict()})
+            say_epoch(job.history[-1])
 
 
-def _prepare(
-    job: _Job, data: DataSource, out: Path, checkpoint: Checkpoint | None
-) -> tuple[Trainer, RunWriter, Checkpoint]:
+def _prepare(job: Job[TrainOptions]) -> tuple[Trainer, RunWriter, Checkpoint]:
     """With what each checkpoint must keep of the groups. Quick checks come before slow work."""
-    options, splits = job.options, job.splits
+    options, checkpoint = job.options, job.checkpoint
     jtt = options.jtt or "hard" in (checkpoint or ())
-    source, groups, weights = _known_emphasis(options, data, splits["train"], jtt)
+    source, groups, weights = _known_emphasis(options, job.data, job.splits["train"], jtt)
     emphasis = groups.numbers if groups else weights
     state: Checkpoint = {"groups": None if emphasis is None else emphasis.tolist()}
     if checkpoint:
         started_on = checkpoint["data"], checkpoint.get("groups")
-        same_data = started_on == (fingerprint(splits), state["groups"])
-        check_resumes(options, checkpoint, out, same_data)
-    model, preprocessing, blueprint = job.build_model(options.plain)
+        same_data = started_on == (fingerprint(job.splits), state["groups"])
+        check_resumes(options, checkpoint, job.out, same_data)
+    model, preprocessing, blueprint = _build_model(job, options.plain)
     if checkpoint:  # before it is parallelised, since that may change its last exit
         model.load_state_dict(checkpoint["trainer"]["model"])
-    if job.accelerator.is_main_process:
-        check_room_to_train(model, out)
-    paths = [sample.path for sample in splits["train"] + splits["val"]]
-    check_images_open(paths, progress=job.accelerator.is_local_main_process)
-    preprocessing = run_preprocessing(preprocessing, options, paths, checkpoint)
+    job.start(model, preprocessing)
 
     if options.method_choice.needs_groups and groups is None:
-        groups = (
-            Groups.of_two(checkpoint["hard"]) if checkpoint else job.infer_groups(preprocessing)
-        )
+        groups = Groups.of_two(checkpoint["hard"]) if checkpoint else _infer_groups(job)
         source, state = "jtt", {"hard": groups.minority}
-    run = Run(model, job.classes, preprocessing, asdict(options), {}, fingerprint(splits))
-    run = replace(run, data=describe_data(data, splits, out))
-    run = replace(run, groups=groups and {"source": source, **groups.describe()})
+    job.run = replace(job.run, groups=groups and {"source": source, **groups.describe()})
     epochs_left = options.epochs - (checkpoint["trainer"]["epochs_done"] if checkpoint else 0)
-    trainer = job.make_trainer(run, groups, weights, job.replay(run) if epochs_left > 1 else None)
+    trainer = _make_trainer(job, groups, weights, _replay(job) if epochs_left > 1 else None)
     if checkpoint:
         trainer.load_state_dict(checkpoint["trainer"])
-    is_writer = job.accelerator.is_main_process
-    hashes = image_hashes([sample.path for sample in splits["train"]]) if is_writer else []
-    return (
-        trainer,
-        RunWriter(run, blueprint, out, hashes),
-        state | {"preprocessing": asdict(preprocessing)},
+    return trainer, job.writer(blueprint), state | {"preprocessing": asdict(job.run.preprocessing)}
+
+
+def _build_model(job: Job[TrainOptions], plain: bool) -> tuple[nn.Module, Preprocessing, Blueprint]:
+    options, count = job.options, len(job.classes)
+    arguments: dict[str, Any] = {"pretrained": options.pretrained, "size": options.size}
+    torch.manual_seed(options.seed)
+    blueprint: Blueprint | None
+    with job.accelerator.local_main_process_first():  # one download for each machine
+        if plain:
+            model, preprocessing, blueprint = build_plain(options.model, count, **arguments)
+        else:
+            arguments.update(exits=options.exits, max_head_width=options.max_head_width)
+            if job.frozen:  # a new head learns more than one layer can
+                arguments.update(keep_head=False)
+            model, preprocessing = build_occamnet(options.model, count, **arguments)
+            blueprint = find_blueprint(model)
+    if blueprint is None:
+        raise ValueError(
+            f"A saved {options.model} could not be rebuilt from its name, so the run would not "
+            "open. Choose another model, or train this one in Python."
+        )
+    if job.frozen:
+        freeze_backbone(model)
+    return model, options.training.adapt(preprocessing, options.pretrained), blueprint
+
+
+def _replay(job: Job[TrainOptions]) -> Replay | None:
+    """Where each epoch would compute the same features again."""
+    is_fixed = job.frozen and job.options.training.augmentation == "none"
+    if not is_fixed or job.accelerator.num_processes > 1:
+        return None
+    samples, model = job.splits["train"], job.run.model.to(job.accelerator.device)
+    labels = torch.tensor([job.classes.index(sample.label) for sample in samples])
+    return Replay.of(model, job.in_order(samples), labels, job.run.preprocessing.size)
+
+
+def _make_trainer(
+    job: Job[TrainOptions], groups: Groups | None, weights: Tensor | None, replay: Replay | None
+) -> Trainer:
+    options, model = job.options, job.run.model
+    batches = (
+        LoadedBatches(replay.rows, options.batch_size, options.seed, job.accelerator)
+        if replay
+        else _augmented(job)
+    )
+    objective = build_objective(
+        options.method_choice,
+        model,
+        None if options.plain else OccamLoss(tau_0=options.tau),
+        groups,
+        weights=weights,
+        total_steps=options.epochs * len(batches),
+        record_gate_targets=options.training.record_gate_targets,
+    )
+    return Trainer(
+        model,
+        objective,
+        batches,
+        options.training.schedule,
+        job.accelerator,
+        seed=options.seed,
+        channels_last=takes_channels_last(model, job.run.preprocessing.size),
+        last_layers=replay.last_layers if replay else None,
     )
 
 
-@dataclass(frozen=True)
-class _Job:
-    options: TrainOptions
-    splits: Splits
-    classes: list[str]
-    accelerator: Accelerator
-    workers: int
+def _infer_groups(job: Job[TrainOptions]) -> Groups:
+    plain, _, _ = _build_model(job, plain=True)
+    in_order, schedule = job.in_order(job.splits["train"]), job.options.training.schedule
+    return infer_groups(
+        plain, _augmented(job), in_order, schedule, job.accelerator, job.options.seed
+    )
 
-    def build_model(self, plain: bool) -> tuple[nn.Module, Preprocessing, Blueprint]:
-        options = self.options
-        arguments: dict[str, Any] = {"pretrained": options.pretrained, "size": options.size}
-        torch.manual_seed(options.seed)
-        blueprint: Blueprint | None
-        with self.accelerator.local_main_process_first():  # one download for each machine
-            if plain:
-                model, preprocessing, blueprint = build_plain(
-                    options.model, len(self.classes), **arguments
-                )
-            else:
-                arguments.update(exits=options.exits, max_head_width=options.max_head_width)
-                if options.training.freeze_backbone:  # a new head learns more than one layer can
-                    arguments.update(keep_head=False)
-                model, preprocessing = build_occamnet(options.model, len(self.classes), **arguments)
-                blueprint = saving.find_blueprint(model)
-        if blueprint is None:
-            raise ValueError(
-                f"A saved {options.model} could not be rebuilt from its name, so the run would not "
-                "open. Choose another model, or train this one in Python."
-            )
-        if options.training.freeze_backbone:
-            freeze_backbone(model)
-        return model, options.training.adapt(preprocessing, options.pretrained), blueprint
 
-    def replay(self, run: Run) -> Replay | None:
-        """Where each epoch would compute the same features again."""
-        training, accelerator = self.options.training, self.accelerator
-        is_fixed = training.freeze_backbone and training.augmentation == "none"
-        if not is_fixed or accelerator.num_processes > 1:
-            return None
-        labels = torch.tensor([self.classes.index(sample.label) for sample in self.splits["train"]])
-        model, images = run.model.to(accelerator.device), self._in_order(run.preprocessing)
-        return Replay.of(model, images, labels, run.preprocessing.size)
-
-    def make_trainer(
-        self, run: Run, groups: Groups | None, weights: Tensor | None, replay: Replay | None
-    ) -> Trainer:
-        options, training = self.options, self.options.training
-        batches = (
-            LoadedBatches(replay.rows, options.batch_size, options.seed, self.accelerator)
-            if replay
-            else self._batches(run.preprocessing)
-        )
-        objective = build_objective(
-            options.method_choice,
-            run.model,
-            None if options.plain else OccamLoss(tau_0=options.tau),
-            groups,
-            weights=weights,
-            total_steps=options.epochs * len(batches),
-            record_gate_targets=training.record_gate_targets,
-        )
-        return Trainer(
-            run.model,
-            objective,
-            batches,
-            training.schedule,
-            self.accelerator,
-            seed=options.seed,
-            channels_last=takes_channels_last(run.model, run.preprocessing.size),
-            last_layers=replay.last_layers if replay else None,
-        )
-
-    def infer_groups(self, preprocessing: Preprocessing) -> Groups:
-        plain, _, _ = self.build_model(plain=True)
-        return infer_groups(
-            plain,
-            self._batches(preprocessing),
-            self._in_order(preprocessing),
-            self.options.training.schedule,
-            self.accelerator,
-            self.options.seed,
-        )
-
-    def _in_order(self, preprocessing: Preprocessing) -> DataLoader[Any]:
-        images = labelled_images(self.splits["train"], self.classes, preprocessing)
-        return DataLoader(images, self.options.batch_size, num_workers=self.workers)
-
-    def _batches(self, preprocessing: Preprocessing) -> LoadedBatches:
-        transform = partial(preprocessing.augmented, kind=self.options.training.augmentation)
-        images = labelled_images(self.splits["train"], self.classes, transform)
-        return LoadedBatches(
-            images, self.options.batch_size, self.options.seed, self.accelerator, self.workers
-        )
+def _augmented(job: Job[TrainOptions]) -> LoadedBatches:
+    options = job.options
+    transform = partial(job.run.preprocessing.augmented, kind=options.training.augmentation)
+    images = labelled_images(job.splits["train"], job.classes, transform)
+    return LoadedBatches(images, options.batch_size, options.seed, job.accelerator, job.workers)
 
 
 def _known_emphasis(

@@ -1,89 +1,53 @@
-"""`occamnets train --method lwbc`: from labelled image files to a run folder."""
+"""`occamnets train --method lwbc`: a biased committee, and a classifier on frozen features."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from occamnets._common.folders import claiming
-from occamnets.commands.splits import training_splits
-from occamnets.commands.train.trained import Plan, Trained, run_preprocessing
-from occamnets.data.dataset import check_images_open
+from occamnets.commands.train.job import Job
+from occamnets.commands.train.text import say_start
 from occamnets.data.groups import bias_conflicting, count_cues
-from occamnets.data.samples import DataSource, Sample, Splits, class_names, fingerprint
+from occamnets.data.samples import Sample
 from occamnets.debias import LWBC, Consensus
+from occamnets.debias.committee.heads import OnFeatures
 from occamnets.evaluation.outcomes import plain_outcomes
-from occamnets.runs.findings import Findings, name_within
-from occamnets.runs.folder import FEATURES_FILE, check_free
-from occamnets.runs.plain import Backbone, OnFeatures
-from occamnets.runs.run import Run, describe_data
-from occamnets.runs.writer import Epoch, RunWriter, best_epoch, check_room_to_train
-from occamnets.training.frozen import Features, cached_features, open_backbone
-from occamnets.training.models import names_a_folder
+from occamnets.store.backbone import Backbone
+from occamnets.store.feature_cache import cached_features
+from occamnets.store.findings import Findings, name_within
+from occamnets.store.formats import FEATURES_FILE
+from occamnets.store.writer import best_epoch
+from occamnets.training.models import names_a_folder, open_backbone
 from occamnets.training.options import LwbcOptions
-from occamnets.training.validation import Selector
 
 
-def train_lwbc(
-    data: DataSource,
-    out: Path,
-    options: LwbcOptions,
-    device: torch.device,
-    *,
-    overwrite: bool,
-    cache: Path | None,
-    workers: int,
-    on_start: Callable[[Plan], None],
-) -> Trained:
-    """Keep in `out` the epoch that is best on validation data. Nothing is replaced before that."""
-    if cache and (cache.is_dir() or out.resolve().is_relative_to(cache.resolve())):
-        raise ValueError(f"--features names a file, such as {FEATURES_FILE}, not a folder.")
-    splits = training_splits(data, options.seed, out)
-    classes, selector = class_names(splits), Selector(options.select, splits)
-    cache_file = cache or out / FEATURES_FILE
-    with claiming(out):
-        check_free(out, "trained model", overwrite)
-        backbone = _frozen_backbone(options, device)
-        check_room_to_train(backbone.model, out)
-        paths = [sample.path for sample in splits["train"] + splits["val"]]
-        check_images_open(paths, progress=True)
-        preprocessing = run_preprocessing(backbone.preprocessing, options, paths)
-        backbone = backbone._replace(preprocessing=preprocessing)
-        features = cached_features(
-            backbone,
-            paths,
-            cache_file,
-            may_replace=cache is None,
-            batch_size=options.batch_size,
-            workers=workers,
-        )
-        run = Run(
-            backbone.model,
-            classes,
-            backbone.preprocessing,
-            asdict(options),
-            {},
-            fingerprint(splits),
-            data=describe_data(data, splits, out),
-        )
-        plan = Plan(run, splits, out, frozen=True, features_computed=features.computed)
-        on_start(plan)
+def train_lwbc(job: Job[LwbcOptions]) -> None:
+    """Keeps the epoch that is best on validation data. Nothing is replaced before that."""
+    backbone = _frozen_backbone(job.options, job.accelerator.device)
+    job.start(backbone.model, backbone.preprocessing)
+    is_own_cache, job.cache = job.cache is None, job.cache or job.out / FEATURES_FILE
+    features = cached_features(
+        backbone._replace(preprocessing=job.run.preprocessing),
+        [sample.path for sample in job.splits["train"] + job.splits["val"]],
+        job.cache,
+        may_replace=is_own_cache,
+        batch_size=job.options.batch_size,
+        workers=job.workers,
+    )
+    job.features_computed = features.computed
+    say_start(job)
 
-        lwbc, history = _fit(features, splits, options, selector, device)
-        run = replace(
-            run,
-            model=OnFeatures(backbone.model, lwbc.classifier),
-            committee=_findings(lwbc.consensus, data.path, splits["train"], features.hashes),
-        )
-        hashes = features.hashes[: len(splits["train"])]
-        writer = RunWriter(run, backbone.blueprint_for(len(classes)), out, hashes, cache_file)
-        writer.keep(best_epoch(history))
-    return Trained(replace(plan, run=run), history)
+    lwbc = _fit(job, features.rows)
+    job.run = replace(
+        job.run,
+        model=OnFeatures(backbone.model, lwbc.classifier),
+        committee=_findings(lwbc.consensus, job.data.path, job.splits["train"], features.hashes),
+    )
+    job.writer(backbone.blueprint_for(len(job.classes))).keep(best_epoch(job.history))
 
 
 def _frozen_backbone(options: LwbcOptions, device: torch.device) -> Backbone:
@@ -99,30 +63,23 @@ def _frozen_backbone(options: LwbcOptions, device: torch.device) -> Backbone:
     return backbone
 
 
-def _fit(
-    features: Features,
-    splits: Splits,
-    options: LwbcOptions,
-    selector: Selector,
-    device: torch.device,
-) -> tuple[LWBC, list[Epoch]]:
+def _fit(job: Job[LwbcOptions], features: Tensor) -> LWBC:
     """`features` are of the training images, and then of the validation ones."""
-    numbers = {name: number for number, name in enumerate(class_names(splits))}
+    numbers = {name: number for number, name in enumerate(job.classes)}
     labels, validation_labels = (
-        torch.tensor([numbers[sample.label] for sample in splits[name]])
+        torch.tensor([numbers[sample.label] for sample in job.splits[name]])
         for name in ("train", "val")
     )
-    rows, validation_rows = features.rows.to(device).tensor_split([len(labels)])
-    settings = options.settings
-    history: list[Epoch] = []
+    rows, validation_rows = features.to(job.accelerator.device).tensor_split([len(labels)])
+    settings, history = job.options.settings, job.history
 
     def score(classifier: nn.Module) -> float:
         outcomes = plain_outcomes(classifier(validation_rows), validation_labels)
-        history.append(selector.score(settings.warmup_epochs + len(history) + 1, outcomes))
+        history.append(job.selector.score(settings.warmup_epochs + len(history) + 1, outcomes))
         return history[-1].merit
 
-    lwbc = LWBC(rows, labels, classes=list(numbers), seed=options.seed, **asdict(settings))
-    return lwbc.fit(score, progress=True), history
+    lwbc = LWBC(rows, labels, classes=job.classes, seed=job.options.seed, **asdict(settings))
+    return lwbc.fit(score, progress=True)
 
 
 def _findings(

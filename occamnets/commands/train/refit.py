@@ -3,94 +3,68 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import nn
-from torch.utils.data import DataLoader
 
-from occamnets._common.folders import claiming
 from occamnets._common.progress import WithProgress
-from occamnets.commands.splits import training_splits
-from occamnets.commands.train.trained import Plan, Trained, run_preprocessing
-from occamnets.data.dataset import check_images_open, labelled_images, read_splits
+from occamnets.commands.train.job import Job
+from occamnets.commands.train.text import say_start
+from occamnets.data.dataset import read_splits
 from occamnets.data.images import image_hashes
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import DataSource, Sample, Splits, abridged, class_names, fingerprint
+from occamnets.data.samples import DataSource, Sample, Splits, abridged
 from occamnets.debias import FrozenFeatures, Refitted, refit
+from occamnets.debias.committee.heads import OnFeatures
 from occamnets.debias.refitting.frozen import Source
 from occamnets.debias.refitting.reader import LayerReader
-from occamnets.inference.cascade import Cascade
-from occamnets.model import saving
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
-from occamnets.runs.folder import check_free
-from occamnets.runs.plain import Backbone, OnFeatures, read_plain
-from occamnets.runs.run import Run, describe_data, load_run
-from occamnets.runs.trained_on import read_trained_on
-from occamnets.runs.writer import RunWriter, check_room_to_train
-from occamnets.training.frozen import cached_features
+from occamnets.serve.cascade import Cascade
+from occamnets.store.backbone import Backbone
+from occamnets.store.feature_cache import cached_features
+from occamnets.store.model import read_model
+from occamnets.store.run import load_run
+from occamnets.store.trained_on import read_trained_on
 from occamnets.training.models import build_plain, ends_in_linear, names_a_folder
 from occamnets.training.options import RefitOptions
-from occamnets.training.validation import Selector
 
 
-def train_refit(
-    data: DataSource,
-    out: Path,
-    options: RefitOptions,
-    accelerator: Accelerator,
-    *,
-    overwrite: bool,
-    cache: Path | None,
-    workers: int,
-    on_start: Callable[[Plan], None],
-) -> Trained:
+def train_refit(job: Job[RefitOptions]) -> None:
     """Held-out folds choose everything, so the validation images only give a score."""
-    splits = training_splits(data, options.seed, out)
-    balanced = _balanced_samples(data, options.balanced, splits) if options.balanced else []
-    training = _without(balanced, splits["train"])
+    options = job.options
+    balanced = _balanced_samples(job.data, options.balanced, job.splits) if options.balanced else []
+    training = _without(balanced, job.splits["train"])
     groups = _groups_of(training)
-    with claiming(out):
-        check_free(out, "trained model", overwrite)
-        run, blueprint = _open(options, splits)
-        run = replace(run, data=describe_data(data, splits, out))
-        check_room_to_train(run.model.requires_grad_(False), out)
-        paths = [sample.path for sample in splits["train"] + splits["val"] + balanced]
-        check_images_open(paths, progress=True)
-        run = replace(run, preprocessing=run_preprocessing(run.preprocessing, options, paths))
-        run.model.to(accelerator.device)
-        plan = Plan(run, splits, out, frozen=True)
-        on_start(plan)
+    model, preprocessing, blueprint = _open(options, job.classes)
+    job.start(model.requires_grad_(False).to(job.accelerator.device), preprocessing, balanced)
+    say_start(job)
 
-        read = partial(_features, run, blueprint, cache, options.batch_size, workers)
-        refitted = refit(
-            run.model,
-            balanced=read(balanced) if balanced else None,  # first, as a bad label stops it soonest
-            batches=read(training),
-            groups=groups,
-            strength=options.strength,
-            restyle=options.method == "refit",
-            seed=options.seed,
-        )
-        selector = Selector(options.select, splits)
-        epoch = selector.score(1, selector.validate(run, options.batch_size, workers, accelerator))
-        run = replace(run, groups=_describe_groups(refitted, groups))
-        hashes = set(image_hashes([sample.path for sample in training + balanced]))
-        if names_a_folder(options.model):
-            hashes |= read_trained_on(Path(options.model))
-        RunWriter(run, blueprint, out, hashes, cache).keep(epoch)
-    return Trained(replace(plan, run=run), [epoch], refitted)
+    read = partial(_features, job, blueprint)
+    job.refitted = refit(
+        model,
+        balanced=read(balanced) if balanced else None,  # first, as a bad label stops it soonest
+        batches=read(training),
+        groups=groups,
+        strength=options.strength,
+        restyle=options.method == "refit",
+        seed=options.seed,
+    )
+    job.validate(epoch=1)
+    job.run = replace(job.run, groups=_describe_groups(job.refitted, groups))
+    others = set(image_hashes([sample.path for sample in balanced]))
+    if names_a_folder(options.model):
+        others |= read_trained_on(Path(options.model))
+    job.writer(blueprint, others).keep(job.history[0])
 
 
-def _open(options: RefitOptions, splits: Splits) -> tuple[Run, Blueprint]:
-    classes = class_names(splits)
+def _open(options: RefitOptions, classes: list[str]) -> tuple[nn.Module, Preprocessing, Blueprint]:
     if names_a_folder(options.model):
         model, preprocessing, blueprint = _trained(Path(options.model), classes, options)
     else:
@@ -105,8 +79,7 @@ def _open(options: RefitOptions, splits: Splits) -> tuple[Run, Blueprint]:
             f"{options.model} does not end in one linear layer that can be fitted. Drop "
             "--plain, or train it with --recipe pretrained."
         )
-    run = Run(model.eval(), classes, preprocessing, asdict(options), {}, fingerprint(splits))
-    return run, blueprint
+    return model.eval(), preprocessing, blueprint
 
 
 def _with_exits(model: nn.Module, exits: Sequence[str] | None, size: int) -> OccamNet:
@@ -138,32 +111,23 @@ def _trained(
             "images may be ones that it learned.",
             stacklevel=2,
         )
-    if not isinstance(run.model, OccamNet):
-        return run.model, run.preprocessing, read_plain(folder)[1]
-    if options.plain or options.exits:
+    has_exits = isinstance(run.model, OccamNet)
+    if has_exits and (options.plain or options.exits):
         raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")
-    if not run.options.get("pretrained") and run.options.get("recipe") != "linear":
+    if has_exits and not run.options.get("pretrained") and run.options.get("recipe") != "linear":
         warnings.warn(
             f"{folder} was trained from scratch, and owes much of its accuracy to heads that a "
             "refit replaces. Compare the two runs, or start from --pretrained weights.",
             stacklevel=2,
         )
-    blueprint = saving.find_blueprint(run.model)
-    assert blueprint is not None  # it has just been built from one
-    return run.model, run.preprocessing, blueprint
+    return run.model, run.preprocessing, read_model(folder)[1]
 
 
 def _features(
-    run: Run,
-    blueprint: Blueprint,
-    cache: Path | None,
-    batch_size: int,
-    workers: int,
-    samples: list[Sample],
+    job: Job[RefitOptions], blueprint: Blueprint, samples: list[Sample]
 ) -> FrozenFeatures:
-    images = labelled_images(samples, run.classes, run.preprocessing)  # checks the labels
-    batches = WithProgress(DataLoader(images, batch_size, num_workers=workers), "Features")
-    if cache is None:
+    run, batches = job.run, WithProgress(job.in_order(samples), "Features")
+    if job.cache is None:
         return FrozenFeatures.of(run.model, batches)
     source = Source(batches, (3, run.preprocessing.size, run.preprocessing.size))
     reader = LayerReader.of(run.model, source.image_shape)
@@ -171,10 +135,10 @@ def _features(
     rows = cached_features(
         Backbone(reader, run.preprocessing, layers),
         [sample.path for sample in samples],
-        cache,
+        job.cache,
         may_replace=False,
-        batch_size=batch_size,
-        workers=workers,
+        batch_size=job.options.batch_size,
+        workers=job.workers,
     ).rows
     labels = torch.tensor([run.classes.index(sample.label) for sample in samples])
     return FrozenFeatures(rows, labels, reader.channels, reader.num_classes, source=source)

@@ -1,22 +1,24 @@
 """What `occamnets train` says."""
 
+from typing import Any
+
 from occamnets.commands import common
-from occamnets.commands.train.trained import Plan, Trained
+from occamnets.commands.train.job import Job
 from occamnets.data.samples import abridged
 from occamnets.debias import Refitted
 from occamnets.evaluation.result import image_count
-from occamnets.runs.writer import Epoch, best_epoch
+from occamnets.store.writer import Epoch, best_epoch
 from occamnets.training.options import GROUP_SELECTIONS, GROUP_SOURCES
 
 
-def say_start(plan: Plan) -> None:
-    run, exits = plan.run, f"exits at {', '.join(plan.exits)}" if plan.exits else "no exits"
+def say_start(job: Job[Any]) -> None:
+    run, exits = job.run, f"exits at {', '.join(job.exits)}" if job.exits else "no exits"
     lines = [
-        f"Training on {len(plan.splits['train']):,} images and validating on "
-        f"{len(plan.splits['val']):,}, with {exits}, by the {run.options['recipe']} recipe.",
+        f"Training on {len(job.splits['train']):,} images and validating on "
+        f"{len(job.splits['val']):,}, with {exits}, by the {run.options['recipe']} recipe.",
         f"{len(run.classes):,} classes: {abridged(run.classes)}",
     ]
-    if plan.frozen and run.options["method"] not in ("lwbc", "refit"):
+    if job.frozen and run.options["method"] not in ("lwbc", "refit"):
         lines.append("The backbone is frozen. --recipe finetune would train every layer.")
     if groups := run.groups:
         source = GROUP_SOURCES[groups["source"]]
@@ -24,10 +26,10 @@ def say_start(plan: Plan) -> None:
             f"{run.options['method']} uses {groups['count']:,} group(s), {source}; "
             f"{groups['minority_images']:,} image(s) are in a minority."
         )
-    if plan.weights_from:
-        lines.append(f"The committee of {plan.weights_from} weights the images.")
-    if plan.features_computed is not None:
-        lines.append(f"{plan.features_computed:,} image(s) were new to the feature cache.")
+    if job.weights_from:
+        lines.append(f"The committee of {job.weights_from} weights the images.")
+    if job.features_computed is not None:
+        lines.append(f"{job.features_computed:,} image(s) were new to the feature cache.")
     if (select := run.options["select"]) in GROUP_SELECTIONS:
         lines.append(
             f"{select} accuracy chooses the epoch, so this run uses the validation images' group "
@@ -40,11 +42,11 @@ def say_epoch(epoch: Epoch) -> None:
     common.note(f"Epoch {_describe(epoch)}")
 
 
-def describe_result(result: Trained) -> str:
-    lines = [f"{result.plan.out} holds epoch {_describe(best_epoch(result.history))}"]
-    if result.refitted:
-        lines = [_describe_refit(result, result.refitted)]
-    if found := result.plan.run.committee:
+def describe_result(job: Job[Any]) -> str:
+    lines = [f"{job.out} holds epoch {_describe(best_epoch(job.history))}"]
+    if job.refitted:
+        lines = [_describe_refit(job, job.refitted)]
+    if found := job.run.committee:
         summary = found.summary()
         lines.append(
             f"Most of the {found.members} members were wrong on {summary['hard_images']:,} of the "
@@ -58,13 +60,13 @@ def describe_result(result: Trained) -> str:
     return "\n".join(lines)
 
 
-def _describe_refit(result: Trained, refitted: Refitted) -> str:
+def _describe_refit(job: Job[Any], refitted: Refitted) -> str:
     lines = [str(refitted)]
-    if refitted.found and refitted.found.likely and result.plan.run.options["method"] == "erm":
+    if refitted.found and refitted.found.likely and job.run.options["method"] == "erm":
         lines.append(
             "`occamnets report` shows the shortcut's images, and --method refit works against it."
         )
-    return "\n".join([*lines, f"{result.plan.out} holds the fit: {_figures(result.history[0])}"])
+    return "\n".join([*lines, f"{job.out} holds the fit: {_figures(job.history[0])}"])
 
 
 def _describe(epoch: Epoch) -> str:

@@ -46,3 +46,15 @@ class Head(Heads):
 def _as_in_linear(shape: tuple[int, ...], generator: torch.Generator | None) -> nn.Parameter:
     bound = shape[-1] ** -0.5
     return nn.Parameter(torch.empty(shape).uniform_(-bound, bound, generator=generator))
+
+
+class OnFeatures(nn.Module):
+    """LWBC's main classifier, on the backbone whose features it learned from."""
+
+    def __init__(self, backbone: nn.Module, head: Head) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = head
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(images).flatten(1))

@@ -13,15 +13,15 @@ from occamnets.backbone.probe import agree
 from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.linear import Fitted
 from occamnets.debias.refitting.reader import own_classifier
-from occamnets.inference.search.controller import Controller
-from occamnets.inference.search.costs import Costs
-from occamnets.inference.search.observations import Observations
-from occamnets.inference.search.promise import Promise
-from occamnets.model.head import lead_logit, lead_of
+from occamnets.model.head import margin_logit, margin_of
 from occamnets.model.last_exit import change_last_exit
 from occamnets.model.net import OccamNet
 from occamnets.model.routing import NEVER, gate_probability
 from occamnets.model.wrap import use_linear_heads
+from occamnets.tune.controller import Controller
+from occamnets.tune.costs import Costs
+from occamnets.tune.observations import Observations
+from occamnets.tune.promise import Promise
 
 
 class Answers(NamedTuple):
@@ -45,7 +45,7 @@ class LastLayers(NamedTuple):
         leads = torch.full((len(classifiers),), torch.inf)
         if not shortcut and len(classifiers) > 2:
             logits = torch.stack([each.held_out[:images] for each in classifiers], dim=1)
-            gates = gate_probability(lead_logit(logits)).index_fill(1, torch.tensor(0), torch.nan)
+            gates = gate_probability(margin_logit(logits)).index_fill(1, torch.tensor(0), torch.nan)
             order = torch.randperm(images, generator=torch.Generator().manual_seed(0))
             seen = Observations(gates, logits.argmax(dim=2), None, torch.arange(images)).take(order)
             chosen = Controller(seen, Costs.by_depth(len(classifiers)), Promise()).kept()[-1]
@@ -54,7 +54,7 @@ class LastLayers(NamedTuple):
 
     def route(self, exit_logits: Sequence[Tensor]) -> Answers:
         leaves = [
-            lead_of(z) >= least for z, least in zip(exit_logits, self.least_leads, strict=True)
+            margin_of(z) >= least for z, least in zip(exit_logits, self.least_leads, strict=True)
         ]
         exits = torch.stack(leaves, dim=1).byte().argmax(dim=1)
         answers = torch.stack([logits.argmax(dim=1) for logits in exit_logits], dim=1)

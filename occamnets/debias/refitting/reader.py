@@ -17,10 +17,10 @@ from occamnets.backbone.layout import feature_map
 from occamnets.backbone.probe import agree, noise, probing
 from occamnets.backbone.stage import Carried
 from occamnets.backbone.survey import Survey
-from occamnets.inference.runtimes.tuning import tuned_copy
 from occamnets.model.head import mean_and_deviation
 from occamnets.model.kept_head import KeptHead
 from occamnets.model.net import OccamNet
+from occamnets.serve.runtimes.tuning import tuned_copy
 
 
 def own_classifier(model: nn.Module) -> nn.Linear | nn.Conv2d | None:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from occamnets._common.batches import check_in_order
-from occamnets.debias.refitting.adjustment import Cue, joined
+from occamnets._common.groups import Column
+from occamnets.debias.refitting.adjustment import adjusted_for, cue_of, joined
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, labelled
 from occamnets.debias.refitting.layers import LastLayers, inputs_of
 from occamnets.debias.refitting.linear import Fitted, Task, fit_linear
@@ -34,7 +34,7 @@ def refit(
     model: nn.Module,
     batches: Images,
     *,
-    groups: Tensor | Sequence[Hashable] | FoundGroups | None = None,
+    groups: Column | FoundGroups | None = None,
     balanced: Images | None = None,
     strength: float = 1.0,
     restyle: bool = True,
@@ -57,11 +57,12 @@ def refit(
             default `find_groups` looks for them, and if it sees no shortcut nothing is adjusted.
         balanced: more labelled images, in which the cue tells nothing of the class. A few for each
             class and group help.
-        strength: more gives up familiar accuracy for shifted. 0 is an ordinary fit.
+        strength: more gains on images that go against the shortcut, and loses on the others. 0 is
+            an ordinary fit.
         restyle: where a shallow layer tells most classes, also fit each image in the colours,
             texture and marks of another class. That reads the batches again, which a generator
             does not allow.
-        seed: deals the images into folds, and chooses their new looks.
+        seed: deals the images into folds, and chooses their new styles.
     """
     if not 0 <= strength < math.inf:
         raise ValueError(f"strength must be 0 or more, not {strength}.")
@@ -72,11 +73,13 @@ def refit(
     # Found for these very rows, so their order does not matter.
     find = partial(find_groups, model, replace(features, in_order=True), seed=seed)
     groups = find() if groups is None else groups
-    found, cue = groups if isinstance(groups, FoundGroups) else None, Cue.of(groups, features)
+    found, cue = groups if isinstance(groups, FoundGroups) else None, cue_of(groups, features)
+    against = cue.minority if cue else cast(FoundGroups, found).against
     ordinary = Task.of(features.labels, features.num_classes, seed)
     # Decay favours the plainest cue, and familiar folds do not show what that costs.
-    unadjusted = fit_linear([last_input], ordinary, to_the_end=cue.groups is not None)
-    adjusted, before = cue.adjust(ordinary, strength), [unadjusted.held_out]
+    unadjusted = fit_linear([last_input], ordinary, to_the_end=cue is not None)
+    adjusted = adjusted_for(cue, ordinary, strength) if cue and strength else ordinary
+    before = [unadjusted.held_out]
 
     parts = [_Part(features, adjusted, 1.0)]
     if balanced is not None:
@@ -84,8 +87,8 @@ def refit(
         parts.append(_Part(extra, Task.of(extra.labels, features.num_classes, seed), 1.0))
         before.append(unadjusted(inputs_of(model, extra)[-1]))
     copies = None
-    if restyle and adjusted is not ordinary and _is_a_look(cue, found or find()):
-        copies = restyled(model, features, cue.against, seed)
+    if restyle and adjusted is not ordinary and _is_a_style(against, found or find()):
+        copies = restyled(model, features, against, seed)
     if copies is not None:
         task = copies.task(ordinary, adjusted.weights)
         parts.append(_Part(copies.features, task, _RESTYLED_SHARE * strength))
@@ -93,7 +96,7 @@ def refit(
     is_ordinary = len(parts) == 1 and adjusted is ordinary
     classifiers = _fit_exits(model, parts, unadjusted if is_ordinary else None)
     held_out = [each.held_out for each in classifiers]
-    shortcut = cue.groups is not None or balanced is not None
+    shortcut = cue is not None or balanced is not None
     layers = LastLayers.gated(classifiers, len(features.labels), shortcut)
     layers.write_to(model, features)
 
@@ -103,9 +106,9 @@ def refit(
     return Refitted(
         model,
         found,
-        int(cue.against.sum()),
-        Accuracies.of(ordinary_answers == labels, cue.against),
-        Accuracies.of(answers.classes[real] == labels, cue.against),
+        int(against.sum()),
+        Accuracies.of(ordinary_answers == labels, against),
+        Accuracies.of(answers.classes[real] == labels, against),
         exit_rates(answers.exits[training], len(classifiers)) if len(classifiers) > 1 else (),
         not is_ordinary,
         copies is not None,
@@ -113,10 +116,10 @@ def refit(
     )
 
 
-def _is_a_look(cue: Cue, found: FoundGroups) -> bool:
+def _is_a_style(against: Tensor, found: FoundGroups) -> bool:
     """Restyling costs where the cue is deeper, or where given groups are of something else."""
     tells_most_classes = 2 * found.tied.sum() > judged_classes(found.labels.bincount()).sum()
-    return bool(tells_most_classes and 2 * found.against[cue.against].sum() >= cue.against.sum())
+    return bool(tells_most_classes and 2 * found.against[against].sum() >= against.sum())
 
 
 def _fit_exits(model: nn.Module, parts: list[_Part], last: Fitted | None) -> list[Fitted]:

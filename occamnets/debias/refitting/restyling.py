@@ -1,6 +1,6 @@
-"""Make images that go against a shortcut, by giving each the look of another class.
+"""Make images that go against a shortcut, by giving each the style of another class.
 
-A look is what the first exit's layer shows: how its channels vary together over one image, which
+A style is what the first exit's layer shows: how its channels vary together over one image, which
 carries colour and texture, and any mark that a class has in a fixed place.
 """
 
@@ -33,7 +33,7 @@ _NOT_THE_SAME = (
 
 
 @dataclass(frozen=True)
-class Looks:
+class Styles:
     """Of a sample of the training images, the donors."""
 
     maps: Tensor  # (donors, channels, H, W)
@@ -41,12 +41,12 @@ class Looks:
     marks: Tensor  # (classes, channels, H, W); 0 where a class has none
 
     @classmethod
-    def of(cls, maps: Tensor, labels: Tensor, num_classes: int) -> Looks:
+    def of(cls, maps: Tensor, labels: Tensor, num_classes: int) -> Styles:
         marks = [_mark(maps[labels == each]) for each in range(num_classes)]
         return cls(maps, labels, torch.stack(marks))
 
     def swap(self, labels: Tensor, draw: torch.Generator, maps: Tensor) -> Tensor:
-        """The maps of images with these labels, each in the look of a donor with another."""
+        """The maps of images with these labels, each in the style of a donor with another."""
         others = (self.labels != labels[:, None]).float()
         donors = torch.multinomial(others, 1, generator=draw)[:, 0]
         new_marks = self.marks[self.labels[donors]]
@@ -59,7 +59,7 @@ class Copies(NamedTuple):
     originals: Tensor  # each one's row among the training images
 
     def task(self, ordinary: Task, weights: Tensor) -> Task:
-        """They share their original's fold and weight. Their looks give no class a head start."""
+        """They share their original's fold and weight. Their styles give no class a head start."""
         rows = self.originals
         shares = weights[rows] / rows.bincount()[rows]
         return Task(ordinary.labels[rows], shares, ordinary.offsets[rows], ordinary.folds[rows])
@@ -72,7 +72,7 @@ class _CannotRestyleError(Exception):
 def restyled(
     model: nn.Module, features: FrozenFeatures, against: Tensor, seed: int
 ) -> Copies | None:
-    """Each image in another look, and in several if it goes `against` the shortcut.
+    """Each image in another style, and in several if it goes `against` the shortcut.
 
     None, with a warning, if that cannot be done.
     """
@@ -117,16 +117,16 @@ def _restyled_rows(
         if rows.stop != len(labels):
             raise _CannotRestyleError(_NOT_THE_SAME)
 
-    def to_restyle(looks: Looks) -> Iterator[Tensor]:
+    def to_restyle(styles: Styles) -> Iterator[Tensor]:
         for images, rows in again():
             for some in torch.repeat_interleave(counts[rows]).split(len(images)):
-                reader.edit_first_map = partial(looks.swap, labels[rows][some], draw)
+                reader.edit_first_map = partial(styles.swap, labels[rows][some], draw)
                 yield images[some]
 
     read = partial(extract_features, memory_limit=source.memory_limit, device="cpu")
     donors = (images[is_donor[rows]] for images, rows in again() if is_donor[rows].any())
     maps = read(FirstMap(reader), donors).unflatten(1, reader.map_shapes[0])
-    return read(reader, to_restyle(Looks.of(maps, labels[is_donor], features.num_classes)))
+    return read(reader, to_restyle(Styles.of(maps, labels[is_donor], features.num_classes)))
 
 
 def _mark(maps: Tensor) -> Tensor:

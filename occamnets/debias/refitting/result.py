@@ -51,7 +51,7 @@ class Refitted:
     adjusted: bool
     """Whether the fit was anything but the ordinary one."""
     restyled: bool
-    """Whether it had the images in other classes' looks too."""
+    """Whether it had the images in other classes' styles too."""
     _layers: LastLayers = field(repr=False)
 
     def answer(self, batches: Images) -> Answers:
@@ -77,7 +77,7 @@ class Refitted:
             accuracy = f"{self.refitted.familiar:.1%}"
             return "\n".join([*lines, f"The fit is an ordinary one, with {accuracy} held out."])
         if self.restyled:
-            lines.append("Each image was also fitted in the look of another class.")
+            lines.append("Each image was also fitted in the style of another class.")
         names = (
             "All training images",
             f"The {self.against_images:,} against it",

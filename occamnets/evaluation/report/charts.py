@@ -16,14 +16,14 @@ from occamnets.debias import Consensus
 from occamnets.evaluation.metrics import BINS
 from occamnets.evaluation.outcomes import Outcomes
 from occamnets.evaluation.result import Evaluation
-from occamnets.inference.runtimes.runner import Options
-from occamnets.inference.runtimes.tuning import tuned_copy
-from occamnets.inference.search.costs import stage_costs
-from occamnets.inference.search.frontier import Search
-from occamnets.inference.search.operating_point import CurvePoint, points
-from occamnets.inference.search.timing import describe_device
 from occamnets.model.net import OccamNet
 from occamnets.model.routing import NEVER
+from occamnets.serve.runtimes.runner import Options
+from occamnets.serve.runtimes.tuning import tuned_copy
+from occamnets.tune.costs import stage_costs
+from occamnets.tune.frontier import Search
+from occamnets.tune.operating_point import CurvePoint, points
+from occamnets.tune.timer import describe_device
 
 _BLUE, _ORANGE, _GREY = "#2b6cb0", "#dd6b20", "#a0aec0"
 _STEPS = 41

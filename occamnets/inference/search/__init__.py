@@ -1,1 +1,0 @@
-"""Time the steps, and choose among them and their thresholds."""

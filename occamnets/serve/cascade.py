@@ -1,0 +1,215 @@
+"""A classifier as a row of passes, in which each image stops at the first that is sure of it."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from occamnets._common.batches import check_batches, check_images, given_images, images_and_labels
+from occamnets.backbone.probe import Shape, noise, placement, probing
+from occamnets.serve.audit import Audit, Drawn
+from occamnets.serve.batch import Batch
+from occamnets.serve.engine import Engine, Prediction, Step
+from occamnets.serve.passes import CascadeStep, Pass, PassModules
+from occamnets.serve.router import Router
+from occamnets.serve.runtimes import require_onnx
+from occamnets.serve.runtimes.runner import Options, Runner, Runtime
+from occamnets.serve.stream import DEFAULT_WAIT
+
+if TYPE_CHECKING:
+    from occamnets.tune.report import Report
+
+# The largest activation of a typical classifier, for each pixel that it is given. ONNX Runtime does
+# not tell, and keeps the memory of the largest chunk that it has run.
+_BYTES_PER_PIXEL = 32
+
+
+class Cascade(Router):
+    """What `speed_up` returns: cheap passes answer the easy images, and dearer ones the rest.
+
+    ```python
+    logits, exit, gate_probability = fast(images)  # `exit` is a position in `fast.steps`
+    fast.save("fast")
+    fast = occamnets.Cascade.load("fast", audit=0.01)
+    ```
+
+    Give it images of the size, and with the normalisation, that `speed_up` had. An image's answer
+    does not depend on the rest of its batch. Threads may share a cascade.
+
+    Attributes:
+        report: what `speed_up` measured. It prints and plots.
+        audit: what has been seen in service, beside what was calibrated. It prints.
+        metadata: anything that JSON can hold. It is saved and exported with the cascade.
+        evidence: what each pass that `speed_up` tried made of each image, for studying the search.
+            It is not saved, and its layout may change.
+    """
+
+    def __init__(
+        self,
+        report: Report,
+        graphs: Mapping[int, bytes],
+        model: nn.Module | None,
+        options: Options,
+        metadata: Mapping[str, Any] | None = None,
+        audit: float = 0.0,
+        evidence: Any = None,
+    ) -> None:
+        """Use `speed_up` or `load`. `graphs` has the steps for ONNX Runtime, `model` the rest."""
+        super().__init__()
+        self.report = report
+        self.metadata = dict(metadata or {})
+        self.audit = Audit(report, audit)
+        self.evidence = evidence
+        self._thresholds = tuple(step.threshold for step in report.steps)
+        self._graphs, self._model, self._options = dict(graphs), model, options
+        self._start_afresh()
+        self.eval()
+
+    @property
+    def steps(self) -> tuple[CascadeStep, ...]:
+        """In the order in which they run."""
+        return self.report.steps
+
+    @property
+    def image_shape(self) -> Shape:
+        return self.report.image_shape
+
+    @property
+    def num_classes(self) -> int:
+        return self.report.num_classes
+
+    def forward(
+        self, images: Tensor | None = None, *, pixel_values: Tensor | None = None
+    ) -> Prediction:
+        images = given_images(images, pixel_values)
+        prediction = super().forward(images)
+        if self.audit.share:
+            self.audit.record(prediction, self.audit.draw(images), self._last_answers)
+        return prediction
+
+    def stream(
+        self, batches: Iterable[Any], *, max_wait: int = DEFAULT_WAIT
+    ) -> Iterator[Prediction]:
+        check_batches(batches)
+        drawn: deque[Drawn | None] = deque()
+
+        def source() -> Iterator[Tensor]:
+            for batch in batches:
+                images, _ = images_and_labels(batch, uint8=True)
+                drawn.append(self.audit.draw(images))
+                yield images
+
+        def audited(prediction: Prediction) -> Prediction:
+            self.audit.record(prediction, drawn.popleft(), self._last_answers)
+            return prediction
+
+        return (audited(each) for each in super().stream(source(), max_wait=max_wait))
+
+    def run_every_step(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """With no routing: `(B, steps, C)` logits, and `(B, steps)` gate probabilities."""
+        check_images(images, uint8=True)
+        return self._engine.run_every_step(images)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the steps and the report to `folder`, in place of any cascade that is there."""
+        from occamnets.store.cascade import write
+
+        write(contents_of(self), Path(folder))
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        *,
+        model: nn.Module | None = None,
+        device: torch.device | str | None = None,
+        compile: bool = False,
+        cuda_graphs: bool = False,
+        audit: float = 0.0,
+    ) -> Cascade:
+        """Open what `save` or `occamnets speed-up` wrote. Nothing is unpickled.
+
+        Args:
+            folder: holds `cascade.json`.
+            model: needed only for steps in torch of a model that is not a stock timm or torchvision
+                one: a model built as the one that `speed_up` had. Its weights are not used.
+            device: for steps in torch. By default that of `model`, or else the CPU.
+            compile, cuda_graphs: for steps in torch, as in `EarlyExit`.
+            audit: the share of early answers to check against the last step.
+        """
+        from occamnets.store.cascade import read
+
+        report, graphs, model, metadata = read(Path(folder), model)
+        options = Options(compile, cuda_graphs)
+        if model is not None:
+            options.check(placement(model.to(device))[0])
+        return cls(report, graphs, model, options, metadata, audit)
+
+    def extra_repr(self) -> str:
+        return "\n".join(map(str, self.steps))
+
+    def _new_engine(self) -> Engine:
+        modules = None if self._model is None else PassModules(self._model, self.image_shape)
+        return pass_engine(
+            self.steps, self._graphs, modules, self.image_shape, self.num_classes, self._options
+        )
+
+    @torch.inference_mode()
+    def _last_answers(self, images: Tensor) -> Tensor:
+        (logits, _), _ = self._engine.steps[-1](self._engine.enter(images))
+        return logits.argmax(dim=1)
+
+
+class Contents(NamedTuple):
+    """All that saving or exporting a cascade needs."""
+
+    report: Report
+    graphs: dict[int, bytes]
+    model: nn.Module | None
+    metadata: dict[str, Any]
+
+
+def contents_of(cascade: Cascade) -> Contents:
+    return Contents(cascade.report, cascade._graphs, cascade._model, cascade.metadata)
+
+
+def pass_engine(
+    passes: Sequence[Pass],
+    graphs: Mapping[int, bytes],
+    modules: PassModules | None,
+    image_shape: Shape,
+    num_classes: int,
+    options: Options,
+) -> Engine:
+    """The passes at the positions in `graphs` run in ONNX Runtime, and the others in torch."""
+    device, dtype = torch.device("cpu"), torch.float32
+    if modules is not None and len(graphs) < len(passes):
+        device, dtype = placement(modules.model)
+    else:
+        options = Options()
+    if graphs and device.type != "cpu":
+        raise ValueError("A cascade that has steps for ONNX Runtime must stay on the CPU.")
+    runtime, steps = Runtime(device, options), []
+    for position, each in enumerate(passes):
+        if position in graphs:
+            runner = _onnx_runner(graphs[position], each.size / min(image_shape[1:]))
+        else:
+            assert modules is not None
+            with probing(modules.model):
+                row = Batch.of(noise(modules.model, image_shape, rows=1))
+                runner, _ = runtime.runner(modules.torch_pass(each), row, first=position == 0)
+        steps.append(Step(position, [runner], hands_on_images=True))
+    return Engine(steps, runtime, dtype, num_classes, image_shape)
+
+
+def _onnx_runner(graph: bytes, scale: float) -> Runner:
+    require_onnx("This cascade")
+    from occamnets.serve.runtimes.onnx import Session
+
+    return Runner(Session(graph), _BYTES_PER_PIXEL * scale**2)

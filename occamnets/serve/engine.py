@@ -1,0 +1,191 @@
+"""Take a batch from step to step, with only the rows that have no answer yet."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from occamnets._common.batches import check_images
+from occamnets.model.routing import gate_probability, goes_on
+from occamnets.serve.batch import Batch, Readings
+from occamnets.serve.pixels import Pixels
+from occamnets.serve.runtimes.compiled import version_key
+from occamnets.serve.runtimes.cuda import send
+from occamnets.serve.runtimes.runner import Options, Runner, Runtime
+
+MAX_COMPILED_VERSIONS = 8
+
+# Given an exit and its gate's probabilities on the host, the ascending positions that go on.
+Rule = Callable[[int, Tensor], Tensor]
+
+
+class Prediction(NamedTuple):
+    """One answer for each image, in input order."""
+
+    logits: Tensor
+    """`(B, C)`."""
+    exit: Tensor
+    """`(B,)`, the exit that each row took, from 1 to E - 1. Of a cascade, the step, from 0."""
+    gate_probability: Tensor
+    """`(B,)` float32, from the gate of that exit or step."""
+
+
+def by_thresholds(thresholds: Sequence[float]) -> Rule:
+    return lambda exit, probability: goes_on(probability, thresholds[exit]).nonzero()[:, 0]
+
+
+def imposing(shares: Sequence[float]) -> Rule:
+    """Rows leave at each exit in these proportions: those that its gate is surest of."""
+
+    def rule(exit: int, probability: Tensor) -> Tensor:
+        leaving = round(len(probability) * shares[exit] / (sum(shares[exit:]) or 1))
+        return probability.argsort(descending=True)[leaving:].sort().values
+
+    return rule
+
+
+@dataclass(frozen=True)
+class Step:
+    """The work between one routing decision and the next.
+
+    It gives logits and a gate's logit for each row, and hands on what the next step needs: the
+    feature maps that its runners made or, after a pass over the images, the images again.
+    """
+
+    exit: int
+    runners: Sequence[Runner]
+    hands_on_images: bool = False
+
+    def __call__(self, batch: Batch, rows: Tensor | None = None) -> tuple[Readings, Batch]:
+        """With `rows`, only those are run. Images are handed on whole all the same."""
+        after = batch
+        for runner in self.runners:
+            (readings, after), rows = runner(after, rows), None
+        return readings, batch if self.hands_on_images else after
+
+
+class Engine:
+    """Routes rows through `steps`. With an `image_shape`, it takes images of that shape only."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        runtime: Runtime,
+        dtype: torch.dtype,
+        num_classes: int,
+        image_shape: tuple[int, ...] | None = None,
+    ) -> None:
+        self.steps = steps
+        self.runtime = runtime
+        self.device = runtime.device
+        self.options: Options = runtime.options
+        self.dtype = dtype
+        self.num_classes = num_classes
+        self.image_shape = image_shape
+        self.pixels: Pixels | None = None
+        self._prepared: set[tuple[Any, ...]] = set()
+        self._preparing = threading.Lock()
+
+    def route(self, images: Tensor, rule: Rule) -> Prediction:
+        check_images(images, uint8=True)
+        if len(self.steps) == 1 and images.shape[0]:
+            return self._without_routing(images)
+        result = self.blank(len(images))  # outside inference mode, so the caller may change it
+        with torch.inference_mode():
+            # The rows that are left: their places in the result, and in `batch` unless it is all.
+            batch, places, rows = self.enter(images), torch.arange(len(images), device="cpu"), None
+            for step in self.steps if len(images) else ():
+                readings, batch = step(batch, rows)
+                probability = self.answer(step, readings, places, result)
+                if step is self.steps[-1]:
+                    break
+                survivors = rule(step.exit, probability.cpu())  # a step's one wait for the device
+                if len(survivors) == 0:
+                    break
+                places = places[survivors]
+                rows = rows[survivors] if step.hands_on_images and rows is not None else survivors
+                rows = None if len(rows) == batch.rows else rows
+        return result
+
+    def enter(self, images: Tensor) -> Batch:
+        """Call in inference mode. The first batch of a kind compiles every step, reached or not."""
+        if images.requires_grad or images.dtype != self.dtype or images.device != self.device:
+            images = self._on_device(images.detach())
+        if self.image_shape not in (None, images.shape[1:]):
+            raise ValueError(
+                f"The steps were made for images of shape {self.image_shape}, and these have "
+                f"{tuple(images.shape[1:])}. Prepare all images in the same way."
+            )
+        batch = Batch.of(images)
+        if self.options.compile and batch.rows and version_key(batch) not in self._prepared:
+            with self._preparing:
+                self._compile_for(batch)
+        return batch
+
+    def answer(self, step: Step, readings: Readings, places: Tensor, result: Prediction) -> Tensor:
+        """Write each row's answer at its place in `result`. Returns the gate's probabilities."""
+        logits, gate_logit = readings
+        probability, index = gate_probability(gate_logit), send(places, self.device)
+        result.logits.index_copy_(0, index, logits.to(self.dtype))
+        result.exit.index_fill_(0, index, step.exit)
+        result.gate_probability.index_copy_(0, index, probability)
+        return probability
+
+    @torch.inference_mode()
+    def warm_up(self, images: Tensor) -> None:
+        self._through_runners(self.enter(images), Runner.warm_up)
+
+    @torch.inference_mode()
+    def run_every_step(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """With nobody leaving: `(B, steps, C)` logits and `(B, steps)` gate probabilities."""
+        batch, found = self.enter(images), []
+        for step in self.steps:
+            (logits, gate_logit), batch = step(batch)
+            found.append((logits.to(self.dtype), gate_probability(gate_logit)))
+        logits, probability = (torch.stack(each, dim=1) for each in zip(*found, strict=True))
+        return logits, probability
+
+    def blank(self, rows: int) -> Prediction:
+        return Prediction(
+            torch.empty(rows, self.num_classes, device=self.device, dtype=self.dtype),
+            torch.empty(rows, device=self.device, dtype=torch.long),
+            torch.empty(rows, device=self.device, dtype=torch.float32),
+        )
+
+    def _on_device(self, images: Tensor) -> Tensor:
+        """Copied first and cast there, since torch would do a cast beside a copy on the host."""
+        if images.dtype == torch.float64:  # which some devices cannot hold
+            return images.to(self.device, self.dtype)
+        if images.dtype != torch.uint8:
+            return images.to(self.device).to(self.dtype)
+        if self.pixels is None:
+            raise TypeError(
+                "Expected floating-point images, not torch.uint8. Scale and normalise them as in "
+                "training, or first call accept_uint8(mean, std) to have that done on the device."
+            )
+        return self.pixels(images.to(self.device), self.dtype)
+
+    def _without_routing(self, images: Tensor) -> Prediction:
+        """Beside a small model on one image, even the bookkeeping of `route` shows."""
+        with torch.inference_mode():
+            (logits, gate_logit), batch = self.steps[0](self.enter(images))
+        exit = torch.full((batch.rows,), self.steps[0].exit, device=self.device)
+        return Prediction(logits.to(self.dtype, copy=True), exit, gate_probability(gate_logit))
+
+    def _compile_for(self, batch: Batch) -> None:
+        key = version_key(batch)
+        if key not in self._prepared and len(self._prepared) < MAX_COMPILED_VERSIONS:
+            self._through_runners(batch, Runner.compile_for)
+            self._prepared.add(key)
+
+    def _through_runners(self, batch: Batch, visit: Callable[[Runner, Batch], Batch]) -> None:
+        for step in self.steps:
+            after = batch
+            for runner in step.runners:
+                after = visit(runner, after)
+            batch = batch if step.hands_on_images else after

@@ -1,0 +1,220 @@
+"""The steps of a cascade: passes of a classifier over the image, at a size and a precision."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from occamnets._common.modules import logits_of
+from occamnets.backbone.probe import Shape, model_name, placement
+from occamnets.model.net import OccamNet
+from occamnets.serve.batch import Batch, Readings
+from occamnets.serve.runtimes.tuning import Tuned, inference_copy, tuned_copy
+from occamnets.serve.stages import Segment
+
+ONNX_RUNTIME, TORCH = "onnxruntime", "torch"
+
+
+@dataclass(frozen=True)
+class Pass:
+    size: int
+    """The shorter side of the image that the model is given, in pixels."""
+    precision: str
+    """`int8`, `float32`, `bfloat16` or `float16`."""
+    runtime: str
+    """`onnxruntime` or `torch`."""
+    crop: float = 1.0
+    """The share of each side, around the centre, that is resized to `size`."""
+    exit: int | None = None
+    """Of an OccamNet, the exit at which the pass ends. None is the model as a whole."""
+
+    def __str__(self) -> str:
+        parts = [f"{self.precision} at {self.size} px"]
+        parts += [f"central {self.crop:.0%}"] * (self.crop < 1)
+        parts += [f"to exit {self.exit}"] * (self.exit is not None)
+        return ", ".join(parts + ["in torch"] * (self.runtime == TORCH))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CascadeStep(Pass):
+    """A pass, and its place in a cascade."""
+
+    threshold: float
+    """The gate probability from which it answers. The last step's is 0."""
+    share: float
+    """Of the calibration images, those that it answered."""
+    seconds: float
+    """For each image that reaches it, in a full batch and with resizing."""
+
+
+class Resize(NamedTuple):
+    """A central crop and an antialiased bicubic resize, as two matrix products.
+
+    Those give the same pixels in torch and in any ONNX runtime, and run at the speed of the model's
+    own layers.
+    """
+
+    top: int
+    left: int
+    rows: Tensor  # (new height, cropped height)
+    columns: Tensor  # (cropped width, new width)
+
+    @classmethod
+    def of(cls, image_shape: Shape, step: Pass) -> Resize | None:
+        """None if the pass takes the image as it is."""
+        sides, new_sides = image_shape[1:], resized_shape(image_shape, step.size)[1:]
+        if step.crop == 1 and new_sides == sides:
+            return None
+        top, left = (round(side * (1 - step.crop) / 2) for side in sides)
+        rows = _weights(sides[0] - 2 * top, new_sides[0]).T.contiguous()
+        return cls(top, left, rows, _weights(sides[1] - 2 * left, new_sides[1]))
+
+    @property
+    def window(self) -> tuple[slice, slice]:
+        height, width = self.rows.shape[1], self.columns.shape[0]
+        return slice(self.top, self.top + height), slice(self.left, self.left + width)
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> Resize:
+        return Resize(self.top, self.left, *(m.to(device, dtype) for m in self[2:]))
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.rows @ (images[(..., *self.window)] @ self.columns)
+
+
+def resized_shape(image_shape: Shape, size: int) -> Shape:
+    channels, *sides = image_shape
+    return (channels, *(round(side * size / min(sides)) for side in sides))
+
+
+def _weights(length: int, new_length: int) -> Tensor:
+    identity = torch.eye(length, dtype=torch.float32, device="cpu")[None, None]
+    return F.interpolate(identity, (length, new_length), mode="bicubic", antialias=True)[0, 0]
+
+
+def gap_logit(logits: Tensor) -> Tensor:
+    """The gate of a pass. Its probability is `gap / (1 + gap)`, for the top two logits' gap.
+
+    Unlike a softmax score, that does not round to 1 for a model that is very sure of itself.
+    """
+    first, second = logits.float().topk(2, dim=1).values.unbind(dim=1)
+    return (first - second).log()
+
+
+class Classifier(nn.Module):
+    """Any classifier, as a function from images to `(B, C)` logits."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.keywords: dict[str, Any] = {}
+        self.training = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = logits_of(self.model(images, **self.keywords))
+        if isinstance(output, Tensor) and output.ndim == 1 and images.shape[0] == 1:
+            return output[None]  # the model's `squeeze()` took the batch axis
+        if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:
+            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else "no logits"
+            raise ValueError(
+                f"{model_name(self.model)} must give (batch, classes) logits for two classes or "
+                f"more, and it gives {found}. Put it in a module that does; for a yes-or-no logit "
+                "z, return torch.cat([-z, z], dim=1)."
+            )
+        return output
+
+    def expect(self, image_shape: Shape) -> None:
+        """Tell a transformer that its images will have another size."""
+        model: Any = self.model
+        if hasattr(model, "set_input_size"):  # timm
+            model.set_input_size(img_size=image_shape[1:])
+            model.eval()
+        elif _takes(model, "interpolate_pos_encoding"):  # Hugging Face
+            self.keywords = {"interpolate_pos_encoding": True}
+
+
+def _takes(model: nn.Module, keyword: str) -> bool:
+    """By name, or through `**kwargs` for a module inside it."""
+    if isinstance(model, torch.jit.ScriptModule):
+        return False
+    own = inspect.getfullargspec(inspect.unwrap(type(model).forward))
+    return keyword in own.args + own.kwonlyargs or (
+        own.varkw is not None and any(_takes(child, keyword) for child in model.children())
+    )
+
+
+class _UpToExit(nn.Module):
+    def __init__(self, model: OccamNet, exit: int) -> None:
+        super().__init__()
+        self.segment = Segment(model.backbone, model.cut.eval[: exit + 1], model.exits[exit])
+        self.training = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.segment(Batch.of(images))[0][0]
+
+
+class TorchPass(nn.Module):
+    def __init__(self, classifier: nn.Module, resize: Resize | None, channels_last: bool) -> None:
+        super().__init__()
+        self.classifier = classifier
+        device, self._dtype = placement(classifier)
+        self._resize = resize and resize.to(device, self._dtype)
+        self._format = torch.channels_last if channels_last else torch.contiguous_format
+        self.training = False
+
+    def forward(self, batch: Batch) -> tuple[Readings, Batch]:
+        (images,) = batch.carried
+        if self._resize is not None:
+            images = self._resize(images.to(self._dtype))
+        # A copy, since later steps read these images and a model may write to its input.
+        logits = self.classifier(images.to(self._dtype, memory_format=self._format, copy=True))
+        return (logits, gap_logit(logits)), batch.emptied()
+
+
+class PassModules:
+    """Makes a model's passes in torch. Those of one precision share their weights."""
+
+    def __init__(self, model: nn.Module, image_shape: Shape) -> None:
+        self.model = model
+        self.image_shape = image_shape
+        self._tuned: dict[str, Tuned[Any]] = {}
+
+    def torch_pass(self, step: Pass) -> TorchPass:
+        resize, tuned = Resize.of(self.image_shape, step), self._tuned_for(step.precision)
+        return TorchPass(self.classifier(step), resize, tuned.channels_last)
+
+    def classifier(self, step: Pass) -> nn.Module:
+        """The pass without its resizing and its gate."""
+        model = self._tuned_for(step.precision).model
+        shape = resized_shape(self.image_shape, step.size)
+        if shape != self.image_shape:
+            # Its own modules, since some keep what they learn of a size, as Swin's windows do.
+            with torch.inference_mode(False):
+                model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+                if isinstance(model, Classifier):
+                    model.expect(shape)
+        return model if step.exit is None else _UpToExit(model, step.exit)
+
+    def _tuned_for(self, precision: str) -> Tuned[Any]:
+        if precision not in self._tuned:
+            model = self.model if isinstance(self.model, OccamNet) else Classifier(self.model)
+            self._tuned[precision] = tuned_copy(model, getattr(torch, precision), self.image_shape)
+        return self._tuned[precision]
+
+
+def bare_copy(model: nn.Module) -> nn.Module:
+    """For inference, and without any wrapper that training or compiling put around it."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"Expected a torch.nn.Module, not {type(model).__name__}. Build the model first, as in "
+            "timm.create_model('resnet50', pretrained=True)."
+        )
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return bare_copy(model.module)
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return inference_copy(model) if compiled is None else bare_copy(compiled)

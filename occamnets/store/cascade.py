@@ -1,0 +1,165 @@
+"""The folder of a saved cascade. Each large file has its checksum in its name."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from occamnets._common.files import reporting_damage
+from occamnets._common.folders import read_whole, writing
+from occamnets.backbone.probe import Shape, agree, model_name, placement, probing
+from occamnets.model.blueprint import Blueprint
+from occamnets.model.guess import matching_blueprints
+from occamnets.model.net import OccamNet
+from occamnets.serve.cascade import Contents
+from occamnets.serve.passes import ONNX_RUNTIME, Classifier, bare_copy
+from occamnets.store import occamnet
+from occamnets.store.formats import CASCADE, CONFIG, WEIGHTS_FILE
+from occamnets.store.weights import checksum, read_weights, write_weights
+from occamnets.tune.report import Report
+
+_CHECKSUM = "[0-9a-f]" * 8
+LARGE_FILES = (f"step-*-{_CHECKSUM}.onnx", f"model-{_CHECKSUM}")
+
+
+@dataclass(frozen=True)
+class _ModelEntry:
+    folder: str
+    blueprint: Blueprint | None
+    dtype: str
+
+
+@dataclass(frozen=True)
+class _Index:
+    """What `cascade.json` holds."""
+
+    graphs: list[str]
+    model: _ModelEntry | None
+    metadata: dict[str, Any]
+    report: Report
+
+
+def write(contents: Contents, folder: Path) -> None:
+    with writing(folder, outdated=LARGE_FILES) as draft:
+        names = {step: _graph_name(step, graph) for step, graph in contents.graphs.items()}
+        for step, name in names.items():
+            (draft / name).write_bytes(contents.graphs[step])
+        model = None
+        if contents.model is not None:
+            model = _write_model(contents.model, contents.report, draft)
+        index = _Index(list(names.values()), model, contents.metadata, contents.report)
+        CASCADE.write(draft, index)
+
+
+def read(folder: Path, given: nn.Module | None) -> Contents:
+    return read_whole(folder, lambda: _read(folder, given))
+
+
+def _read(folder: Path, given: nn.Module | None) -> Contents:
+    index = CASCADE.read(folder, _Index)
+    with reporting_damage(folder / CASCADE.name):
+        steps = index.report.steps
+        if not steps or not all(0 <= step.threshold <= 1 for step in steps):
+            raise ValueError("it needs steps, with thresholds from 0 to 1")
+        positions = [i for i, step in enumerate(steps) if step.runtime == ONNX_RUNTIME]
+        files = dict(zip(positions, (_inside(folder, n) for n in index.graphs), strict=True))
+        saved_model = None
+        if len(files) < len(steps):
+            if (entry := index.model) is None:
+                raise ValueError("it has steps in torch, and no model")
+            dtype = getattr(torch, entry.dtype)
+            saved_model = _inside(folder, entry.folder), entry.blueprint, dtype
+    graphs = {step: _read_graph(step, file) for step, file in files.items()}
+    model = saved_model and _read_model(*saved_model, index.report.image_shape, given)
+    return Contents(index.report, graphs, model, index.metadata)
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if Path(name).name != name or not any(map(Path(name).match, LARGE_FILES)):
+        raise ValueError(f"{name!r} is not the name of a cascade's file")
+    return folder / name
+
+
+def _graph_name(step: int, graph: bytes) -> str:
+    return f"step-{step}-{zlib.crc32(graph):08x}.onnx"
+
+
+def _read_graph(step: int, file: Path) -> bytes:
+    if not file.is_file():
+        raise FileNotFoundError(f"{file} is missing. Copy the whole folder, or save it again.")
+    graph = file.read_bytes()
+    with reporting_damage(file):
+        if _graph_name(step, graph) != file.name:
+            raise ValueError("its checksum is wrong")
+    return graph
+
+
+def _write_model(model: nn.Module, report: Report, folder: Path) -> _ModelEntry:
+    """The model that the steps in torch are made from."""
+    state = {key: value.cpu() for key, value in model.state_dict().items()}
+    inner, shape = folder / f"model-{checksum(state)}", report.image_shape
+    inner.mkdir()
+    if isinstance(model, OccamNet):
+        occamnet.write_occamnet(model, inner, blueprint := occamnet.find_blueprint(model))
+    else:
+        signature = _signature(model, shape)
+        write_weights(inner / WEIGHTS_FILE, state, signature)
+        blueprint = _plain_blueprint(model, report, signature)
+    if blueprint is None:
+        warnings.warn(
+            f"{model_name(model)} is not a stock timm or torchvision model, and has steps in "
+            "torch. Open the folder with Cascade.load(folder, model=...), giving a model built as "
+            "this one was.",
+            stacklevel=4,
+        )
+    dtype = str(placement(model)[1]).removeprefix("torch.")
+    return _ModelEntry(inner.name, blueprint, dtype)
+
+
+def _plain_blueprint(model: nn.Module, report: Report, signature: Tensor) -> Blueprint | None:
+    known = {"num_classes": report.num_classes}
+    with torch.random.fork_rng([]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for blueprint in matching_blueprints(model, report.image_shape, known):
+            rebuilt = blueprint.build().to(*placement(model))
+            unmatched = rebuilt.load_state_dict(model.state_dict(), strict=False)
+            if not any(unmatched) and agree(_signature(rebuilt, report.image_shape), signature):
+                return blueprint
+    return None
+
+
+def _read_model(
+    folder: Path,
+    blueprint: Blueprint | None,
+    dtype: torch.dtype,
+    shape: Shape,
+    given: nn.Module | None,
+) -> nn.Module:
+    remedy = "Pass Cascade.load(folder, model=...), giving a model built as the saved one was."
+    if given is None and blueprint is None:
+        raise ValueError(f"The cascade in {folder.parent} is not of a stock model. {remedy}")
+    if (folder / CONFIG.name).exists() and not isinstance(given, OccamNet):
+        return occamnet.read_occamnet(folder, given)[0].requires_grad_(False)
+    state, signature = read_weights(folder / WEIGHTS_FILE)
+    with torch.random.fork_rng([]):
+        model = bare_copy(cast(Blueprint, blueprint).build() if given is None else given).to(dtype)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(f"The weights in {folder} do not fit. {remedy}\n{error}") from error
+    if signature is not None and not agree(_signature(model, shape), signature):
+        raise ValueError(f"This model computes something else with the saved weights. {remedy}")
+    return model
+
+
+def _signature(model: nn.Module, shape: Shape) -> Tensor:
+    if isinstance(model, OccamNet):
+        return occamnet.signature_of(model)
+    with probing(model):
+        return Classifier(model)(occamnet.fixed_pattern(model, shape))[0]

@@ -1,0 +1,52 @@
+"""A safetensors file that can tell when it is damaged, or given to the wrong model."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from occamnets._common.files import reporting_damage
+
+
+def write_weights(path: Path, state: dict[str, Tensor], signature: Tensor | None = None) -> None:
+    """To a path from `replacing`, or in a folder from `writing`."""
+    # Copies, because safetensors refuses tied and channels-last tensors.
+    state = {key: value.to("cpu", copy=True).contiguous() for key, value in state.items()}
+    numbers = [] if signature is None else signature.tolist()
+    metadata = {"crc32": checksum(state), "signature": json.dumps(numbers)}
+    path.write_bytes(safetensors.torch.save(state, metadata))
+
+
+def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
+    """The state and the signature. A file that another tool wrote has no metadata to check."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} has no {path.name}. Copy the whole folder.")
+    with reporting_damage(path), safetensors.safe_open(path, "pt") as file:
+        state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+        metadata = file.metadata() or {}
+        if "crc32" not in metadata:
+            return state, None
+        if metadata["crc32"] != checksum(state):
+            raise ValueError("its checksum is wrong")
+        return state, torch.tensor(json.loads(metadata["signature"]))
+
+
+def load_weights(model: nn.Module, path: Path) -> nn.Module:
+    """The model, with the file's weights and in eval mode."""
+    state, _ = read_weights(path)
+    with reporting_damage(path):
+        model.load_state_dict(state)
+    return model.eval()
+
+
+def checksum(state: dict[str, Tensor]) -> str:
+    crc = 0
+    for key in sorted(state):
+        crc = zlib.crc32(state[key].flatten().view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"

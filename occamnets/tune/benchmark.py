@@ -1,0 +1,298 @@
+"""Measure what routing gains."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import accumulate, cycle, islice, pairwise
+from operator import mul
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from occamnets._common.batches import check_images
+from occamnets._common.table import Table
+from occamnets.backbone.dataflow import Dataflow
+from occamnets.backbone.probe import placement, probing
+from occamnets.model import routing
+from occamnets.model.net import OccamNet, check_occamnet
+from occamnets.serve.batch import Batch
+from occamnets.serve.cascade import Cascade
+from occamnets.serve.engine import Engine, Rule, by_thresholds, imposing
+from occamnets.serve.runtimes.runner import Options
+from occamnets.serve.runtimes.tuning import tuned_copy
+from occamnets.serve.stages import eager_plain, open_exits, optimized_plain, routed_engine
+from occamnets.serve.stream import DEFAULT_WAIT, stream
+from occamnets.tune.timer import describe_device, time_in_turn
+
+Runs = dict[str, Callable[[], object]]
+
+_LABELS = {
+    "eager": "plain, eager",
+    "optimized": "plain, optimised",
+    "all_exits": "all exits, no routing",
+    "routed": "routed",
+    "stream": "routed, in a stream",
+}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Times and work for one batch. Prints as a table.
+
+    The variants are `eager` (the plain backbone as it was given), `optimized` (the plain
+    backbone with `EarlyExit`'s optimisations), `all_exits` (nobody leaves early), `routed` and,
+    if it was asked for, `stream`. For a cascade, `optimized` is its last step alone, `eager` is
+    the original by their ratio in its report, and there are no `macs`.
+    """
+
+    seconds: dict[str, float]
+    """For each variant, the median time of a batch."""
+    macs: dict[str, float]
+    """For each variant, the mean multiply-adds of an image."""
+    exit_rates: tuple[float, ...]
+    """For each exit, the share of the batch that left there. Exit 0's is always 0."""
+    imposed: bool
+    """Whether `exit_rates=` chose those shares, and not the gates."""
+    ceiling: float
+    """The `speedup` that the stages' full-batch times would allow if routing cost nothing."""
+    batch_shape: tuple[int, ...]
+    dtype: str
+    device: str
+    step_seconds: tuple[float, ...] = ()
+    """For each exit, the time that the whole batch takes to it from the open exit before. It is 0
+    at a closed exit."""
+    steps: tuple[str, ...] = ()
+    """The names of a cascade's."""
+
+    @property
+    def speedup(self) -> float:
+        """Over the equally optimised plain model: the part that is owed to the exits."""
+        return self.seconds["optimized"] / self.seconds["routed"]
+
+    @property
+    def speedup_over_eager(self) -> float:
+        return self.seconds["eager"] / self.seconds["routed"]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {
+            "speedup": self.speedup,
+            "speedup_over_eager": self.speedup_over_eager,
+        }
+
+    def __str__(self) -> str:
+        times = {f"{step} alone": s for step, s in zip(self.steps, self.step_seconds, strict=False)}
+        names = [name for name in _LABELS if name in self.seconds][2 * bool(self.steps) :]
+        times |= {_LABELS[name]: self.seconds[name] for name in names}
+        rows: list[tuple[str, ...]] = [
+            (label, f"{seconds * 1e3:.1f}", f"{self.batch_shape[0] / seconds:.0f}")
+            for label, seconds in times.items()
+        ]
+        header: tuple[str, ...] = ("", "ms/batch", "images/s")
+        gains = {
+            "Speed-up over the original, by the report": self.speedup_over_eager,
+            "Speed-up over the last step alone": self.speedup,
+            "  ceiling from the step times": self.ceiling,
+        }
+        if not self.steps:
+            header += ("M MACs/image",)
+            rows = [(*r, f"{self.macs[n] / 1e6:.1f}") for r, n in zip(rows, names, strict=True)]
+            gains = {
+                "Speed-up over the plain eager model": self.speedup_over_eager,
+                "Speed-up over the equally optimised model": self.speedup,
+                "  ceiling from the stage times": self.ceiling,
+                "  in multiply-adds": self.macs["optimized"] / self.macs["routed"],
+            }
+        shares = list(enumerate(self.exit_rates))[0 if self.steps else 1 :]
+        rates = ", ".join(f"{rate:.1%} at exit {j}" for j, rate in shares)
+        source = "imposed, not the gates' own" if self.imposed else "chosen by the gates"
+        shape = " x ".join(map(str, self.batch_shape))
+        return "\n".join(
+            [
+                f"Batch of {shape}, {self.dtype}, on {self.device}\n",
+                f"{Table(header, rows)}\n",
+                f"Exit rates ({source}): {rates}",
+                *(f"{name + ':':43}{gain:.2f}x" for name, gain in gains.items()),
+            ]
+        )
+
+
+def benchmark(
+    model: OccamNet | Cascade,
+    images: Tensor,
+    *,
+    batch_size: int | None = None,
+    exit_rates: Sequence[float] | None = None,
+    compile: bool = False,
+    dtype: torch.dtype | None = None,
+    cuda_graphs: bool = False,
+    stream_batches: int = 0,
+    warmup: int = 2,
+    repeats: int = 7,
+    progress: bool = False,
+) -> Benchmark:
+    """Time an OccamNet against its plain backbone, or a cascade against its last step.
+
+    >>> import occamnets, timm
+    >>> model = occamnets.wrap(timm.create_model("resnet10t"))
+    >>> result = benchmark(model, torch.randn(4, 3, 64, 64), exit_rates=[0.5, 0.25, 0.25])
+    >>> result.exit_rates
+    (0.0, 0.5, 0.25, 0.25)
+
+    The plain model is the backbone up to the last exit, then its own classifier if `wrap` kept
+    that, and otherwise pooling and one linear layer.
+
+    Args:
+        model: left as it is.
+        images: unless rates are imposed, use real images: they decide the exits.
+        batch_size: to route them in. By default they are one batch.
+        exit_rates: shares that sum to 1, to impose on exits 1 to E - 1 (a leading 0 for exit 0
+            is optional), or on a cascade's steps. They are rounded to whole rows.
+        compile, dtype, cuda_graphs: as in `EarlyExit`. The optimised plain model gets all three,
+            and the eager one the dtype. A cascade has its own.
+        stream_batches: also time `stream`, over this many repeats of the batch.
+        warmup: rounds that are run and not counted.
+        repeats: rounds of which the median is taken.
+        progress: show a progress bar.
+    """
+    check_images(images)
+    batch_size = len(images) if batch_size is None else min(batch_size, len(images))
+    if min(batch_size, repeats) < 1 or min(warmup, stream_batches) < 0:
+        raise ValueError(
+            "benchmark needs at least one image, repeats >= 1, and no negative warmup or "
+            "stream_batches."
+        )
+    is_cascade, options = isinstance(model, Cascade), Options(compile, cuda_graphs)
+    if not is_cascade:
+        check_occamnet(model, "benchmark")
+    elif compile or cuda_graphs or dtype:
+        raise ValueError("A cascade has its own dtype. Give compile and cuda_graphs to its `load`.")
+    thresholds = list(map(float, model.thresholds))
+    rule, exits = by_thresholds(thresholds), open_exits(thresholds)
+    if exit_rates is not None:
+        counts = _whole_rows(exit_rates, len(thresholds), batch_size, first=0 if is_cascade else 1)
+        rule, exits = imposing(counts), [j for j, n in enumerate(counts) if n or j in exits]
+    baselines: Runs
+    macs: dict[str, float]
+    if isinstance(model, Cascade):
+        routed, baselines, macs = model.engine, {}, {}
+    else:
+        options.check(placement(model)[0])
+        routed, baselines, macs = _contest(model, exits, images[:batch_size], dtype, options)
+    batches = images.to(routed.device, routed.dtype).split(batch_size)
+
+    with torch.inference_mode():
+        if routed.options.compile or routed.options.cuda_graphs:
+            routed.warm_up(batches[0])  # so that no timed round compiles or records
+        taken = torch.cat([routed.route(batch, rule).exit for batch in batches])
+        variants = baselines | _routed_runs(routed, rule, batches, stream_batches)
+        steps = _step_runs(routed, batches[0])
+        timed = variants | {f"step {exit}": run for exit, run in steps.items()}
+        seconds = time_in_turn(
+            timed, routed.device, warmup=warmup, repeats=repeats, progress=progress
+        )
+
+    step_seconds = [seconds.pop(f"step {exit}", 0.0) for exit in range(len(thresholds))]
+    rates = routing.exit_rates(taken, len(thresholds))
+    reaching = [sum(rates[exit:]) for exit in range(len(rates))]
+    seconds["routed"] *= batch_size / len(images)
+    if stream_batches:
+        seconds["stream"] /= stream_batches
+    if isinstance(model, Cascade):
+        ratio = model.report.original.seconds / model.steps[-1].seconds
+        seconds = {"eager": ratio * step_seconds[-1], "optimized": step_seconds[-1]} | seconds
+    else:
+        work = sum(reaching[exit] * each for exit, each in _step_macs(routed, batches[0]).items())
+        macs = {name: macs.get(name, work) for name in seconds}
+    return Benchmark(
+        seconds=seconds,
+        macs=macs,
+        exit_rates=rates,
+        imposed=exit_rates is not None,
+        ceiling=seconds["optimized"] / sum(map(mul, reaching, step_seconds)),
+        batch_shape=tuple(batches[0].shape),
+        dtype=str(routed.dtype).removeprefix("torch."),
+        device=describe_device(routed.device, routed.options),
+        step_seconds=tuple(step_seconds),
+        steps=tuple(map(str, model.steps)) if isinstance(model, Cascade) else (),
+    )
+
+
+def _contest(
+    model: OccamNet, exits: list[int], images: Tensor, dtype: torch.dtype | None, options: Options
+) -> tuple[Engine, Runs, dict[str, float]]:
+    """The engine for these exits, what it is set against, and the multiply-adds of those."""
+    tuned, every_exit = tuned_copy(model, dtype), list(range(1, len(model.exits)))
+    routed = routed_engine(tuned, exits, options)
+    all_exits = routed if exits == every_exit else routed_engine(tuned, every_exit, options)
+    eager, plain = eager_plain(model, routed.dtype), optimized_plain(tuned, options)
+    images = images.to(routed.device, routed.dtype)
+    with torch.inference_mode():
+        if options.compile or options.cuda_graphs:
+            all_exits.warm_up(images)
+        runs: Runs = {
+            "eager": partial(eager, Batch.of(images)),
+            "optimized": partial(plain.steps[0], plain.enter(images)),
+            "all_exits": partial(all_exits.route, images, imposing([0] * len(model.exits))),
+        }
+    macs = dict.fromkeys(("eager", "optimized"), _count_macs([eager], images)[0])
+    return routed, runs, macs | {"all_exits": sum(_step_macs(all_exits, images).values())}
+
+
+def _routed_runs(engine: Engine, rule: Rule, batches: Sequence[Tensor], streamed: int) -> Runs:
+    def in_a_stream() -> None:
+        whole = [batch for batch in batches if len(batch) == len(batches[0])]
+        deque(stream(engine, rule, islice(cycle(whole), streamed), DEFAULT_WAIT), maxlen=0)
+
+    runs: Runs = {"routed": lambda: [engine.route(batch, rule) for batch in batches]}
+    return runs | {"stream": in_a_stream} if streamed else runs
+
+
+def _step_runs(engine: Engine, images: Tensor) -> dict[int, Callable[[], object]]:
+    """For each exit, a call that takes the whole batch there from the exit before."""
+    runs: dict[int, Callable[[], object]] = {}
+    batch = engine.enter(images)
+    for step in engine.steps:
+        runs[step.exit] = partial(step, batch)
+        _, batch = step(batch)
+    return runs
+
+
+def _step_macs(engine: Engine, images: Tensor) -> dict[int, float]:
+    segments: list[Any] = [runner.work for step in engine.steps for runner in step.runners]
+    counts = iter(_count_macs(segments, images))
+    return {step.exit: sum(next(counts) for _ in step.runners) for step in engine.steps}
+
+
+def _count_macs(segments: Sequence[nn.Module], images: Tensor) -> list[float]:
+    """Of one image, in each segment of a chain."""
+    counts: list[float] = []
+    with probing(segments[0]):
+        batch = Batch.of(images[:1].clone())
+        for segment in segments:
+            with Dataflow(()) as dataflow:
+                _, batch = segment(batch)
+            counts.append(dataflow.macs)
+    return counts
+
+
+def _whole_rows(rates: Sequence[float], num_exits: int, rows: int, first: int) -> list[int]:
+    """No image leaves before the exit `first`, so the shares of those may be left out."""
+    shares = [float(rate) for rate in rates]
+    shares = [0.0] * first + shares if len(shares) == num_exits - first else shares
+    if (
+        len(shares) != num_exits
+        or any(shares[:first])
+        or min(shares) < 0
+        or not math.isclose(sum(shares), 1, abs_tol=0.011)
+    ):
+        raise ValueError(
+            f"exit_rates must be {num_exits - first} shares that sum to 1, for exits {first} to "
+            f"{num_exits - 1}, not {list(rates)}."
+        )
+    gone = [round(rows * total / sum(shares)) for total in accumulate(shares)]
+    return [after - before for before, after in pairwise([0, *gone])]

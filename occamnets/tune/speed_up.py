@@ -1,0 +1,177 @@
+"""Turn a trained classifier into the fastest cascade that keeps its accuracy."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from occamnets._common.batches import check_batches, cloned
+from occamnets._common.groups import Column
+from occamnets._common.labels import read_classes
+from occamnets._common.progress import with_progress
+from occamnets.backbone.probe import placement
+from occamnets.model.net import OccamNet
+from occamnets.model.routing import NEVER
+from occamnets.serve.audit import check_share
+from occamnets.serve.batch import Batch
+from occamnets.serve.cascade import Cascade
+from occamnets.serve.passes import Pass, bare_copy
+from occamnets.serve.router import Router
+from occamnets.serve.runtimes.runner import Options
+from occamnets.tune.candidates import Candidates, Space
+from occamnets.tune.controller import Controller, images_to_fit
+from occamnets.tune.costs import pass_costs
+from occamnets.tune.evidence import Evidence, with_step_prices
+from occamnets.tune.groups import Grouping, too_small_note
+from occamnets.tune.observations import observe
+from occamnets.tune.promise import DEFAULT_CONFIDENCE, Promise
+from occamnets.tune.report import Report
+from occamnets.tune.sample import draw_sample
+from occamnets.tune.timer import describe_device
+
+
+def speed_up(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    max_accuracy_drop: float | None = None,
+    min_agreement: float | None = None,
+    confidence: float = DEFAULT_CONFIDENCE,
+    groups: Column | None = None,
+    max_group_drop: float | None = None,
+    classes: Sequence[str] | None = None,
+    batch_size: int | None = None,
+    sizes: Sequence[int] | None = None,
+    precisions: Sequence[str | torch.dtype] | None = None,
+    runtimes: Sequence[str] | None = None,
+    crop: bool = True,
+    compile: bool = False,
+    cuda_graphs: bool = False,
+    audit: float = 0.0,
+    progress: bool = False,
+) -> Cascade:
+    """Let each image use only the resolution and the precision that it needs.
+
+    ```python
+    fast = occamnets.speed_up(model, loader, max_accuracy_drop=0.01)
+    print(fast.report)
+    logits = fast(images).logits
+    ```
+
+    It runs the model at several sizes and precisions on the model's device, and returns the fastest
+    row of such passes that is shown to keep the targets. With too few images for that, it warns and
+    returns the original. No weight is trained. Run it on the machine that will serve, while idle.
+
+    Args:
+        model: any trained image classifier, or an `OccamNet`, whose exits are then tried too. It is
+            left as it is.
+        batches: of images or of `(images, labels)`, prepared as the model takes them. Give a
+            thousand or more like those that you will serve, and that the model was not trained on.
+            They are read twice; an iterator is first put into a list.
+        max_accuracy_drop: the most accuracy that may be lost on unseen images like these; 0.01 is
+            one point, and is the default. Without labels, every changed answer counts as lost.
+        min_agreement: such as 0.99: the share of the model's answers that must stay as they are.
+        confidence: the probability that the targets hold.
+        groups: each image's group, as a name or a number, or `None` where it is unknown. The
+            batches must then be unshuffled. The result tells what each class loses in each group.
+        max_group_drop: the accuracy that any one of those may lose or, without `groups`, any one
+            class. Alone, it is also the `max_accuracy_drop`. A warning names any that has too
+            few images for that to hold.
+        classes: the name of each column of the logits, for printing.
+        batch_size: that you will serve. By default, the first batch's.
+        sizes: the shorter sides to try, beside the images' own. By default four, from 2/7 to 5/7.
+        precisions: to try: of `int8`, `float32`, `bfloat16` and `float16`. By default the first two
+            on a CPU, and 16 bits on a GPU. The original model is always the last resort.
+        runtimes: to try: of `onnxruntime` and `torch`. By default ONNX Runtime on a CPU, if it is
+            installed and can run the model, and otherwise torch.
+        crop: let a small pass see only the centre of the image, if it then answers better.
+        compile, cuda_graphs: for steps in torch, as in `EarlyExit`.
+        audit: in service, check this share of the early answers against the last step.
+        progress: show progress bars.
+    """
+    promise = Promise(max_accuracy_drop, min_agreement, max_group_drop, confidence)
+    space = Space(sizes, precisions, runtimes, crop)
+    check_batches(batches)
+    grouping = Grouping(groups, classes, batches)
+    check_share(audit)
+    if batch_size is not None and batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+    if isinstance(model, Router):
+        raise TypeError(f"speed_up takes the model itself, not its {type(model).__name__}.")
+    model = bare_copy(model)
+    options = Options(compile, cuda_graphs).check(placement(model)[0])
+    if isinstance(batches, Iterator):
+        batches = list(map(cloned, batches))
+
+    sample = draw_sample(grouping.checking(with_progress(batches, "Reading", show=progress)))
+    batch_size = batch_size or sample.first_rows
+    fitting = sample.images[: images_to_fit(promise, sample.distinct)]
+    candidates = Candidates(model, fitting, batch_size)
+    for labels, rows in sample.labels:  # now, and not after minutes of work
+        read_classes(labels, rows, candidates.num_classes)
+    grouping.check_classes(candidates.num_classes)
+    notes = _warned(promise.too_few(sample.distinct))
+
+    passes = candidates.shortlist(space, progress)
+    engine = candidates.engine(passes, options)
+    seen, _ = observe(engine, with_progress(batches, "Running", progress))
+    (served,) = Batch.of(sample.images).resized(batch_size).carried
+    costs = pass_costs(engine, served, progress)
+    device = describe_device(engine.device, engine.options)
+    del engine
+
+    evidence = Evidence(passes, grouping.assign(seen), costs, batch_size)
+    controller = Controller(
+        evidence.seen, with_step_prices(costs), promise, _floors(model, passes), len(fitting)
+    )
+    plain_int8 = next((j for j, each in enumerate(passes) if candidates.is_plain_int8(each)), None)
+    chosen, fields = evidence.findings(controller, grouping, plain_int8)
+    report = Report(
+        **fields,
+        left_out=candidates.left_out,
+        notes=(),
+        image_shape=candidates.image_shape,
+        num_classes=candidates.num_classes,
+        batch_size=batch_size,
+        device=device,
+    )
+    small = too_small_note(report.groups or report.classes, controller.images_for_a_part)
+    notes = notes or _warned(promise.too_few(len(seen.answers)))  # some may be labelled as ignored
+    notes += _warned(_doubtful_labels(report), controller.floors_note(), small)
+    report = replace(report, notes=tuple(notes))
+
+    graphs = candidates.graphs(chosen)
+    in_torch = len(graphs) < len(chosen)
+    return Cascade(
+        report, graphs, model if in_torch else None, options, audit=audit, evidence=evidence
+    )
+
+
+def _warned(*notes: str | None) -> list[str]:
+    for note in filter(None, notes):
+        warnings.warn(note, stacklevel=3)
+    return list(filter(None, notes))
+
+
+def _floors(model: nn.Module, passes: Sequence[Pass]) -> Tensor:
+    """A pass is shut if it ends at an exit that `refit` held back."""
+    floors = model.threshold_floors.tolist() if isinstance(model, OccamNet) else []
+    shut = [each.exit is not None and floors[each.exit] > 0 for each in passes]
+    return NEVER * torch.tensor(shut, dtype=torch.float32, device="cpu")
+
+
+def _doubtful_labels(report: Report) -> str | None:
+    accuracy = report.original.accuracy
+    if accuracy is None or report.max_accuracy_drop is None:
+        return None
+    if accuracy >= min(0.5, 0.2 + 1 / report.num_classes):
+        return None
+    return (
+        f"The model is right on only {accuracy:.1%} of the images, so there is little accuracy to "
+        "keep. If the labels are not numbered as its classes are, give the images alone."
+    )

@@ -1,0 +1,68 @@
+"""A task on which size matters, a model that solves it, and made-up times for its passes."""
+
+import torch
+from torch import nn
+
+from occamnets.tune import candidates, costs
+
+SIDE = 32
+CHECKER = ((torch.arange(SIDE)[:, None] + torch.arange(SIDE)) % 2 * 2 - 1).float()
+
+
+def patterns(count, seed=0, hard_share=0.25):
+    """The class is a channel: a bright one if the image is easy, else one with a fine checker.
+
+    Also returns which are hard. Halving the size wipes the checker out, and leaves a wrong tint.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    images = 0.02 * torch.randn(count, 3, SIDE, SIDE, generator=generator)
+    labels = torch.randint(3, (count,), generator=generator)
+    hard = torch.rand(count, generator=generator) < hard_share
+    strength = 0.5 + torch.rand(count, 1, 1, generator=generator)
+    images[torch.arange(count), labels] += strength * torch.where(hard[:, None, None], CHECKER, 1)
+    images[torch.arange(count), (labels + 1) % 3] += 0.15 * hard[:, None, None]
+    return images, labels, hard
+
+
+class PatternNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 6, 2, bias=False), nn.BatchNorm2d(6)
+        self.fc = nn.Linear(6, 3)
+        filters = torch.tensor([[[1.0, 1], [1, 1]], [[1, -1], [-1, 1]]])
+        self.conv.weight.data = torch.einsum("fhw,oi->foihw", filters, torch.eye(3)).flatten(0, 1)
+        self.fc.weight.data, self.fc.bias.data = torch.eye(3).repeat(1, 2), torch.zeros(3)
+
+    def forward(self, images):
+        return self.fc(self.norm(self.conv(images)).relu().mean(dim=(2, 3)))
+
+
+def batched(*tensors, size=32):
+    return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
+
+
+def price(step):
+    """Seconds for an image."""
+    depth = 1 if step.exit is None else step.exit / 4
+    return 1e-3 * depth * (step.size / SIDE) ** 2 * (1 if step.precision == "float32" else 0.5)
+
+
+def fix_times(monkeypatch):
+    """Everything still runs, and each pass is said to take its `price`."""
+    latest, build = [], candidates.Candidates.engine
+
+    def engine(self, passes, options):
+        latest[:] = passes
+        return build(self, passes, options)
+
+    def clock(runs, *_, **__):
+        seconds = {}
+        for key, run in runs.items():
+            run()
+            position, rows = key if isinstance(key, tuple) else (0, len(run.args[0]))
+            seconds[key] = rows * price(latest[position])
+        return seconds
+
+    monkeypatch.setattr(candidates.Candidates, "engine", engine)
+    monkeypatch.setattr(candidates, "time_in_turn", clock)
+    monkeypatch.setattr(costs, "time_in_turn", clock)

@@ -1,0 +1,215 @@
+import copy
+import json
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+import occamnets
+from occamnets import Cascade
+from occamnets.serve.passes import Pass, Resize
+from occamnets.serve.runtimes import int8
+from occamnets.serve.runtimes.onnx import Session, export_module
+from tests.helpers import as_if_trained, images, left_by_each_kill, tiny_occamnet
+from tests.serve.patterns import CHECKER, PatternNet, patterns
+
+IMAGES, LABELS, HARD = patterns(40, seed=2)
+CALIBRATION = patterns(400)[0].split(32)
+IN_TORCH = {"runtimes": ["torch"], "precisions": ["float32"], "sizes": [16]}
+
+
+def test_an_answer_does_not_depend_on_the_batch_the_thread_or_the_stream(fast):
+    whole, batches = fast(IMAGES), [*IMAGES.split([1, 0, 7, 2, 30])]
+    with ThreadPoolExecutor(3) as threads:
+        called = list(threads.map(fast, batches))
+    for results in (called, fast.stream(batches), fast.stream(batches, max_wait=0)):
+        assert_close(list(map(torch.cat, zip(*results, strict=True))), list(whole))
+    for same in (IMAGES.double(), IMAGES.contiguous(memory_format=torch.channels_last)):
+        assert_close(fast(same), whole)
+    for other in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
+        assert_close(other(IMAGES), whole)
+    whole.logits.zero_()
+
+
+def test_other_images_are_refused(fast):
+    with pytest.raises(ValueError, match=r"made for images of shape \(3, 32, 32\)"):
+        fast(images(2, 48))
+    with pytest.raises(TypeError, match="floating-point"):
+        fast(IMAGES.byte())
+
+
+@given(st.integers(8, 40), st.integers(8, 40), st.integers(2, 8), st.sampled_from([1, 0.7]))
+def test_the_two_products_are_a_crop_and_a_bicubic_resize(height, width, size, crop):
+    batch = images(2, height, width)
+    if resize := Resize.of(batch.shape[1:], Pass(size, "float32", "torch", crop)):
+        top, left = round(height * (1 - crop) / 2), round(width * (1 - crop) / 2)
+        found, centre = resize(batch), batch[..., top : height - top, left : width - left]
+        assert min(found.shape[2:]) == size
+        assert found.shape[2] / found.shape[3] == pytest.approx(height / width, rel=0.25)
+        assert_close(found, F.interpolate(centre, found.shape[2:], mode="bicubic", antialias=True))
+
+
+def test_int8_corrects_the_shift_that_rounded_weights_cause(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(64, 8, 3, padding=1, groups=2, bias=False), nn.Flatten()).eval()
+    model[0].weight.data[:, 0, 0, 0] = 3  # which makes the steps of the others coarse
+    batch = 1 + 0.2 * images(16, 3, channels=64)
+    with torch.no_grad():
+        graph, expected = export_module(model, [batch]), model(batch)
+
+    def shift():
+        (found,) = Session(int8.quantize(graph, batch).SerializeToString()).run(batch)
+        return (found - expected).unflatten(1, (8, -1)).mean(dim=(0, 2)).norm()
+
+    corrected = shift()
+    monkeypatch.setattr(int8, "_with_corrected_biases", lambda graph, _: graph)
+    assert corrected < shift() / 10
+
+
+def test_the_audit_compares_service_with_calibration_and_changes_no_answer(fast):
+    audited = copy.deepcopy(fast)
+    audited(IMAGES)
+    assert audited.audit.images == 0
+    audited.audit.share = 1
+    assert_close(audited(IMAGES), expected := fast(IMAGES))
+    early = int((expected.exit == 0).sum())
+    assert (audited.audit.checked, audited.audit.agreement) == (early, 1)
+    assert audited.audit.exit_rates == (early / 40, (40 - early) / 40)
+    assert audited.audit.holds
+
+    # Bright in one channel, with a stronger checker in another: the small pass is sure, and wrong.
+    shifted = torch.zeros(400, 3, 32, 32)
+    shifted[:, 0], shifted[:, 1] = 0.55, 1.45 * CHECKER
+    buffer = torch.empty_like(IMAGES)
+    audited.audit.reset()
+    audited.audit.share = 0.25
+    list(audited.stream(buffer.copy_(x) for x in shifted.split(40)))
+    assert audited.audit.images == 400
+    assert 70 < audited.audit.checked < 130
+    assert audited.audit.agreement < 0.05 < 0.98 < audited.audit.calibrated_agreement
+    assert not audited.audit.holds
+    assert "Run speed_up again" in str(audited.audit)
+
+
+def test_a_folder_loads_without_the_models_class(fast, tmp_path):
+    fast.save(tmp_path)
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".onnx", ".onnx"]
+    loaded = Cascade.load(tmp_path, audit=0.5)
+    assert (loaded.report, loaded.audit.share) == (fast.report, 0.5)
+    assert_close(loaded(IMAGES), fast(IMAGES), rtol=0, atol=0)
+
+
+def test_the_first_format_still_opens():
+    folder = Path(__file__).with_name("saved") / "cascade-v1"
+    logits, exit, _ = Cascade.load(folder)(IMAGES)
+    assert logits.argmax(dim=1).equal(LABELS)
+    assert exit.equal(HARD.long())
+
+
+@pytest.mark.usefixtures("times")
+def test_a_killed_save_leaves_the_old_cascade_or_the_new_one(fast, tmp_path):
+    folder = tmp_path / "fast"
+    with pytest.warns(UserWarning, match="not a stock"):
+        occamnets.speed_up(PatternNet(), CALIBRATION, **IN_TORCH).save(folder)
+    (folder / "notes.txt").write_text("mine")
+    old = Cascade.load(folder, model=PatternNet()).report
+    kills = left_by_each_kill(folder, lambda: fast.save(folder))
+    reports = [Cascade.load(left, model=PatternNet()).report for left in kills]
+    assert [report for report, _ in groupby(reports)] == [old, fast.report]
+    assert sorted(path.suffix for path in folder.iterdir()) == [".json", ".onnx", ".onnx", ".txt"]
+
+
+@pytest.mark.usefixtures("times")
+@pytest.mark.parametrize(
+    "build", [lambda: timm.create_model("test_resnet", num_classes=3), tiny_occamnet]
+)
+@pytest.mark.filterwarnings("ignore:.*not a stock")
+def test_steps_in_torch_load_from_a_blueprint_or_a_given_model(build, tmp_path):
+    model = as_if_trained(build(), IMAGES)
+    cascade = occamnets.speed_up(model, CALIBRATION, min_agreement=0.8, **IN_TORCH)
+    cascade.save(tmp_path)
+    assert_close(Cascade.load(tmp_path, model=build())(IMAGES), cascade(IMAGES))
+    with pytest.raises(ValueError, match=r"do not fit|no module"):
+        Cascade.load(tmp_path, model=PatternNet())
+    if isinstance(model, occamnets.OccamNet):
+        with pytest.raises(ValueError, match=r"model=\.\.\."):
+            Cascade.load(tmp_path)
+    else:
+        assert_close(Cascade.load(tmp_path)(IMAGES), cascade(IMAGES))
+
+
+def edit_description(change):
+    def damage(folder):
+        fields = json.loads((folder / "cascade.json").read_text())
+        change(fields)
+        (folder / "cascade.json").write_text(json.dumps(fields))
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: next(folder.glob("*.onnx")).write_bytes(b"cut"), "checksum is wrong"),
+        (lambda folder: next(folder.glob("*.onnx")).unlink(), "Copy the whole folder"),
+        (lambda folder: (folder / "cascade.json").unlink(), "has no cascade.json"),
+        (edit_description(lambda f: f.update(format_version=2)), "newer occamnets"),
+        (edit_description(lambda f: f.update(graphs=["../a.onnx"] * 2)), "not the name"),
+        (edit_description(lambda f: f["report"]["steps"][0].update(threshold="x")), "damaged"),
+    ],
+)
+def test_a_damaged_folder_is_named(fast, tmp_path, damage, message):
+    fast.save(tmp_path)
+    damage(tmp_path)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        Cascade.load(tmp_path)
+
+
+def run_file(file, batch):
+    outputs = onnxruntime.InferenceSession(file).run(None, {"images": batch.numpy()})
+    return occamnets.Prediction(*map(torch.from_numpy, outputs))
+
+
+def test_one_file_resizes_and_routes_in_int8_without_torch(fast, tmp_path):
+    occamnets.export_onnx(fast, file := tmp_path / "fast.onnx")
+    for batch in (IMAGES, IMAGES[HARD], IMAGES[~HARD], IMAGES[:1]):
+        assert_close(run_file(file, batch), fast(batch))
+
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxruntime.InferenceSession(file, options)
+    session.run(None, {"images": IMAGES.numpy()})
+    profile = json.loads(Path(session.end_profiling()).read_text())
+    events = [e["args"] for e in profile if e["name"].endswith("kernel_time")]
+    convolutions = [e["output_type_shape"][0] for e in events if "Conv" in e.get("op_name", "")]
+    assert convolutions == [{"uint8": [40, 15, 15, 6]}, {"uint8": [int(HARD.sum()), 31, 31, 6]}]
+
+    script = (
+        "import sys, numpy, onnxruntime; session = onnxruntime.InferenceSession('fast.onnx'); "
+        "outputs = session.run(None, {'images': numpy.ones((5, 3, 32, 32), 'float32')}); "
+        "print(outputs[0].shape, 'torch' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert printed == "(5, 3) False\n"
+    with pytest.raises(ValueError, match="Leave out example_input"):
+        occamnets.export_onnx(fast, file, example_input=images(1, 48))
+
+
+@pytest.mark.usefixtures("times")
+def test_steps_in_torch_and_plain_models_export_too(tmp_path):
+    cascade = occamnets.speed_up(PatternNet(), CALIBRATION, **IN_TORCH)
+    occamnets.export_onnx(cascade, file := tmp_path / "model.onnx")
+    assert_close(run_file(file, IMAGES), cascade(IMAGES), rtol=1e-4, atol=1e-4)
+    occamnets.export_onnx(PatternNet(), file, example_input=IMAGES)
+    assert_close(run_file(file, IMAGES).logits, PatternNet().eval()(IMAGES))

@@ -1,0 +1,160 @@
+"""On simulated passes, whose loss on unseen images is known."""
+
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributions import Binomial
+
+from occamnets._common.intervals import difference_interval, share_interval
+from occamnets.model.routing import NEVER, first_met
+from occamnets.tune import bound
+from occamnets.tune.controller import Controller
+from occamnets.tune.costs import SHARES, Costs
+from occamnets.tune.frontier import Search
+from occamnets.tune.observations import Observations, at_exits
+from occamnets.tune.promise import Promise
+
+TIMES = torch.tensor([1.0, 2, 4, 8]).double()[:, None] * SHARES
+COSTS = Costs(torch.zeros_like(TIMES), TIMES, plain=8)
+
+
+def simulate(count, classes=2):
+    """Each pass sees the original's margin through less noise than the one before."""
+    margin = 3 + 2 * torch.randn(count, 1)
+    margins = margin + torch.randn(count, 4) * torch.tensor([2.0, 1.2, 0.5, 0])
+    labels = torch.randint(classes, (count,))
+    answers = (labels[:, None] + (margins < 0)) % classes
+    return Observations(margins.abs() / (1 + margins.abs()), answers, labels, torch.arange(count))
+
+
+def perfect(count):
+    seen = simulate(count)
+    return seen._replace(answers=seen.answers[:, -1:].expand(-1, 4))
+
+
+def choose(seen, floors=None, **targets):
+    return Controller(seen, COSTS, Promise(**targets), floors).kept()[-1]
+
+
+def lost(seen, thresholds):
+    """For each image: 1, 0 or -1."""
+    now = at_exits(seen.right, first_met(seen.probability, thresholds))
+    return seen.right[:, -1].double() - now.double()
+
+
+def seconds(seen, sets):
+    return Search(seen.probability, seen.right, COSTS).tallies(sets).seconds
+
+
+@pytest.mark.parametrize("confidence", [0.6, 0.8, 0.9, 0.95, 0.99])
+def test_the_bound_errs_no_more_often_than_it_may(confidence):
+    for images, limit in product((12, 60, 253, 850), (0.005, 0.01, 0.05, 0.2)):
+        harmed = torch.arange(images + 1.0, dtype=torch.float64)
+        helped = harmed[: images // 3 + 1, None]
+        passes = bound.shows_within(limit, confidence, harmed, helped, torch.tensor(images))
+        for share in harmed.new_tensor([0, 0.001, 0.004, 0.015, 0.05]):  # helped, at the very limit
+            rest = Binomial(images - helped, (share + limit) / (1 - share), validate_args=False)
+            chance = (Binomial(images, share).log_prob(helped) + rest.log_prob(harmed)).exp()
+            assert chance[passes & (harmed + helped <= images)].sum() <= 1 - confidence
+
+
+def test_corrections_earn_credit():
+    def most_harmed(helped):
+        counts = torch.arange(99), torch.tensor(helped), torch.tensor(1000)
+        return int(bound.shows_within(0.01, 0.9, *counts).sum()) - 1
+
+    assert [most_harmed(helped) for helped in (0, 6, 15)] == [5, 9, 17]  # the binomial test has 5
+
+
+@pytest.mark.parametrize(("labelled", "images"), [(True, 300), (False, 300), (True, 1000)])
+def test_the_default_promise_holds_in_nine_draws_of_ten(labelled, images):
+    pool = simulate(20_000)
+    pool = pool if labelled else pool._replace(labels=None)
+    sets = torch.stack([choose(pool.take(torch.randperm(20_000)[:images])) for _ in range(40)])
+    assert sum(lost(pool, each).mean() > 0.01 for each in sets) <= 4
+    if images == 1000:
+        search = Search(pool.probability, pool.right, COSTS)
+        best = search.tallies(search.frontier())
+        least = best.seconds[best.score >= pool.right[:, -1].sum() - 200].min()
+        assert 8 - seconds(pool, sets).mean() >= 0.75 * (8 - least)
+
+
+def test_both_targets_hold_together():
+    pool = simulate(20_000)._replace(labels=None)
+    sets = [choose(simulate(800), max_accuracy_drop=0.05, min_agreement=0.98) for _ in range(10)]
+    assert 0.005 < torch.stack([lost(pool, each).mean() for each in sets]).mean() <= 0.02
+
+
+def test_the_tested_images_answers_do_not_move_the_path():
+    seen = simulate(1000)
+    before = Controller(seen, COSTS, Promise())
+    seen.answers[before.tested] = torch.randint(2, (850, 4))
+    after = Controller(seen, COSTS, Promise())
+    assert after.path.equal(before.path)
+    assert len(after.kept()) < len(before.kept())
+
+
+def test_images_that_only_fitted_can_still_refuse():
+    seen = perfect(1000)._replace(labels=None)
+    seen = seen._replace(answers=seen.answers.clone())
+    seen.answers[:150, :3] = 1 - seen.answers[:150, :3]
+    assert lost(seen, choose(seen)).mean() <= 0.01
+
+
+@pytest.mark.parametrize(("targets", "needed"), [({}, 269), ({"confidence": 0.95}, 377)])
+def test_a_perfect_pass_is_taken_from_the_stated_number_of_images(targets, needed):
+    assert f"at least {needed}," in Promise(**targets).too_few(needed - 1)
+    assert choose(perfect(needed), **targets)[0] == 0
+    assert (choose(perfect(needed - 1), **targets) == NEVER).all()
+
+
+def test_no_class_is_sacrificed_to_corrections_in_the_others():
+    seen = perfect(2000)
+    rare, corrected = torch.arange(2000) % 50 == 0, torch.arange(2000) % 20 == 1
+    labels = seen.labels.where(~rare, 2)
+    answers = labels[:, None].repeat(1, 4)
+    answers[rare, :3], answers[corrected, 3] = 0, 3
+    seen = seen._replace(answers=answers, labels=labels)
+    assert lost(seen, choose(seen))[rare].sum() <= 3
+    assert lost(seen, choose(seen, max_accuracy_drop=0.01, max_group_drop=0.99))[rare].sum() > 3
+
+
+def test_max_group_drop_bounds_each_class():
+    def draw(count):
+        seen = simulate(count, classes=4)
+        weak = (seen.labels == 3) & (torch.rand(count) < 0.3)
+        seen.answers[weak, 0] = 0
+        return seen
+
+    pool, targets = draw(20_000), {"max_accuracy_drop": 0.2, "max_group_drop": 0.05}
+    sets = torch.stack([choose(draw(1500), **targets) for _ in range(10)])
+    assert sum(lost(pool, each)[pool.labels == 3].mean() > 0.05 for each in sets) <= 1
+    assert seconds(pool, sets).mean() < 4
+
+
+def test_floors_hold_unless_groups_show_each_class_both_ways():
+    seen, floors = perfect(1000), torch.tensor([NEVER, NEVER, NEVER, 0])
+    both_ways = 2 * seen.labels + torch.arange(1000) % 2
+    too_few_against = 2 * seen.labels + (torch.arange(1000) % 50 == 0)
+    for groups in (None, seen.labels, too_few_against):
+        assert (choose(seen._replace(groups=groups), floors, max_accuracy_drop=0.05) == NEVER).all()
+    seen = seen._replace(groups=both_ways, answers=seen.answers.clone())
+    assert choose(seen, floors, max_accuracy_drop=0.05)[0] == 0
+    seen.answers[(both_ways == 1) & (torch.rand(1000) < 0.15), :3] = 1
+    assert lost(seen, choose(seen, floors, max_accuracy_drop=0.05))[both_ways == 1].mean() <= 0.05
+
+
+def test_intervals_have_their_textbook_values():
+    assert share_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert share_interval(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
+    assert share_interval(0, 0) == (0, 1)
+
+
+@given(st.integers(0, 50), st.integers(0, 50), st.integers(1, 500))
+def test_an_interval_holds_its_estimate(harmed, helped, others):
+    total = harmed + helped + others
+    low, high = difference_interval(harmed, helped, total)
+    assert -1 <= low < (harmed - helped) / total < high <= 1

@@ -1,0 +1,256 @@
+"""With made-up times, so that the choice does not depend on the machine."""
+
+import copy
+import sys
+from functools import partial
+
+import pytest
+import timm
+import torch
+from PIL import Image
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+import occamnets
+from occamnets.serve.passes import Pass, PassModules
+from occamnets.tune.candidates import Candidates
+from occamnets.tune.sample import draw_sample
+from tests.helpers import as_if_trained, images, tiny_occamnet
+from tests.serve.patterns import SIDE, PatternNet, batched, patterns
+
+pytestmark = pytest.mark.usefixtures("times")
+IMAGES, LABELS, HARD = patterns(400)
+in_torch = partial(occamnets.speed_up, runtimes=["torch"], precisions=["float32"], sizes=[16])
+
+
+def kinds(cascade):
+    return [(step.size, step.precision, step.runtime) for step in cascade.steps]
+
+
+def test_easy_images_are_answered_small_and_hard_ones_at_full_size(fast):
+    assert kinds(fast) == [(16, "int8", "onnxruntime"), (32, "int8", "onnxruntime")]
+    unseen, labels, hard = patterns(300, seed=1)
+    logits, exit, confidence = fast(unseen)
+    assert (logits.argmax(dim=1) == labels).double().mean() >= 0.99
+    assert (exit == hard).double().mean() >= 0.98
+    first, second = logits.topk(2).values.T
+    assert_close(confidence, (first - second) / (1 + first - second))
+    assert (confidence[exit == 0] >= fast.steps[0].threshold).all()
+
+
+def test_the_report_is_what_the_cascade_does(fast, tmp_path):
+    report, late = fast.report, float(fast(IMAGES).exit.double().mean())
+    assert [step.share for step in fast.steps] == pytest.approx([1 - late, late])
+    assert (report.search_images, report.held_out_images) == (64, 336)
+    assert (report.original.seconds, report.plain_int8.seconds) == pytest.approx((1e-3, 5e-4))
+    assert report.best_single == report.plain_int8
+    assert report.speedup == pytest.approx(1 / (0.125 + 0.5 * late))
+    assert (report.original.accuracy, report.cascade.accuracy, report.loss) == (1, 1, 0)
+    assert report.loss_interval == pytest.approx((-0.0113, 0.0113), abs=1e-4)
+    for text in ("plain int8   int8 at 32 px", "On 336 held-out images", "90% confidence"):
+        assert text in str(report)
+    labels = [text.get_text() for text in report.plot(tmp_path / "plot.png").legends[0].texts]
+    assert {"original: 1.0x", "plain int8: 2.0x", "best single: 2.0x"} < set(labels)
+    with Image.open(tmp_path / "plot.png") as picture:
+        assert picture.width == 840
+
+
+def test_the_images_that_set_the_passes_test_nothing_and_copies_count_once(monkeypatch):
+    samples, start = [], Candidates.__init__
+
+    def noting(self, model, images, batch_size):
+        samples.append(images)
+        start(self, model, images, batch_size)
+
+    monkeypatch.setattr(Candidates, "__init__", noting)
+    fast = in_torch(PatternNet(), batched(IMAGES[:300], LABELS[:300]) * 2)
+    assert (fast.report.search_images, fast.report.held_out_images) == (47, 253)
+    assert samples[0].equal(IMAGES[fast.evidence.seen.positions[:47]])
+
+
+def test_order_and_kind_of_batches_change_nothing_and_the_model_stays_as_it_was():
+    model = PatternNet().train()
+    state = copy.deepcopy(model.state_dict())
+    expected = in_torch(model, batched(IMAGES, LABELS))
+    assert kinds(expected) == [(16, "float32", "torch"), (32, "float32", "torch")]
+    buffer = torch.empty(32, 3, SIDE, SIDE)
+    for batches in (
+        DataLoader(TensorDataset(IMAGES, LABELS), 32, shuffle=True),
+        ((buffer[: len(x)].copy_(x), y) for x, y in batched(IMAGES, LABELS)),
+        [{"pixel_values": x, "labels": y} for x, y in batched(IMAGES, LABELS)],
+    ):
+        found = in_torch(nn.DataParallel(model), batches)
+        assert found.thresholds == pytest.approx(expected.thresholds, abs=1e-5)
+    assert model.training
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert_close(model.state_dict(), state)
+
+
+def test_the_sample_comes_from_the_whole_of_a_sorted_loader():
+    sample = draw_sample(batched(torch.arange(1000.0)[:, None, None, None].expand(-1, 1, 2, 2)))
+    assert len(sample.images) == 64
+    assert sample.images[:, 0, 0, 0].histc(4, 0, 1000).min() > 5
+
+
+def test_if_one_step_is_best_it_is_the_cascade():
+    easy = patterns(300, hard_share=0)[0]
+    cascade = in_torch(PatternNet(), easy.split(32))
+    assert kinds(cascade) == [(16, "float32", "torch")]
+    assert cascade.report.cascade.accuracy is None
+    assert cascade.report.best_single.seconds == cascade.report.cascade.seconds
+
+
+def test_a_crop_is_taken_only_if_it_helps():
+    class Peak(PatternNet):
+        def forward(self, images):
+            return self.fc(self.conv(images).relu().amax(dim=(2, 3)))
+
+    def first_crop(images, **options):
+        return in_torch(Peak(), images.split(32), sizes=[22], **options).steps[0].crop
+
+    centres, corners = torch.zeros(2, *IMAGES.shape)
+    centres[..., 6:-6, 6:-6], corners[..., :2, :2] = IMAGES[..., 6:-6, 6:-6], IMAGES[..., :2, :2]
+    assert first_crop(centres) == 0.7  # 22 px, which needs no resizing and so keeps the checker
+    assert first_crop(centres, crop=False) == first_crop(corners) == 1
+
+
+def test_too_few_images_leave_the_model_as_it_is():
+    with pytest.warns(UserWarning, match="60 different images are too few.*at least 269"):
+        cascade = in_torch(PatternNet(), batched(IMAGES[:60], LABELS[:60]))
+    assert kinds(cascade) == [(32, "float32", "torch")]
+    assert "too few to keep" in str(cascade.report)
+    assert_close(cascade(IMAGES).logits, PatternNet().eval()(IMAGES))
+    with pytest.warns(UserWarning, match="400 different images are too few.*at least 6"):
+        assert len(in_torch(PatternNet(), IMAGES.split(32), confidence=0.99).steps) == 1
+    sure = in_torch(PatternNet(), IMAGES.split(32), max_accuracy_drop=0.05, confidence=0.95)
+    assert len(sure.steps) == 2
+    assert "with 95% confidence" in str(sure.report)
+
+
+def test_labels_that_are_not_the_models_classes_are_questioned():
+    with pytest.warns(UserWarning, match="right on only 0.0%"):
+        in_torch(PatternNet(), batched(IMAGES, (LABELS + 1) % 3))
+
+
+class OneSize(PatternNet):
+    def forward(self, images):
+        if images.shape[-1] != SIDE:
+            raise AssertionError("Wrong image width!")
+        return {"logits": super().forward(images.mul_(1) if images.isfinite().all() else -images)}
+
+
+def test_what_the_model_cannot_take_is_left_out_with_the_reason():
+    cascade = occamnets.speed_up(OneSize(), IMAGES.split(32), sizes=[16, 64])
+    assert kinds(cascade) == [(32, "float32", "torch")]
+    left_out = cascade.report.left_out
+    assert left_out.keys() == {"ONNX Runtime", "int8", "16 px", "64 px"}
+    assert "Left out 16 px: Wrong image width!" in str(cascade.report)
+    assert cascade.report.plain_int8 is None
+
+
+def test_without_the_extra_the_steps_are_in_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    cascade = occamnets.speed_up(PatternNet(), IMAGES.split(32))
+    assert {step.runtime for step in cascade.steps} == {"torch"}
+    assert len(cascade.steps) > 1
+    assert "occamnets[onnx]" in cascade.report.left_out["ONNX Runtime"]
+
+
+def test_a_model_that_writes_to_its_input_spoils_no_later_step():
+    class Negating(PatternNet):
+        def forward(self, images):
+            return super().forward(images.neg_())
+
+    negated = -IMAGES
+    cascade = in_torch(Negating(), batched(negated, LABELS), precisions=[torch.bfloat16])
+    assert {step.precision for step in cascade.steps} == {"bfloat16"}
+    assert (cascade(negated).logits.argmax(dim=1) == LABELS).double().mean() >= 0.99
+    assert negated.equal(-IMAGES)
+
+
+def test_an_occamnets_exits_are_candidates():
+    model = as_if_trained(tiny_occamnet(), IMAGES)
+    for head in model.exits:  # so that all agree
+        head.classifier.bias.data[0] = 100
+    (step,) = in_torch(model, IMAGES.split(32)).steps
+    assert (step.size, step.exit) == (16, 1)
+    model.threshold_floors[1:3] = 2
+    with pytest.warns(UserWarning, match="stay shut"):
+        assert [step.exit for step in in_torch(model, IMAGES.split(32)).steps] == [3]
+
+
+class HuggingFaceLike(PatternNet):
+    def forward(self, pixel_values, interpolate_pos_encoding=False):
+        assert interpolate_pos_encoding or pixel_values.shape[-1] == SIDE
+        return (super().forward(pixel_values),)
+
+
+class HandsOnKeywords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = HuggingFaceLike()
+
+    def forward(self, pixel_values, **kwargs):
+        return self.inner(pixel_values, **kwargs)
+
+
+class RemembersSmallImages(PatternNet):
+    smallest = SIDE
+
+    def forward(self, images):
+        self.smallest = min(self.smallest, images.shape[-1])
+        return super().forward(images) * self.smallest / SIDE
+
+
+def test_a_small_pass_leaves_no_trace_in_the_others():
+    logits, _ = in_torch(RemembersSmallImages(), IMAGES.split(32)).run_every_step(IMAGES)
+    assert_close(logits[:, 1], PatternNet().eval()(IMAGES))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_torchscript_model():
+    cascade = in_torch(torch.jit.script(PatternNet()), IMAGES.split(32))
+    assert [step.size for step in cascade.steps] == [16, 32]
+    assert_close(cascade.run_every_step(IMAGES)[0][:, 1], PatternNet().eval()(IMAGES))
+
+
+def test_transformers_are_told_the_size():
+    for model in (HuggingFaceLike(), HandsOnKeywords()):
+        assert in_torch(model, IMAGES.split(32)).steps[0].size == 16
+    vit = timm.create_model("test_vit", img_size=64, num_classes=3).eval()
+    small = PassModules(vit, (3, 64, 64)).classifier(Pass(32, "float32", "torch"))
+    assert vit.patch_embed.img_size == (64, 64)
+    vit.set_input_size(32)
+    assert_close(small(images(2, 32)), vit(images(2, 32)))
+
+
+def untracked_norm():
+    model = PatternNet()
+    model.norm = nn.BatchNorm2d(6, track_running_stats=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "batches", "options", "message"),
+    [
+        (PatternNet, [IMAGES], {"max_accuracy_drop": 1}, "0.01 is one point"),
+        (PatternNet, [IMAGES], {"min_agreement": 99}, "one answer in 100"),
+        (PatternNet, [IMAGES], {"confidence": None}, "a probability"),
+        (PatternNet, [IMAGES], {"sizes": [0.5]}, "a list of sides"),
+        (PatternNet, [IMAGES], {"precisions": ["int4"]}, "some of .'int8'"),
+        (PatternNet, [IMAGES], {"runtimes": "torch"}, "runtimes is a list"),
+        (PatternNet, [IMAGES], {"audit": 5}, "a share from 0 to 1"),
+        (PatternNet, [IMAGES[:0]], {}, "no image"),
+        (PatternNet, [IMAGES[:1]], {}, "different images"),
+        (PatternNet, [IMAGES, IMAGES[..., :8]], {}, "one shape"),
+        (PatternNet, [IMAGES[:, :2]], {}, "does not run on images of shape"),
+        (PatternNet, [(IMAGES, LABELS + 1)], {}, "label 3 is out of range"),
+        (PatternNet, [IMAGES * torch.inf], {}, "NaN or infinite"),
+        (partial(nn.Conv2d, 3, 3, 1), [IMAGES], {}, r"\(batch, classes\) logits"),
+        (untracked_norm, [IMAGES], {}, "rest of its batch"),
+    ],
+)
+def test_bad_input(model, batches, options, message):
+    with pytest.raises(ValueError, match=message):
+        occamnets.speed_up(model(), batches, **options)
