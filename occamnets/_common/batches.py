@@ -82,7 +82,7 @@ def check_in_order(batches: object) -> None:
 def images_and_labels(batch: Any, uint8: bool = False) -> tuple[Tensor, Any]:
     """From images alone, or from a sequence that starts with them, as a DataLoader gives."""
     if isinstance(batch, Mapping) and "pixel_values" in batch:  # Hugging Face's collators
-        batch = batch["pixel_values"], batch.get("labels")
+        batch = batch["pixel_values"], batch.get("labels", batch.get("label"))
     parts = batch if isinstance(batch, tuple | list) and batch else [batch]
     check_images(parts[0], uint8)
     return parts[0], parts[1] if len(parts) > 1 else None

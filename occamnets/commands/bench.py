@@ -14,7 +14,7 @@ from occamnets.commands.opening import move, open_run
 from occamnets.data.images import find_images
 from occamnets.model.net import OccamNet
 from occamnets.serve.cascade import Cascade
-from occamnets.store.formats import kind_of
+from occamnets.store.formats import holds_cascade
 from occamnets.store.run import Run, cascade_run
 from occamnets.training.devices import parse_device
 from occamnets.training.models import build_occamnet
@@ -69,7 +69,7 @@ def bench(
         raise ValueError(
             f"{folder} has its own size and exits. Drop --size, --exits and --max-head-width."
         )
-    if kind_of(folder) == "cascade":
+    if holds_cascade(folder):
         move(model := Cascade.load(folder), parse_device(device))
         if compile or cuda_graphs:
             model = Cascade.load(folder, device=placement(model)[0], **options)

@@ -11,7 +11,7 @@ from occamnets._common.files import check_writable
 from occamnets.commands import common
 from occamnets.serve.cascade import Cascade
 from occamnets.serve.export.export import export_onnx
-from occamnets.store.formats import ONNX_FILE, kind_of
+from occamnets.store.formats import ONNX_FILE, holds_cascade
 from occamnets.store.run import load_run
 
 
@@ -41,7 +41,7 @@ def export(
     if not separate_steps:
         common.check_file(out, "--out", "file", ONNX_FILE)
     check_writable(out.parent)
-    if kind_of(run_folder) == "cascade":  # which needs no class names
+    if holds_cascade(run_folder):  # which needs no class names
         export_onnx(cascade := Cascade.load(run_folder), out, separate_steps=separate_steps)
         shape = cascade.image_shape
     else:

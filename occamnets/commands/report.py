@@ -20,7 +20,7 @@ from occamnets.evaluation.report.comparison import Side, score_table
 from occamnets.evaluation.report.page import write_page
 from occamnets.model.net import OccamNet
 from occamnets.serve.cascade import Cascade
-from occamnets.store.formats import REPORT_FILE, kind_of
+from occamnets.store.formats import REPORT_FILE, holds_cascade
 from occamnets.store.run import Run
 from occamnets.training.devices import default_workers
 from occamnets.training.options import GROUP_SOURCES
@@ -54,7 +54,7 @@ def report(
     common.check_file(out, "--out", "page", REPORT_FILE, "report.htm")
     trained_on = common.read_like(data, train_data)
     check_writable(out.parent)
-    if kind_of(run_folder) == "cascade":
+    if holds_cascade(run_folder):
         raise ValueError(
             f"{run_folder} holds a cascade. Evaluate it, or report on its model's run."
         )

@@ -12,7 +12,7 @@ from occamnets.commands.splits import Photos, check_hides_no_images, photos_for_
 from occamnets.data.dataset import check_images_open
 from occamnets.data.preprocessing import Fit
 from occamnets.data.samples import DataSource, abridged, plain_spelling, spelled_as
-from occamnets.store.formats import CASCADE_PLOT, check_free, kind_of
+from occamnets.store.formats import CASCADE_PLOT, check_free, holds_cascade
 from occamnets.store.run import Run
 from occamnets.store.writer import save_cascade
 from occamnets.training.devices import default_workers, parse_device
@@ -174,7 +174,7 @@ def _open(
                 "A run has its own weights, size and classes. Drop --pretrained, --weights, "
                 "--size, --fit, --classes and --only-these-classes."
             )
-        if kind_of(Path(source.model)):
+        if holds_cascade(Path(source.model)):
             raise ValueError(
                 f"{source.model} holds a cascade. Give the model that it was made from."
             )

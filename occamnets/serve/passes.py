@@ -97,8 +97,8 @@ def _weights(length: int, new_length: int) -> Tensor:
     return F.interpolate(identity, (length, new_length), mode="bicubic", antialias=True)[0, 0]
 
 
-def gap_logit(logits: Tensor) -> Tensor:
-    """The gate of a pass. Its probability is `gap / (1 + gap)`, for the top two logits' gap.
+def pass_gate_logit(logits: Tensor) -> Tensor:
+    """Its sigmoid is `margin / (1 + margin)`, where the margin is the top logit less the next.
 
     Unlike a softmax score, that does not round to 1 for a model that is very sure of itself.
     """
@@ -173,7 +173,7 @@ class TorchPass(nn.Module):
             images = self._resize(images.to(self._dtype))
         # A copy, since later steps read these images and a model may write to its input.
         logits = self.classifier(images.to(self._dtype, memory_format=self._format, copy=True))
-        return (logits, gap_logit(logits)), batch.emptied()
+        return (logits, pass_gate_logit(logits)), batch.emptied()
 
 
 class PassModules:

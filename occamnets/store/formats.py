@@ -87,6 +87,12 @@ def kind_of(folder: Path) -> Kind | None:
     return next(kinds, None)
 
 
+def holds_cascade(folder: Path) -> bool:
+    """Even beside the model that it was made from, unless that is a whole run."""
+    settle(folder)
+    return (folder / CASCADE.name).is_file() and not (folder / RUN.name).is_file()
+
+
 def check_free(out: Path, kind: Kind, overwrite: bool, other_way: str = "") -> None:
     """`overwrite` lets a command replace only the kind of folder that it writes."""
     found = kind_of(out)

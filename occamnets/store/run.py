@@ -23,7 +23,7 @@ from occamnets.model.net import OccamNet
 from occamnets.serve.cascade import Cascade
 from occamnets.store.backbone import Backbone, read_backbone
 from occamnets.store.findings import Findings, read_findings
-from occamnets.store.formats import CASCADE, RUN, as_record, kind_of
+from occamnets.store.formats import CASCADE, RUN, as_record, holds_cascade, kind_of
 from occamnets.store.model import read_model
 
 
@@ -105,7 +105,7 @@ _OPTIONAL = dict.fromkeys(("calibration", "groups", "data"))
 def load_run(folder: str | os.PathLike[str]) -> Run:
     """Open a folder that `occamnets train` or `speed-up` wrote, with its classes."""
     path = Path(folder)
-    if kind_of(path) == "cascade":
+    if holds_cascade(path):
         return cascade_run(Cascade.load(path), path)
     return read_whole(path, lambda: _read_run(path))
 

@@ -172,8 +172,8 @@ def test_two_runs_stand_side_by_side_whatever_the_order_of_their_classes(birds, 
 
 @pytest.mark.filterwarnings("ignore:.*slower than the plain one")
 @pytest.mark.filterwarnings("ignore:.*groups are too small")
-def test_calibrate_and_speed_up_take_the_tables_groups(run, data, tmp_path):
-    rows = {("red", "red"): 30, ("blue", "blue"): 30, ("red", "blue"): 2}
+def test_calibrate_takes_the_tables_groups(run, tmp_path):
+    rows = {("red", "red"): 60, ("blue", "blue"): 60, ("red", "blue"): 2}
     table, options = write_table(tmp_path / "val.csv", rows), ["--workers", 0, "--batch-size", 4]
     options += ["--max-group-drop", 0.2]
     point = figures("calibrate", run, table, "--dry-run", *options)
@@ -182,8 +182,7 @@ def test_calibrate_and_speed_up_take_the_tables_groups(run, data, tmp_path):
         ("red", "blue", True),
         ("red", "red", False),
     ]
-    for command in (["calibrate", "--dry-run"], ["speed-up", "--out", tmp_path / "fast"]):
-        assert "needs labelled images with groups" in error(*command, run, data, *options)
+    assert sorted(each["images"] for each in point["classes"]) == [60, 62]
 
 
 def test_the_speed_curve_runs_from_the_first_exit_to_the_last(model):

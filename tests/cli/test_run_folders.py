@@ -53,21 +53,22 @@ def test_overwriting_a_committee_run_leaves_it_or_the_new_run_whole(copy, tmp_pa
     assert two_sets(kills, read) == [before, read(out)]
     assert read(out)[::2] == (
         ["green", "red"],
-        ["checkpoint.pt", "config.json", "model.safetensors", "run.json"],
+        ["checkpoint.pt", "config.json", "model.safetensors", "run.json", "trained-on.safetensors"],
     )
 
 
-@pytest.mark.filterwarnings("ignore:At these thresholds")
+@pytest.mark.filterwarnings("ignore:Leaving out 12", "ignore:3 different images are too few")
 def test_thresholds_and_their_record_change_together(copy):
     def read(folder):
         run = occamnets.load_run(folder)
         assert run.model.thresholds.tolist() == pytest.approx(run.calibration["thresholds"])
-        return run.calibration["images"], (folder / "calibration.png").exists()
+        return run.calibration["batch_size"], (folder / "calibration.png").exists()
 
     out = copy("occamnet-run")
-    calibrate = ["calibrate", out, PHOTOS, "--split", "all", "--workers", 0, "--batch-size", 4]
+    calibrate = ["calibrate", out, PHOTOS, "--split", "all", "--workers", 0, "--batch-size", 5]
+    before, _ = read(out)
     kills = left_by_each_kill(out, lambda: figures(*calibrate))
-    assert two_sets(kills, read) == [(3, False), (15, True)]
+    assert two_sets(kills, read) == [(before, False), (5, True)]
 
 
 def test_a_backbone_and_its_checkpoint_change_together(copy):

@@ -3,6 +3,7 @@
 import copy
 import sys
 from functools import partial
+from types import MethodType
 
 import pytest
 import timm
@@ -254,3 +255,20 @@ def untracked_norm():
 def test_bad_input(model, batches, options, message):
     with pytest.raises(ValueError, match=message):
         occamnets.speed_up(model(), batches, **options)
+
+
+def test_a_forward_that_was_assigned_on_the_model_is_kept_or_refused():
+    def accuracy(cascade, labels):
+        return (cascade(IMAGES).logits.argmax(dim=1) == labels).double().mean()
+
+    model = PatternNet().eval()
+    model.forward = torch.compile(model.forward, backend="eager")
+    assert accuracy(in_torch(model, IMAGES.split(32)), LABELS) >= 0.99
+    model.forward = MethodType(lambda self, x: PatternNet.forward(self, x.flip(1)), model)
+    batches = [{"pixel_values": x, "label": 2 - y} for x, y in batched(IMAGES, LABELS)]
+    fast = in_torch(model, batches)
+    assert accuracy(fast, 2 - LABELS) >= 0.99
+    assert fast.report.original.accuracy == 1
+    model.forward = lambda x: PatternNet.forward(model, x.flip(1))
+    with pytest.raises(TypeError, match="MethodType"):
+        in_torch(model, batches)

@@ -35,8 +35,25 @@ def inference_copy(model: Model) -> Model:
         for parameter in duplicate.parameters():  # TorchScript has no `requires_grad_`
             parameter.detach_()
     if not isinstance(duplicate, torch.jit.ScriptModule):
-        vars(duplicate).pop("forward", None)  # Accelerate's autocast wrapper
+        _keep_assigned_forward(duplicate)
     return duplicate
+
+
+def _keep_assigned_forward(duplicate: nn.Module) -> None:
+    """Without what Accelerate or `torch.compile` put around it, which only changes how it runs."""
+    forward = vars(duplicate).pop("forward", None)
+    for name in ("_original_forward", "_old_forward"):
+        forward = vars(duplicate).pop(name, forward)
+    forward = getattr(forward, "_torchdynamo_orig_callable", forward)
+    if forward is None or getattr(forward, "__func__", None) is type(duplicate).forward:
+        return
+    if getattr(forward, "__self__", None) is duplicate:
+        duplicate.forward = forward
+    elif not isinstance(duplicate, OccamNet):  # whose stages are run, and not its forward
+        raise TypeError(
+            "This model's `forward` was replaced by a function that a copy of the model cannot "
+            "take along. Assign it as types.MethodType(function, model), or write a subclass."
+        )
 
 
 def tuned_copy(
