@@ -1,7 +1,6 @@
 """Speed up a trained model, and set the cascade against plain float and int8 on unseen photos.
 
     python benchmarks/speed_up.py resnet50|resnet18|vit IMAGENET_20
-    python benchmarks/speed_up.py bar runs/bar.csv runs/bar-linear
     python benchmarks/speed_up.py tables
 
 Run it on an idle machine. The cascades go to runs/speed_up, and the figures to the results and the
@@ -16,12 +15,7 @@ from typing import Any
 from cascades import picture
 from common import DOCS, RESULTS, cpu_name, fill_marked, markdown_table, write_results
 
-MODELS = {
-    "resnet50": "ResNet-50",
-    "resnet18": "ResNet-18",
-    "vit": "ViT-B/16",
-    "bar": "BAR OccamNet",
-}
+MODELS = {"resnet50": "ResNet-50", "resnet18": "ResNet-18", "vit": "ViT-B/16"}
 PAGE = DOCS / "speed.md"
 
 

@@ -40,9 +40,7 @@ def contest(job: Job, out: Path) -> dict[str, Any]:
     batches = list(loader)
     logits, seconds = _in_turn(variants, [images for images, _ in batches])
     labels = torch.cat([labels for _, labels in batches])
-    with torch.inference_mode():
-        is_plain = not isinstance(job.model, occamnets.OccamNet)
-        original = logits["float"] if is_plain else torch.cat([job.model(x) for x, _ in batches])
+    original = logits["float"]
 
     for name, case in job.cases.items():
         columns = torch.arange(original.shape[1]) if case.all_classes else torch.tensor(job.columns)

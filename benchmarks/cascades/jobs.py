@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 from torchvision.datasets import ImageFolder
 
-import occamnets
 from occamnets._common.modules import classifier_of
-from occamnets.data.dataset import labelled_images, read_splits
 
 ONE_POINT = {"max_accuracy_drop": 0.01}
 
@@ -74,17 +72,6 @@ def vit(photos: Path) -> Job:
     cases = {"20 classes, 1 point": Case(False, ONE_POINT | passes, {"int8": 1.3})}
     plain = Logits(model, lambda model, images: model(images).logits)
     return Job(model, val, test, columns, cases, plain, transformer=True)
-
-
-def bar(table: Path, run_folder: Path) -> Job:
-    """The peers get the backbone and the last exit, with none of the other exits."""
-    run, splits = occamnets.load_run(run_folder), read_splits(table)
-    val, test = (
-        labelled_images(splits[n], run.classes, run.preprocessing) for n in ("val", "test")
-    )
-    cases = {"6 classes, 1 point": Case(True, ONE_POINT, {"int8": 1.3})}
-    plain = Logits(run.model, lambda model, images: model.forward_exits(images).exit_logits[:, -1])
-    return Job(run.model, val, test, list(range(len(run.classes))), cases, plain)
 
 
 def _timm_job(name: str, photos: Path, cases: dict[str, Case]) -> Job:

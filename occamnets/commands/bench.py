@@ -62,7 +62,8 @@ def bench(
     as_json: common.Json = False,
 ) -> None:
     """Time an OccamNet against its plain backbone, or a cascade against each of its steps."""
-    rates, folder = _parse_rates(exit_rates), Path(target)
+    rates = common.parse_numbers(exit_rates, float, "--exit-rates", "0.6,0.3,0.1")
+    folder = Path(target)
     options: dict[str, Any] = {"compile": compile, "cuda_graphs": cuda_graphs}
     model: OccamNet | Cascade
     if folder.is_dir() and (size or exits or max_head_width):
@@ -137,10 +138,3 @@ def _draw(folder: Path, count: int) -> list[Path]:
 
 def _say_imposing(source: str) -> None:
     common.note(f"Imposing the {source} exit rates. --images lets the model choose.")
-
-
-def _parse_rates(text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(rate) for rate in text.split(",")]
-    except ValueError:
-        raise ValueError(f"--exit-rates takes shares such as 0.6,0.3,0.1, not {text!r}.") from None

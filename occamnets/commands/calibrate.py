@@ -43,9 +43,7 @@ def calibrate(
         bool,
         typer.Option("--shallowest", help="Within the drop, take the least depth, not least time."),
     ] = False,
-    labels: Annotated[
-        bool, typer.Option(help="Without labels, the last exit's answers stand in for them.")
-    ] = True,
+    labels: common.Labels = True,
     split: Annotated[
         common.SplitName | None,
         typer.Option(help="Which images to use.", show_default="val, else all"),
@@ -55,9 +53,7 @@ def calibrate(
         typer.Option(metavar="FILE.png", help="Draw the curve here, as well as in RUN."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Leave RUN as it is.")] = False,
-    batch_size: Annotated[
-        int, typer.Option(min=1, help="The batch size that you will serve.")
-    ] = 64,
+    batch_size: common.ServedBatchSize = 64,
     compile: common.Compile = False,
     dtype: common.Dtype = None,
     cuda_graphs: common.CudaGraphs = False,

@@ -96,6 +96,8 @@ Anomalies = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images in a batch.")]
+ServedBatchSize = Annotated[int, typer.Option(min=1, help="The batch size that you will serve.")]
+Labels = Annotated[bool, typer.Option(help="Without labels, every changed answer counts as lost.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random choice.")]
 Size = Annotated[
     int | None,
@@ -239,6 +241,13 @@ def show(result: Any, text: object, as_json: bool) -> None:
 
 def comma_separated(values: Iterable[str] | None) -> list[str] | None:
     return [item for value in values or () for item in value.replace(",", " ").split()] or None
+
+
+def parse_numbers(text: str | None, kind: type, option: str, example: str) -> list[Any] | None:
+    try:
+        return None if text is None else list(map(kind, text.split(",")))
+    except ValueError:
+        raise ValueError(f"{option} takes numbers such as {example}, not {text!r}.") from None
 
 
 def parse_dtype(name: str | None) -> torch.dtype | None:

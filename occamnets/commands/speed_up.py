@@ -74,9 +74,7 @@ def speed_up(
     ] = None,
     max_group_drop: common.MaxGroupDrop = None,
     confidence: common.Confidence = DEFAULT_CONFIDENCE,
-    labels: Annotated[
-        bool, typer.Option(help="Without labels, every changed answer counts as lost.")
-    ] = True,
+    labels: common.Labels = True,
     classes: Annotated[
         Path | None,
         typer.Option(
@@ -110,9 +108,7 @@ def speed_up(
             show_default="int8 and float32 on a CPU; 16 bits on a GPU",
         ),
     ] = None,
-    batch_size: Annotated[
-        int, typer.Option(min=1, help="The batch size that you will serve.")
-    ] = 32,
+    batch_size: common.ServedBatchSize = 32,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier cascade.")
     ] = False,
@@ -121,7 +117,7 @@ def speed_up(
     as_json: common.Json = False,
 ) -> None:
     """Make a trained classifier faster: each image gets only the size and precision it needs."""
-    sides = _parse_sizes(sizes)
+    sides = common.parse_numbers(sizes, int, "--sizes", "96,160")
     check_free(out, "cascade", overwrite)
     source = Source(model, pretrained, weights, size, classes, only_these_classes, fit)
     run, photos = _open(source, data, split, labels, device)
@@ -156,13 +152,6 @@ def _say_start(run: Run, photos: Photos) -> None:
         f"({photos.split}) at {run.preprocessing.size} px.\n"
         f"{len(run.classes):,} classes: {abridged(run.classes)}"
     )
-
-
-def _parse_sizes(text: str | None) -> list[int] | None:
-    try:
-        return None if text is None else [int(side) for side in text.split(",")]
-    except ValueError:
-        raise ValueError(f"--sizes takes sides in pixels such as 96,160, not {text!r}.") from None
 
 
 def _open(

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from occamnets._common.modules import logits_of
 from occamnets.backbone.probe import Shape, model_name, placement
+from occamnets.model.head import margin_logit
 from occamnets.model.net import OccamNet
 from occamnets.serve.batch import Batch, Readings
 from occamnets.serve.runtimes.tuning import Tuned, inference_copy, tuned_copy
@@ -97,15 +98,6 @@ def _weights(length: int, new_length: int) -> Tensor:
     return F.interpolate(identity, (length, new_length), mode="bicubic", antialias=True)[0, 0]
 
 
-def pass_gate_logit(logits: Tensor) -> Tensor:
-    """Its sigmoid is `margin / (1 + margin)`, where the margin is the top logit less the next.
-
-    Unlike a softmax score, that does not round to 1 for a model that is very sure of itself.
-    """
-    first, second = logits.float().topk(2, dim=1).values.unbind(dim=1)
-    return (first - second).log()
-
-
 class Classifier(nn.Module):
     """Any classifier, as a function from images to `(B, C)` logits."""
 
@@ -173,7 +165,7 @@ class TorchPass(nn.Module):
             images = self._resize(images.to(self._dtype))
         # A copy, since later steps read these images and a model may write to its input.
         logits = self.classifier(images.to(self._dtype, memory_format=self._format, copy=True))
-        return (logits, pass_gate_logit(logits)), batch.emptied()
+        return (logits, margin_logit(logits.float())), batch.emptied()
 
 
 class PassModules:

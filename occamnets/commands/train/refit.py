@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from occamnets._common.progress import WithProgress
+from occamnets.commands import common
 from occamnets.commands.train.job import Job
 from occamnets.commands.train.text import say_start
 from occamnets.data.dataset import read_splits
@@ -146,10 +147,7 @@ def _features(
 
 def _balanced_samples(data: DataSource, path: str, splits: Splits) -> list[Sample]:
     """All of its images but a test split. A table is read with DATA's columns and image folder."""
-    source = DataSource(Path(path), skip_bad_files=data.skip_bad_files)
-    if source.path.is_file() and data.path.is_file():
-        source = replace(data, path=source.path)
-    found = read_splits(source, with_test=False)
+    found = read_splits(cast(DataSource, common.read_like(data, Path(path))), with_test=False)
     if not (samples := [sample for each in found.values() for sample in each]):
         raise ValueError(f"{path} has only a test split, which is never trained on. Give others.")
     own = {sample.path.resolve() for sample in samples}
