@@ -13,27 +13,29 @@ from pathlib import Path
 from committee import joins, on_features
 from committee.on_features import ABLATIONS, ERM, FULL, ORACLE
 from common import markdown_table
-from ledger import SEEDS, Ledger, command
+from recorded import SEEDS, Recorded, command
 
 RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01)
 BACKBONES = {"imagenet": "ImageNet", "byol": "BYOL", "supervised": "Supervised"}
 VARIANTS = (ERM, *ABLATIONS, ORACLE)
 
 
-def run(ledger: Ledger, mnist: Path | None, bar: Path | None, work: Path) -> None:
+def run(recorded: Recorded, mnist: Path | None, bar: Path | None, work: Path) -> None:
     for variant, seed in product((ERM, FULL), SEEDS) if bar else ():
-        ledger.run(f"bar, {variant}", seed, partial(on_features.on_bar, bar, variant))
+        recorded.run(f"bar, {variant}", seed, partial(on_features.on_bar, bar, variant))
     if mnist:
         for backbone, variant in product(BACKBONES, VARIANTS):
             measure = partial(on_features.on_digits, mnist, work, backbone, variant)
-            ledger.tune_and_repeat(f"{backbone}, {variant}", RATES, measure)
+            recorded.tune_and_repeat(f"{backbone}, {variant}", RATES, measure)
         for name, join in joins.JOINS.items():
-            ledger.tune_and_repeat(name, join.strengths, partial(joins.measure, mnist, work, join))
+            recorded.tune_and_repeat(
+                name, join.strengths, partial(joins.measure, mnist, work, join)
+            )
 
 
-def table(ledger: Ledger, title: str) -> str:
+def table(recorded: Recorded, title: str) -> str:
     def cell(name: str, choices: Sequence[float], figure: str = "test", scale: float = 100) -> str:
-        return ledger.cell(f"{name}, {ledger.best(name, choices)}", figure, scale)
+        return recorded.cell(f"{name}, {recorded.best(name, choices)}", figure, scale)
 
     def by_backbone(variant: str, *figure: str | float) -> dict[str, str]:
         cells = {text: cell(f"{key}, {variant}", RATES, *figure) for key, text in BACKBONES.items()}
@@ -44,7 +46,7 @@ def table(ledger: Ledger, title: str) -> str:
         "enrichment": [
             by_backbone(v, "enrichment", 1) for v in ABLATIONS if v != "No distillation"
         ],
-        "bar": [{"": v, "Test accuracy": ledger.cell(f"bar, {v}", "test")} for v in (ERM, FULL)],
+        "bar": [{"": v, "Test accuracy": recorded.cell(f"bar, {v}", "test")} for v in (ERM, FULL)],
         "joins": [
             {
                 "": name,

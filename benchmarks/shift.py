@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from common import markdown_table
-from ledger import SEEDS, Ledger, command
+from recorded import SEEDS, Recorded, command
 from shifted import digits, photos
 from shifted.refits import measure_plain, measure_refit
 
@@ -34,7 +34,7 @@ SETS = {
 
 
 def run(
-    ledger: Ledger,
+    recorded: Recorded,
     mnist: Path | None,
     bar: Path | None,
     work: Path,
@@ -45,45 +45,49 @@ def run(
     sets += [photos.imagenet20(imagenet20, work, marked) for marked in (False, True) if imagenet20]
     sets += [photos.bar(bar, work)] if bar else []
     for each in sets:
-        ledger.tune_and_repeat(f"{each.name}, plain", RATES, partial(measure_plain, each))
+        recorded.tune_and_repeat(f"{each.name}, plain", RATES, partial(measure_plain, each))
         if imagenet20 and each.name == "watermark":
             measure = partial(measure_plain, each, taught=photos.imagenet20(imagenet20, work))
-            ledger.tune_and_repeat(f"{each.name}, unmarked plain", RATES, measure)
+            recorded.tune_and_repeat(f"{each.name}, unmarked plain", RATES, measure)
         for (way, options), seed in product(ways_on(each.name).items(), SEEDS):
-            ledger.run(f"{each.name}, {way}", seed, partial(measure_refit, each, **options))
+            recorded.run(f"{each.name}, {way}", seed, partial(measure_refit, each, **options))
     for setting, seed in product(digits.SETTINGS, SEEDS) if mnist else ():
-        ledger.run(f"{setting}, {LOSS}", seed, partial(digits.measure, mnist, work, setting))
+        recorded.run(f"{setting}, {LOSS}", seed, partial(digits.measure, mnist, work, setting))
 
 
 def ways_on(name: str) -> dict[str, dict[str, Any]]:
     return REFITS | ON_STYLES if name == "styles" else REFITS
 
 
-def table(ledger: Ledger, title: str) -> str:
-    return markdown_table(photo_rows(ledger) if title == "photos" else digit_rows(ledger, title))
+def table(recorded: Recorded, title: str) -> str:
+    return markdown_table(
+        photo_rows(recorded) if title == "photos" else digit_rows(recorded, title)
+    )
 
 
-def photo_rows(ledger: Ledger) -> list[dict[str, str]]:
+def photo_rows(recorded: Recorded) -> list[dict[str, str]]:
     columns = {"Shifted test": "test", "Worst group": "test, worst group"}
     columns |= {"Familiar": "familiar", "leaving early": "familiar, early"}
     rows = []
     for name, title in SETS.items():
-        rate = ledger.best(f"{name}, plain", RATES)
+        rate = recorded.best(f"{name}, plain", RATES)
         ways = {f"Plain, tuned ({rate})": f"plain, {rate}"} | {way: way for way in ways_on(name)}
         if name == "watermark":
-            rate = ledger.best(f"{name}, unmarked plain", RATES)
+            rate = recorded.best(f"{name}, unmarked plain", RATES)
             ways["Plain, trained without marks"] = f"unmarked plain, {rate}"
         for row, (label, way) in enumerate(ways.items()):
-            cells = {c: ledger.cell(f"{name}, {way}", figure) for c, figure in columns.items()}
+            cells = {c: recorded.cell(f"{name}, {way}", figure) for c, figure in columns.items()}
             rows.append({"Photos": "" if row else title, "Last layers": label} | cells)
     return rows
 
 
-def digit_rows(ledger: Ledger, title: str) -> list[dict[str, str]]:
+def digit_rows(recorded: Recorded, title: str) -> list[dict[str, str]]:
     columns = {"Unbiased test": "test", "Best exit": "test, best exit"}
     columns |= {"Familiar: accuracy": "familiar", "leaving early": "familiar, early"}
     columns |= {"points lost": "familiar, cost"}
-    return [{"": LOSS} | {c: ledger.cell(f"{title}, {LOSS}", each) for c, each in columns.items()}]
+    return [
+        {"": LOSS} | {c: recorded.cell(f"{title}, {LOSS}", each) for c, each in columns.items()}
+    ]
 
 
 if __name__ == "__main__":

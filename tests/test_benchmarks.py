@@ -10,14 +10,14 @@ import shift
 import speed_up
 import two_lines
 from common import DOCS, RESULTS, fill_marked
-from ledger import Ledger
+from recorded import Recorded
 
 
 @pytest.mark.parametrize(("name", "script"), [("committee", lwbc), ("shift", shift)])
 def test_the_docs_show_the_recorded_runs(name, script, tmp_path):
     page = (DOCS / "results.md").read_text("utf-8")
     assert f"<!-- {name} " in page
-    table = partial(script.table, Ledger(RESULTS / f"{name}.json", tmp_path))
+    table = partial(script.table, Recorded(RESULTS / f"{name}.json", tmp_path))
     assert fill_marked(page, table, name) == page
 
 
@@ -34,16 +34,16 @@ def test_the_accuracy_page_shows_the_recorded_loops():
 
 
 def test_validation_chooses_and_nothing_runs_twice(tmp_path):
-    ledger, calls = Ledger(tmp_path / "runs.json", tmp_path), []
+    recorded, calls = Recorded(tmp_path / "runs.json", tmp_path), []
 
     def measure(rate, seed):
         calls.append((rate, seed))
         return {"val": rate / 10, "test": (4 - rate + seed) / 10}
 
     for _ in range(2):
-        ledger.tune_and_repeat("a", (1, 2), measure)
+        recorded.tune_and_repeat("a", (1, 2), measure)
     assert calls == [(1, 0), (2, 0), (2, 1), (2, 2)]
-    assert (ledger.cell("a, 2", "test"), ledger.cell("a, 1", "test")) == (
+    assert (recorded.cell("a, 2", "test"), recorded.cell("a, 1", "test")) == (
         "30.0 ± 10.0",
         "30.0 (n=1)",
     )

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from ledger import Figures
 from paper.tasks import in_order
+from recorded import Figures
 
 import occamnets
 from committee import digits

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from ledger import Figures
+from recorded import Figures
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 

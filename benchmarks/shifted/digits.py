@@ -3,10 +3,10 @@
 from functools import cache
 from pathlib import Path
 
-from ledger import Figures
 from paper.experiment import SCALES, Experiment
 from paper.runner import Job
 from paper.tasks import Sources, in_order
+from recorded import Figures
 
 from occamnets.data import BiasedDigits, biased_mnist
 from occamnets.evaluation import evaluate

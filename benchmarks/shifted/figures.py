@@ -1,6 +1,6 @@
 """What is recorded of a model on one part of the data."""
 
-from ledger import Figures
+from recorded import Figures
 
 from occamnets.evaluation import Evaluation
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from ledger import Figures
+from recorded import Figures
 from torch import Tensor, nn
 
 from occamnets import debias

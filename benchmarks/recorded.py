@@ -16,7 +16,7 @@ SEEDS = (0, 1, 2)
 Figures = dict[str, float]
 
 
-class Ledger:
+class Recorded:
     """Processes that share the `work` folder share out the runs."""
 
     def __init__(self, file: Path, work: Path) -> None:
@@ -62,7 +62,7 @@ class Ledger:
 
     def _write(self, key: str, figures: Figures) -> None:
         print(key, rounded(figures), flush=True)
-        with FileLock(self._work / "ledger.lock"), replacing(self._file) as draft:
+        with FileLock(self._work / "recorded.lock"), replacing(self._file) as draft:
             runs = sorted((self._read() | {key: rounded(figures)}).items())
             lines = [f"{json.dumps(name)}: {json.dumps(each)}" for name, each in runs]
             draft.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
@@ -86,10 +86,10 @@ def command(
         parser.add_argument(f"--{data}", type=Path, metavar="DIR")
     parser.add_argument("--work", type=Path, metavar="DIR", default=work, help="for what is cached")
     arguments = parser.parse_args()
-    ledger, page = Ledger(RESULTS / f"{name}.json", arguments.work), DOCS / "results.md"
+    recorded, page = Recorded(RESULTS / f"{name}.json", arguments.work), DOCS / "results.md"
     folders = [getattr(arguments, data) for data in more_data]
-    run(ledger, arguments.mnist, arguments.bar, arguments.work, *folders)
-    page.write_text(fill_marked(page.read_text("utf-8"), partial(table, ledger), name), "utf-8")
+    run(recorded, arguments.mnist, arguments.bar, arguments.work, *folders)
+    page.write_text(fill_marked(page.read_text("utf-8"), partial(table, recorded), name), "utf-8")
 
 
 def _key(name: str, seed: int) -> str:
