@@ -28,26 +28,23 @@ class Scored(NamedTuple):
     outcomes: Outcomes
     evaluation: Evaluation
     cues: CueCounts
-    """What tells each class's usual values."""
-    majority_from: str | None
-    """The split in which those were counted, if the images have factors or groups."""
+    """Of the training images, which tell each class's usual values. Empty if none is known."""
 
     @property
     def majority_note(self) -> str | None:
-        if self.majority_from is None:
+        if self.cues:
+            return "A majority is a class's commonest value in the train split."
+        if not any(sample.cues for sample in self.samples):
             return None
-        note = f"A majority is a class's commonest value in the {self.majority_from} split."
-        if self.majority_from == "train":
-            return note
         return (
-            f"{note} The training images' values are not known. If they differ, list them in a CSV "
-            "file, and give that as --train-data."
+            "There are no majorities, since the training images' groups and factors are not known. "
+            "List them in a CSV file, and give that as --train-data."
         )
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "split": self.split,
-            "majority_from": self.majority_from,
+            "majority_from": "train" if self.cues else None,
             **self.evaluation.to_dict(),
             "factor_balanced_accuracy": factor_balanced_accuracy(
                 [sample.factors for sample in self.samples], self.outcomes
@@ -91,13 +88,9 @@ def score_split(
     split, samples = choose_split(run, data, split)
     samples = _spelled_as_classes(run, samples)
     cues = _training_cues(run, data, train_data, samples)
-    majority_from: str | None = "train"
-    if not cues:
-        cues = count_cues(samples)
-        majority_from = split if cues else None
     odd = None if anomalies is None else usable_images([anomalies], data.skip_bad_files)
     outcomes, evaluation = score(run, samples, cues, odd, batch_size, workers)
-    return Scored(split, samples, outcomes, evaluation, cues, majority_from)
+    return Scored(split, samples, outcomes, evaluation, cues)
 
 
 def score(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from occamnets._common.progress import with_progress
 from occamnets.commands.evaluate import Scored, training_samples
 from occamnets.commands.splits import labelled_batches, own_training
+from occamnets.data.groups import count_cues
 from occamnets.data.samples import DataSource, Sample
 from occamnets.debias import find_groups
 from occamnets.evaluation.outcomes import Outcomes
@@ -101,9 +102,9 @@ class Suspects(NamedTuple):
 
     def _add_given(self, run: Run, scored: Scored, training: list[Sample]) -> None:
         labels, answers = [each.label for each in self.samples], _answers(run, scored.outcomes)
-        for name, counts in scored.cues.items():
+        for name, counts in (scored.cues or count_cues(self.samples)).items():
             cue = Cue(name, [sample.cues.get(name) for sample in self.samples], counts)
-            if scored.majority_from != "train":
+            if not scored.cues:
                 # A test set is often balanced on purpose, which says nothing of training.
                 if not judge(cue, labels, answers).strong_ties:
                     continue

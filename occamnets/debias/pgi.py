@@ -41,7 +41,7 @@ class PGI(Method):
         model: nn.Module,
         total_steps: int,
         *,
-        weight: float = 5.0,
+        weight: float = 0.5,
         classifier: nn.Module | None = None,
         loss: OccamLoss | None = None,
     ) -> None:

@@ -25,7 +25,7 @@ RecipeName = Literal[
     "imagenet9",
 ]
 
-_DEFAULT_STRENGTHS = {"erm": 0.0, "sd": 0.1, "upweight": 1.0, "gdro": 0.01, "pgi": 5.0}
+_DEFAULT_STRENGTHS = {"erm": 0.0, "sd": 0.1, "upweight": 1.0, "gdro": 0.01, "pgi": 0.5}
 
 
 @dataclass(frozen=True)

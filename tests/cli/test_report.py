@@ -113,12 +113,12 @@ def as_released(run):
 def test_majorities_are_the_training_datas_though_the_test_is_another_file(birds, tmp_path):
     def majority(*more):
         scores = figures("evaluate", tmp_path / "run", birds / "test.csv", "--workers", 0, *more)
-        return scores["majority_from"], *scores["factors"]["group"].values()
+        return scores["majority_from"], *scores["factors"].get("group", {}).values()
 
     shutil.copytree(birds / "run", tmp_path / "run")  # away from its data
     assert majority() == ("train", 1, 0, 12, 12)
     as_released(tmp_path / "run")
-    assert majority() == ("test", 0.5, None, 24, 0)
+    assert majority() == (None,)
     assert majority("--train-data", birds / "train.csv") == ("train", 1, 0, 12, 12)
     assert "no train split" in error(
         "evaluate", tmp_path / "run", birds / "test.csv", "--train-data", birds / "test.csv"

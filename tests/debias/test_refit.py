@@ -195,3 +195,19 @@ def test_bad_input_is_refused_and_changes_nothing(features):
         debias.refit(nn.Sequential(Layered(), nn.Softmax(dim=1)), [SHIFTED])
     with pytest.raises(ValueError, match="one of the early exits"):
         debias.find_groups(model, features, layer="deep")
+
+
+@pytest.mark.parametrize("rare", [1, 9, 12, 30, 100])
+def test_random_labels_hold_no_shortcut_at_any_balance(features, rare):
+    for seed in range(4):
+        order = torch.randperm(len(features.labels), generator=torch.Generator().manual_seed(seed))
+        relabelled = replace(features, labels=(order < rare).long())
+        assert not debias.find_groups(Layered(), relabelled).likely
+
+
+def test_groups_that_no_class_leans_to_change_nothing(features):
+    halves = torch.empty_like(features.labels)
+    halves[features.labels.argsort()] = torch.arange(len(halves)) % 2
+    result = debias.refit(Layered(), features, groups=halves)
+    assert (result.adjusted, result.restyled) == (False, False)
+    assert result.refitted.familiar == result.ordinary.familiar

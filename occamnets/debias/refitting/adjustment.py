@@ -33,6 +33,12 @@ def cue_of(given: Column | FoundGroups, features: FrozenFeatures) -> Groups | No
     return Groups(numbers, 2 * counts[labels, numbers] <= counts.amax(dim=1)[labels])
 
 
+def is_unrelated(cue: Groups, task: Task) -> bool:
+    """Whether no class leans to any group, so that there is no shortcut in them."""
+    counts = cell_counts(task.labels, cue.numbers, task.offsets.shape[1], len(cue.counts))
+    return not (cue.minority.any() or _tells_the_class(counts))
+
+
 def adjusted_for(cue: Groups, task: Task, strength: float) -> Task:
     labels, groups = task.labels, cue.numbers
     counts = cell_counts(labels, groups, task.offsets.shape[1], len(cue.counts))
@@ -58,6 +64,9 @@ def joined(shares: Sequence[tuple[Task, float]]) -> Task:
 
 def _names_a_cue(counts: Tensor) -> bool:
     """Not so groups that each lie within a class, nor such as "majority" and "minority"."""
-    shared = bool(((counts > 0).sum(dim=0) > 1).any())
+    return bool(((counts > 0).sum(dim=0) > 1).any()) and _tells_the_class(counts)
+
+
+def _tells_the_class(counts: Tensor) -> bool:
     guessed, guessed_blind = counts.amax(dim=0).sum(), counts.sum(dim=1).max()
-    return shared and bool(guessed - guessed_blind > 0.1 * (counts.sum() - guessed_blind))
+    return bool(guessed - guessed_blind > 0.1 * (counts.sum() - guessed_blind))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from occamnets._common.batches import check_in_order
 from occamnets._common.groups import Column
-from occamnets.debias.refitting.adjustment import adjusted_for, cue_of, joined
+from occamnets.debias.refitting.adjustment import adjusted_for, cue_of, is_unrelated, joined
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, labelled
 from occamnets.debias.refitting.layers import LastLayers, inputs_of
 from occamnets.debias.refitting.linear import Fitted, Task, fit_linear
@@ -76,6 +76,8 @@ def refit(
     found, cue = groups if isinstance(groups, FoundGroups) else None, cue_of(groups, features)
     against = cue.minority if cue else cast(FoundGroups, found).against
     ordinary = Task.of(features.labels, features.num_classes, seed)
+    shortcut = cue is not None or balanced is not None
+    cue = None if cue is None or is_unrelated(cue, ordinary) else cue
     # Decay favours the plainest cue, and familiar folds do not show what that costs.
     unadjusted = fit_linear([last_input], ordinary, to_the_end=cue is not None)
     adjusted = adjusted_for(cue, ordinary, strength) if cue and strength else ordinary
@@ -96,7 +98,6 @@ def refit(
     is_ordinary = len(parts) == 1 and adjusted is ordinary
     classifiers = _fit_exits(model, parts, unadjusted if is_ordinary else None)
     held_out = [each.held_out for each in classifiers]
-    shortcut = cue is not None or balanced is not None
     layers = LastLayers.gated(classifiers, len(features.labels), shortcut)
     layers.write_to(model, features)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from occamnets._common.batches import check_in_order
+from occamnets._common.intervals import share_interval
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, frozen, labelled
 from occamnets.debias.refitting.linear import Fitted, Task, fit_linear
 
@@ -106,9 +108,8 @@ def find_groups(
     (shallow_recall, shallow_score), (deep_recall, deep_score) = (
         _by_class(labels[judged[labels]], each.held_out[judged[labels]]) for each in (shallow, deep)
     )
-    tied = (shallow_score >= (_TIED * deep_score).clamp(min=_LEAST_SCORE)) & (
-        sizes >= _LEAST_IMAGES
-    )
+    tied = shallow_score >= (_TIED * deep_score).clamp(min=_LEAST_SCORE)
+    tied &= (sizes >= _LEAST_IMAGES) & _beyond_chance(labels, shallow.held_out)
     return FoundGroups(
         layer,
         labels,
@@ -139,6 +140,21 @@ def _shallow_layer(features: FrozenFeatures, layer: str | None) -> str:
             "the model with exits=."
         )
     return layer or early[:2][-1]
+
+
+def _beyond_chance(labels: Tensor, logits: Tensor) -> Tensor:
+    """Whether a class's images are surely taken for it more often than the other images are.
+
+    A fit that has learnt nothing gives every image the largest class, and so recalls all of that.
+    """
+    counts = cell_counts(labels, logits.argmax(dim=1), *[logits.shape[1]] * 2)
+    by_class = torch.stack([counts.diag(), counts.sum(dim=1), counts.sum(dim=0)], dim=1)
+    return torch.tensor(
+        [
+            share_interval(right, size)[0] > share_interval(taken - right, len(labels) - size)[1]
+            for right, size, taken in by_class.tolist()
+        ]
+    )
 
 
 def _by_class(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
