@@ -66,6 +66,22 @@ def _switched_off(model: nn.Module, switch: str) -> Iterator[None]:
 
 
 @contextmanager
+def _buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Some modules write to theirs in eval mode too, as quantisation observers do."""
+    before = [
+        (buffer, buffer._version, buffer.clone())
+        for buffer in model.buffers()
+        if not (nn.parameter.is_lazy(buffer) or buffer.is_inference())
+    ]
+    try:
+        yield
+    finally:
+        for buffer, version, value in before:
+            if buffer._version != version:
+                buffer.data = value
+
+
+@contextmanager
 def probing(model: nn.Module) -> Iterator[None]:
     """Eval mode with no gradients and no autocast, whatever the caller has switched on."""
     device = placement(model)[0]
@@ -76,6 +92,7 @@ def probing(model: nn.Module) -> Iterator[None]:
         # Inference mode would hide version counters and the operators that we count.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        stack.enter_context(_buffers_kept(model))
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         yield

@@ -48,7 +48,7 @@ def _read_json_lines(file: Path, text: str) -> Listing:
         try:
             cells = json.loads(content, parse_int=str, parse_float=str, parse_constant=lambda _: "")
             rows[line] = {key.strip().lower(): _json_cell(value) for key, value in cells.items()}
-        except (ValueError, AttributeError) as error:
+        except (ValueError, AttributeError, RecursionError) as error:
             raise ValueError(
                 f"{file}, line {line} is not a JSON object. Write one on each line, as in "
                 '{"file_name": "1.jpg", "label": "cat"}.'

@@ -142,7 +142,7 @@ class OccamNet(TimmInterface, nn.Module):
 
     def summary(self) -> str:
         """A table of the exits: their thresholds, and what training saw leave and lose at each."""
-        return summary(self.exit_names, self.thresholds, self.ledger)
+        return summary(self.exit_names, self.thresholds, self.threshold_floors, self.ledger)
 
     def set_gates(self, thresholds: Tensor | float, *, read_margin: bool) -> None:
         """Have the gates read the top logit's margin or their own layers, against these."""

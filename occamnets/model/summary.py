@@ -9,7 +9,7 @@ from torch import Tensor
 from occamnets.model.ledger import Ledger
 
 
-def summary(names: Sequence[str], thresholds: Tensor, ledger: Ledger) -> str:
+def summary(names: Sequence[str], thresholds: Tensor, floors: Tensor, ledger: Ledger) -> str:
     if thresholds.is_meta:
         return "The thresholds are on the meta device."
     # Its figures hold for its own thresholds, and not for those that anyone else has set.
@@ -23,6 +23,8 @@ def summary(names: Sequence[str], thresholds: Tensor, ledger: Ledger) -> str:
         lines.append(f"{name:{width}}  {state:>9}" + is_current * f"{rates[j]:7.0%}{cost}")
     if is_current:
         lines.append("Estimated on recent training images. A loss below 0 is a gain.")
-    if (thresholds[1:-1] > 1).any():
+    if floors.any():
+        lines.append("refit found a shortcut, so the exits that it shut stay shut.")
+    elif (thresholds[1:-1] > 1).any():
         lines.append("An exit is shut until training, or calibrate, shows that it loses little.")
     return "\n".join(lines)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +17,10 @@ from occamnets._common.modules import logits_of
 from occamnets.backbone.probe import Shape, model_name, placement
 from occamnets.model.head import margin_logit
 from occamnets.model.net import OccamNet
+from occamnets.model.routing import gate_probability, goes_on
 from occamnets.serve.batch import Batch, Readings
 from occamnets.serve.runtimes.tuning import Tuned, inference_copy, tuned_copy
-from occamnets.serve.stages import Segment
+from occamnets.serve.stages import Segment, open_exits
 
 ONNX_RUNTIME, TORCH = "onnxruntime", "torch"
 
@@ -140,14 +143,27 @@ def _takes(model: nn.Module, keyword: str) -> bool:
     )
 
 
-class _UpToExit(nn.Module):
-    def __init__(self, model: OccamNet, exit: int) -> None:
+class _Exits(nn.Module):
+    """The answer of the first of these exits that is sure, or else the last's. No other runs."""
+
+    def __init__(self, model: OccamNet, exits: Sequence[int]) -> None:
         super().__init__()
-        self.segment = Segment(model.backbone, model.cut.eval[: exit + 1], model.exits[exit])
-        self.training = False
+        self.segments = nn.ModuleList(
+            Segment(model.backbone, model.cut.eval[before + 1 : exit + 1], model.exits[exit])
+            for before, exit in pairwise([-1, *exits])
+        )
+        self._thresholds = [float(model.thresholds[exit]) for exit in exits[:-1]]
+        self.training = self.segments.training = False
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.segment(Batch.of(images))[0][0]
+        batch, by_exit = Batch.of(images), []
+        for segment in self.segments:
+            readings, batch = segment(batch)
+            by_exit.append(readings)
+        logits = by_exit.pop()[0]
+        for (early, gate), threshold in zip(by_exit[::-1], self._thresholds[::-1], strict=True):
+            logits = logits.where(goes_on(gate_probability(gate), threshold)[:, None], early)
+        return logits
 
 
 class TorchPass(nn.Module):
@@ -190,7 +206,9 @@ class PassModules:
                 model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
                 if isinstance(model, Classifier):
                     model.expect(shape)
-        return model if step.exit is None else _UpToExit(model, step.exit)
+        if not isinstance(model, OccamNet):
+            return model
+        return _Exits(model, [step.exit] if step.exit else open_exits(model.thresholds.tolist()))
 
     def _tuned_for(self, precision: str) -> Tuned[Any]:
         if precision not in self._tuned:

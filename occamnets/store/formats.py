@@ -30,9 +30,10 @@ class Format(NamedTuple):
     def read(self, folder: Path, kind: type[Record]) -> Record:
         """The JSON as a `kind`, with the type of every field checked."""
         if not (path := folder / self.name).is_file():
+            problem = f"has no {self.name}" if folder.exists() else "does not exist"
             raise FileNotFoundError(
-                f"{folder} has no {self.name}. Give a whole folder that `save` or an occamnets "
-                "command wrote."
+                f"{folder} {problem}. Give a whole folder that `save` or an occamnets command "
+                "wrote."
             )
         with reporting_damage(path):
             fields = dict(json.loads(path.read_bytes()))

@@ -24,6 +24,7 @@ from occamnets.model.kept_head import KeptHead
 from occamnets.model.last_exit import move_last_layer
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.model.wrap import use_linear_heads, wrap
+from occamnets.serve.cascade import Cascade
 from occamnets.store.formats import CONFIG, WEIGHTS_FILE
 from occamnets.store.weights import read_weights, write_weights
 
@@ -42,12 +43,15 @@ class _Config:
     moved_layer: bool = False
 
 
-def save(model: OccamNet, folder: str | os.PathLike[str]) -> None:
+def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
     """Write `config.json` and `model.safetensors` to `folder`, in place of any there, in one step.
 
     A stock timm or torchvision backbone then loads from the folder alone, offline. For any
-    other this warns, and `load` needs `backbone=`.
+    other this warns, and `load` needs `backbone=`. A cascade is written as by its own `save`.
     """
+    if isinstance(model, Cascade):
+        model.save(folder)
+        return
     check_occamnet(model, "save")
     if any(unwrapped(module) is not module for module in model.modules()):
         model = deep_copy(model)

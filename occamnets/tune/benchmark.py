@@ -94,7 +94,7 @@ class Benchmark:
         ]
         header: tuple[str, ...] = ("", "ms/batch", "images/s")
         gains = {
-            "Speed-up over the original, by the report": self.speedup_over_eager,
+            "Speed-up over the original, estimated": self.speedup_over_eager,
             "Speed-up over the last step alone": self.speedup,
             "  ceiling from the step times": self.ceiling,
         }

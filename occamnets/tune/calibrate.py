@@ -106,12 +106,16 @@ def calibrate(
     exits = first_met(seen.probability, torch.tensor(chosen.thresholds, device="cpu"))
     losses = grouping.losses(seen, exits, controller.too_small())
 
+    too_few = promise.too_few(len(exits)) if speedup is None else None
+    if too_few and (model.thresholds[1:-1] <= 1).any():
+        earlier = [round(each, 4) for each in model.thresholds.tolist()]
+        too_few += f" Its thresholds were {earlier}, with no promise."
     with torch.inference_mode(model.thresholds.is_inference()):
         model.thresholds.copy_(torch.tensor(chosen.thresholds))
     model.served_shape = tuple(first_batch.shape[1:])
-    too_few = promise.too_few(len(exits)) if speedup is None else None
+    floors = controller.floors_note()
     small = too_small_note(losses["groups"] or losses["classes"], controller.images_for_a_part)
-    for note in filter(None, (too_few or _slower(chosen), controller.floors_note(), small)):
+    for note in filter(None, (too_few or (not floors and _slower(chosen)), floors, small)):
         warnings.warn(note, stacklevel=2)
     return OperatingPoint(
         **vars(chosen),

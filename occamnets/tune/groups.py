@@ -109,13 +109,14 @@ def too_small_note(groups: Sequence[GroupLoss], needed: float) -> str | None:
     ]
     if not small:
         return None
+    kind = "groups" if groups[0].group else "classes"
     remedy = (
         "No number of images can show that nothing is lost."
         if math.isinf(needed)
         else f"Give each about {math.ceil(needed):,} images or more, or allow a larger group drop."
     )
     return (
-        f"{len(small):,} of {len(groups):,} groups are too small to keep the promise on unseen "
+        f"{len(small):,} of {len(groups):,} {kind} are too small to keep the promise on unseen "
         f"images: {', '.join(small[:_NAMED])}{', ...' * (len(small) > _NAMED)}. They lose nothing "
         f"on the images that chose the thresholds, and that is all that is known. {remedy}"
     )

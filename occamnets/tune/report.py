@@ -129,9 +129,10 @@ class Report(Result):
         return {role: score for role, score in zip(_MARKERS, scores, strict=True) if score}
 
     def _step_table(self) -> Table:
+        thresholds = [*(f"{step.threshold:.3f}" for step in self.steps[:-1]), "last"]
         rows: list[tuple[str, ...]] = [
-            (str(i), str(s), f"{s.threshold:.3f}", f"{s.share:.1%}", f"{1e3 * s.seconds:.2f}")
-            for i, s in enumerate(self.steps)
+            (str(i), str(s), threshold, f"{s.share:.1%}", f"{1e3 * s.seconds:.2f}")
+            for i, (s, threshold) in enumerate(zip(self.steps, thresholds, strict=True))
         ]
         return Table(("step", "pass", "threshold", "answers", "ms/image"), rows, name_columns=2)
 

@@ -165,6 +165,7 @@ def test_json_lines(read, tmp_path):
         ('{"file_name": "img/c.jpg", "label": NaN}', "line 1 has no label"),
         ('[{"file_name": "img/c.jpg", "label": 1}]', "line 1 is not a JSON object"),
         ('{"file_name": "img/c.jpg",', "line 1 is not a JSON object"),
+        pytest.param("[" * 50_000, "line 1 is not a JSON object", id="deep"),
     ],
 )
 def test_bad_json_lines(text, message, read):

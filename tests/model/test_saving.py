@@ -192,3 +192,14 @@ def test_a_killed_save_leaves_the_old_model_or_the_new_one(tmp_path):
     occamnets.save(models[0], folder)
     kills = left_by_each_kill(folder, lambda: occamnets.save(models[1], folder))
     assert [n for n, _ in groupby(occamnets.load(left).num_classes for left in kills)] == [2, 3]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_wrapping_and_saving_move_no_quantisation_observer(tmp_path):
+    backbone = tiny_resnet().eval()
+    backbone.layer1.append(observer := torch.ao.quantization.MinMaxObserver())
+    observer(torch.tensor([0.0, 0.01]))
+    model = occamnets.wrap(backbone, example_input=images())
+    occamnets.save(model, tmp_path)
+    kept = (observer, model.backbone.layer1[-1])
+    assert [float(each.max_val) for each in kept] == pytest.approx([0.01, 0.01])

@@ -64,7 +64,7 @@ def test_the_fastest_within_a_drop(model, truth):
 
 
 def test_too_few_images_shut_every_exit_and_copies_count_once(model, truth):
-    with pytest.warns(UserWarning, match="60 different images are too few.*at least 269"):
+    with pytest.warns(UserWarning, match="60 different images are too few.*269.*thresholds were"):
         point = occamnets.calibrate(model, [(PHOTOS, truth)] * 5)
     assert (point.images, model.thresholds.tolist()) == (60, [2, 2, 2, 2])
     with pytest.warns(UserWarning, match="No number of images"):

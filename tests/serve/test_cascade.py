@@ -19,10 +19,11 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import Cascade
-from occamnets.serve.passes import Pass, Resize
+from occamnets.serve.passes import Pass, PassModules, Resize
 from occamnets.serve.runtimes import int8
 from occamnets.serve.runtimes.onnx import Session, export_module
 from tests.helpers import as_if_trained, images, left_by_each_kill, tiny_occamnet
+from tests.serve import BATCH
 from tests.serve.patterns import CHECKER, PatternNet, patterns
 
 IMAGES, LABELS, HARD = patterns(40, seed=2)
@@ -213,3 +214,39 @@ def test_steps_in_torch_and_plain_models_export_too(tmp_path):
     assert_close(run_file(file, IMAGES), cascade(IMAGES), rtol=1e-4, atol=1e-4)
     occamnets.export_onnx(PatternNet(), file, example_input=IMAGES)
     assert_close(run_file(file, IMAGES).logits, PatternNet().eval()(IMAGES))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_int8_gives_no_answer_for_a_pixel_that_is_not_finite(fast, value):
+    spoilt = IMAGES.clone()
+    spoilt[0, 0, 16, 16] = value
+    logits = fast(spoilt).logits
+    assert logits[0].isnan().all()
+    assert_close(logits[1:], fast(IMAGES).logits[1:])
+
+
+FORKING = """
+import os, signal, sys, torch, occamnets
+torch.set_num_threads(2)
+fast = occamnets.load(sys.argv[1])
+expected = fast(torch.ones(32, 3, 32, 32)).logits
+if not os.fork():
+    signal.alarm(60)
+    sys.exit(not fast(torch.ones(32, 3, 32, 32)).logits.equal(expected))
+sys.exit(bool(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_forked_child_answers_and_ends(fast, tmp_path):
+    occamnets.save(fast, tmp_path)
+    assert subprocess.run([sys.executable, "-c", FORKING, tmp_path]).returncode == 0
+
+
+@pytest.mark.parametrize("shut", [[], [1], [1, 2]])
+def test_a_whole_occamnets_pass_gives_its_answer_and_runs_no_shut_exit(model, shut):
+    model.thresholds[shut] = 2
+    expected = model.eval()(BATCH)
+    whole = PassModules(model, BATCH.shape[1:]).classifier(Pass(BATCH.shape[2], "float32", "torch"))
+    assert_close(whole(BATCH), expected, atol=1e-4, rtol=1e-3)
+    assert len(whole.segments) == 3 - len(shut)

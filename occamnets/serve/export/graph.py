@@ -29,6 +29,9 @@ def pass_graph(
         images = scope.add("MatMul", images, scope.constant(resize.columns.numpy(), np.float32))
         images = scope.add("MatMul", scope.constant(resize.rows.numpy(), np.float32), images)
     (logits,) = scope.inline(classifier, [images])
+    # Quantising would turn a pixel that is not finite into a number. This sum is 0, or else NaN.
+    total = scope.add("ReduceSum", scope.add("Flatten", images), scope.constant([1]))
+    logits = scope.add("Add", logits, scope.add("Sub", total, total))
     top_two = scope.add("TopK", logits, scope.constant([2]), outputs=2)
     first, second = (scope.add("Gather", top_two, scope.constant(i), axis=1) for i in (0, 1))
     gate_logit = scope.add("Log", scope.add("Sub", first, second))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,21 +30,44 @@ class Session:
     """A graph in ONNX Runtime, on as many threads as torch has."""
 
     def __init__(self, graph: bytes) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = _SILENT
-        # Each session has its own threads. Left spinning, they would slow the next step's.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self._graph, self._threads = graph, torch.get_num_threads()
+        self._session: onnxruntime.InferenceSession | None = _start(graph, self._threads)
         self._inputs = [each.name for each in self._session.get_inputs()]
+        _SESSIONS.add(self)
 
     def run(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        self._session = self._session or _start(self._graph, self._threads)
         feed = {name: each.numpy() for name, each in zip(self._inputs, tensors, strict=True)}
         return tuple(map(torch.from_numpy, self._session.run(None, feed)))
 
     def __call__(self, batch: Batch) -> tuple[Readings, Batch]:
         """For the graph of a pass."""
         return self.run(batch.carried[0].float()), batch.emptied()
+
+
+_SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _start(graph: bytes, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _SILENT
+    # Each session has its own threads. Left spinning, they would slow the next step's.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+
+
+def _abandon_sessions() -> None:
+    """A forked child has none of their threads, and freeing a session waits for those for ever."""
+    for each in _SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each._session))
+        each._session = None
+    if _SESSIONS:
+        torch.set_num_threads(1)  # torch would wait for its own lost threads too
+
+
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(after_in_child=_abandon_sessions)
 
 
 def export_module(module: nn.Module, tensors: Sequence[Tensor]) -> onnx.ModelProto:
