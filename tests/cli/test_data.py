@@ -205,7 +205,9 @@ def test_control_characters_are_shown_and_not_obeyed(tmp_path):
     table = write_list(tmp_path, ["group", f"factor:{odd}"], lambda i: [odd * (i % 2) + "x", i % 2])
     assert r"a\x1b[2J\x07bx" in invoke("evaluate", RUN, table, "--workers", 0).stdout
     assert r"a\x1b[2J\x07b does not exist" in error("evaluate", RUN, tmp_path / odd)
-    figures("report", RUN, table, "--out", tmp_path / "page.html", "--workers", 0)
+    figures(
+        "report", RUN, table, "--train-data", table, "--out", tmp_path / "page.html", "--workers", 0
+    )
     page = (tmp_path / "page.html").read_text("utf-8")
     charts = map(base64.b64decode, re.findall(r"svg\+xml;base64,([\w+/=]+)", page))
     assert r"a\x1b[2j\x07b" in "".join(

@@ -60,7 +60,8 @@ def test_the_page_stands_alone_and_names_stay_text(run, data, tmp_path):
         "utf-8",
     )
     weights = (copy / "model.safetensors").read_bytes()
-    assert figures("report", copy, tmp_path / "list.csv", "--batch-size", 2)["accuracy"] == 0.5
+    listed = (tmp_path / "list.csv", "--train-data", tmp_path / "list.csv")
+    assert figures("report", copy, *listed, "--batch-size", 2)["accuracy"] == 0.5
     assert (copy / "model.safetensors").read_bytes() == weights
 
     page = Page(copy / "report.html")

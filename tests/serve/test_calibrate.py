@@ -59,7 +59,7 @@ def test_the_fastest_within_a_drop(model, truth):
     assert tuple(model.thresholds.tolist()) == point.thresholds
     assert (model(PHOTOS).argmax(dim=1) == truth).sum() == round(60 * point.accuracy)
     assert (point.drop_bound, point.confidence) == (0.15, 0.9)
-    assert "With 90% confidence the drop is at most 15 point(s)" in str(point)
+    assert "lose at most 15 point(s), with 90% confidence" in str(point)
     assert [each.label for each in point.classes] == ["3", "1"]  # the worst first
 
 

@@ -33,7 +33,7 @@ class LastLayers(NamedTuple):
     """A plain model counts as one exit."""
 
     classifiers: Sequence[Fitted]
-    least_leads: Sequence[float]  # of the top logit, for an image to leave at each exit
+    least_margins: Sequence[float]  # of the top logit, for an image to leave at each exit
     shortcut: bool = False
 
     @classmethod
@@ -42,19 +42,19 @@ class LastLayers(NamedTuple):
 
         With a shortcut they are shut: on training images, an exit that takes it looks right.
         """
-        leads = torch.full((len(classifiers),), torch.inf)
+        margins = torch.full((len(classifiers),), torch.inf)
         if not shortcut and len(classifiers) > 2:
             logits = torch.stack([each.held_out[:images] for each in classifiers], dim=1)
             gates = gate_probability(margin_logit(logits)).index_fill(1, torch.tensor(0), torch.nan)
             order = torch.randperm(images, generator=torch.Generator().manual_seed(0))
             seen = Observations(gates, logits.argmax(dim=2), None, torch.arange(images)).take(order)
             chosen = Controller(seen, Costs.by_depth(len(classifiers)), Promise()).kept()[-1]
-            leads = (chosen / (1 - chosen)).where(chosen < NEVER, torch.inf)
-        return cls(classifiers, [*leads[:-1].tolist(), 0.0], shortcut)
+            margins = (chosen / (1 - chosen)).where(chosen < NEVER, torch.inf)
+        return cls(classifiers, [*margins[:-1].tolist(), 0.0], shortcut)
 
     def route(self, exit_logits: Sequence[Tensor]) -> Answers:
         leaves = [
-            margin_of(z) >= least for z, least in zip(exit_logits, self.least_leads, strict=True)
+            margin_of(z) >= least for z, least in zip(exit_logits, self.least_margins, strict=True)
         ]
         exits = torch.stack(leaves, dim=1).byte().argmax(dim=1)
         answers = torch.stack([logits.argmax(dim=1) for logits in exit_logits], dim=1)
@@ -73,10 +73,10 @@ class LastLayers(NamedTuple):
         if isinstance(model, OccamNet):
             heads = use_linear_heads(model)
             layers[:0] = [head.classifier for head in heads]
-            for head, least in zip(heads, self.least_leads, strict=False):
+            for head, least in zip(heads, self.least_margins, strict=False):
                 head.gate.weight.fill_(1)
                 head.gate.bias.fill_(-least if math.isfinite(least) else 0)
-            shut = torch.tensor(self.least_leads).isinf()
+            shut = torch.tensor(self.least_margins).isinf()
             model.thresholds.copy_(torch.where(shut, NEVER, 0.5))
             model.threshold_floors[1:-1] = NEVER * self.shortcut
         for layer, fitted in zip(layers, self.classifiers, strict=True):
