@@ -133,6 +133,9 @@ def _decode(path: Path, small: bool = False) -> Image.Image:
             raise ValueError("its 32-bit pixels have no set range, as 8-bit and 16-bit ones do")
         if small:
             image.draft("L", (1, 1))  # reads all of a JPEG, at a fraction of the cost
+        image.load()
+        image.getexif()
+        image.info.pop("exif", None)  # or Pillow writes it anew, which one mistyped tag fails
         return ImageOps.exif_transpose(image)
 
 

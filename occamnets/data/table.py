@@ -66,17 +66,27 @@ def _json_cell(value: Any) -> Any:
 def _read_csv(file: Path, text: str, expected: Collection[str]) -> Listing:
     delimiter, titles = _find_header(text, expected)
     reader, rows = _reader(text, delimiter, strict=True), {}
+    lines, read = text.split("\n"), titles
     try:
         header = [cell.strip().lower() for cell in next(islice(reader, titles, None), [])]
+        read = reader.line_num
         for cells in reader:
-            cells = [cell.strip() for cell in cells]
+            cells, spanned = [cell.strip() for cell in cells], lines[read : reader.line_num]
+            if len(spanned) > 1 and all(_is_a_row(line, delimiter, header) for line in spanned):
+                raise csv.Error("a quote takes in the next rows; remove it, or write it as two")
             if any(cells[len(header) :]):
                 raise csv.Error(f"more cells than the header; quote any {delimiter!r}")
             if any(cells):
                 rows[reader.line_num] = dict(zip_longest(header, cells, fillvalue=""))
+            read = reader.line_num
     except csv.Error as error:
-        raise ValueError(f"{file}, line {reader.line_num}: {error}.") from error
+        raise ValueError(f"{file}, line {read + 1}: {error}.") from error
     return Listing(header, rows)
+
+
+def _is_a_row(line: str, delimiter: str, header: list[str]) -> bool:
+    """With its quotes ignored. The lines of a real cell of text hardly ever all are."""
+    return not line.strip() or line.count(delimiter) == len(header) - 1
 
 
 def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:

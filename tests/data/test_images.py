@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 import timm
@@ -21,6 +23,13 @@ def rotated_by_exif(path):
     RGB.rotate(90, expand=True).save(path, "PNG", exif=exif)
 
 
+def with_a_mistyped_exif_tag(path):
+    """The orientation, and a resolution that is text."""
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    RGB.rotate(90, expand=True).save(path, "PNG", exif=exif)
+
+
 @pytest.mark.parametrize(
     "write",
     [
@@ -36,6 +45,7 @@ def rotated_by_exif(path):
             path, "TIFF"
         ),
         rotated_by_exif,
+        with_a_mistyped_exif_tag,
     ],
     ids=[
         "rgb",
@@ -48,6 +58,7 @@ def rotated_by_exif(path):
         "16-bit",
         "16-bit-tiff",
         "exif",
+        "mistyped-exif",
     ],
 )
 def test_every_encoding_gives_the_same_pixels_whatever_the_extension(write, tmp_path):

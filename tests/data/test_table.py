@@ -71,7 +71,7 @@ def test_only_path_and_label_are_needed(read, tmp_path):
         ("path,label,label\nimg/c.jpg,a,b", "two 'label' columns"),
         ("path,label\nimg/c.jpg", "line 2 has no label"),
         ("path,label\nimg/c.jpg,a,b", "line 2: more cells than the header"),
-        ('path,label\nimg/c.jpg,"a\nimg/c.jpg,b', "line 3: unexpected end"),
+        ('path,label\nimg/c.jpg,"a\nimg/c.jpg,b', "line 2: unexpected end"),
         ("path,label\n\nimg/gone.jpg,a", "line 3 names .*gone.jpg"),
         (CLEAN.replace("test", "holdout"), "line 3 has the split 'holdout'"),
     ],
@@ -262,3 +262,11 @@ def test_options_and_names_that_cannot_be_followed(read, tmp_path):
     touch(tmp_path, "img/c.png")
     with pytest.raises(ValueError, match="Give its extension"):
         read("path,label\nimg/c,a")
+
+
+@pytest.mark.parametrize("end", ['12"', "12"])
+def test_a_stray_quote_swallows_no_row(read, end):
+    with pytest.raises(ValueError, match="line 2: "):
+        read(f'path,label,group\nimg/a b.jpg,cat,"big\nimg/c.jpg,dog,{end}\n')
+    text = 'path,label,group\nimg/a b.jpg,cat,"big,\n\nand grey"\nimg/c.jpg,dog,\n'
+    assert [sample.label for sample in read(text)["all"]] == ["cat", "dog"]
