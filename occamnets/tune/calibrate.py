@@ -115,7 +115,7 @@ def calibrate(
     model.served_shape = tuple(first_batch.shape[1:])
     floors = controller.floors_note()
     small = too_small_note(losses["groups"] or losses["classes"], controller.images_for_a_part)
-    for note in filter(None, (too_few or (not floors and _slower(chosen)), floors, small)):
+    for note in filter(None, (too_few or (None if floors else _slower(chosen)), floors, small)):
         warnings.warn(note, stacklevel=2)
     return OperatingPoint(
         **vars(chosen),
