@@ -142,12 +142,17 @@ def _shallow_layer(features: FrozenFeatures, layer: str | None) -> str:
     return layer or early[:2][-1]
 
 
+def _confusion(labels: Tensor, logits: Tensor) -> Tensor:
+    """`(C, C)`: the images of each class that are taken for each class."""
+    return cell_counts(labels, logits.argmax(dim=1), *[logits.shape[1]] * 2)
+
+
 def _beyond_chance(labels: Tensor, logits: Tensor) -> Tensor:
     """Whether a class's images are surely taken for it more often than the other images are.
 
     A fit that has learnt nothing gives every image the largest class, and so recalls all of that.
     """
-    counts = cell_counts(labels, logits.argmax(dim=1), *[logits.shape[1]] * 2)
+    counts = _confusion(labels, logits)
     by_class = torch.stack([counts.diag(), counts.sum(dim=1), counts.sum(dim=0)], dim=1)
     return torch.tensor(
         [
@@ -159,6 +164,6 @@ def _beyond_chance(labels: Tensor, logits: Tensor) -> Tensor:
 
 def _by_class(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     """Recall, and the F1 score as it would be if the classes were of one size."""
-    counts = cell_counts(labels, logits.argmax(dim=1), *[logits.shape[1]] * 2)
+    counts = _confusion(labels, logits)
     shares = counts / counts.sum(dim=1, keepdim=True).clamp(min=1)
     return shares.diag(), 2 * shares.diag() / (1 + shares.sum(dim=0))
