@@ -88,8 +88,9 @@ class Loop:
     least_speedup: float = 0
 
     @property
-    def pretrained(self) -> bool:
-        return self.build in (_resnet18, _dinov2)
+    def has_twin(self) -> bool:
+        """Whether the last exit trains as the plain model does. A frozen ResNet's is focused."""
+        return self.build is _dinov2 or (self.build is _resnet18 and not self.frozen)
 
     def model(self) -> nn.Module:
         model = self.build(self.classes).requires_grad_(not self.frozen)

@@ -1,6 +1,7 @@
 """Set our recipes against a tuned plain model on shifted data, and fill in docs/results.md.
 
     python benchmarks/shift.py --mnist MNIST/raw --bar BAR --styles Styles --imagenet20 ImageNet-20
+    python benchmarks/shift.py --waterbirds waterbirds_v1.0
 
 It trains only what results/shift.json lacks, and skips a data set that is not given.
 """
@@ -13,7 +14,7 @@ from typing import Any
 from common import markdown_table
 from recorded import SEEDS, Recorded, command
 from shifted import digits, photos
-from shifted.refits import measure_plain, measure_refit
+from shifted.refits import measure_plain, measure_refit, measure_two_lines
 
 LOSS = "The paper's loss"
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3)  # of the plain model, which takes its best on shifted images
@@ -21,11 +22,18 @@ REFITS: dict[str, dict[str, Any]] = {
     "The default": {"strength": 0, "restyle": False},
     "`refit`": {},
 }
-ON_STYLES: dict[str, dict[str, Any]] = {
+WITH_GROUPS: dict[str, dict[str, Any]] = {
     "`refit`, with the groups": {"groups": True},
     "`refit`, with the balanced set": {"balanced": True},
 }
+LOOPS = {
+    "A plain loop": partial(measure_plain, epochs=3),
+    "The two changed lines": partial(measure_two_lines, epochs=3),
+}
+LOOPED = "waterbirds-resnet18"
 SETS = {
+    "waterbirds-resnet18": "Waterbirds",
+    "waterbirds-resnet50": "Waterbirds, ResNet-50",
     "styles": "Styles",
     "watermark": "Watermark",
     "unmarked": "No shortcut",
@@ -40,10 +48,12 @@ def run(
     work: Path,
     styles: Path | None,
     imagenet20: Path | None,
+    waterbirds: Path | None,
 ) -> None:
     sets = [photos.styles(styles, work)] if styles else []
     sets += [photos.imagenet20(imagenet20, work, marked) for marked in (False, True) if imagenet20]
     sets += [photos.bar(bar, work)] if bar else []
+    sets += [photos.waterbirds(waterbirds, work, f"resnet{n}") for n in (18, 50) if waterbirds]
     for each in sets:
         recorded.tune_and_repeat(f"{each.name}, plain", RATES, partial(measure_plain, each))
         if imagenet20 and each.name == "watermark":
@@ -51,12 +61,15 @@ def run(
             recorded.tune_and_repeat(f"{each.name}, unmarked plain", RATES, measure)
         for (way, options), seed in product(ways_on(each.name).items(), SEEDS):
             recorded.run(f"{each.name}, {way}", seed, partial(measure_refit, each, **options))
+    for each, (way, loop), seed in product(sets, LOOPS.items(), SEEDS):
+        if each.name == LOOPED:
+            recorded.run(f"{each.name}, {way}", seed, partial(loop, each, 0.001))
     for setting, seed in product(digits.SETTINGS, SEEDS) if mnist else ():
         recorded.run(f"{setting}, {LOSS}", seed, partial(digits.measure, mnist, work, setting))
 
 
 def ways_on(name: str) -> dict[str, dict[str, Any]]:
-    return REFITS | ON_STYLES if name == "styles" else REFITS
+    return REFITS | WITH_GROUPS if name.startswith(("styles", "waterbirds")) else REFITS
 
 
 def table(recorded: Recorded, title: str) -> str:
@@ -72,6 +85,7 @@ def photo_rows(recorded: Recorded) -> list[dict[str, str]]:
     for name, title in SETS.items():
         rate = recorded.best(f"{name}, plain", RATES)
         ways = {f"Plain, tuned ({rate})": f"plain, {rate}"} | {way: way for way in ways_on(name)}
+        ways |= {way: way for way in LOOPS if name == LOOPED}
         if name == "watermark":
             rate = recorded.best(f"{name}, unmarked plain", RATES)
             ways["Plain, trained without marks"] = f"unmarked plain, {rate}"
@@ -91,4 +105,6 @@ def digit_rows(recorded: Recorded, title: str) -> list[dict[str, str]]:
 
 
 if __name__ == "__main__":
-    command(__doc__, "shift", run, table, Path("runs/reproduce"), ("styles", "imagenet20"))
+    command(
+        __doc__, "shift", run, table, Path("runs/reproduce"), ("styles", "imagenet20", "waterbirds")
+    )

@@ -168,7 +168,7 @@ def main() -> None:
     results = json.loads(file.read_bytes())["results"] if file.exists() else {}
 
     def trains_plain(name: str) -> bool:
-        return not (arguments.halve and LOOPS[name].pretrained)
+        return not (arguments.halve and LOOPS[name].has_twin)
 
     threads = max(1, torch.get_num_threads() // arguments.processes)
     with ProcessPoolExecutor(arguments.processes, multiprocessing.get_context("spawn")) as pool:

@@ -1,6 +1,8 @@
-"""The sets of photos, and a frozen ResNet-18's features of each part of them."""
+"""The sets of photos, and a frozen ResNet's features of each part of them."""
 
 import csv
+import random
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -28,9 +30,10 @@ class PhotoSet:
     parts: Callable[[str], list[Photo]]
     classes: list[str]
     work: Path
+    backbone: str = "resnet18"
 
     def model(self) -> nn.Module:
-        return timm.create_model("resnet18.a1_in1k", True, num_classes=len(self.classes))
+        return timm.create_model(f"{self.backbone}.a1_in1k", True, num_classes=len(self.classes))
 
     @cached_property
     def occamnet(self) -> nn.Module:
@@ -43,10 +46,13 @@ class PhotoSet:
         """Of a part. They are kept, and so are the restyled ones that a refit adds."""
         return cache(self._read)
 
+    def images(self, part: str) -> Dataset:
+        return _Prepared(self, part)
+
     def _read(self, part: str) -> FrozenFeatures:
         if (self.name, part) == ("unmarked", "familiar"):
             part = "test"
-        file, batches = self.work / f"{self.name}-{part}.pt", DataLoader(_Prepared(self, part), 8)
+        file, batches = self.work / f"{self.name}-{part}.pt", DataLoader(self.images(part), 8)
         if not file.exists():
             self.work.mkdir(parents=True, exist_ok=True)
             torch.save(vars(FrozenFeatures.of(self.model(), batches)) | {"source": None}, file)
@@ -109,6 +115,29 @@ def bar(folder: Path, work: Path) -> PhotoSet:
         return photos[:: {"familiar": 10, "val": 3}.get(part, 1)]
 
     return PhotoSet("bar", 320, parts, _classes(parts("train")), work)
+
+
+def waterbirds(folder: Path, work: Path, backbone: str) -> PhotoSet:
+    """`test` has 500 photos of each group, and `familiar` some of those, in training's shares."""
+
+    def parts(part: str) -> list[Photo]:
+        split = {"train": "0", "val": "1"}.get(part, "2")
+        with (folder / "metadata.csv").open(newline="") as file:
+            rows = [row for row in csv.DictReader(file) if row["split"] == split]
+        photos = [Photo(folder / row["img_filename"], row["y"], row["place"]) for row in rows]
+        if split != "2":
+            return photos
+        random.Random(0).shuffle(photos)  # they are sorted by species
+        sizes = Counter(photo[1:] for photo in parts("train"))
+        return [
+            photo
+            for cell, size in sorted(sizes.items())
+            for photo in [p for p in photos if p[1:] == cell][
+                : 500 if part == "test" else size // 10
+            ]
+        ]
+
+    return PhotoSet(f"waterbirds-{backbone}", 224, parts, ["0", "1"], work, backbone)
 
 
 def _classes(photos: list[Photo]) -> list[str]:

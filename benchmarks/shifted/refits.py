@@ -3,37 +3,63 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from recorded import Figures
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+import occamnets
 from occamnets import debias
 from occamnets.training.recipes import RECIPES
 from shifted.photos import PhotoSet
 
 SCORED = ("val", "test", "familiar")
+_RECIPE = RECIPES["pretrained"]
+_EPOCHS = _RECIPE.schedule.epochs
 
 
 def measure_plain(
-    photos: PhotoSet, lr: float, seed: int, taught: PhotoSet | None = None
+    photos: PhotoSet, lr: float, seed: int, taught: PhotoSet | None = None, epochs: int = _EPOCHS
 ) -> Figures:
     """The last layer, trained on `taught` or `photos` as `--pretrained --plain --lr LR` does."""
     torch.manual_seed(seed)
-    recipe, training = RECIPES["pretrained"], (taught or photos).features("train")
-    rows, size, epochs = training.classifier_input, recipe.batch_size, recipe.schedule.epochs
-    layer, steps = nn.Linear(rows.shape[1], len(photos.classes)), len(rows) // size
-    optimizer = torch.optim.AdamW(layer.parameters(), lr, weight_decay=recipe.schedule.weight_decay)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=epochs * steps)
-    for _ in range(epochs):
-        for batch in torch.randperm(len(rows)).split(size)[:steps]:
-            optimizer.zero_grad()
-            F.cross_entropy(layer(rows[batch]), training.labels[batch]).backward()
-            optimizer.step()
-            schedule.step()
+    training = (taught or photos).features("train")
+    rows = TensorDataset(training.classifier_input, training.labels)
+    layer = nn.Linear(training.classifier_input.shape[1], len(photos.classes))
+    _train(layer, nn.CrossEntropyLoss(), rows, lr, epochs, seed)
     figures: Figures = {}
     for part in SCORED:
         figures |= _score(photos, part, layer(photos.features(part).classifier_input).argmax(dim=1))
     return figures
+
+
+def measure_two_lines(photos: PhotoSet, lr: float, seed: int, epochs: int) -> Figures:
+    """The loop of `measure_plain`, with `wrap` and `OccamLoss()`."""
+    torch.manual_seed(seed)
+    model = occamnets.wrap(photos.model().to(memory_format=torch.channels_last)).freeze_backbone()
+    _train(model.train(), occamnets.OccamLoss(), photos.images("train"), lr, epochs, seed)
+    router, figures = occamnets.EarlyExit(model.eval()), {}
+    for part in ("test", "familiar"):
+        answers = [router(images) for images, _ in DataLoader(photos.images(part), 16)]
+        figures |= _score(photos, part, torch.cat([each.logits.argmax(dim=1) for each in answers]))
+        figures[f"{part}, early"] = float((torch.cat([a.exit for a in answers]) < 3).float().mean())
+    return figures
+
+
+def _train(
+    model: nn.Module, criterion: nn.Module, data: Dataset, lr: float, epochs: int, seed: int
+) -> None:
+    order = torch.Generator().manual_seed(seed)
+    batches = DataLoader(data, _RECIPE.batch_size, shuffle=True, drop_last=True, generator=order)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr, weight_decay=_RECIPE.schedule.weight_decay
+    )
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=epochs * len(batches))
+    for _ in range(epochs):
+        for inputs, labels in batches:
+            optimizer.zero_grad()
+            criterion(model(inputs), labels).backward()
+            optimizer.step()
+            schedule.step()
 
 
 def measure_refit(
@@ -49,6 +75,7 @@ def measure_refit(
         **options,
     )
     figures: Figures = {"shortcut": result.found.likely} if result.found else {}
+    figures |= {"focused": result.focused, "restyled": result.restyled}
     for part in SCORED:
         answers = result.answer(photos.features(part))
         figures |= _score(photos, part, answers.classes)
@@ -59,7 +86,7 @@ def measure_refit(
 def _score(photos: PhotoSet, part: str, answers: Tensor) -> Figures:
     right = (answers == photos.features(part).labels).float()
     figures = {part: float(right.mean())}
-    if part == "test" and photos.name == "styles":
+    if part == "test" and photos.parts(part)[0].group:
         cells = [(photo.label, photo.group) for photo in photos.parts(part)]
         figures["test, worst group"] = min(
             float(right[[cell == each for each in cells]].mean()) for cell in set(cells)

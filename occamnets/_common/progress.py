@@ -11,12 +11,26 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 
+_SLOW = 2.0  # seconds
+
 
 def with_progress(
-    items: Iterable[T], title: str, show: bool = True, total: int | None = None
+    items: Iterable[T],
+    title: str,
+    show: bool = True,
+    total: int | None = None,
+    if_slow: bool = False,
 ) -> Iterable[T]:
     seconds_between = 0.1 if sys.stderr.isatty() else 10  # a log file keeps every update
-    return tqdm(items, title, total, disable=not show, leave=False, mininterval=seconds_between)
+    return tqdm(
+        items,
+        title,
+        total,
+        disable=not show,
+        leave=False,
+        mininterval=seconds_between,
+        delay=_SLOW * if_slow,
+    )
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ def is_trained(model: nn.Module) -> bool:
     """
     layers: list[Any] = [m for m in model.modules() if _has_values(m._parameters.get("weight"))]
     moved = [_varies(layer.weight) for layer in layers if layer.weight.ndim == 1] or [
-        _varies(layer.bias) and _exceeds_torchs_start(layer.weight)
+        _varies(layer.bias) and bool(exceeds_torchs_start(layer.weight))
         for layer in layers
         if _has_values(layer._parameters.get("bias"))
     ]
@@ -29,6 +29,6 @@ def _varies(tensor: Tensor) -> bool:
     return bool(tensor.min() < tensor.max())
 
 
-def _exceeds_torchs_start(weight: Tensor) -> bool:
+def exceeds_torchs_start(weight: Tensor) -> Tensor:
     """torch draws a layer's weights and its bias within 1 / sqrt(inputs)."""
-    return bool(weight.abs().max() > 1.01 * weight[0].numel() ** -0.5)
+    return weight.abs().max() > 1.01 * weight[0].numel() ** -0.5

@@ -7,6 +7,7 @@ from occamnets.debias.group_dro import GroupDRO
 from occamnets.debias.jtt import jtt_groups
 from occamnets.debias.method import Method
 from occamnets.debias.pgi import PGI
+from occamnets.debias.refitting.arrays import find_groups_from_arrays, refit_from_arrays
 from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.refit import refit
 from occamnets.debias.refitting.result import Refitted
@@ -27,7 +28,9 @@ __all__ = [
     "Upweighting",
     "extract_features",
     "find_groups",
+    "find_groups_from_arrays",
     "jtt_groups",
     "refit",
+    "refit_from_arrays",
     "without_classifier",
 ]

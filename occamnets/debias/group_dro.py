@@ -51,6 +51,7 @@ class GroupDRO(Method):
     def _adjust(self, losses: Tensor, logits: Tensor, labels: Labels, groups: Tensor) -> Tensor:
         counts, means = self._group_means(losses.detach(), labels, groups)
         present = counts > 0
+        self._watch(present.sum() > 1, "two groups")
         log_weights = self._log_weights_for(num_exits=losses.shape[1])
         if self._learning:
             # A step that overflows, as float16 ones do, must not spoil the weights for good.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 
@@ -12,6 +13,8 @@ from occamnets._common.labels import Labels
 from occamnets.debias.groups import read_groups
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.output import OccamOutput
+
+_WATCHED_STEPS = 20
 
 
 class Method(nn.Module):
@@ -25,6 +28,8 @@ class Method(nn.Module):
 
     needs_groups = True
     known_groups: Tensor | None
+    _steps_watched = 0
+    _has_compared: Tensor | bool = False
 
     def __init__(self, loss: OccamLoss | None, known_groups: Tensor | None = None) -> None:
         super().__init__()
@@ -81,6 +86,21 @@ class Method(nn.Module):
     def _penalty(self, output: OccamOutput | Tensor, target: Tensor, groups: Tensor) -> Tensor:
         """A term of the batch as a whole."""
         return torch.zeros((), device=target.device)
+
+    def _watch(self, compared: Tensor, lacking: str) -> None:
+        """Warns if none of the first batches had groups to compare. That reads the device once."""
+        if torch.compiler.is_compiling() or not self._learning:
+            return
+        if self._steps_watched < _WATCHED_STEPS:
+            self._steps_watched += 1
+            self._has_compared = compared | self._has_compared
+            if self._steps_watched == _WATCHED_STEPS and not self._has_compared:
+                warnings.warn(
+                    f"None of the first {_WATCHED_STEPS} batches held {lacking}, so "
+                    f"{type(self).__name__} has been plain training. Shuffle the loader, use "
+                    "larger batches, or draw the rare groups more often.",
+                    stacklevel=2,
+                )
 
     @property
     def _learning(self) -> bool:

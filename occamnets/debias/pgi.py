@@ -66,7 +66,10 @@ class PGI(Method):
             return logits.sum()
         each_exit = self._rerun(logits) if logits.requires_grad else logits.unbind(dim=1)
         labels = read_labels(target, logits[:, 0], self.loss.ignore_index)
-        divergences = [_divergence(each, labels, groups > 0) for each in each_exit]
+        divergences, compared = zip(
+            *(_divergence(each, labels, groups > 0) for each in each_exit), strict=True
+        )
+        self._watch(compared[0], "both the majority and the minority of a class")
         return self.weight * ramp * torch.stack(divergences).sum()
 
     def _rerun(self, logits: Tensor) -> tuple[Tensor, ...]:
@@ -97,7 +100,8 @@ def _classifiers(model: nn.Module, given: nn.Module | None) -> list[nn.Module]:
         raise ValueError(f"{error} Pass classifier=, the module of its logits.") from None
 
 
-def _divergence(logits: Tensor, labels: Labels, minority: Tensor) -> Tensor:
+def _divergence(logits: Tensor, labels: Labels, minority: Tensor) -> tuple[Tensor, Tensor]:
+    """And whether any class had both sides to compare."""
     scores = logits.to(torch.promote_types(logits.dtype, torch.float32)).softmax(dim=1)
     classes = scores.shape[1]
     cells = labels.classes + classes * ~minority  # each class's minority, then each one's majority
@@ -106,4 +110,5 @@ def _divergence(logits: Tensor, labels: Labels, minority: Tensor) -> Tensor:
     counts = totals[..., :1].detach()
     few, many = (totals[..., 1:] / counts.clamp(min=1)).clamp(min=1e-12)
     has_both = (counts > 0).all(dim=0)
-    return (few * (few.log() - many.log()) * has_both).sum() / has_both.sum().clamp(min=1)
+    total = (few * (few.log() - many.log()) * has_both).sum()
+    return total / has_both.sum().clamp(min=1), has_both.any()

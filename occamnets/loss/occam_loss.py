@@ -14,6 +14,7 @@ from occamnets._common.labels import Labels, check_probabilities, read_labels
 from occamnets.loss.bookkeeping import enter_batch
 from occamnets.loss.gate_record import GateRecord
 from occamnets.loss.terms import balanced_gate_loss, exit_weights, quantile_targets, suppression
+from occamnets.model.kept_head import KeptHead
 from occamnets.model.output import NamedOutput, OccamOutput
 
 _PAPER_TAU_0 = 0.5
@@ -167,6 +168,11 @@ class OccamLoss(nn.Module):
         """The gates learn nothing: they read the margin, against the ledger's thresholds."""
         losses, num_exits = self._exit_losses(logits, labels, adjust), logits.shape[1]
         for model, ranks in self._learners(output):
+            if (
+                isinstance(last := model.exits[-1], KeptHead)
+                and not output.features[-1].requires_grad
+            ):
+                last.focus_if_untrained(model.ledger.steps == 0)  # since the backbone is frozen
             enter_batch(model, logits, labels, *ranks)
         # In the graph all the same, since DistributedDataParallel waits for every gradient.
         gate = output.gate_logits[:, :0].to(logits)

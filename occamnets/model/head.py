@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from occamnets.backbone.stage import Carried
+from occamnets.model.focus import Focusing, cell_weights, mean_and_deviation
 
 
 @dataclass(frozen=True)
@@ -102,18 +103,18 @@ class PooledHead(nn.Module):
 
     def forward(self, feature_map: Tensor) -> HeadOutput:
         features = self._features(feature_map)
-        return head_output(*self._gated(features), features, self.classifier)
+        return head_output(*self.gated(features), features, self.classifier)
 
     def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
         """Only the logits and the gate's logit."""
-        return self._gated(self._features(feature_map))
+        return self.gated(self._features(feature_map))
 
     @property
     def widths(self) -> tuple[int, int]:
         """The channels of the map that it reads, and of its features."""
         raise NotImplementedError
 
-    def _gated(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def gated(self, features: Tensor) -> tuple[Tensor, Tensor]:
         logits, learned = self._decide(features)
         return logits, margin_logit(logits).to(learned).where(self.gate_reads_margin > 0.5, learned)
 
@@ -181,7 +182,7 @@ class LinearHead(PooledHead):
         return logits, self.gate(margin_of(logits)[:, None]).squeeze(1)
 
 
-class DeviationHead(LinearHead):
+class DeviationHead(LinearHead, Focusing):
     """Reads each channel's deviation over the image too, which tells a peak from an even glow."""
 
     def __init__(self, channels: int, num_classes: int) -> None:
@@ -192,22 +193,15 @@ class DeviationHead(LinearHead):
         return self.classifier.in_features // 2, self.classifier.in_features
 
     def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
-        return self._gated(torch.cat(mean_and_deviation(feature_map), dim=1).to(feature_map))
+        pooled = mean_and_deviation(feature_map, cell_weights(feature_map, self.focus))
+        return self.gated(torch.cat(pooled, dim=1).to(feature_map))
 
     def _features(self, feature_map: Tensor) -> Tensor:
-        """With each cell's part in the deviation, so that a class map's mean is still its logit."""
-        mean, deviation = mean_and_deviation(feature_map)
+        """Each cell's part in both, so that a class map's mean is still its logit."""
+        weights = cell_weights(feature_map, self.focus)
+        mean, deviation = mean_and_deviation(feature_map, weights)
         parts = (feature_map - mean).square() / deviation
-        return torch.cat([feature_map, parts.to(feature_map)], dim=1)
-
-
-def mean_and_deviation(feature_map: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each channel, as `(B, channels, 1, 1)` in at least float32."""
-    values = feature_map.to(torch.promote_types(feature_map.dtype, torch.float32))
-    mean = values.mean(dim=(2, 3), keepdim=True)
-    # Several times faster than `std_mean`. The floor keeps a dead channel's gradient finite.
-    variance = (values - mean).square_().mean(dim=(2, 3), keepdim=True)
-    return mean, variance.clamp(min=1e-12).sqrt()
+        return (weights * torch.cat([feature_map.to(parts), parts], dim=1)).to(feature_map)
 
 
 def make_head(channels: int, num_classes: int, options: HeadOptions, is_last: bool) -> PooledHead:

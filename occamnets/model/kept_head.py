@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from occamnets._common.modules import classifier_of
 from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.probe import agree, noise, placement, probing
 from occamnets.backbone.stage import Carried, Cut
+from occamnets.backbone.trained import exceeds_torchs_start
+from occamnets.model.focus import Focusing, cell_weights
 from occamnets.model.head import HeadOptions, HeadOutput, head_output, make_gate
+
+_FOCUS = 1  # more gains little against a background, and costs on ordinary photos
 
 
 class MovedLayer(nn.Identity):
     """Stands in the backbone where the last exit's `classifier` was."""
 
 
-class KeptHead(nn.Module):
+class KeptHead(Focusing):
     """A gate beside the model's own classifier, whose result the last stage carries.
 
     The classifier's last layer may have moved here, where freezing the backbone does not reach it
@@ -38,13 +43,37 @@ class KeptHead(nn.Module):
             layer = (
                 self.classifier if self.moved_from else backbone.get_submodule(self.linear_layer)
             )
-        return head_output(*self.predict(feature_map, carried), feature_map, layer)
+        features = self._focused(feature_map)
+        return head_output(*self._gated(feature_map, features, carried), features, layer)
 
     def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
-        return self.logits(carried), self.gate(feature_map.mean(dim=(2, 3))).squeeze(1)
+        return self._gated(feature_map, self._focused(feature_map), carried)
 
     def logits(self, carried: Carried) -> Tensor:
         return self.classifier(carried[0]) if self.moved_from else carried[0]
+
+    @torch.no_grad()
+    def focus_if_untrained(self, is_first_step: Tensor) -> None:
+        """A last layer that has learnt from plain means, here or before `wrap`, keeps those."""
+        if self._can_focus and (weight := self.classifier.weight).requires_grad:
+            is_untrained = is_first_step & ~exceeds_torchs_start(weight)
+            self.focus.data.masked_fill_(is_untrained, _FOCUS)
+
+    @property
+    def _can_focus(self) -> bool:
+        return self.moved_from is not None and self.linear_layer is not None
+
+    def _focused(self, feature_map: Tensor) -> Tensor:
+        if not self._can_focus:
+            return feature_map
+        return feature_map * cell_weights(feature_map, self.focus).to(feature_map)
+
+    def _gated(
+        self, feature_map: Tensor, features: Tensor, carried: Carried
+    ) -> tuple[Tensor, Tensor]:
+        if self._can_focus:  # as a change to what the model pooled, which keeps its dropout
+            carried = (carried[0] + (features - feature_map).mean(dim=(2, 3)),)
+        return self.logits(carried), self.gate(feature_map.mean(dim=(2, 3))).squeeze(1)
 
     def take_last_layer(self, backbone: nn.Module) -> None:
         self.moved_from, layer = classifier_of(backbone)

@@ -41,7 +41,9 @@ def cached_features(
 ) -> Features:
     """In the order of the paths. Those that the file lacks are added to it."""
     made_by = torch.tensor([FORMAT_VERSION, _backbone_hash(backbone)])
-    rows = _read(file, made_by, may_replace)
+    blank = torch.zeros(1, 3, *[backbone.preprocessing.size] * 2)
+    width = extract_features(backbone.model, [blank]).shape[1]  # which grows as we read more of it
+    rows = {key: row for key, row in _read(file, made_by, may_replace).items() if len(row) == width}
     hashes = image_hashes(paths)
     # Flattening changes only the images with transparency, so the rest keep their rows.
     flattened = [backbone.preprocessing.flatten and has_transparency(path) for path in paths]

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import occamnets
 import occamnets.evaluation
 from occamnets import debias
-from occamnets.debias.refitting.linear import FOLDS, Task, fit_linear
+from occamnets.debias.refitting.linear import fit_linear
+from occamnets.debias.refitting.task import FOLDS, Task
 from tests.debias.layered import (
     CLASSES,
     CUES,
@@ -135,13 +136,14 @@ def test_a_refitted_occamnet_saves_routes_and_trains(keep_head, tmp_path):
     prediction = occamnets.EarlyExit(occamnets.load(tmp_path))(batch)
     assert prediction.logits.argmax(dim=1).equal(labels)  # though the model has five classes
     assert prediction.exit.equal(result.answer([batch]).exits)
-    occamnets.OccamLoss(tau_0=0.5)(model.train()(batch), labels).backward()
+    for _ in range(2):  # the first step turns the learned gates on
+        occamnets.OccamLoss(tau_0=0.5)(model.train()(batch), labels).backward()
     assert model.exits[1].gate.weight.grad.any()
 
 
 def test_the_solver_reaches_the_optimum_and_holds_folds_out():
     rows, labels = torch.randn(60, 4) * torch.tensor([1, 3, 0.1, 0]) + 5, torch.arange(60) % 3
-    task = Task.of(labels, 3, seed=0)
+    task = Task.of(torch.eye(60), labels, 3, seed=0)
     fitted = fit_linear(rows.split(25), task, [1e-2])
     # With a free bias, the optimum gives each class its share.
     shares = fitted(rows).softmax(dim=1).mean(dim=0)

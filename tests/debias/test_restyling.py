@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import occamnets
 from occamnets import debias
-from occamnets.debias.refitting.linear import Task
 from occamnets.debias.refitting.restyling import Styles, restyled
 from tests.debias.layered import CUES, TRAINING, Layered, accuracy, photos, wrapped
 from tests.helpers import images, stock
@@ -58,7 +57,7 @@ def test_copies_stay_in_their_originals_fold_and_are_computed_once():
     features = debias.FrozenFeatures.of(model, batches)
     copies = restyled(model, features, AGAINST, seed=0)
     assert (copies.originals.bincount() > 1).equal(AGAINST)
-    ordinary = Task.of(TRAINING[1], 3, seed=0)
+    ordinary = features.task(seed=0)
     task = copies.task(ordinary, 1.0 + AGAINST)
     assert task.folds.equal(ordinary.folds[copies.originals])
     assert_close(copies.originals.bincount(task.weights), 1.0 + AGAINST)

@@ -115,12 +115,6 @@ def _trained(
     has_exits = isinstance(run.model, OccamNet)
     if has_exits and (options.plain or options.exits):
         raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")
-    if has_exits and not run.options.get("pretrained") and run.options.get("recipe") != "linear":
-        warnings.warn(
-            f"{folder} was trained from scratch, and owes much of its accuracy to heads that a "
-            "refit replaces. Compare the two runs, or start from --pretrained weights.",
-            stacklevel=2,
-        )
     return run.model, run.preprocessing, read_model(folder)[1]
 
 
@@ -142,7 +136,7 @@ def _features(
         workers=job.workers,
     ).rows
     labels = torch.tensor([run.classes.index(sample.label) for sample in samples])
-    return FrozenFeatures(rows, labels, reader.channels, reader.num_classes, source=source)
+    return FrozenFeatures.read_by(reader, rows, labels, source)
 
 
 def _balanced_samples(data: DataSource, path: str, splits: Splits) -> list[Sample]:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from occamnets._common.groups import Column, Groups, group_names, numbered
 from occamnets.debias.refitting.frozen import FrozenFeatures
-from occamnets.debias.refitting.linear import Task
 from occamnets.debias.refitting.shortcut import FoundGroups, cell_counts
+from occamnets.debias.refitting.task import Task
 
 _PSEUDO_COUNT = 0.5
 
@@ -49,17 +47,6 @@ def adjusted_for(cue: Groups, task: Task, strength: float) -> Task:
     # on familiar images for the same gain.
     offsets = (counts + _PSEUDO_COUNT).log().log_softmax(dim=0).T[groups]
     return replace(task, weights=sizes ** (-strength / 2), offsets=strength / 2 * offsets)
-
-
-def joined(shares: Sequence[tuple[Task, float]]) -> Task:
-    """Each task's rows in turn, which together weigh as much as its share says."""
-    tasks = [task for task, _ in shares]
-    return Task(
-        torch.cat([task.labels for task in tasks]),
-        torch.cat([share * task.weights / task.weights.sum() for task, share in shares]),
-        torch.cat([task.offsets for task in tasks]),
-        torch.cat([task.folds for task in tasks]),
-    )
 
 
 def _names_a_cue(counts: Tensor) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from occamnets._common.batches import check_batches, images_and_labels, is_in_order, repeatable
 from occamnets._common.labels import IGNORED, read_classes
 from occamnets.debias.features import MEMORY_LIMIT, extract_features
-from occamnets.debias.refitting.reader import LayerReader, own_classifier
+from occamnets.debias.refitting.reader import LayerReader, own_classifier, trained_heads
+from occamnets.debias.refitting.task import Task
 from occamnets.model.net import OccamNet
 
 
@@ -39,7 +40,7 @@ class FrozenFeatures:
     """
 
     rows: Tensor
-    """For each layer its channels' means and then their deviations; then `classifier_input`."""
+    """Each layer's means and deviations, and then `focused`, `of_heads` and `classifier_input`."""
     labels: Tensor
     channels: dict[str, int]
     """Of each layer that was read, from the shallowest."""
@@ -50,6 +51,8 @@ class FrozenFeatures:
     """Of the backbone that made them, by which another is told from it."""
     source: Source | None = field(default=None, repr=False)
     """For `refit` to restyle the images. A pickle or a deep copy lacks it."""
+    focused_width: int = 0
+    head_widths: tuple[int, ...] = ()
 
     @classmethod
     def of(
@@ -76,8 +79,18 @@ class FrozenFeatures:
                 yield batch
 
         rows = extract_features(reader, images(), memory_limit=memory_limit, device="cpu")
-        origin = in_order, _weight_norms(model), source
-        return cls(rows, torch.cat(labels), reader.channels, reader.num_classes, *origin)
+        features = cls.read_by(reader, rows, torch.cat(labels), source)
+        return replace(features, in_order=in_order, weight_norms=_weight_norms(model))
+
+    @classmethod
+    def read_by(
+        cls, reader: LayerReader, rows: Tensor, labels: Tensor, source: Source
+    ) -> FrozenFeatures:
+        widths = 2 * reader.map_shapes[-1][0], reader.head_widths
+        return cls(rows, labels, reader.channels, reader.num_classes, True, {}, source, *widths)
+
+    def task(self, seed: int) -> Task:
+        return Task.of(self.classifier_input, self.labels, self.num_classes, seed)
 
     def means(self, layer: str) -> Tensor:
         return self.means_and_deviations(layer)[:, : self.channels[layer]]
@@ -89,6 +102,16 @@ class FrozenFeatures:
         """With the deviations, which carry much of an image's style, and any small, strong mark."""
         blocks = self._blocks()[: list(self.channels).index(layer) + 1]
         return self.rows[:, : sum(block.shape[1] for block in blocks)]
+
+    @property
+    def focused(self) -> Tensor:
+        """The last layer's means and deviations, with its most active cells counting most."""
+        return self._blocks()[len(self.channels)]
+
+    @property
+    def of_heads(self) -> Sequence[Tensor]:
+        """What each exit's classifier reads, in an OccamNet whose heads are trained."""
+        return self._blocks()[len(self.channels) + 1 : -1]
 
     @property
     def classifier_input(self) -> Tensor:
@@ -104,6 +127,7 @@ class FrozenFeatures:
 
     def _blocks(self) -> Sequence[Tensor]:
         widths = [2 * count for count in self.channels.values()]
+        widths += [self.focused_width, *self.head_widths]
         return self.rows.split([*widths, self.rows.shape[1] - sum(widths)], dim=1)
 
 
@@ -126,10 +150,12 @@ def frozen(model: nn.Module, batches: Images) -> FrozenFeatures:
 def _weight_norms(model: nn.Module) -> dict[str, float]:
     """Without the last layers, which a refit changes."""
     backbone = model.backbone if isinstance(model, OccamNet) else model
-    last = own_classifier(model)
+    last, heads = own_classifier(model), enumerate(trained_heads(model))
     return {
         f"{name}.{key}": float(tensor.detach().float().norm())
-        for name, module in backbone.named_modules()
+        for name, module in chain(
+            backbone.named_modules(), ((f"exit {j}", h.conv2) for j, h in heads)
+        )
         if module is not last
         for key, tensor in chain(
             module.named_parameters(recurse=False), module.named_buffers(recurse=False)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from occamnets.backbone.probe import agree
+from occamnets.backbone.probe import agree, placement
 from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.linear import Fitted
-from occamnets.debias.refitting.reader import own_classifier
+from occamnets.debias.refitting.reader import FOCUS, own_classifier, trained_heads
 from occamnets.model.head import margin_logit, margin_of
 from occamnets.model.last_exit import change_last_exit
 from occamnets.model.net import OccamNet
@@ -34,23 +33,27 @@ class LastLayers(NamedTuple):
 
     classifiers: Sequence[Fitted]
     least_margins: Sequence[float]  # of the top logit, for an image to leave at each exit
-    shortcut: bool = False
+    shut: bool = False  # whether the early exits may take a shortcut, and must stay so
+    focused: bool = False
 
     @classmethod
-    def gated(cls, classifiers: Sequence[Fitted], images: int, shortcut: bool) -> LastLayers:
-        """With gates that keep `calibrate`'s promise on the folds of the first `images` rows.
-
-        With a shortcut they are shut: on training images, an exit that takes it looks right.
+    def gated(
+        cls,
+        classifiers: Sequence[Fitted],
+        model: nn.Module,
+        features: FrozenFeatures,
+        shortcut: bool,
+    ) -> LastLayers:
+        """Trained heads go on letting as many images leave as they did. New ones are opened as far
+        as keeps `calibrate`'s promise, and not at all if there is a shortcut: on training images,
+        an exit that takes it looks right.
         """
-        margins = torch.full((len(classifiers),), torch.inf)
-        if not shortcut and len(classifiers) > 2:
-            logits = torch.stack([each.held_out[:images] for each in classifiers], dim=1)
-            gates = gate_probability(margin_logit(logits)).index_fill(1, torch.tensor(0), torch.nan)
-            order = torch.randperm(images, generator=torch.Generator().manual_seed(0))
-            seen = Observations(gates, logits.argmax(dim=2), None, torch.arange(images)).take(order)
-            chosen = Controller(seen, Costs.by_depth(len(classifiers)), Promise()).kept()[-1]
-            margins = (chosen / (1 - chosen)).where(chosen < NEVER, torch.inf)
-        return cls(classifiers, [*margins[:-1].tolist(), 0.0], shortcut)
+        margins, heads = torch.full((len(classifiers),), torch.inf), trained_heads(model)
+        if heads:
+            margins = _as_open_as(cast(OccamNet, model), classifiers, features)
+        elif not shortcut and len(classifiers) > 2:
+            margins = _as_open_as_is_safe(classifiers, len(features.labels))
+        return cls(classifiers, [*margins[:-1].tolist(), 0.0], shortcut and not heads)
 
     def route(self, exit_logits: Sequence[Tensor]) -> Answers:
         leaves = [
@@ -60,7 +63,8 @@ class LastLayers(NamedTuple):
         answers = torch.stack([logits.argmax(dim=1) for logits in exit_logits], dim=1)
         return Answers(answers.take_along_dim(exits[:, None], dim=1)[:, 0], exits)
 
-    def answer(self, inputs: Sequence[Tensor]) -> Answers:
+    def answer(self, model: nn.Module, features: FrozenFeatures) -> Answers:
+        inputs = inputs_of(model, features, self.focused)
         return self.route([fit(each) for fit, each in zip(self.classifiers, inputs, strict=True)])
 
     @torch.inference_mode(False)  # or new heads could never be trained or loaded into
@@ -71,17 +75,48 @@ class LastLayers(NamedTuple):
         own = own_classifier(model)
         layers: list[Any] = [] if own is None else [own]
         if isinstance(model, OccamNet):
-            heads = use_linear_heads(model)
+            heads: list[Any] = trained_heads(model) or use_linear_heads(model)
             layers[:0] = [head.classifier for head in heads]
-            for head, least in zip(heads, self.least_margins, strict=False):
-                head.gate.weight.fill_(1)
-                head.gate.bias.fill_(-least if math.isfinite(least) else 0)
-            shut = torch.tensor(self.least_margins).isinf()
-            model.thresholds.copy_(torch.where(shut, NEVER, 0.5))
-            model.threshold_floors[1:-1] = NEVER * self.shortcut
+            margins = torch.tensor(self.least_margins)[1:-1]
+            model.set_gates((margins / (1 + margins)).nan_to_num(NEVER), read_margin=True)
+            model.threshold_floors[1:-1] = NEVER * self.shut
+            if self.focused:
+                heads[-1].focus.fill_(FOCUS)
         for layer, fitted in zip(layers, self.classifiers, strict=True):
             layer.weight.copy_(fitted.weight.reshape(layer.weight.shape))
             layer.bias.copy_(fitted.bias)
+
+
+def _as_open_as_is_safe(classifiers: Sequence[Fitted], images: int) -> Tensor:
+    logits = torch.stack([each.held_out[:images] for each in classifiers], dim=1)
+    gates = gate_probability(margin_logit(logits)).index_fill(1, torch.tensor(0), torch.nan)
+    order = torch.randperm(images, generator=torch.Generator().manual_seed(0))
+    seen = Observations(gates, logits.argmax(dim=2), None, torch.arange(images)).take(order)
+    chosen = Controller(seen, Costs.by_depth(len(classifiers)), Promise()).kept()[-1]
+    return (chosen / (1 - chosen)).where(chosen < NEVER, torch.inf)
+
+
+@torch.no_grad()
+def _as_open_as(model: OccamNet, classifiers: Sequence[Fitted], features: FrozenFeatures) -> Tensor:
+    margins = torch.full((len(classifiers),), torch.inf)
+    for j, head in list(enumerate(trained_heads(model)))[1:-1]:
+        rows = features.of_heads[j]
+        _, gate_logit = head.gated(rows.to(*placement(head))[..., None, None])
+        if leaving := int((gate_probability(gate_logit) >= model.thresholds[j]).sum()):
+            margins[j] = margin_of(classifiers[j](rows)).topk(leaving).values[-1]
+    return margins
+
+
+def can_focus(model: nn.Module, features: FrozenFeatures) -> bool:
+    """Only a last exit that `refit` builds can. Features from an older pickle cannot either."""
+    is_new = not (trained_heads(model) or _keeps_classifier(model, features))
+    return is_new and features.focused_width > 0
+
+
+def _keeps_classifier(model: nn.Module, features: FrozenFeatures) -> bool:
+    if not isinstance(model, OccamNet):
+        return True
+    return model.cut.keeps_classifier and not _gives_up_classifier(model, features)
 
 
 def _gives_up_classifier(model: nn.Module, features: FrozenFeatures) -> bool:
@@ -92,12 +127,10 @@ def _gives_up_classifier(model: nn.Module, features: FrozenFeatures) -> bool:
     return agree(features.classifier_input[:64], pooled[:64])
 
 
-def inputs_of(model: nn.Module, features: FrozenFeatures) -> list[Tensor]:
+def inputs_of(model: nn.Module, features: FrozenFeatures, focused: bool = False) -> list[Tensor]:
     """What each exit's classifier reads."""
     own, is_plain = own_classifier(model), not isinstance(model, OccamNet)
-    has_own = not isinstance(model, OccamNet) or (
-        model.cut.keeps_classifier and not _gives_up_classifier(model, features)
-    )
+    has_own = _keeps_classifier(model, features)
     if has_own and not features.reads_classifier:
         raise ValueError(
             "The model's logits do not come from one last linear layer with a bias. Refit "
@@ -109,6 +142,11 @@ def inputs_of(model: nn.Module, features: FrozenFeatures) -> list[Tensor]:
         assert own is not None
         inputs[-1:] = [features.classifier_input]
         fits = fits and own.weight.shape[:2] == (features.num_classes, inputs[-1].shape[1])
+    elif heads := trained_heads(model):
+        inputs = list(features.of_heads)
+        fits = fits and features.head_widths == tuple(head.widths[1] for head in heads)
+    elif focused:
+        inputs[-1], fits = features.focused, fits and features.focused_width > 0
     else:
         inputs[-1] = features.means_and_deviations(list(features.channels)[-1])
     if not fits:

@@ -17,10 +17,14 @@ from occamnets.backbone.layout import feature_map
 from occamnets.backbone.probe import agree, noise, probing
 from occamnets.backbone.stage import Carried
 from occamnets.backbone.survey import Survey
-from occamnets.model.head import mean_and_deviation
+from occamnets.backbone.trained import is_trained
+from occamnets.model.focus import cell_weights, mean_and_deviation
+from occamnets.model.head import ExitHead
 from occamnets.model.kept_head import KeptHead
 from occamnets.model.net import OccamNet
 from occamnets.serve.runtimes.tuning import tuned_copy
+
+FOCUS = 4  # of a refitted last exit, where held-out images favour one
 
 
 def own_classifier(model: nn.Module) -> nn.Linear | nn.Conv2d | None:
@@ -31,6 +35,13 @@ def own_classifier(model: nn.Module) -> nn.Linear | nn.Conv2d | None:
     with suppress(ValueError):
         return classifier_of(model)[1]
     return None
+
+
+def trained_heads(model: nn.Module) -> list[ExitHead]:
+    """An OccamNet's, if its last was trained too. Their convolutions then hold its accuracy."""
+    exits = model.exits if isinstance(model, OccamNet) else []
+    heads = [head for head in exits if isinstance(head, ExitHead)]
+    return heads if heads and heads[-1] is exits[-1] and is_trained(heads[-1]) else []
 
 
 class LayerReader(nn.Module):
@@ -58,6 +69,7 @@ class LayerReader(nn.Module):
         self.only_pools = self.reads_classifier and agree(pooled, maps[-1].mean(dim=(2, 3)))
         """Whether nothing but average pooling lies between the last map and the classifier."""
         self.channels = {name: each.shape[1] for name, each in zip(names, maps, strict=True)}
+        self.head_widths = tuple(head.widths[1] for head in trained_heads(model))
         self.map_shapes = [each.shape[1:] for each in maps]
         self.num_classes = model.num_classes if isinstance(model, OccamNet) else logits.shape[1]
 
@@ -70,8 +82,15 @@ class LayerReader(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         maps, pooled, _ = self.read(images)
-        parts = [value.flatten(1).float() for each in maps for value in mean_and_deviation(each)]
-        return torch.cat([*parts, pooled.float()] if self.reads_classifier else parts, dim=1)
+        parts = [value for each in maps for value in mean_and_deviation(each)]
+        parts += mean_and_deviation(maps[-1], cell_weights(maps[-1], FOCUS))
+        if self.head_widths:
+            heads: Any = self.model.exits
+            parts += [
+                h(each).features.mean(dim=(2, 3)) for h, each in zip(heads, maps, strict=True)
+            ]
+        parts += [pooled] if self.reads_classifier else []
+        return torch.cat([part.flatten(1).float() for part in parts], dim=1)
 
     def read(self, images: Tensor) -> tuple[list[Tensor], Any, Any]:
         """The layers' maps, and the input and the logits of the model's own classifier."""

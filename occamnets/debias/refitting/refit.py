@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple, cast
+from functools import cache, partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from occamnets._common.batches import check_in_order
 from occamnets._common.groups import Column
-from occamnets.debias.refitting.adjustment import adjusted_for, cue_of, is_unrelated, joined
+from occamnets.debias.refitting.adjustment import adjusted_for, cue_of, is_unrelated
+from occamnets.debias.refitting.choice import Plan, WorstGroup, best_plan
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, labelled
-from occamnets.debias.refitting.layers import LastLayers, inputs_of
-from occamnets.debias.refitting.linear import Fitted, Task, fit_linear
+from occamnets.debias.refitting.layers import LastLayers, can_focus, inputs_of
+from occamnets.debias.refitting.linear import Fitted, fit_linear
 from occamnets.debias.refitting.restyling import restyled
 from occamnets.debias.refitting.result import Accuracies, Refitted
-from occamnets.debias.refitting.shortcut import FoundGroups, find_groups, judged_classes
+from occamnets.debias.refitting.shortcut import FoundGroups, find_groups
+from occamnets.debias.refitting.task import Task
 from occamnets.model.routing import exit_rates
 
 _RESTYLED_SHARE = 0.75  # at a strength of 1
-
-
-class _Part(NamedTuple):
-    features: FrozenFeatures
-    task: Task
-    share: float  # of the weight, against the training images' 1
+_STYLE = 0.93  # the strength of a shortcut that the shallow layer holds nearly all of
 
 
 def refit(
@@ -44,9 +41,12 @@ def refit(
 
     Each classifier is fitted with a head start for the class that an image's group suggests, and
     answers without it, so it must learn what the group does not tell. The model is changed in
-    place, and its backbone is not. An OccamNet's heads give way to linear ones, whose gates let
-    an image leave only where the last exit would nearly always agree, and never if there is a
-    shortcut.
+    place, and its backbone is not. Held-out images choose the decay by the group that does worst,
+    and drop whichever of that adjustment, restyling and focused pooling does not help it.
+
+    An OccamNet that was trained with a new last head keeps its heads, and lets as many images leave
+    as before. Any other gets linear ones, whose gates let an image leave only where the last exit
+    would nearly always agree, and never if there is a shortcut.
 
     Args:
         model: a plain classifier or an OccamNet, best with pretrained weights. Its last layers
@@ -59,7 +59,7 @@ def refit(
             class and group help.
         strength: more gains on images that go against the shortcut, and loses on the others. 0 is
             an ordinary fit.
-        restyle: where a shallow layer tells most classes, also fit each image in the colours,
+        restyle: where a shallow layer holds the whole shortcut, also fit each image in the colours,
             texture and marks of another class. That reads the batches again, which a generator
             does not allow.
         seed: deals the images into folds, and chooses their new styles.
@@ -69,63 +69,78 @@ def refit(
     if groups is not None:
         check_in_order(batches)
     features = labelled(model, batches)
-    last_input = inputs_of(model, features)[-1]
+    inputs_of(model, features)  # refuses the wrong model before any work
     # Found for these very rows, so their order does not matter.
     find = partial(find_groups, model, replace(features, in_order=True), seed=seed)
     groups = find() if groups is None else groups
     found, cue = groups if isinstance(groups, FoundGroups) else None, cue_of(groups, features)
     against = cue.minority if cue else cast(FoundGroups, found).against
-    ordinary = Task.of(features.labels, features.num_classes, seed)
+    real = [features] if balanced is None else [features, labelled(model, balanced)]
+    labels = torch.cat([each.labels for each in real])
+    ordinary, *extra = tasks = _tasks(real, seed)
     shortcut = cue is not None or balanced is not None
     cue = None if cue is None or is_unrelated(cue, ordinary) else cue
-    # Decay favours the plainest cue, and familiar folds do not show what that costs.
-    unadjusted = fit_linear([last_input], ordinary, to_the_end=cue is not None)
-    adjusted = adjusted_for(cue, ordinary, strength) if cue and strength else ordinary
-    before = [unadjusted.held_out]
-
-    parts = [_Part(features, adjusted, 1.0)]
-    if balanced is not None:
-        extra = labelled(model, balanced)
-        parts.append(_Part(extra, Task.of(extra.labels, features.num_classes, seed), 1.0))
-        before.append(unadjusted(inputs_of(model, extra)[-1]))
-    copies = None
-    if restyle and adjusted is not ordinary and _is_a_style(against, found or find()):
+    score = WorstGroup.of(labels, against) if cue or extra else None
+    adjusts, copies = bool(cue and strength), None
+    if restyle and adjusts and _is_a_style(against, found or find()):
         copies = restyled(model, features, against, seed)
-    if copies is not None:
-        task = copies.task(ordinary, adjusted.weights)
-        parts.append(_Part(copies.features, task, _RESTYLED_SHARE * strength))
 
-    is_ordinary = len(parts) == 1 and adjusted is ordinary
-    classifiers = _fit_exits(model, parts, unadjusted if is_ordinary else None)
-    held_out = [each.held_out for each in classifiers]
-    layers = LastLayers.gated(classifiers, len(features.labels), shortcut)
+    def inputs_and_task(plan: Plan) -> tuple[list[tuple[Tensor, ...]], Task]:
+        shares, rows = [(task, 1.0) for task in tasks], list(real)
+        if cue and plan.adjusted:
+            adjusted = adjusted_for(cue, ordinary, strength)
+            shares = [(task, 1.0) for task in (adjusted, *map(Task.with_equal_classes, extra))]
+        if copies and plan.restyled:
+            rows.append(copies.features)
+            shares.append((copies.task(ordinary, shares[0][0].weights), _RESTYLED_SHARE * strength))
+        inputs = (inputs_of(model, each, plan.focused) for each in rows)
+        return list(zip(*inputs, strict=True)), Task.joined(shares)
+
+    @cache
+    def fit_last(plan: Plan) -> Fitted:
+        inputs, task = inputs_and_task(plan)
+        return fit_linear(inputs[-1], task, score=score)
+
+    focuses = (adjusts or bool(extra)) and all(can_focus(model, each) for each in real)
+    plan = best_plan(Plan(adjusts, copies is not None, focuses), fit_last, score)
+    last, (inputs, task) = fit_last(plan), inputs_and_task(plan)
+    classifiers = [*(fit_linear(blocks, task, [last.decay]) for blocks in inputs[:-1]), last]
+    layers = LastLayers.gated(classifiers, model, features, shortcut)._replace(focused=plan.focused)
+
+    if extra:  # which an ordinary fit has not seen
+        own, other = (inputs_of(model, each)[-1] for each in real)
+        before = torch.cat([(fitted := fit_linear([own], ordinary)).held_out, fitted(other)])
+    else:
+        before = fit_last(Plan()).held_out
     layers.write_to(model, features)
-
-    ordinary_answers, answers = torch.cat(before).argmax(dim=1), layers.route(held_out)
-    real, training = slice(len(ordinary_answers)), slice(len(features.labels))
-    labels = torch.cat([part.task.labels for part in parts])[real]
+    answers = layers.route([each.held_out[: len(labels)] for each in classifiers])
     return Refitted(
         model,
         found,
         int(against.sum()),
-        Accuracies.of(ordinary_answers == labels, against),
-        Accuracies.of(answers.classes[real] == labels, against),
-        exit_rates(answers.exits[training], len(classifiers)) if len(classifiers) > 1 else (),
-        not is_ordinary,
-        copies is not None,
+        Accuracies.of(before.argmax(dim=1) == labels, against),
+        Accuracies.of(answers.classes == labels, against),
+        exit_rates(answers.exits[: len(against)], len(classifiers)) if len(classifiers) > 1 else (),
+        any(plan) or bool(extra),
+        plan.restyled,
         layers,
     )
 
 
+def _tasks(sets: list[FrozenFeatures], seed: int) -> list[Task]:
+    """One for each, dealt into folds together, since one may hold copies of the other's images."""
+    if len(sets) == 1:
+        return [sets[0].task(seed)]
+    rows, labels = (
+        torch.cat([s.classifier_input for s in sets]),
+        torch.cat([s.labels for s in sets]),
+    )
+    parts = vars(Task.of(rows, labels, sets[0].num_classes, seed)).values()
+    sizes = [len(each.labels) for each in sets]
+    return [Task(*each) for each in zip(*(part.split(sizes) for part in parts), strict=True)]
+
+
 def _is_a_style(against: Tensor, found: FoundGroups) -> bool:
     """Restyling costs where the cue is deeper, or where given groups are of something else."""
-    tells_most_classes = 2 * found.tied.sum() > judged_classes(found.labels.bincount()).sum()
-    return bool(tells_most_classes and 2 * found.against[against].sum() >= against.sum())
-
-
-def _fit_exits(model: nn.Module, parts: list[_Part], last: Fitted | None) -> list[Fitted]:
-    """The last exit, unless it is given, and then the others with its decay."""
-    task = joined([(part.task, part.share) for part in parts])
-    *early, final = zip(*(inputs_of(model, part.features) for part in parts), strict=True)
-    last = last or fit_linear(final, task)
-    return [*(fit_linear(blocks, task, [last.decay]) for blocks in early), last]
+    is_shallow = found.likely and found.strength >= _STYLE
+    return is_shallow and bool(2 * found.against[against].sum() >= against.sum())

@@ -19,8 +19,8 @@ from occamnets._common.batches import images_and_labels
 from occamnets._common.labels import read_classes
 from occamnets.debias.features import extract_features
 from occamnets.debias.refitting.frozen import FrozenFeatures, Source
-from occamnets.debias.refitting.linear import Task
 from occamnets.debias.refitting.reader import FirstMap, LayerReader
+from occamnets.debias.refitting.task import Task
 
 _DONORS = 32  # about, for each class
 _MORE_LOOKS = 5  # for an image that goes against the shortcut, since those few weigh the most

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from occamnets._common.table import Table
 from occamnets.debias.refitting.frozen import Images, frozen
-from occamnets.debias.refitting.layers import Answers, LastLayers, inputs_of
+from occamnets.debias.refitting.layers import Answers, LastLayers
 from occamnets.debias.refitting.shortcut import FoundGroups
-
-_FEW = 30
+from occamnets.debias.refitting.task import FEW
 
 
 class Accuracies(NamedTuple):
@@ -54,9 +53,14 @@ class Refitted:
     """Whether it had the images in other classes' styles too."""
     _layers: LastLayers = field(repr=False)
 
+    @property
+    def focused(self) -> bool:
+        """Whether the last exit pools its map by how active each cell is."""
+        return self._layers.focused
+
     def answer(self, batches: Images) -> Answers:
         """The `classes` and `exits` that the refit gives images, or their `FrozenFeatures`."""
-        return self._layers.answer(inputs_of(self.model, frozen(self.model, batches)))
+        return self._layers.answer(self.model, frozen(self.model, batches))
 
     def to_dict(self) -> dict[str, Any]:
         found = self.found
@@ -65,6 +69,7 @@ class Refitted:
             and {"likely": found.likely, "strength": found.strength, "layer": found.layer},
             "adjusted": self.adjusted,
             "restyled": self.restyled,
+            "focused": self.focused,
             "against_images": self.against_images,
             "ordinary": self.ordinary._asdict(),
             "refitted": self.refitted._asdict(),
@@ -78,6 +83,8 @@ class Refitted:
             return "\n".join([*lines, f"The fit is an ordinary one, with {accuracy} held out."])
         if self.restyled:
             lines.append("Each image was also fitted in the style of another class.")
+        if self.focused:
+            lines.append("The last exit looks most at the most active parts of an image.")
         names = (
             "All training images",
             f"The {self.against_images:,} against it",
@@ -89,9 +96,9 @@ class Refitted:
             if before is not None
         ]
         lines.append(str(Table(("Held-out accuracy", "Ordinary fit", "Refitted"), rows)))
-        if self.against_images < _FEW and self.refitted.balanced is None:
+        if self.against_images < FEW and self.refitted.balanced is None:
             lines.append(
-                f"Under {_FEW} images go against the shortcut, so there is little to learn from, "
+                f"Under {FEW} images go against the shortcut, so there is little to learn from, "
                 "and these figures are rough. A small balanced set would help."
             )
         return "\n".join(lines)

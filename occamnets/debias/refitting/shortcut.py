@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.arrays import read_rows
 from occamnets._common.batches import check_in_order
 from occamnets._common.intervals import share_interval
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, frozen, labelled
-from occamnets.debias.refitting.linear import Fitted, Task, fit_linear
+from occamnets.debias.refitting.linear import Fitted, fit_linear
+from occamnets.debias.refitting.task import Task
 
 # Over the number of classes. Fixed and high, so that the shallow fit takes only the plainest cue.
 _SHALLOW_DECAY = 0.01
-_TIED = 0.9  # of the last layer's score for a class
-_LEAST_SCORE = 0.7
+_TIED = 0.85  # of the last layer's score for a class
+# Colour alone tells a few classes of many ordinary sets fairly well, such as ships.
+_LEAST_SCORE, _LEAST_SCORE_ALONE = 0.75, 0.9
 _LEAST_IMAGES = 10
 
 
@@ -33,7 +36,7 @@ class FoundGroups:
     shallow_accuracy: float
     """The mean over the classes, less any very small ones."""
     deep_accuracy: float
-    _model: nn.Module = field(repr=False)
+    _model: nn.Module | None = field(repr=False)
     _classifier: Fitted = field(repr=False)
 
     @property
@@ -64,7 +67,9 @@ class FoundGroups:
         return min(max(share, 0.0), 1.0)
 
     def assign(self, batches: Images) -> Tensor:
-        """The groups of other images, by the same classifier. They need no labels."""
+        """The groups of other images, or of their shallow features if these came from arrays."""
+        if self._model is None:
+            return self._classifier(read_rows(batches, "shallow")).argmax(dim=1)
         check_in_order(batches)
         return self._classifier(frozen(self._model, batches).up_to(self.layer)).argmax(dim=1)
 
@@ -99,17 +104,25 @@ def find_groups(
     """
     check_in_order(batches)
     features = labelled(model, batches)
-    layer, labels = _shallow_layer(features, layer), features.labels
-    task = Task.of(labels, features.num_classes, seed)
-    shallow = fit_linear([features.up_to(layer)], task, [_SHALLOW_DECAY / len(labels.unique())])
-    deep = fit_linear([features.classifier_input], task)
-    sizes = labels.bincount(minlength=features.num_classes)
+    layer = _shallow_layer(features, layer)
+    found = groups_in(features.up_to(layer), features.classifier_input, features.task(seed), layer)
+    return replace(found, _model=model)
+
+
+def groups_in(shallow_rows: Tensor, deep_rows: Tensor, task: Task, layer: str) -> FoundGroups:
+    # Or the shallow fit would take a doubtful image for the largest class.
+    labels, task = task.labels, task.with_equal_classes()
+    shallow = fit_linear([shallow_rows], task, [_SHALLOW_DECAY / len(labels.unique())])
+    deep = fit_linear([deep_rows], task)
+    sizes = labels.bincount(minlength=task.offsets.shape[1])
     judged = judged_classes(sizes)
     (shallow_recall, shallow_score), (deep_recall, deep_score) = (
         _by_class(labels[judged[labels]], each.held_out[judged[labels]]) for each in (shallow, deep)
     )
     tied = shallow_score >= (_TIED * deep_score).clamp(min=_LEAST_SCORE)
     tied &= (sizes >= _LEAST_IMAGES) & _beyond_chance(labels, shallow.held_out)
+    if 2 * tied.sum() <= judged.sum():
+        tied &= shallow_score >= _LEAST_SCORE_ALONE
     return FoundGroups(
         layer,
         labels,
@@ -117,7 +130,7 @@ def find_groups(
         tied,
         float(shallow_recall[judged].mean()),
         float(deep_recall[judged].mean()),
-        model,
+        None,
         shallow,
     )
 
@@ -148,10 +161,7 @@ def _confusion(labels: Tensor, logits: Tensor) -> Tensor:
 
 
 def _beyond_chance(labels: Tensor, logits: Tensor) -> Tensor:
-    """Whether a class's images are surely taken for it more often than the other images are.
-
-    A fit that has learnt nothing gives every image the largest class, and so recalls all of that.
-    """
+    """Whether a class's images are surely taken for it more often than the other images are."""
     counts = _confusion(labels, logits)
     by_class = torch.stack([counts.diag(), counts.sum(dim=1), counts.sum(dim=0)], dim=1)
     return torch.tensor(
