@@ -32,7 +32,7 @@ def discriminant(chunks: Sequence[Tensor], task: Task) -> tuple[Tensor, Tensor]:
     parts, weights, biases = (sizes, sums.view(-1, classes, width), scatter), [], []
     for fold in with_progress(range(FOLDS + 1), "Fitting", if_slow=True):
         size, total, squares = (each.sum(dim=0) - each[fold] for each in parts)
-        size = size.clamp(min=1e-6 * shares.min())
+        size = size.clamp(min=1e-9 * shares.max())
         means = total / size
         covariance = (squares - means.T @ total) / size.sum()
         covariance.diagonal().add_(_SHRINKAGE * spread(covariance.diagonal()))

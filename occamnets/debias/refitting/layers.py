@@ -55,7 +55,7 @@ class LastLayers(NamedTuple):
             margins = _as_open_as_is_safe(classifiers, len(features.labels))
         return cls(classifiers, [*margins[:-1].tolist(), 0.0], shortcut and not heads)
 
-    def route(self, exit_logits: Sequence[Tensor]) -> Answers:
+    def _route(self, exit_logits: Sequence[Tensor]) -> Answers:
         leaves = [
             margin_of(z) >= least for z, least in zip(exit_logits, self.least_margins, strict=True)
         ]
@@ -63,9 +63,13 @@ class LastLayers(NamedTuple):
         answers = torch.stack([logits.argmax(dim=1) for logits in exit_logits], dim=1)
         return Answers(answers.take_along_dim(exits[:, None], dim=1)[:, 0], exits)
 
+    def held_out(self, images: int) -> Answers:
+        """For the first rows that were fitted, each by the fit that did not see it."""
+        return self._route([each.held_out[:images] for each in self.classifiers])
+
     def answer(self, model: nn.Module, features: FrozenFeatures) -> Answers:
         inputs = inputs_of(model, features, self.focused)
-        return self.route([fit(each) for fit, each in zip(self.classifiers, inputs, strict=True)])
+        return self._route([fit(each) for fit, each in zip(self.classifiers, inputs, strict=True)])
 
     @torch.inference_mode(False)  # or new heads could never be trained or loaded into
     @torch.no_grad()

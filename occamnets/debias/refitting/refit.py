@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import cast
 
 import torch
@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from occamnets._common.batches import check_in_order
 from occamnets._common.groups import Column
 from occamnets.debias.refitting.adjustment import adjusted_for, cue_of, is_unrelated
-from occamnets.debias.refitting.choice import Plan, WorstGroup, best_plan
+from occamnets.debias.refitting.fits import Fits, Plan
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, labelled
-from occamnets.debias.refitting.layers import LastLayers, can_focus, inputs_of
-from occamnets.debias.refitting.linear import Fitted, fit_linear
+from occamnets.debias.refitting.layers import can_focus, inputs_of
 from occamnets.debias.refitting.restyling import restyled
 from occamnets.debias.refitting.result import Accuracies, Refitted
 from occamnets.debias.refitting.shortcut import FoundGroups, find_groups
 from occamnets.debias.refitting.task import Task
+from occamnets.debias.refitting.worst_group import WorstGroup
 from occamnets.model.routing import exit_rates
 
 _RESTYLED_SHARE = 0.75  # at a strength of 1
@@ -76,52 +76,33 @@ def refit(
     found, cue = groups if isinstance(groups, FoundGroups) else None, cue_of(groups, features)
     against = cue.minority if cue else cast(FoundGroups, found).against
     real = [features] if balanced is None else [features, labelled(model, balanced)]
-    labels = torch.cat([each.labels for each in real])
-    ordinary, *extra = tasks = _tasks(real, seed)
-    shortcut = cue is not None or balanced is not None
-    cue = None if cue is None or is_unrelated(cue, ordinary) else cue
-    score = WorstGroup.of(labels, against) if cue or extra else None
+    tasks, labels = _tasks(real, seed), torch.cat([each.labels for each in real])
+    has_balanced = balanced is not None
+    shortcut = cue is not None or has_balanced
+    cue = None if cue is None or is_unrelated(cue, tasks[0]) else cue
     adjusts, copies = bool(cue and strength), None
     if restyle and adjusts and _is_a_style(against, found or find()):
         copies = restyled(model, features, against, seed)
 
-    def inputs_and_task(plan: Plan) -> tuple[list[tuple[Tensor, ...]], Task]:
-        shares, rows = [(task, 1.0) for task in tasks], list(real)
-        if cue and plan.adjusted:
-            adjusted = adjusted_for(cue, ordinary, strength)
-            shares = [(task, 1.0) for task in (adjusted, *map(Task.with_equal_classes, extra))]
-        if copies and plan.restyled:
-            rows.append(copies.features)
-            shares.append((copies.task(ordinary, shares[0][0].weights), _RESTYLED_SHARE * strength))
-        inputs = (inputs_of(model, each, plan.focused) for each in rows)
-        return list(zip(*inputs, strict=True)), Task.joined(shares)
-
-    @cache
-    def fit_last(plan: Plan) -> Fitted:
-        inputs, task = inputs_and_task(plan)
-        return fit_linear(inputs[-1], task, score=score)
-
-    focuses = (adjusts or bool(extra)) and all(can_focus(model, each) for each in real)
-    plan = best_plan(Plan(adjusts, copies is not None, focuses), fit_last, score)
-    last, (inputs, task) = fit_last(plan), inputs_and_task(plan)
-    classifiers = [*(fit_linear(blocks, task, [last.decay]) for blocks in inputs[:-1]), last]
-    layers = LastLayers.gated(classifiers, model, features, shortcut)._replace(focused=plan.focused)
-
-    if extra:  # which an ordinary fit has not seen
-        own, other = (inputs_of(model, each)[-1] for each in real)
-        before = torch.cat([(fitted := fit_linear([own], ordinary)).held_out, fitted(other)])
-    else:
-        before = fit_last(Plan()).held_out
+    adjusted = adjusted_for(cue, tasks[0], strength) if cue else tasks[0]
+    score = WorstGroup.of(labels, against) if cue or has_balanced else None
+    fits = Fits(model, real, tasks, adjusted, copies, _RESTYLED_SHARE * strength, score)
+    focuses = (adjusts or has_balanced) and all(can_focus(model, each) for each in real)
+    plan = fits.best(Plan(adjusts, has_balanced, copies is not None, focuses))
+    layers = fits.layers(plan, shortcut)
+    ordinary = fits.layers(Plan(), shortcut) if any(plan) else layers
     layers.write_to(model, features)
-    answers = layers.route([each.held_out[: len(labels)] for each in classifiers])
+
+    before, after = (each.held_out(len(labels)) for each in (ordinary, layers))
+    num_exits = len(layers.classifiers)
     return Refitted(
         model,
         found,
         int(against.sum()),
-        Accuracies.of(before.argmax(dim=1) == labels, against),
-        Accuracies.of(answers.classes == labels, against),
-        exit_rates(answers.exits[: len(against)], len(classifiers)) if len(classifiers) > 1 else (),
-        any(plan) or bool(extra),
+        Accuracies.of(before.classes == labels, against),
+        Accuracies.of(after.classes == labels, against),
+        exit_rates(after.exits[: len(against)], num_exits) if num_exits > 1 else (),
+        any(plan),
         plan.restyled,
         layers,
     )

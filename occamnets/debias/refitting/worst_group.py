@@ -1,26 +1,15 @@
-"""Let held-out images say which parts of a refit stay."""
+"""Judge a fit by the held-out images that a shortcut harms most."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from occamnets.debias.refitting.linear import Fitted
 from occamnets.debias.refitting.task import FEW
 
 _SHARPNESS = 8
-# The lead by which the fit without each part must win. Few images judge, and the last two gain
-# on nearly every shortcut.
-_LEADS = {"focused": 0.0, "restyled": 0.03, "adjusted": 0.03}
-
-
-class Plan(NamedTuple):
-    adjusted: bool = False
-    restyled: bool = False
-    focused: bool = False
 
 
 class WorstGroup(NamedTuple):
@@ -49,14 +38,3 @@ class WorstGroup(NamedTuple):
         # As if each had some more images, all right, so that a leftover few cannot be the worst.
         extra = (FEW - sizes).clamp(min=0)
         return float(((self.groups.bincount(right) + extra) / (sizes + extra)).min())
-
-
-def best_plan(plan: Plan, fit: Callable[[Plan], Fitted], score: WorstGroup | None) -> Plan:
-    """`plan`, less each part that the worst group does better without."""
-    if score is None:
-        return plan._replace(focused=False)
-    for part, lead in _LEADS.items():
-        without = plan._replace(**{part: False})
-        if score(fit(without).held_out) > score(fit(plan).held_out) + lead:
-            plan = without
-    return plan
