@@ -17,7 +17,7 @@ from occamnets.serve.cascade import Cascade
 from occamnets.store.formats import holds_cascade
 from occamnets.store.run import Run, cascade_run
 from occamnets.training.devices import parse_device
-from occamnets.training.models import build_occamnet
+from occamnets.training.models import build_occamnet, is_from_hub
 from occamnets.tune.benchmark import benchmark
 
 _PAPER_RATES = [0.598, 0.269, 0.133]
@@ -66,7 +66,8 @@ def bench(
     folder = Path(target)
     options: dict[str, Any] = {"compile": compile, "cuda_graphs": cuda_graphs}
     model: OccamNet | Cascade
-    if folder.is_dir() and (size or exits or max_head_width):
+    is_saved = folder.is_dir() and not is_from_hub(target)
+    if is_saved and (size or exits or max_head_width):
         raise ValueError(
             f"{folder} has its own size and exits. Drop --size, --exits and --max-head-width."
         )
@@ -77,7 +78,7 @@ def bench(
         batch_size = batch_size or model.report.batch_size
         batch, rates = _of_cascade(model, folder, images, rates, batch_size)
         options, stream_batches = {}, stream_batches or max(1, len(batch) // batch_size)
-    elif folder.is_dir():
+    elif is_saved:
         model, batch, rates = _of_run(open_run(folder, device), images, rates, batch_size or 64)
     elif images is not None:
         raise ValueError(f"--images needs trained gates, and {target} is no run's folder.")

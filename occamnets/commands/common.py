@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import math
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -25,7 +26,10 @@ from occamnets.data.samples import DataSource
 P = ParamSpec("P")
 
 MAX_SIZE = math.isqrt(MAX_PIXELS)
-MODEL_HELP = "A timm model, torchvision/NAME, or a preset such as occam_resnet18."
+MODEL_HELP = (
+    "A timm model, torchvision/NAME, a Hugging Face id or folder, or a preset such as "
+    "occam_resnet18."
+)
 _DATA_PANEL = "Reading the data"
 
 
@@ -39,9 +43,9 @@ Data = Annotated[
     DataSource,
     typer.Argument(
         metavar="DATA",
-        help="Class folders (bare, or under train/, val/, test/), a CSV file with path and label "
-        "columns, a Hugging Face image folder, or BAR, Biased MNISTv2, COCO-on-Places or CelebA "
-        "as published.",
+        help="Class folders (bare, or under train/, val/, test/), a CSV or Parquet file with path "
+        "and label columns, a Hugging Face image folder, or BAR, Biased MNISTv2, COCO-on-Places "
+        "or CelebA as published.",
     ),
 ]
 SkipBadFiles = Annotated[
@@ -213,21 +217,31 @@ def with_plain_errors(command: Callable[P, None]) -> Callable[P, None]:
             warnings.showwarning = lambda message, *_: note(f"Warning: {message}")  # type: ignore[assignment,misc]
             try:
                 command(*args, **kwargs)
-            except (ValueError, OSError, ImportError) as error:
-                note(f"Error: {error}")
-                raise typer.Exit(1) from error
-            except (MemoryError, RuntimeError) as error:
-                if not _is_out_of_memory(error):
+            except (ValueError, OSError, ImportError, MemoryError, RuntimeError) as error:
+                if (message := _plain_message(error)) is None:
                     raise
-                note("Error: There is not enough memory. Lower --size or --batch-size.")
+                note(f"Error: {message}")
                 raise typer.Exit(1) from error
 
     return run
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    """On a CPU, torch has no class for it."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error)
+def _plain_message(error: Exception) -> str | None:
+    """None for a fault of ours, which keeps its traceback. torch has no classes for these."""
+    text = str(error)
+    if re.match(r"Caught \w+ in DataLoader worker", text):  # its traceback ends in its message
+        text = text.rstrip().rpartition("\n")[2].partition(": ")[2]
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in text:
+        return "There is not enough memory. Lower --size or --batch-size."
+    if not isinstance(error, RuntimeError):
+        return text
+    if re.match(r"DataLoader worker \(pid|unable to .*(shared memory|</torch_)", text):
+        return (
+            f"A process that reads images has failed ({text.partition('. ')[0].strip('. ')}). That "
+            "is usually for lack of memory, or of shared memory in a container. Lower --workers or "
+            "--batch-size, or give Docker a larger --shm-size; --workers 0 needs no such process."
+        )
+    return None
 
 
 def note(text: str) -> None:

@@ -12,7 +12,12 @@ from occamnets.training.models import PRESETS, build_backbone
 
 
 def endpoints(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="A timm model or torchvision/NAME.")],
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="NAME", help="A timm model, torchvision/NAME, or a Hugging Face id or folder."
+        ),
+    ],
     size: common.Size = None,
     as_json: common.Json = False,
 ) -> None:

@@ -1,36 +1,29 @@
 """`occamnets speed-up`: choose the model, its class names and the photos, and save the cascade."""
 
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, Literal
 
 import typer
 
 from occamnets._common.folders import claiming
-from occamnets._common.modules import classifier_of
 from occamnets.commands import common, opening
 from occamnets.commands.splits import Photos, check_hides_no_images, photos_for_name, photos_for_run
-from occamnets.data.dataset import check_images_open
+from occamnets.commands.trained import Source, named_run
 from occamnets.data.preprocessing import Fit
-from occamnets.data.samples import DataSource, abridged, plain_spelling, spelled_as
+from occamnets.data.samples import DataSource, abridged
 from occamnets.store.formats import CASCADE_PLOT, check_free, holds_cascade
 from occamnets.store.run import Run
 from occamnets.store.writer import save_cascade
-from occamnets.training.devices import default_workers, parse_device
-from occamnets.training.models import names_a_folder
+from occamnets.training.devices import default_workers
+from occamnets.training.models import is_from_hub, names_a_folder
 from occamnets.tune.promise import DEFAULT_CONFIDENCE
 from occamnets.tune.speed_up import speed_up as speed_up_model
 
 
-class Source(NamedTuple):
-    """MODEL, and the options that say how to open a model which `train` did not make."""
-
-    model: str
-    pretrained: bool = False
-    weights: Path | None = None
-    size: int | None = None
-    classes: Path | None = None
-    only_these_classes: bool = False
-    fit: Fit | None = None
+def _prepared(help: str, *names: str, **options: Any) -> Any:
+    return typer.Option(
+        *names, help=help, rich_help_panel="How the model's images were prepared", **options
+    )
 
 
 @common.reads_data
@@ -39,8 +32,8 @@ def speed_up(
         str,
         typer.Argument(
             metavar="MODEL",
-            help="A run's folder. Or a timm model or torchvision/NAME, with --pretrained or "
-            "--weights.",
+            help="A run's folder, or a Hugging Face or timm id or folder. Or a timm model or "
+            "torchvision/NAME, with --pretrained or --weights.",
         ),
     ],
     data: Annotated[
@@ -80,7 +73,7 @@ def speed_up(
         typer.Option(
             metavar="FILE.txt",
             help="The model's class names, one to a line, in the order of its logits.",
-            show_default="ImageNet's ids, or the photos' labels in sorted order",
+            show_default="the model's own, or the photos' labels in sorted order",
         ),
     ] = None,
     only_these_classes: Annotated[
@@ -95,8 +88,35 @@ def speed_up(
             show_default="val; with --pretrained, train and val",
         ),
     ] = None,
-    size: common.Size = None,
-    fit: common.Fit = None,
+    as_published: Annotated[
+        bool,
+        _prepared("As for MODEL's published weights, but for any option below.", "--as-published"),
+    ] = False,
+    size: Annotated[
+        int | None, _prepared("Image side in pixels.", min=8, max=common.MAX_SIZE)
+    ] = None,
+    crop: Annotated[
+        float | None,
+        _prepared(
+            "The share of the shorter side that is kept: 0.875 for Resize(256), CenterCrop(224).",
+            min=0.1,
+            max=1,
+        ),
+    ] = None,
+    fit: Annotated[
+        Fit | None, _prepared("How an oblong image becomes square: squash for Resize((224, 224)).")
+    ] = None,
+    mean: Annotated[
+        str | None, _prepared("Normalize's, as in 0.485,0.456,0.406 or 0.5; 0 without it.")
+    ] = None,
+    std: Annotated[str | None, _prepared("Normalize's; 1 without it.")] = None,
+    interpolation: Annotated[
+        Literal["bilinear", "bicubic", "lanczos", "nearest"] | None,
+        _prepared("Resize's.", show_default="the model's own, else bilinear"),
+    ] = None,
+    transform_input: Annotated[
+        bool | None, _prepared("That argument of torchvision's GoogLeNet and Inception.")
+    ] = None,
     sizes: Annotated[
         str | None,
         typer.Option(help="The smaller sides to try, as in 96,160.", show_default="four"),
@@ -119,7 +139,21 @@ def speed_up(
     """Make a trained classifier faster: each image gets only the size and precision it needs."""
     sides = common.parse_numbers(sizes, int, "--sizes", "96,160")
     check_free(out, "cascade", overwrite)
-    source = Source(model, pretrained, weights, size, classes, only_these_classes, fit)
+    source = Source(
+        model,
+        pretrained,
+        weights,
+        size,
+        classes,
+        only_these_classes,
+        fit,
+        crop,
+        _per_channel(mean, "--mean"),
+        _per_channel(std, "--std"),
+        interpolation,
+        as_published,
+        transform_input,
+    )
     run, photos = _open(source, data, split, labels, device)
     check_hides_no_images(out, data, photos.paths)
     with claiming(out):
@@ -144,12 +178,23 @@ def speed_up(
     common.show(result, f"{cascade.report}\n\nWrote {out}, with a plot in {CASCADE_PLOT}.", as_json)
 
 
+def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:
+    if (numbers := common.parse_numbers(text, float, option, "0.485,0.456,0.406")) is None:
+        return None
+    if len(numbers) not in (1, 3) or not all(0 <= number <= 1 for number in numbers):
+        raise ValueError(
+            f"{option} takes one number or three, for pixels from 0 to 1, and not {text}. Divide "
+            "any that are for pixels up to 255 by 255."
+        )
+    return tuple(numbers * 3)[:3]
+
+
 def _say_start(run: Run, photos: Photos) -> None:
     if not run.data_fingerprint:  # it is no run of ours, which would know them
         common.note("Any photos that the model was trained on will flatter the result.")
     common.note(
         f"Using {len(photos.paths):,} {'labelled' if photos.samples else 'unlabelled'} photos "
-        f"({photos.split}) at {run.preprocessing.size} px.\n"
+        f"({photos.split}) at {run.preprocessing}.\n"
         f"{len(run.classes):,} classes: {abridged(run.classes)}"
     )
 
@@ -160,8 +205,8 @@ def _open(
     if names_a_folder(source.model):
         if source != Source(source.model):
             raise ValueError(
-                "A run has its own weights, size and classes. Drop --pretrained, --weights, "
-                "--size, --fit, --classes and --only-these-classes."
+                "A run has its own weights, classes and preprocessing. Drop the options that "
+                "state them, such as --pretrained, --weights, --classes and --size."
             )
         if holds_cascade(Path(source.model)):
             raise ValueError(
@@ -169,54 +214,11 @@ def _open(
             )
         run = opening.open_run(Path(source.model), device)
         return run, photos_for_run(run, Path(source.model), data, split, labels)
-    if source.pretrained == (source.weights is not None):
+    given = source.pretrained + (source.weights is not None)
+    if given > 1 or not (given or is_from_hub(source.model)):
         raise ValueError(
             f"{source.model} is no run's folder. If it is a model's name, give either "
             "--pretrained or --weights FILE."
         )
     photos = photos_for_name(data, split, labels, source.pretrained)
-    run = named_run(source, photos)
-    run.model.to(parse_device(device))
-    return run, photos
-
-
-def named_run(source: Source, photos: Photos) -> Run:
-    """A model that `train` did not make, with what a run knows of its own."""
-    model, preprocessing = opening.open_trained(source.model, source.weights, source.size)
-    count = len(classifier_of(model)[1].weight)
-    labels = sorted({sample.label for sample in photos.samples or ()})
-    if source.classes is None:
-        classes = _class_names(count, labels, published=source.weights is None)
-    else:
-        classes = opening.read_class_names(source.classes, count)
-    labels = list(spelled_as(classes, labels).values())
-    if unknown := sorted(set(labels) - set(classes)):
-        raise ValueError(
-            f"The photos' labels ({abridged(unknown)}) are not among the model's {count:,} classes "
-            f"({abridged(classes)}). Name its classes with --classes FILE, or pass --no-labels."
-        )
-    if source.only_these_classes:
-        if len(labels) < 2:
-            raise ValueError("--only-these-classes needs labelled photos of two classes or more.")
-        opening.keep_classes(model, [classes.index(label) for label in labels])
-        classes = labels
-    check_images_open(photos.paths, progress=True)
-    preprocessing = preprocessing.suited_to(photos.paths, source.fit)
-    return Run(
-        model, classes, preprocessing, {"model": source.model, "seed": 0}, {}, data_fingerprint=0
-    )
-
-
-def _class_names(count: int, labels: list[str], published: bool) -> list[str]:
-    """Those of the photos if they are as many, in the order that torchvision gives folders."""
-    numbers, imagenet = list(map(str, range(count))), opening.imagenet_classes(count)
-    if labels and set(map(plain_spelling, labels)) <= set(numbers):
-        if len(labels) == count and list(map(plain_spelling, labels)) != numbers and not published:
-            raise ValueError(
-                "The labels are numbers, which training may have put in the order 0, 1, 2 or, as "
-                "ImageFolder does, 0, 1, 10. List the model's classes with --classes FILE."
-            )
-        return numbers
-    if imagenet and (published or (labels and set(labels) <= set(imagenet))):
-        return imagenet
-    return labels if len(labels) == count and not published else numbers
+    return named_run(source, photos, device), photos

@@ -8,7 +8,15 @@ import warnings
 from pathlib import Path
 
 from occamnets.data.images import entries, files_under, is_image, only_images
-from occamnets.data.samples import SPLIT_NAMES, UNSPLIT, Sample, Splits, class_names, clean_name
+from occamnets.data.samples import (
+    SPLIT_NAMES,
+    UNSPLIT,
+    Sample,
+    Splits,
+    class_names,
+    clean_name,
+    is_utf8,
+)
 
 # What cameras and scripts put before the number is no class.
 _LABEL_AND_NUMBER = re.compile(r"(?!(?:img|image|dsc[nf]?|pxl|photo)_)(.+)_\d+", re.IGNORECASE)
@@ -90,11 +98,10 @@ def _label_in_name(path: Path) -> str:
 
 
 def _class_name(name: str, path: Path) -> str:
-    try:
-        return clean_name(name.encode().decode())
-    except UnicodeEncodeError:
+    if not is_utf8(name):
         shown = os.fsencode(path).decode(errors="backslashreplace")
         raise ValueError(
             f"The name of {shown} is not UTF-8, so it cannot name a class. Rename it; if it came "
             "from a zip file, `convmv` can convert all such names."
-        ) from None
+        )
+    return clean_name(name)

@@ -24,12 +24,13 @@ from occamnets.data.samples import (
     Splits,
     abridged,
     clean_name,
+    is_utf8,
     plain_spelling,
 )
-from occamnets.data.table import Listing, read_listing
+from occamnets.data.table import Listing, check_length, read_listing
 from occamnets.data.table_hints import suggested_options
 
-_METADATA = ("metadata.csv", "metadata.jsonl")
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _ROLES = ("path", "label", "group", "split", "conflicting")
 _HUGGING_FACE_PATH = "file_name"
 _FACTOR = "factor:"
@@ -99,12 +100,20 @@ def _rows(source: DataSource) -> Rows:
         raise ValueError(f"{source} lists no images to use. Add a row for each under the header.")
     _warn_of_unused(source, listing, columns)
     for line, row in listing.rows.items():
-        if nested := [name for name in columns.values() if not isinstance(row[name], str)]:
-            raise ValueError(
-                f"{source}, line {line} has a list or an object under {nested[0]!r}. Give one "
-                "value: each image has one class."
-            )
+        for role, name in columns.items():
+            _check_cell(row[name], role, f"{source}, line {line}", name)
     return {n: {role: row[c] for role, c in columns.items()} for n, row in listing.rows.items()}
+
+
+def _check_cell(cell: object, role: str, where: str, column: str) -> None:
+    if not isinstance(cell, str):
+        advice = "Give one value: each image has one class."
+        if role == "path":
+            advice = "Save the images as files, and list their paths."
+        raise ValueError(f"{where} has a list or an object under {column!r}. {advice}")
+    check_length(cell, f"{where}, under {column!r},")
+    if role != "path" and not is_utf8(cell):  # JSON can escape what UTF-8 cannot hold
+        raise ValueError(f"{where} has {cell!r} under {column!r}, which is not UTF-8. Rename it.")
 
 
 def _check_header(source: DataSource, listing: Listing, columns: dict[str, str]) -> None:
@@ -119,6 +128,7 @@ def _check_header(source: DataSource, listing: Listing, columns: dict[str, str])
             f"{source} has no header with the columns 'path' and 'label'. {has} {remedy}"
         )
     for name in columns.values():
+        check_length(name, f"A heading of {source}")
         if listing.header.count(name) > 1:
             raise ValueError(f"{source} has two {name!r} columns. Delete or rename one.")
 
@@ -130,8 +140,9 @@ def _warn_of_unused(source: DataSource, listing: Listing, columns: dict[str, str
     for role in (role for role in _ROLES if role not in columns):
         if difflib.get_close_matches(role, unused, n=1, cutoff=0.85):
             advice = f"Did you mean {role!r}?"
-    names = ", ".join(map(repr, unused))
-    warnings.warn(f"{source}: the column(s) {names} are not used. {advice}", stacklevel=2)
+    warnings.warn(
+        f"{source}: the column(s) {abridged(unused)} are not used. {advice}", stacklevel=2
+    )
 
 
 def _splits(file: Path, rows: Rows) -> dict[int, str]:

@@ -18,7 +18,7 @@ from torchvision import transforms
 from torchvision.transforms import functional
 
 from occamnets._common.progress import with_progress
-from occamnets.data.images import open_image
+from occamnets.data.images import MAX_PIXELS, open_image
 
 Augmentation = Literal["none", "crop", "wide_crop", "imagenet_crop", "shift"]
 Fit = Literal["crop", "pad", "squash"]
@@ -51,6 +51,20 @@ class Preprocessing:
     def __post_init__(self) -> None:
         if self.fit not in get_args(Fit):
             raise ValueError(f"fit is {' or '.join(get_args(Fit))}, not {self.fit!r}")
+        if not (0.01 <= self.crop_share <= 1 and 0 < self.size <= MAX_PIXELS**0.5):
+            raise ValueError(
+                f"size is {self.size} and crop_share {self.crop_share}. The share is from 0.01 "
+                f"to 1, and an image has 1 to {MAX_PIXELS:,} pixels"
+            )
+        if 0 in self.std:
+            raise ValueError("std cannot be 0. For images that are not normalised, it is 1")
+
+    def __str__(self) -> str:
+        mean, std = (",".join(f"{x:.4g}" for x in each) for each in (self.mean, self.std))
+        return (
+            f"{self.size} px ({self.fit} to {self.crop_share:.1%}, {self.interpolation}, "
+            f"mean {mean}, std {std})"
+        )
 
     def __call__(self, image: Image.Image) -> Tensor:
         """`(3, size, size)` from an image in any mode."""

@@ -25,6 +25,7 @@ SPLIT_NAMES = {
     "testing": "test",
 }
 
+_SHOWN = 80  # characters of a name, in a list of them
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
 _LOOKS_BLANK = {"na", "n/a", "#n/a", "nan", "<na>", "null"}
@@ -75,6 +76,11 @@ Splits = dict[str, list[Sample]]
 def clean_name(name: str) -> str:
     """macOS spells accents in file names differently from other systems."""
     return unicodedata.normalize("NFC", name.strip())
+
+
+def is_utf8(name: str) -> bool:
+    """Python keeps the other bytes of a file's name as lone surrogates."""
+    return not re.search("[\ud800-\udfff]", name)
 
 
 def plain_spelling(name: str) -> str:
@@ -138,7 +144,8 @@ def class_names(splits: Splits) -> list[str]:
 
 
 def abridged(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
+    shown = (repr(name[:_SHOWN]) + "..." * (len(name) > _SHOWN) for name in names[:10])
+    return ", ".join(shown) + (", ..." if len(names) > 10 else "")
 
 
 def with_validation(splits: Splits, seed: int) -> Splits:

@@ -1,4 +1,4 @@
-"""Read and write tables: CSV as spreadsheets save it, and JSON Lines."""
+"""Read and write tables: CSV as spreadsheets save it, JSON Lines and Parquet."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from occamnets._common.files import replacing
+from occamnets._common.files import replacing, reporting_damage
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+MAX_LENGTH = 1000  # of a name or a path
 _MAX_TITLE_ROWS = 20
 _FORMULA = re.compile(r"[=+\-@\t\r](?!\d+(\.\d+)?$)")
 
@@ -23,17 +24,53 @@ class Listing(NamedTuple):
     header: list[str]
     """In lower case."""
     rows: dict[int, dict[str, Any]]
-    """By line. Cells are text, but for a JSON list or object."""
+    """By line, or in Parquet by row. Cells are text, but for a list or an object."""
 
 
 def read_listing(file: Path, expected: Collection[str]) -> Listing:
     """A CSV file's header is the row, under any titles, with the most of the `expected` names."""
+    if file.suffix.lower() == ".parquet":
+        return _read_parquet(file)
     try:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         kind = "UTF-8" if _is_json(file) else "'CSV UTF-8'"
         raise ValueError(f"{file} is not UTF-8 text. Save it as {kind}.") from error
     return _read_json_lines(file, text) if _is_json(file) else _read_csv(file, text, expected)
+
+
+def check_length(text: str, where: str) -> None:
+    if len(text) > MAX_LENGTH:
+        raise ValueError(
+            f"{where} has {len(text):,} characters, starting {text[:30]!r}, and the limit is "
+            f"{MAX_LENGTH:,}. Shorten it."
+        )
+
+
+def _read_parquet(file: Path) -> Listing:
+    try:
+        import pyarrow as pa  # type: ignore[import-untyped]
+        import pyarrow.parquet  # type: ignore[import-untyped]
+    except ImportError as error:
+        raise ImportError(
+            f'{file} needs the parquet extra: pip install "occamnets[parquet]"'
+        ) from error
+    with file.open("rb") as stream, reporting_damage(file):
+        parquet = pyarrow.parquet.ParquetFile(stream)
+        fields, count = parquet.schema_arrow, parquet.metadata.num_rows
+        columns: list[list[Any]] = []
+        for field in fields:
+            if pa.types.is_nested(field.type) or "binary" in str(field.type):
+                columns.append([{}] * count)  # not read, since it may hold whole images
+                continue
+            column = parquet.read([field.name]).column(0)
+            cells = (
+                column.cast("string") if pa.types.is_temporal(field.type) else column
+            ).to_pylist()
+            columns.append([_json_cell(cell if cell == cell else None) for cell in cells])  # NaN
+    header = [name.strip().lower() for name in fields.names]
+    rows = enumerate(zip(*columns, strict=True), 1)
+    return Listing(header, {n: dict(zip(header, row, strict=True)) for n, row in rows if any(row)})
 
 
 def _is_json(file: Path) -> bool:
@@ -80,7 +117,8 @@ def _read_csv(file: Path, text: str, expected: Collection[str]) -> Listing:
                 rows[reader.line_num] = dict(zip_longest(header, cells, fillvalue=""))
             read = reader.line_num
     except csv.Error as error:
-        raise ValueError(f"{file}, line {read + 1}: {error}.") from error
+        remedy = "; shorten that cell, or close its quote" * ("field limit" in str(error))
+        raise ValueError(f"{file}, line {read + 1}: {error}{remedy}.") from error
     return Listing(header, rows)
 
 

@@ -60,7 +60,7 @@ def _tables_in(root: Path) -> Iterator[tuple[Path, Listing]]:
     for file in sorted(tables, key=lambda file: ("train" not in file.name.lower(), file.stem)):
         try:
             listing = read_listing(file, _LABEL_NAMES)
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, ImportError) as error:
             warnings.warn(f"Skipped a table that may have labels. {error}", stacklevel=2)
             continue
         if listing.header != _PREDICTIONS:

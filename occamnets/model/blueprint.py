@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import timm
@@ -12,6 +12,7 @@ from torch import nn
 
 from occamnets.model import paper_backbones
 
+MAX_CLASSES = 1_000_000
 _OWN: dict[str, Callable[..., nn.Module]] = {
     "narrow_resnet": paper_backbones.NarrowResNet,
     "narrow_efficientnet_b2": paper_backbones.narrow_efficientnet_b2,
@@ -39,6 +40,7 @@ _ARGUMENTS = {
         "stochastic_depth_prob",
         "transform_input",
     },
+    "transformers": {"config", "num_classes"},
     "occamnets": {"blocks", "num_classes", "stem", "width"},
 }
 
@@ -53,15 +55,56 @@ class Blueprint:
         """With fresh weights, and nothing downloaded."""
         if unknown := set(self.arguments) - _ARGUMENTS.get(self.library, set()):
             raise ValueError(f"{sorted(unknown)} are not arguments that a blueprint may pass")
+        if (count := self.arguments.get("num_classes", 0)) > MAX_CLASSES:
+            raise ValueError(f"num_classes is {count:,}, and the limit is {MAX_CLASSES:,}")
         if self.library == "timm" and timm.is_model(self.name) and ":" not in self.name:
             return timm.create_model(self.name, **self.arguments)
         if self.library == "torchvision" and self.name in torchvision_names():
             return torchvision.models.get_model(self.name, **self.arguments)
+        if self.library == "transformers" and self.name in _transformers_classifiers():
+            return _transformers_model(self.name, **self.arguments)
         if self.library == "occamnets" and self.name in _OWN:
             model = _OWN[self.name](**self.arguments)
             vars(model)["_occamnets_recipe"] = self  # no registry knows it; pickles hold this name
             return model
         raise ValueError(f"the installed {self.library} has no model {self.name!r}")
+
+    def for_classes(self, num_classes: int) -> Blueprint:
+        return replace(self, arguments=self.arguments | {"num_classes": num_classes})
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError("This model needs transformers: pip install transformers") from error
+    return transformers
+
+
+def _transformers_classifiers() -> set[str]:
+    """Without the wrapper for timm, whose settings can name a model to download."""
+    names = import_transformers().models.auto.modeling_auto
+    by_type = names.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    found = (each for kind, each in by_type.items() if kind != "timm_wrapper")
+    return {name for each in found for name in ([each] if isinstance(each, str) else each)}
+
+
+def _transformers_model(name: str, config: dict[str, Any], num_classes: int = 2) -> nn.Module:
+    kind = getattr(import_transformers(), name)
+    settings = architecture_settings(config, kind.config_class().to_dict())
+    return kind(kind.config_class(**settings, num_labels=num_classes))
+
+
+def architecture_settings(config: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Of a transformers config, the family's own settings. Some others fetch and run code."""
+    general = import_transformers().PretrainedConfig().to_dict()
+    return {
+        name: architecture_settings(value, defaults[name] or {})
+        if isinstance(value, dict)
+        else value
+        for name, value in config.items()
+        if name in defaults and name not in general and not name.startswith("_")
+    }
 
 
 def torchvision_names() -> list[str]:

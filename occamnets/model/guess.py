@@ -1,8 +1,9 @@
-"""Work out which stock model a backbone is. Neither library records how a model was built."""
+"""Work out which stock model a backbone is. No library records how a model was built."""
 
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +16,7 @@ from timm.layers import BatchNormAct2d, DropPath, SyncBatchNormAct, get_act_laye
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from occamnets.model.blueprint import Blueprint, torchvision_names
+from occamnets.model.blueprint import Blueprint, architecture_settings, torchvision_names
 from occamnets.model.kept_head import MovedLayer
 
 _ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hard_swish")
@@ -46,8 +47,14 @@ def matching_blueprints(
 
 
 def _candidates(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[Blueprint]:
+    kind = type(backbone)
     if own := getattr(backbone, "_occamnets_recipe", None):
         yield own
+    elif re.match(r"transformers\..*ForImageClassification", f"{kind.__module__}.{kind.__name__}"):
+        settings: Any = backbone.config
+        own = architecture_settings(settings.to_dict(), type(settings)().to_dict())
+        arguments = {"config": own, "num_classes": settings.num_labels}
+        yield Blueprint("transformers", kind.__name__, arguments)
     elif config := getattr(backbone, "pretrained_cfg", None):
         name = ".".join(filter(None, [config.get("architecture"), config.get("tag")]))
         for arguments in _combinations(_timm_guesses(backbone, image_shape)):
@@ -56,7 +63,7 @@ def _candidates(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[B
             yield Blueprint("timm", name, arguments)
     else:
         for name in torchvision_names():
-            if torchvision.models.get_model_builder(name).__module__ == type(backbone).__module__:
+            if torchvision.models.get_model_builder(name).__module__ == kind.__module__:
                 for arguments in _combinations(_torchvision_guesses(backbone)):
                     if hasattr(backbone, "transform_input"):  # GoogLeNet and Inception
                         arguments.update(transform_input=backbone.transform_input)
@@ -98,6 +105,8 @@ def _torchvision_guesses(backbone: nn.Module) -> Guesses:
         guesses["replace_stride_with_dilation"] = [[False, False, True], [False, True, True]]
     if size := getattr(backbone, "image_size", None):
         guesses["image_size"] = [size]
+    if hasattr(backbone, "aux_logits"):
+        guesses["aux_logits"] = [False]
     return guesses
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,8 +24,7 @@ class Backbone(NamedTuple):
     blueprint: Blueprint  # of the model with a classifier
 
     def blueprint_for(self, num_classes: int) -> Blueprint:
-        arguments = self.blueprint.arguments | {"num_classes": num_classes}
-        return replace(self.blueprint, arguments=arguments)
+        return self.blueprint.for_classes(num_classes)
 
 
 @dataclass(frozen=True)

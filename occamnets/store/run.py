@@ -139,15 +139,22 @@ def load_backbone(folder: Path) -> Backbone:
 
 def cascade_run(cascade: Cascade, folder: Path) -> Run:
     """The cascade of that folder, with the classes and the preprocessing in its metadata."""
-    if not cascade.metadata.keys() >= {"classes", "preprocessing"}:
+    stated = cascade.metadata.get("preprocessing")
+    if "classes" not in cascade.metadata or not (
+        isinstance(stated, dict) and stated.keys() >= {"size", "mean", "std"}
+    ):
         raise ValueError(
             f"The cascade in {folder} does not say how to read image files. Make it with "
             "`occamnets speed-up`, or before you save it set its metadata to "
-            '{"classes": [...], "preprocessing": {"size": ..., "mean": ..., "std": ...}}.'
+            '{"classes": [...], "preprocessing": {"size": ..., "mean": ..., "std": ...}}. That '
+            'resizes the whole image. If yours were cropped, add "crop_share": 0.875 for '
+            "Resize(256) and CenterCrop(224), or 1 for the whole central square."
         )
     defaults = {"options": {"model": "", "seed": 0}, "data_fingerprint": 0, "data": None}
     known = ("classes", "preprocessing", *defaults)
     given = {name: value for name, value in cascade.metadata.items() if name in known}
+    if "crop_share" not in stated:
+        given["preprocessing"] = {"crop_share": 1.0, "fit": "squash"} | stated
     with reporting_damage(folder / CASCADE.name):
         description = _checked(defaults | given | {"validation": {"exit_rates": []}})
         _check_classes(description, cascade.num_classes)
@@ -230,4 +237,6 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _check_classes(description: dict[str, Any], count: int) -> None:
     if len(description["classes"]) != count:
-        raise ValueError(f"it does not name the model's {count} classes")
+        raise ValueError(
+            f"it names {len(description['classes']):,} classes, and num_classes is {count:,}"
+        )

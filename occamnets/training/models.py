@@ -15,15 +15,18 @@ import torchvision
 from torch import Tensor, nn
 
 from occamnets._common.modules import classifier_of
-from occamnets.data.preprocessing import TIMM_FITS, Preprocessing
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.data.published import from_timm
 from occamnets.debias import without_classifier
 from occamnets.debias.refitting.reader import LayerReader
 from occamnets.model import presets
 from occamnets.model.blueprint import Blueprint, torchvision_names
+from occamnets.model.guess import matching_blueprints
 from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
 from occamnets.store.backbone import Backbone
 from occamnets.store.run import load_backbone
+from occamnets.training.hub import names_a_hub_model, open_hub_model
 
 PRESETS: dict[str, Callable[[int], OccamNet]] = {
     "occam_resnet18": presets.occam_resnet18,
@@ -48,14 +51,28 @@ _TORCHVISION = "torchvision/"
 
 
 def names_a_folder(name: str) -> bool:
-    """A model's name comes before a folder's."""
-    known = name in PRESETS or timm.is_model(name) or name in torchvision_names()
-    return not known and Path(name).is_dir()
+    """Whether it names one that we wrote. A model's name comes before a folder's."""
+    return not _is_registered(name) and Path(name).is_dir() and not names_a_hub_model(name)
+
+
+def is_from_hub(name: str) -> bool:
+    return not _is_registered(name) and names_a_hub_model(name)
+
+
+def _is_registered(name: str) -> bool:
+    return name in PRESETS or _is_timms(name) or name in torchvision_names()
+
+
+def _is_timms(name: str) -> bool:
+    """timm itself would take `resnet18.v2/best` for a name and a tag."""
+    return timm.is_model(name) and not set(name) & set(":/")
 
 
 def takes_one_size(name: str) -> bool:
     """Whether the model is built for one size of image, as a transformer is."""
-    if timm.is_model(name):
+    if is_from_hub(name):
+        return True  # it may be, and its own size is always right
+    if _is_timms(name):
         config = timm.get_pretrained_cfg(name.partition(".")[0])
         return getattr(config, "fixed_input_size", False)
     return name.removeprefix(_TORCHVISION).startswith(("vit_", "maxvit_"))
@@ -101,11 +118,13 @@ def build_plain(
         if pretrained:
             raise ValueError(f"{name} has no pretrained weights. Drop --pretrained.")
         blueprint, usual_size = _COUNTERPARTS[name]
-        blueprint = replace(blueprint, arguments=blueprint.arguments | {"num_classes": num_classes})
+        blueprint = blueprint.for_classes(num_classes)
         return blueprint.build(), Preprocessing(size or usual_size), blueprint
     stock, preprocessing = build_backbone(name, pretrained=pretrained, size=size)
     arguments: dict[str, Any] = {"num_classes": num_classes}
-    if timm.is_model(name):
+    if is_from_hub(name):
+        blueprint = _hub_blueprint(name, stock, preprocessing.size).for_classes(num_classes)
+    elif _is_timms(name):
         blueprint = Blueprint("timm", name, arguments | _size_argument(name, size))
     else:
         if hasattr(stock, "transform_input"):  # GoogLeNet and Inception
@@ -115,6 +134,16 @@ def build_plain(
     model = blueprint.build()
     copy_matching_weights(stock.state_dict(), model)
     return model, preprocessing, blueprint
+
+
+def _hub_blueprint(name: str, model: nn.Module, size: int) -> Blueprint:
+    known = {"num_classes": model.num_classes} if hasattr(model, "pretrained_cfg") else {}
+    if blueprint := next(matching_blueprints(model, (3, size, size), known), None):
+        return blueprint
+    raise ValueError(
+        f"{name} has settings that a saved folder could not rebuild. Use it in Python, or give it "
+        "to speed-up with its own weights."
+    )
 
 
 def ends_in_linear(model: nn.Module, size: int) -> bool:
@@ -150,8 +179,16 @@ def copy_matching_weights(state: Mapping[str, Tensor], model: nn.Module) -> None
 def build_backbone(
     name: str, *, pretrained: bool = False, size: int | None = None
 ) -> tuple[nn.Module, Preprocessing]:
-    """timm's model of that name or, if it has none or `name` says so, torchvision's."""
-    if timm.is_model(name) and ":" not in name:
+    """A hub's model, or timm's of that name or, if it has none or `name` says so, torchvision's."""
+    if is_from_hub(name):
+        model, own, *_ = open_hub_model(name, pretrained, size)
+        if own is None:
+            raise ValueError(
+                f"{name} does not say how its images are prepared. Save its image processor there "
+                "with save_pretrained or, for timm, write the folder with save_for_hf."
+            )
+        return model, replace(own, size=size or own.size)
+    if _is_timms(name):
         build = _timm_model
     elif name.removeprefix(_TORCHVISION) in torchvision_names():
         build = _torchvision_model
@@ -162,13 +199,13 @@ def build_backbone(
     else:
         known = [*timm.list_models(), *(_TORCHVISION + n for n in torchvision_names()), *PRESETS]
         close = difflib.get_close_matches(name, known, n=1)
-        if timm.is_model(bare := name.removeprefix("timm/")) and ":" not in name:
+        if _is_timms(bare := name.removeprefix("timm/")):
             close = [bare]
         nor = f", and no folder {name}" if "/" in name.removeprefix(_TORCHVISION) else ""
         raise ValueError(
             f"There is no model {name!r}{nor}. {f'Did you mean {close[0]!r}? ' if close else ''}"
-            f"Name one from timm, one from torchvision as in '{_TORCHVISION}resnet18', or one "
-            f"of {', '.join(PRESETS)}."
+            f"Name one from timm, one from torchvision as in '{_TORCHVISION}resnet18', a Hugging "
+            f"Face id or folder, or one of {', '.join(PRESETS)}."
         )
     try:
         model, preprocessing = build(name, pretrained, size)
@@ -193,15 +230,7 @@ def _size_argument(name: str, size: int | None) -> dict[str, Any]:
 
 def _timm_model(name: str, pretrained: bool, size: int | None) -> tuple[nn.Module, Preprocessing]:
     model = timm.create_model(name, pretrained=pretrained, **_size_argument(name, size))
-    config = timm.data.resolve_model_data_config(model)
-    return model, Preprocessing(
-        config["input_size"][1],
-        config["mean"],
-        config["std"],
-        min(config["crop_pct"], 1.0),
-        config["interpolation"],
-        TIMM_FITS.get(config["crop_mode"], "crop"),
-    )
+    return model, from_timm(timm.data.resolve_model_data_config(model))
 
 
 def _torchvision_model(
@@ -225,6 +254,11 @@ def open_backbone(name: str, pretrained: bool, size: int | None) -> Backbone:
     """From a model's name, or from the folder of `occamnets pretrain` or of a plain run."""
     if not names_a_folder(name):
         model, preprocessing, blueprint = build_plain(name, 2, pretrained=pretrained, size=size)
+        if blueprint.library == "transformers":
+            raise ValueError(
+                f"lwbc and pretrain take timm's and torchvision's models, and {name} is "
+                "transformers'. Name its version in timm."
+            )
         return Backbone(without_classifier(model), preprocessing, blueprint)
     backbone = load_backbone(Path(name))
     if pretrained or size not in (None, backbone.preprocessing.size):

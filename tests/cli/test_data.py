@@ -5,8 +5,10 @@ import csv
 import importlib
 import io
 import json
+import os
 import re
 import shutil
+import signal
 import sys
 from xml.etree import ElementTree
 
@@ -20,7 +22,7 @@ from PIL import Image
 import occamnets
 from occamnets.commands import main
 from occamnets.commands.app import app
-from occamnets.commands.opening import read_class_names
+from occamnets.commands.classes import read_class_names
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.store.checkpoint import read_checkpoint, write_checkpoint
 from occamnets.training.models import build_backbone
@@ -228,6 +230,46 @@ def test_a_name_that_the_outputs_encoding_lacks(tmp_path, monkeypatch):
 def test_class_names_as_people_type_them(tmp_path):
     (tmp_path / "names.txt").write_text("sea\xa0lion \r\n\r\ncafe\u0301\r\n", "utf-8-sig")
     assert read_class_names(tmp_path / "names.txt", 2) == ["sea lion", "café"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("cat\n\ndog\ncat ", "'cat' on lines 1 and 4"),
+        ("cat\n" + "x" * 5_000_000, "line 2 has 5,000,000 characters, starting 'x{30}', and the"),
+    ],
+    ids=["repeated", "long"],
+)
+def test_a_bad_class_name_is_pointed_out(text, message, tmp_path):
+    (tmp_path / "names.txt").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_class_names(tmp_path / "names.txt", 3)
+
+
+def killed(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def out_of_shared_memory(*_):
+    raise RuntimeError("unable to allocate shared memory(shm) for file </torch_1>: No space (28)")
+
+
+def unreadable(*_):
+    raise ValueError("Cannot read the image 1.png: gone. Replace or remove it.")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker sees the patch")
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (killed, r"A process that reads images has failed \(DataLoader worker .*--workers 0"),
+        (out_of_shared_memory, r"A process that reads images has failed \(unable .*--shm-size"),
+        (unreadable, r"Cannot read the image 1\.png: gone\. Replace or remove it\.\n$"),
+    ],
+)
+def test_a_worker_that_fails(fault, message, monkeypatch):
+    monkeypatch.setattr("occamnets.data.dataset.open_image", fault)
+    assert re.match(message, error("evaluate", RUN, FROZEN / "photos", "--workers", 1))
 
 
 def test_a_broken_package_is_not_called_missing(monkeypatch):

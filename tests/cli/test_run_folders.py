@@ -1,6 +1,7 @@
 """A command leaves its folder whole, and says so in one line when it cannot."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -180,6 +181,21 @@ def test_a_wrong_type_in_any_field_gets_one_message(name, file, copy):
         (out / file).write_text(json.dumps(content))
         with pytest.raises(ValueError, match=f"{file} is damaged|cannot be built"):
             occamnets.load_run(out)
+
+
+@pytest.mark.parametrize("count", [0, 7, 10**13])
+@pytest.mark.parametrize("name", ["occamnet-run", "plain-run", "committee-run"])
+def test_an_edited_number_of_classes(name, count, copy):
+    config = copy(name) / "config.json"
+    config.write_text(re.sub(r'(?<="num_classes": )\d+', str(count), config.read_text()))
+    with pytest.raises(ValueError, match=rf"config\.json .* edited: .*\(num_classes is {count},"):
+        occamnets.load(config.parent)
+
+
+def test_an_edited_size_is_refused_before_an_image_is_made(copy):
+    description = copy("plain-run") / "run.json"
+    description.write_text(re.sub(r'(?<="size": )\d+', "1000000", description.read_text()))
+    assert "1 to 80,000,000 pixels" in error("evaluate", description.parent, PHOTOS)
 
 
 def test_the_message_names_the_field(copy):

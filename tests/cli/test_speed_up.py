@@ -1,19 +1,16 @@
 import csv
 import json
 import shutil
-from argparse import Namespace
 from itertools import product
 
 import onnxruntime
 import pytest
-import safetensors.torch
-import timm
 import torch
+from PIL import Image
 from torch.testing import assert_close
+from torchvision import transforms as T
 
 import occamnets
-from occamnets.commands.opening import open_trained
-from occamnets.commands.speed_up import Source, named_run
 from occamnets.commands.splits import photos_for_name
 from occamnets.data.samples import DataSource
 from tests.cli import QUICK, error, figures, invoke
@@ -117,78 +114,44 @@ def test_nothing_is_written_over_or_misread(fast, plain_run, photos, data, tmp_p
     )
 
     bare = occamnets.Cascade.load(shutil.copytree(fast, tmp_path / "bare"))
-    bare.metadata = {}
-    bare.save(tmp_path / "bare")
-    assert "set its metadata" in error("evaluate", tmp_path / "bare", data)
+    for bare.metadata in ({"classes": list(COLORS), "preprocessing": {"size": 32}}, {}):
+        bare.save(tmp_path / "bare")
+        assert "set its metadata" in error("evaluate", tmp_path / "bare", data)
     assert figures("export", tmp_path / "bare")["image_shape"] == [3, 32, 32]
 
 
-def prefixed(prefix, state):
-    return {prefix + key: value for key, value in state.items()}
-
-
 @pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("model.safetensors", lambda state: state),
-        ("model.pt", lambda state: state),
-        ("parallel.pth", lambda state: {"model": prefixed("module._orig_mod.", state), "epoch": 3}),
-        ("timm.pth.tar", lambda state: {"state_dict": state, "args": Namespace(lr=0.1)}),
-        (
-            "lightning.ckpt",
-            lambda state: {"state_dict": prefixed("net.", state) | {"loss.weight": torch.ones(3)}},
-        ),
-    ],
+    ("more", "steps"),
+    [({}, [T.Resize((32, 32))]), ({"crop_share": 0.5}, [T.Resize(64), T.CenterCrop(32)])],
 )
-def test_weights_as_training_scripts_save_them(name, content, tmp_path):
-    state = timm.create_model("test_resnet", num_classes=3).state_dict()
-    save = safetensors.torch.save_file if name.endswith("safetensors") else torch.save
-    save(content(state), tmp_path / name)
-    assert_close(open_trained("test_resnet", tmp_path / name, 32)[0].state_dict(), state)
+def test_metadata_that_is_set_by_hand_crops_only_if_it_says_so(more, steps, fast, tmp_path):
+    cascade, stated = occamnets.load(fast), {"size": 32, "mean": [0.5] * 3, "std": [0.2] * 3}
+    cascade.metadata = {"classes": list(COLORS), "preprocessing": stated | more}
+    cascade.save(tmp_path)
+    photo = Image.radial_gradient("L").resize((192, 128)).convert("RGB")
+    expected = T.Compose([*steps, T.ToTensor(), T.Normalize(0.5, 0.2)])(photo)
+    assert_close(occamnets.load_run(tmp_path).preprocessing(photo), expected, atol=0.03, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (lambda model: model, "not safe to open"),
-        (lambda model: {"epoch": 3}, "holds no state dict"),
-        (lambda model: timm.create_model("test_vit").state_dict(), "does not hold the weights"),
-        (lambda model: model.state_dict() | {"extra": torch.ones(1)}, "do not fit"),
-        (lambda m: prefixed("a.", m.state_dict()) | prefixed("ema.", m.state_dict()), "several"),
-    ],
-)
-def test_other_files_are_refused(content, message, tmp_path):
-    torch.save(content(timm.create_model("test_resnet")), tmp_path / "model.pt")
-    with pytest.raises(ValueError, match=message):
-        open_trained("test_resnet", tmp_path / "model.pt", None)
-
-
-def test_class_names_come_from_a_file_imagenet_or_the_photos(photos, tmp_path):
-    def named(count, photos, names=None, only=False):
-        model = timm.create_model("test_resnet", num_classes=count)
-        torch.save(model.state_dict(), weights := tmp_path / "model.pt")
-        chosen = photos_for_name(DataSource(photos), None, labels=True, pretrained=False)
-        return model, named_run(Source("test_resnet", False, weights, 32, names, only), chosen)
-
-    assert named(3, photos)[1].classes == ["blue", "green", "red"]
-    with pytest.raises(ValueError, match="--classes FILE"):
-        named(4, photos)
-    (names := tmp_path / "names.txt").write_text("\ufeffred\r\ngrey \r\n\r\nblue\r\ngreen", "utf-8")
-    assert named(4, photos, names)[1].classes == ["red", "grey", "blue", "green"]
-    with pytest.raises(ValueError, match="each of the model's 5 classes"):
-        named(5, photos, names)
-
-    for number in range(11):
-        write_photo(tmp_path / f"numbers/{number}/0.png", COLORS["red"])
-    assert named(12, tmp_path / "numbers")[1].classes[2] == "2"
-    with pytest.raises(ValueError, match="0, 1, 10"):
-        named(11, tmp_path / "numbers")
-
-    for name in ("n01440764", "n02102040"):
-        write_photo(tmp_path / f"imagenet/{name}/0.png", COLORS["red"])
-    model, run = named(1000, tmp_path / "imagenet", only=True)
-    assert run.classes == ["n01440764", "n02102040"]
-    assert_close(run.model.fc.weight, model.fc.weight[[0, 217]])
+def test_a_checkpoint_with_its_own_pixels_and_class_order(plain_run, photos, tmp_path, monkeypatch):
+    fix_times(monkeypatch)
+    run = occamnets.load_run(plain_run)
+    state = {k: v.flip(0) if k.startswith("fc.") else v for k, v in run.model.state_dict().items()}
+    torch.save(state, weights := tmp_path / "best.pt")
+    command = ["speed-up", "test_resnet", photos, "--weights", weights, "--out", tmp_path / "fast"]
+    assert "State --size, --crop" in error(*command)
+    command += ["--size", 32, "--crop", 0.8, "--mean", "0.4,0.5,0.6", *LOOSE]
+    assert "Divide any" in error(*command, "--std", "58,57,57")
+    assert "std cannot be 0" in error(*command, "--std", 0)
+    command += ["--std", 0.45, "--precisions", "float32"]
+    assert "not in the model's order" in error(*command)
+    (names := tmp_path / "names.txt").write_text("red\ngreen\nblue")
+    assert figures(*command, "--classes", names)["original"]["accuracy"] == 1
+    saved = occamnets.load_run(tmp_path / "fast")
+    assert saved.classes == ["red", "green", "blue"]
+    assert str(saved.preprocessing) == (
+        "32 px (crop to 80.0%, bilinear, mean 0.4,0.5,0.6, std 0.45,0.45,0.45)"
+    )
 
 
 @pytest.mark.parametrize("labels", [True, False])

@@ -1,8 +1,12 @@
 import csv
 import json
 import shlex
+import sys
+from datetime import date
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 
 from occamnets.data.dataset import labelled_images, read_splits
@@ -171,6 +175,56 @@ def test_json_lines(read, tmp_path):
 def test_bad_json_lines(text, message, read):
     with pytest.raises(ValueError, match=message):
         read(text, name="metadata.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("label", "name", "message"),
+    [
+        ("x" * 5_000_000, "a.jsonl", "line 1, under 'label', has 5,000,000 characters.* is 1,000"),
+        ("x" * 5_000_000, "a.csv", "line 2: field larger .* shorten that cell"),
+        ("x" * 1001, "a.csv", "line 2, under 'label', has 1,001 characters"),
+        ("caf\udce9", "a.jsonl", "line 1 has .* under 'label', which is not UTF-8"),
+    ],
+    ids=["5 MB in JSON", "5 MB in CSV", "just too long", "not UTF-8"],
+)
+def test_a_label_that_is_no_name(label, name, message, read):
+    row = {"path": "img/c.jpg", "label": label}
+    text = json.dumps(row) if name == "a.jsonl" else f"path,label\nimg/c.jpg,{label}"
+    with pytest.raises(ValueError, match=message) as caught:
+        read(text, name=name)
+    assert len(str(caught.value)) < 400
+
+
+def test_parquet_as_pandas_and_hugging_face_write_it(tmp_path):
+    touch(tmp_path, "1.jpg", "2.jpg")
+    columns = {
+        "File_Name": ["1.jpg", None, "2.jpg"],
+        "label": pa.array(["café", None, "007"]).dictionary_encode(),
+        "group": [3.0, None, float("nan")],
+        "factor:day": [date(2020, 1, 2), None, None],
+    }
+    pa.parquet.write_table(pa.table(columns), tmp_path / "metadata.parquet")
+    expected = [
+        Sample(tmp_path / "1.jpg", "café", "3.0", (("day", "2020-01-02"),)),
+        Sample(tmp_path / "2.jpg", "007"),
+    ]
+    assert read_splits(tmp_path) == read_splits(tmp_path / "metadata.parquet") == {"all": expected}
+
+
+def test_parquet_that_cannot_be_used(tmp_path, monkeypatch):
+    file = tmp_path / "train.parquet"
+    pa.parquet.write_table(pa.table({"image": [{"bytes": b"\xff"}], "label": [0]}), file)
+    with pytest.raises(ValueError, match=r"under 'image'\. Save the images as files"):
+        read_splits(DataSource(file, {"path": "image"}))
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"train\.parquet is damaged"):
+        read_splits(file)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ImportError, match=r"occamnets\[parquet\]"):
+        read_splits(file)
+    touch(tmp_path, "a/1.jpg", "b/1.jpg")
+    with pytest.warns(UserWarning, match="Skipped a table that may have labels"):
+        assert labels_of(tmp_path) == {"all": ["a", "b"]}
 
 
 def test_hugging_faces_metadata_in_each_split(tmp_path):

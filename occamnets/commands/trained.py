@@ -1,0 +1,145 @@
+"""Open a classifier that was trained elsewhere as a run, with nothing about it guessed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from occamnets._common.modules import classifier_of
+from occamnets.commands import classes as naming
+from occamnets.commands.checkpoints import load_model, read_checkpoint
+from occamnets.commands.splits import Photos
+from occamnets.data.dataset import check_images_open
+from occamnets.data.preprocessing import Fit, Preprocessing
+from occamnets.data.samples import abridged, spelled_as
+from occamnets.store.run import Run
+from occamnets.training.devices import parse_device
+from occamnets.training.hub import holds_a_hub_model, open_hub_model
+from occamnets.training.models import build_backbone, is_from_hub
+
+_FOLDERS_OWN_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_OPTIONS = {
+    "size": "--size",
+    "crop_share": "--crop (or --fit squash, if images were only resized)",
+    "mean": "--mean",
+    "std": "--std",
+}
+
+
+class Source(NamedTuple):
+    """MODEL, and the options that say how to open a model which `train` did not make."""
+
+    model: str
+    pretrained: bool = False
+    weights: Path | None = None
+    size: int | None = None
+    classes: Path | None = None
+    only_these_classes: bool = False
+    fit: Fit | None = None
+    crop: float | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    interpolation: str | None = None
+    as_published: bool = False
+    transform_input: bool | None = None
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """The fields of a `Preprocessing` that the options give."""
+        crop = self.crop or (1.0 if self.fit in ("pad", "squash") else None)
+        fields = {name: getattr(self, name) for name in ("size", "mean", "std", "interpolation")}
+        fields |= {"crop_share": crop, "fit": self.fit}
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+def named_run(source: Source, photos: Photos, device: str | None = None) -> Run:
+    """With what a run knows of its own model: the classes and the preprocessing."""
+    model, preprocessing, own_names = open_trained(source)
+    count = len(classifier_of(model.to(parse_device(device)))[1].weight)
+    labels = sorted({sample.label for sample in photos.samples or ()})
+    if source.classes is None:
+        known = naming.known_names(count, labels, own_names, source.pretrained)
+        classes = known or naming.names_from_labels(count, labels)
+    else:
+        known, classes = None, naming.read_class_names(source.classes, count)
+    labels = list(spelled_as(classes, labels).values())
+    if unknown := sorted(set(labels) - set(classes)):
+        raise ValueError(
+            f"The photos' labels ({abridged(unknown)}) are not among the model's {count:,} classes "
+            f"({abridged(classes)}). Name its classes with --classes FILE, or pass --no-labels."
+        )
+    if source.only_these_classes and len(labels) < 2:
+        raise ValueError("--only-these-classes needs labelled photos of two classes or more.")
+    check_images_open(photos.paths, progress=True)
+    if source.pretrained:  # a user's own weights have learned such images in their own way
+        preprocessing = replace(preprocessing.suited_to(photos.paths, source.fit), **source.stated)
+    options = {"model": source.model, "seed": 0}
+    run = Run(model, classes, preprocessing, options, {}, data_fingerprint=0)
+    if photos.samples and not known:
+        naming.check_order(run, photos.samples)
+    if not source.only_these_classes:
+        return run
+    naming.keep_classes(model, [classes.index(label) for label in labels], preprocessing.size)
+    return replace(run, classes=labels)
+
+
+def open_trained(source: Source) -> tuple[nn.Module, Preprocessing, list[str] | None]:
+    """In eval mode, with the class names that its files hold."""
+    name, weights, names = source.model, source.weights, None
+    if weights and weights.name in _FOLDERS_OWN_WEIGHTS and holds_a_hub_model(weights.parent):
+        name, weights = str(weights.parent.absolute()), None
+    if weights is not None:
+        checkpoint = read_checkpoint(weights)
+        own = checkpoint.preprocessing
+        model, published = load_model(name, checkpoint, source.size or (own.size if own else None))
+        own = published if source.as_published else own
+        is_trained = True
+    elif is_from_hub(name):
+        model, own, names, is_trained = open_hub_model(name, True, source.size)
+    else:
+        model, own = build_backbone(name, pretrained=True, size=source.size)
+        is_trained = getattr(model, "num_classes", None) != 0
+    if not is_trained:
+        raise ValueError(
+            f"{name} has no trained classifier, so there are no answers to keep. Give a model "
+            "that was trained on your classes, as by `occamnets train --pretrained`."
+        )
+    _set_transform_input(model, source)
+    return model.eval(), _preprocessing(source, own), names
+
+
+def _preprocessing(source: Source, own: Preprocessing | None) -> Preprocessing:
+    if own is not None:
+        return replace(own, **source.stated)
+    if missing := [option for name, option in _OPTIONS.items() if name not in source.stated]:
+        published = f" If it was just as for the published {source.model}, pass --as-published."
+        raise ValueError(
+            f"{source.weights or source.model} does not say how its images were prepared, and a "
+            f"wrong guess would cost accuracy. State {', '.join(missing)}. For Resize(256), "
+            "CenterCrop(224) and Normalize(0.5, 0.25), that is --size 224 --crop 0.875 --mean 0.5 "
+            f"--std 0.25.{published if source.weights and not source.as_published else ''}"
+        )
+    return Preprocessing(**source.stated)
+
+
+def _set_transform_input(model: Any, source: Source) -> None:
+    """torchvision's GoogLeNet and Inception may rescale their input, which no state dict holds."""
+    if not hasattr(model, "transform_input"):
+        if source.transform_input is not None:
+            raise ValueError(
+                f"{source.model} has no transform_input, as torchvision/googlenet and "
+                "torchvision/inception_v3 do. Drop that option."
+            )
+    elif source.transform_input is not None:
+        model.transform_input = source.transform_input
+    elif source.as_published or source.pretrained:
+        model.transform_input = True
+    else:
+        raise ValueError(
+            f"{source.weights} does not say whether {source.model} rescaled its input. Pass "
+            "--transform-input if training began from torchvision's weights, which turn that on, "
+            "and otherwise --no-transform-input."
+        )

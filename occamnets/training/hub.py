@@ -1,0 +1,121 @@
+"""Open a model that timm or transformers saved: in a folder, or on Hugging Face's hub."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import timm
+from huggingface_hub import hf_hub_download
+from torch import nn
+
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.data.published import from_processor, from_timm
+from occamnets.model.blueprint import import_transformers
+
+_HUB, _FOLDER = "hf-hub:", "local-dir:"
+_CONFIG = "config.json"
+# Each of timm's ids has a tag, as in timm/resnet18.a1_in1k.
+_HUB_ID = re.compile(r"(?!torchvision/|timm/\w+$)\w[\w.-]*/\w[\w.-]*(@.+)?")
+
+
+class HubModel(NamedTuple):
+    model: nn.Module
+    preprocessing: Preprocessing | None  # if its files say
+    classes: list[str] | None  # likewise
+    has_trained_head: bool
+
+
+def names_a_hub_model(name: str) -> bool:
+    if name.startswith((_HUB, _FOLDER)):
+        return True
+    if Path(name).is_dir():
+        return holds_a_hub_model(Path(name))
+    # With `runs` here, `runs/typo` is a mistyped folder, and is not sent to the hub.
+    return bool(_HUB_ID.fullmatch(name)) and not Path(name).parent.is_dir()
+
+
+def holds_a_hub_model(folder: Path) -> bool:
+    try:
+        config = json.loads((folder / _CONFIG).read_bytes())
+        return "architecture" in config or "model_type" in config
+    except (OSError, ValueError, TypeError, RecursionError):
+        return False
+
+
+def open_hub_model(name: str, pretrained: bool, size: int | None) -> HubModel:
+    """No code that comes with the model is run."""
+    place = name.removeprefix(_HUB).removeprefix(_FOLDER)
+    is_local = name.startswith(_FOLDER) or Path(name).is_dir()
+    source, _, revision = (place, "", "") if is_local else place.partition("@")
+    try:
+        if is_local:
+            file = Path(place) / _CONFIG
+        else:
+            file = Path(hf_hub_download(source, _CONFIG, revision=revision or None))
+        config = json.loads(file.read_bytes())
+    except Exception as error:  # any of the ways in which a download fails
+        where = "" if is_local else ", here or on Hugging Face's hub"
+        raise ValueError(
+            f"There is no folder {place} with a {_CONFIG} that can be read{where} "
+            f"({_first_line(error)}). Check the name{'' if is_local else ' and the network'}."
+        ) from error
+    try:
+        if "architecture" in config:
+            return _from_timm((_FOLDER if is_local else _HUB) + place, config, pretrained, size)
+        return _from_transformers(source, revision or None, pretrained, is_local)
+    except Exception as error:  # each library has its own
+        raise ValueError(f"Cannot open {name}: {_first_line(error)}.") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def _from_timm(name: str, config: dict[str, Any], pretrained: bool, size: int | None) -> HubModel:
+    saved = config.get("pretrained_cfg", config)
+    sized: dict[str, Any] = {"img_size": size} if size and saved.get("fixed_input_size") else {}
+    model: Any = timm.create_model(name, pretrained=pretrained, **sized)
+    data = timm.data.resolve_model_data_config(model)
+    channels, height, width = data["input_size"]
+    if (channels, height) != (3, width):
+        raise ValueError(
+            f"it takes images of shape {channels, height, width}, and the commands make square RGB "
+            "ones. Call occamnets.speed_up or wrap in Python"
+        )
+    # timm fills in ImageNet's values for any that are left out.
+    is_stated = saved.keys() >= {"input_size", "mean", "std", "crop_pct"}
+    classes = _class_names(model.pretrained_cfg.get("label_names"), model.num_classes)
+    return HubModel(model, from_timm(data) if is_stated else None, classes, model.num_classes > 0)
+
+
+def _from_transformers(
+    source: str, revision: str | None, pretrained: bool, is_local: bool
+) -> HubModel:
+    transformers = import_transformers()
+    options = {"revision": revision, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(source, **options)
+    auto = transformers.AutoModelForImageClassification
+    if pretrained:
+        model, loaded = auto.from_pretrained(source, output_loading_info=True, **options)
+        is_whole = not loaded["missing_keys"]
+    else:
+        model, is_whole = auto.from_config(config, trust_remote_code=False), False
+    preprocessing = None
+    # A model's own `save_pretrained` writes no processor.
+    if not is_local or any(Path(source).glob("*processor_config.json")):
+        processor = transformers.AutoImageProcessor.from_pretrained(source, **options)
+        preprocessing = from_processor(processor)
+    classes = _class_names(config.id2label, config.num_labels)
+    return HubModel(model.float(), preprocessing, classes, is_whole)
+
+
+def _class_names(names: Any, count: int) -> list[str] | None:
+    """From a list or a dict by number, unless they are transformers' stand-ins."""
+    pairs = names.items() if isinstance(names, Mapping) else enumerate(names or ())
+    by_number = {str(number): str(name) for number, name in pairs}
+    found = [by_number.get(str(number), f"LABEL_{number}") for number in range(count)]
+    return None if all(name == f"LABEL_{i}" for i, name in enumerate(found)) else found

@@ -1,0 +1,153 @@
+"""Models as timm and transformers save them, in a folder or on the hub."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+from torch.testing import assert_close
+
+import occamnets
+from occamnets.commands.trained import Source, open_trained
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.data.published import from_processor
+from occamnets.model.blueprint import Blueprint
+from tests.cli import error, figures
+from tests.helpers import images
+
+NAMES = ["red", "blue", "green"]
+OWN = Preprocessing(32, [0.1, 0.2, 0.3], [0.4, 0.5, 0.6], 0.8, "bicubic")
+SIZES = {"hidden_sizes": [8, 8, 16, 16], "depths": [1] * 4, "embedding_size": 8}
+
+
+def save_timm(folder):
+    own = {"input_size": (3, 32, 32), "mean": OWN.mean, "std": OWN.std, "crop_pct": 0.8}
+    own["interpolation"] = "bicubic"
+    model = timm.create_model("test_resnet", num_classes=3, pretrained_cfg_overlay=own)
+    timm.models.save_for_hf(model, folder, {"label_names": NAMES}, safe_serialization=True)
+    return model.eval()
+
+
+def save_transformers(folder):
+    config = transformers.ResNetConfig(id2label=dict(enumerate(NAMES)), **SIZES)
+    (model := transformers.ResNetForImageClassification(config)).save_pretrained(folder)
+    own = {"image_mean": OWN.mean, "image_std": OWN.std, "crop_pct": 0.8}
+    transformers.ConvNextImageProcessor(size={"shortest_edge": 32}, **own).save_pretrained(folder)
+    return lambda batch: model.eval()(batch).logits
+
+
+@pytest.fixture(params=[save_timm, save_transformers])
+def original(request, tmp_path, monkeypatch):
+    """It is saved in the folder `mine`."""
+    monkeypatch.chdir(tmp_path)
+    return request.param(Path("mine"))
+
+
+def check_is(original, source):
+    (model, preprocessing, names), batch = open_trained(source), images(2, 32)
+    output = model(batch)
+    assert_close(getattr(output, "logits", output), original(batch))
+    assert (str(preprocessing), names) == (str(OWN), NAMES)
+
+
+def test_a_folder_and_the_weights_in_it(original):
+    check_is(original, Source("mine"))
+    check_is(original, Source("local-dir:mine"))
+    check_is(original, Source("test_resnet", weights=Path("mine/model.safetensors")))
+
+
+@pytest.mark.parametrize("name", ["someone/colours", "hf-hub:someone/colours@main"])
+def test_an_id(name, original, tmp_path, monkeypatch):
+    cached, commit = tmp_path / "cache/models--someone--colours", "0" * 40
+    shutil.copytree("mine", cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    check_is(original, Source(name))
+
+
+@pytest.mark.filterwarnings("default::UserWarning")  # that the photos are too few
+def test_a_cascade_in_torch_opens_without_the_model(original, data, monkeypatch):
+    monkeypatch.setattr("occamnets.tune.candidates.has_onnx", lambda: False)
+    options = ["--split", "test", "--sizes", 16, "--only-these-classes", "--workers", 0]
+    figures("speed-up", "mine", data, "--out", "fast", *options)
+    shutil.rmtree("mine")
+    run, batch = occamnets.load_run("fast"), images(2, 32)
+    assert (run.classes, run.model.steps[-1].runtime) == (["green", "red"], "torch")
+    assert_close(run.model(batch).logits, original(batch)[:, [2, 0]])
+
+
+@pytest.mark.parametrize("options", [[], ["--recipe", "finetune", "--epochs", 1]])
+def test_training_starts_from_it(options, original, data):
+    figures(
+        "train", data, "--model", "mine", "--pretrained", "--out", "run", "--workers=0", *options
+    )
+    shutil.rmtree("mine")
+    assert str(occamnets.load_run("run").preprocessing) == str(OWN)
+    assert figures("predict", "run", data / "test", "--out", "p.csv")["images"] == 4
+
+
+def test_its_endpoints_are_listed_and_timed(original):
+    exits = sum(row["default"] for row in figures("endpoints", "mine"))
+    assert len(figures("bench", "mine", "--repeats", 1, "--batch-size", 2)["exit_rates"]) == exits
+
+
+def test_files_that_do_not_say_how_to_prepare_images(original, data):
+    Path("mine/preprocessor_config.json").unlink(missing_ok=True)
+    config = json.loads(Path("mine/config.json").read_text())
+    config.get("pretrained_cfg", {}).pop("mean", None)
+    Path("mine/config.json").write_text(json.dumps(config))
+    assert "State --size" in error("speed-up", "mine", data, "--out", "fast")
+    stated = {"mean": OWN.mean, "std": OWN.std, "crop": 0.8, "interpolation": "bicubic"}
+    check_is(original, Source("mine", size=32, **stated))
+
+
+def test_the_committee_refuses_a_model_of_transformers(tmp_path, data):
+    save_transformers(tmp_path / "mine")
+    options = ["--model", tmp_path / "mine", "--pretrained", "--out", tmp_path / "run"]
+    assert "Name its version in timm" in error("train", data, "--method", "lwbc", *options)
+
+
+def test_a_backbone_has_no_answers_to_keep(tmp_path):
+    transformers.ResNetModel(transformers.ResNetConfig(**SIZES)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has no trained classifier"):
+        open_trained(Source(str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("ViT", {"size": 64, "do_rescale": False, "do_normalize": False}),
+        ("DeiT", {"size": 80, "crop_size": 64}),
+        ("Bit", {"size": {"shortest_edge": 80}, "crop_size": 64}),
+        ("Levit", {}),
+        ("ConvNext", {}),  # which crops nothing at 384 px, whatever its crop_pct
+        ("EfficientNet", {}),  # which divides by its std twice
+    ],
+)
+def test_images_are_prepared_as_the_processor_does(family, settings):
+    processor = getattr(transformers, f"{family}ImageProcessor")(**settings)
+    photo = Image.radial_gradient("L").resize((400, 600)).convert("RGB")
+    expected, ours = (
+        processor(photo, return_tensors="pt").pixel_values[0],
+        from_processor(processor),
+    )
+    assert_close(ours(photo), expected.float(), rtol=0, atol=0.015 / min(ours.std))
+
+
+def test_a_processor_that_does_more_is_refused():
+    with pytest.raises(ValueError, match="does more than resize"):
+        from_processor(transformers.MobileViTImageProcessor(size=40, crop_size=32))  # BGR
+
+
+def test_a_saved_blueprint_asks_for_no_code_and_no_download():
+    config = SIZES | {"attn_implementation": "someone/kernel", "_attn_implementation": "a/b"}
+    model = Blueprint("transformers", "ResNetForImageClassification", {"config": config}).build()
+    assert model.config._attn_implementation == "eager"
+    assert model(torch.ones(2, 3, 32, 32)).logits.shape == (2, 2)
+    with pytest.raises(ValueError, match="has no model"):
+        Blueprint("transformers", "TimmWrapperForImageClassification", {"config": {}}).build()
