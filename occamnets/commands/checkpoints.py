@@ -79,7 +79,7 @@ def load_model(
     file = checkpoint.file
     if name == "inception_v3" and any("AuxLogits." in key for key in checkpoint.state):
         name = f"torchvision/{name}"  # timm's has the same keys, but for those
-    stock, published, blueprint = build_plain(name, 2, size=size)
+    stock, published, blueprint = build_plain(name, 2, size=size, bare_logits=False)
     state, head = _own_state(name, stock, checkpoint), classifier_of(stock)[0]
     own, key = stock.state_dict(), f"{head}.weight"
     missing = [each for each in own if each not in state]

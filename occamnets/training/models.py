@@ -111,9 +111,18 @@ def build_occamnet(
 
 
 def build_plain(
-    name: str, num_classes: int, *, pretrained: bool = False, size: int | None = None
+    name: str,
+    num_classes: int,
+    *,
+    pretrained: bool = False,
+    size: int | None = None,
+    bare_logits: bool = True,
 ) -> tuple[nn.Module, Preprocessing, Blueprint]:
-    """A model with no exits and a new classifier, and how to build it again."""
+    """A model with no exits and a new classifier, and how to build it again.
+
+    Args:
+        bare_logits: refuse a model that gives its logits in a dict, as transformers' do.
+    """
     if name in PRESETS:
         if pretrained:
             raise ValueError(f"{name} has no pretrained weights. Drop --pretrained.")
@@ -124,6 +133,11 @@ def build_plain(
     arguments: dict[str, Any] = {"num_classes": num_classes}
     if is_from_hub(name):
         blueprint = _hub_blueprint(name, stock, preprocessing.size).for_classes(num_classes)
+        if bare_logits and blueprint.library == "transformers":
+            raise ValueError(
+                f"{name} is a model of transformers, which --plain, lwbc and pretrain do not take. "
+                "Train it with exits, as by --recipe finetune, or name its version in timm."
+            )
     elif _is_timms(name):
         blueprint = Blueprint("timm", name, arguments | _size_argument(name, size))
     else:
@@ -254,11 +268,6 @@ def open_backbone(name: str, pretrained: bool, size: int | None) -> Backbone:
     """From a model's name, or from the folder of `occamnets pretrain` or of a plain run."""
     if not names_a_folder(name):
         model, preprocessing, blueprint = build_plain(name, 2, pretrained=pretrained, size=size)
-        if blueprint.library == "transformers":
-            raise ValueError(
-                f"lwbc and pretrain take timm's and torchvision's models, and {name} is "
-                "transformers'. Name its version in timm."
-            )
         return Backbone(without_classifier(model), preprocessing, blueprint)
     backbone = load_backbone(Path(name))
     if pretrained or size not in (None, backbone.preprocessing.size):

@@ -12,6 +12,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 import occamnets
+from occamnets._common.modules import logits_of
 from occamnets.commands.trained import Source, open_trained
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.published import from_processor
@@ -49,8 +50,7 @@ def original(request, tmp_path, monkeypatch):
 
 def check_is(original, source):
     (model, preprocessing, names), batch = open_trained(source), images(2, 32)
-    output = model(batch)
-    assert_close(getattr(output, "logits", output), original(batch))
+    assert_close(logits_of(model(batch)), original(batch))
     assert (str(preprocessing), names) == (str(OWN), NAMES)
 
 
@@ -58,6 +58,13 @@ def test_a_folder_and_the_weights_in_it(original):
     check_is(original, Source("mine"))
     check_is(original, Source("local-dir:mine"))
     check_is(original, Source("test_resnet", weights=Path("mine/model.safetensors")))
+
+
+def test_later_weights_for_it(original):
+    torch.save(open_trained(Source("mine"))[0].state_dict(), weights := Path("best.pt"))
+    model, preprocessing, _ = open_trained(Source("mine", weights=weights, as_published=True))
+    assert_close(logits_of(model(batch := images(2, 32))), original(batch))
+    assert str(preprocessing) == str(OWN)
 
 
 @pytest.mark.parametrize("name", ["someone/colours", "hf-hub:someone/colours@main"])
@@ -81,7 +88,7 @@ def test_a_cascade_in_torch_opens_without_the_model(original, data, monkeypatch)
     assert_close(run.model(batch).logits, original(batch)[:, [2, 0]])
 
 
-@pytest.mark.parametrize("options", [[], ["--recipe", "finetune", "--epochs", 1]])
+@pytest.mark.parametrize("options", [["--recipe", "finetune", "--epochs", 1]])
 def test_training_starts_from_it(options, original, data):
     figures(
         "train", data, "--model", "mine", "--pretrained", "--out", "run", "--workers=0", *options
@@ -106,10 +113,11 @@ def test_files_that_do_not_say_how_to_prepare_images(original, data):
     check_is(original, Source("mine", size=32, **stated))
 
 
-def test_the_committee_refuses_a_model_of_transformers(tmp_path, data):
+@pytest.mark.parametrize("method", [["--method", "lwbc"], ["--plain"]])
+def test_a_model_of_transformers_is_trained_only_with_exits(method, tmp_path, data):
     save_transformers(tmp_path / "mine")
     options = ["--model", tmp_path / "mine", "--pretrained", "--out", tmp_path / "run"]
-    assert "Name its version in timm" in error("train", data, "--method", "lwbc", *options)
+    assert "name its version in timm" in error("train", data, *method, *options)
 
 
 def test_a_backbone_has_no_answers_to_keep(tmp_path):
