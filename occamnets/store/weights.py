@@ -6,7 +6,6 @@ import json
 import zlib
 from pathlib import Path
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -27,9 +26,11 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
     """The state and the signature. A file that another tool wrote has no metadata to check."""
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}. Copy the whole folder.")
-    with reporting_damage(path), safetensors.safe_open(path, "pt") as file:
-        state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
-        metadata = file.metadata() or {}
+    with reporting_damage(path):
+        # Not by its path: safetensors would map the file, and opens no path that is not UTF-8.
+        state = safetensors.torch.load(content := path.read_bytes())
+        header = content[8 : 8 + int.from_bytes(content[:8], "little")]
+        metadata = json.loads(header).get("__metadata__") or {}
         if "crc32" not in metadata:
             return state, None
         if metadata["crc32"] != checksum(state):

@@ -88,7 +88,7 @@ def test_a_cascade_in_torch_opens_without_the_model(original, data, monkeypatch)
     assert_close(run.model(batch).logits, original(batch)[:, [2, 0]])
 
 
-@pytest.mark.parametrize("options", [["--recipe", "finetune", "--epochs", 1]])
+@pytest.mark.parametrize("options", [[], ["--recipe", "finetune", "--epochs", 1]])
 def test_training_starts_from_it(options, original, data):
     figures(
         "train", data, "--model", "mine", "--pretrained", "--out", "run", "--workers=0", *options
@@ -96,6 +96,7 @@ def test_training_starts_from_it(options, original, data):
     shutil.rmtree("mine")
     assert str(occamnets.load_run("run").preprocessing) == str(OWN)
     assert figures("predict", "run", data / "test", "--out", "p.csv")["images"] == 4
+    assert Path(figures("report", "run", data, "--workers=0")["out"]).is_file()
 
 
 def test_its_endpoints_are_listed_and_timed(original):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import groupby
@@ -190,6 +191,12 @@ def test_an_edited_number_of_classes(name, count, copy):
     config.write_text(re.sub(r'(?<="num_classes": )\d+', str(count), config.read_text()))
     with pytest.raises(ValueError, match=rf"config\.json .* edited: .*\(num_classes is {count},"):
         occamnets.load(config.parent)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_a_folder_whose_name_is_not_utf8(copy, tmp_path):
+    expected = figures("evaluate", folder := copy("occamnet-run"), PHOTOS)
+    assert figures("evaluate", folder.rename(tmp_path / "caf\udce9"), PHOTOS) == expected
 
 
 def test_an_edited_size_is_refused_before_an_image_is_made(copy):

@@ -143,8 +143,8 @@ def test_hugging_faces_own_classifiers(family, tmp_path):
     model = occamnets.wrap(original, keep_head=True, example_input=batch)
     model.thresholds.fill_(2)
     assert torch.equal(model(pixel_values=batch).logits, original(pixel_values=batch).logits)
-    with pytest.warns(UserWarning, match="backbone="):
-        occamnets.save(model, tmp_path)
+    occamnets.save(model, tmp_path)
+    assert torch.equal(occamnets.load(tmp_path)(batch), model(batch))
     assert torch.equal(occamnets.load(tmp_path, backbone=original)(batch), model(batch))
     OccamLoss()(model.train()(pixel_values=batch), labels()).backward()
     assert {"backbone", "exits"} == {name.split(".")[0] for name in gradient_holders(model)}

@@ -71,7 +71,11 @@ def _open(options: RefitOptions, classes: list[str]) -> tuple[nn.Module, Preproc
     else:
         torch.manual_seed(0)  # the same weights for every --seed, so that runs can share a cache
         model, preprocessing, blueprint = build_plain(
-            options.model, len(classes), pretrained=True, size=options.size
+            options.model,
+            len(classes),
+            pretrained=True,
+            size=options.size,
+            bare_logits=options.plain,
         )
     if not options.plain and not isinstance(model, OccamNet):
         model = _with_exits(model, options.exits, preprocessing.size)
