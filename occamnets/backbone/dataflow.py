@@ -16,11 +16,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from occamnets._common.modules import logits_of
 
-# torch's counter knows the fused attention of a GPU, but not the CPU's twin.
-_SAME_COST = {
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: (
-        torch.ops.aten._scaled_dot_product_flash_attention
-    )
+aten = torch.ops.aten
+
+
+def _linear_flops(input: Tensor, weight: Tensor, *_: Any, out_val: Tensor, **__: Any) -> int:
+    return 2 * out_val.numel() * weight.shape[-1]
+
+
+# torch's counter knows CUDA's fused attention alone, and only the products that `linear` comes to.
+# On Apple's MPS that is an operator of its own.
+_ATTENTION = flop_registry[aten._scaled_dot_product_flash_attention]
+_FLOPS = flop_registry | {
+    aten._scaled_dot_product_flash_attention_for_cpu: _ATTENTION,
+    aten._scaled_dot_product_attention_math_for_mps: _ATTENTION,
+    aten.linear: _linear_flops,
 }
 
 
@@ -83,7 +92,7 @@ class Dataflow(TorchDispatchMode):
     def last_operators(self, nested: Any, after: int) -> Iterator[Any]:
         """Those that made these tensors from one value each, back to a layer or to a step."""
         for value in self.values_in(nested):
-            while value.made_at > after and value.made_by not in flop_registry:
+            while value.made_at > after and value.made_by not in _FLOPS:
                 if len(value.made_from) > 1:
                     break
                 yield value.made_by
@@ -105,6 +114,6 @@ class Dataflow(TorchDispatchMode):
         operator = func.overloadpacket
         if read:
             self._track(output, read, operator)
-        if count_flops := flop_registry.get(_SAME_COST.get(operator, operator)):
+        if count_flops := _FLOPS.get(operator):
             self.macs += count_flops(*args, **kwargs, out_val=output) // 2
         return output

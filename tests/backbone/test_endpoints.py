@@ -21,6 +21,21 @@ def test_resnet18_has_its_known_channels_strides_and_costs():
     assert not {"layer1.0.conv1", "layer2.0.downsample", "global_pool", "fc"} & set(found)
 
 
+@pytest.mark.filterwarnings("ignore:.*verrid")
+def test_a_transformer_has_the_same_costs_with_the_operators_of_apples_mps(monkeypatch):
+    """There `linear` has a kernel of its own, and attention another name."""
+    model, attention = stock("test_vit"), torch.ops.aten._scaled_dot_product_attention_math_for_mps
+    expected = occamnets.endpoints(model)
+    with torch.library._scoped_library("aten", "IMPL") as kernels:
+        kernels.impl("linear", lambda x, weight, bias: x @ weight.T + bias, "CPU")
+        kernels.impl(attention.default, lambda q, k, v: (v.clone(), q @ k.mT), "CPU")
+        monkeypatch.setattr(
+            nn.functional, "scaled_dot_product_attention", lambda *qkv, **_: attention(*qkv)[0]
+        )
+        assert occamnets.endpoints(model) == expected
+        assert len(occamnets.wrap(model).exits) == 4
+
+
 def test_all_endpoints_can_be_exits_at_once():
     model = tiny_resnet()
     names = [endpoint.name for endpoint in occamnets.endpoints(model, images(1))]
