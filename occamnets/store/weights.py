@@ -28,7 +28,8 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}. Copy the whole folder.")
     with reporting_damage(path), safetensors.safe_open(path, "pt") as file:
-        state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+        # Copies, or the file would stay mapped, and Windows would refuse to replace it.
+        state = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         metadata = file.metadata() or {}
         if "crc32" not in metadata:
             return state, None

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets.store.formats import CONFIG
+from occamnets.store.weights import read_weights
 from tests.helpers import (
     as_if_trained,
     images,
@@ -21,6 +22,7 @@ from tests.helpers import (
 )
 
 SAVED_MODELS = Path(__file__).parent / "saved"
+MAPS = Path("/proc/self/maps")
 
 
 @pytest.fixture
@@ -121,6 +123,15 @@ def test_a_server_may_load_in_inference_mode(folder):
     with torch.inference_mode():
         logits = occamnets.EarlyExit(occamnets.load(folder))(images()).logits
     assert_close(logits, occamnets.load(folder)(images()))
+
+
+@pytest.mark.skipif(not MAPS.exists(), reason="needs Linux's list of mapped files")
+def test_nothing_that_was_read_stays_mapped(folder):
+    """Windows cannot replace a mapped file."""
+    (state, _), model = read_weights(folder / "model.safetensors"), occamnets.load(folder)
+    assert str(folder) not in MAPS.read_text()
+    occamnets.save(model, folder)
+    assert_close(occamnets.load(folder).state_dict(), state)
 
 
 def test_the_wrong_backbone(folder):
