@@ -68,6 +68,8 @@ def cut(
     members = _members(model)
     removed = prune(model, _targets(eval_graph) | _targets(training_graph) | flags)
     kept = _members(model)
+    nodes = (*eval_graph.nodes, *training_graph.nodes)
+    called = tuple(sorted({node.target for node in nodes if node.op == "call_module"}))
     if any(_drops_in_place(module) for module in model.modules()):
         training_stages = [replace(stage, writes_to_input=True) for stage in training_stages]
     if keep_classifier:
@@ -83,6 +85,12 @@ def cut(
         kept=kept,
         dropped=tuple(name for name in members if name not in kept),
         removed=removed,
+        called=called,
+        lengths=tuple(
+            (name, len(module))
+            for name, module in model.named_modules()
+            if name in traceable and isinstance(module, nn.Sequential | nn.ModuleList)
+        ),
     )
 
 

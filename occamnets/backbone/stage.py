@@ -55,6 +55,17 @@ class Cut:
     """Those that they do not, and that it therefore lost."""
     removed: nn.Module | None = None
     """All that it lost, for `pruning.restore`. Older pickles lack it."""
+    called: tuple[str, ...] = ()
+    """The modules that the stages call."""
+    lengths: tuple[tuple[str, int], ...] = ()
+    """Of each list that holds any of those. The stages have unrolled the loops over it."""
+
+    @property
+    def lost(self) -> tuple[str, ...]:
+        """The paths of the modules that it lost, at any depth."""
+        if self.removed is None:
+            return self.dropped
+        return tuple([key.lstrip("/").replace("/", ".") for key in self.removed._modules])
 
     @property
     def keeps_classifier(self) -> bool:

@@ -24,7 +24,7 @@ _Terms = tuple[Tensor, Tensor, Tensor]  # each row's part in `output`, `cam` and
 Adjust = Callable[[Tensor, Tensor, Labels], Tensor]
 
 
-class OccamLoss(nn.Module):
+class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gives logits
     """Takes the place of `nn.CrossEntropyLoss` in the loop that trains an OccamNet.
 
     >>> import occamnets, timm
@@ -50,7 +50,7 @@ class OccamLoss(nn.Module):
         beta: the power of the ratio by which a learned gate's rarer target is weighted up.
     """
 
-    weight: Tensor | None
+    reduction = "mean"  # or "sum" or "none", which fastai sets for a while
     _has_read_probabilities = False
 
     def __init__(
@@ -83,7 +83,7 @@ class OccamLoss(nn.Module):
                 "criterion= replaces the cross-entropy that weight= and label_smoothing= "
                 "configure. Give those to the criterion."
             )
-        self.register_buffer("weight", None if weight is None else torch.as_tensor(weight))
+        self.weight = None if weight is None else torch.as_tensor(weight)
         self.ignore_index = ignore_index
         self.label_smoothing = label_smoothing
         self.criterion = criterion
@@ -99,7 +99,7 @@ class OccamLoss(nn.Module):
         self.record = GateRecord()
         self._warned = False
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         output: OccamOutput | Tensor,
         target: Tensor,
@@ -119,6 +119,14 @@ class OccamLoss(nn.Module):
         """
         terms = self.terms(output, target, index=index, sample_weight=sample_weight)
         return terms["output"] + terms["cam"] + terms["gate"]
+
+    def activation(self, logits: Tensor) -> Tensor:
+        """Probabilities, for fastai's `predict` and `get_preds`."""
+        return logits.softmax(dim=-1)
+
+    def decodes(self, scores: Tensor) -> Tensor:
+        """Classes, for the same."""
+        return scores.argmax(dim=-1)
 
     def terms(
         self,
@@ -157,8 +165,8 @@ class OccamLoss(nn.Module):
             losses, cam, gate = self._learned_gate_terms(output, logits, labels, adjust, index)
         return {
             "output": self._weighted_mean(losses.sum(dim=1), labels, sample_weight),
-            "cam": self.cam_weight * labels.mean(cam),
-            "gate": self.gate_weight * labels.mean(gate),
+            "cam": self.cam_weight * self._reduced(cam, labels),
+            "gate": self.gate_weight * self._reduced(gate.sum(dim=1), labels),
         }
 
     def _ledger_terms(
@@ -282,10 +290,17 @@ class OccamLoss(nn.Module):
                     f"sample, not {tuple(sample_weight.shape)}."
                 )
             losses = losses * sample_weight.detach().to(losses)
-        if self.weight is None or labels.soft:  # as in torch, soft targets divide by the count
-            return labels.mean(losses)
+        # As in torch, soft targets divide by the count.
+        if self.weight is None or labels.soft or self.reduction != "mean":
+            return self._reduced(losses, labels)
         total = labels.only_counted(self.weight.to(losses)[labels.target]).sum()
         return labels.only_counted(losses).sum() / total.where(total > 0, 1)
+
+    def _reduced(self, losses: Tensor, labels: Labels) -> Tensor:
+        if self.reduction == "mean":
+            return labels.mean(losses)
+        losses = labels.only_counted(losses)
+        return losses if self.reduction == "none" else losses.sum()
 
 
 def _label_scores(logits: Tensor, labels: Labels) -> Tensor:

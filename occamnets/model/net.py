@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from inspect import isfunction
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from occamnets._common.batches import check_images, given_images
-from occamnets.backbone.probe import evaluating, placement
+from occamnets.backbone.probe import evaluating, noise, placement, probing
+from occamnets.backbone.pruning import EDIT_FIRST, NEW_CLASSIFIERS
 from occamnets.backbone.stage import Carried, Cut
+from occamnets.model.edits import NO_TRACE, Exits, check_exits, check_keys, check_layers
 from occamnets.model.head import HeadOptions, HeadOutput
 from occamnets.model.hooks import StopGradientHandle, set_missing_hooks
 from occamnets.model.kept_head import KeptHead
@@ -22,11 +25,6 @@ from occamnets.model.output import NamedOutput, OccamOutput
 from occamnets.model.routing import NEVER, choose_exits
 from occamnets.model.summary import summary
 from occamnets.model.timm_interface import TimmInterface
-
-_NEW_CLASSIFIERS = (
-    "For other classes, call model.reset_classifier(num_classes), which gives every exit a new "
-    "classifier. Make any other such edit before occamnets.wrap."
-)
 
 
 class OccamNet(TimmInterface, nn.Module):
@@ -67,7 +65,7 @@ class OccamNet(TimmInterface, nn.Module):
     ) -> None:
         super().__init__()
         self.backbone = backbone
-        self.exits = nn.ModuleList(exits.values())
+        self.exits = Exits(exits.values())
         self.exit_names = list(exits)
         self.gradient_stops: dict[str, bool] = {}
         thresholds = torch.full((len(exits),), NEVER, dtype=torch.float32)
@@ -96,8 +94,7 @@ class OccamNet(TimmInterface, nn.Module):
     def forward(
         self,
         images: Tensor | None = None,
-        *,
-        pixel_values: Tensor | None = None,
+        pixel_values: Tensor | None = None,  # not keyword-only, which tracers cannot fill in
         labels: Tensor | None = None,
     ) -> OccamOutput | NamedOutput | Tensor:
         """Called in Hugging Face's manner, it answers in that manner.
@@ -105,6 +102,8 @@ class OccamNet(TimmInterface, nn.Module):
         With `labels=` the result has `.loss`, which is `OccamLoss()`'s, and `.logits`. With
         `pixel_values=` it has `.logits` in eval mode too.
         """
+        if isinstance(images, fx.Proxy) or (self.training and torch.jit.is_tracing()):
+            raise TypeError(NO_TRACE)
         output = self.forward_exits(given_images(images, pixel_values))
         if labels is not None:
             from occamnets.loss.occam_loss import OccamLoss  # which imports this module
@@ -126,7 +125,7 @@ class OccamNet(TimmInterface, nn.Module):
         """The output that these results of its heads make."""
         counts = [head.logits.shape[1] for head in heads]
         if any(count != counts[0] for count in counts):
-            raise ValueError(f"The exits give {counts} classes, and must agree. {_NEW_CLASSIFIERS}")
+            raise ValueError(f"The exits give {counts} classes, and must agree. {NEW_CLASSIFIERS}")
         exit_logits = torch.stack([head.logits for head in heads], dim=1)
         gate_logits = torch.stack([head.gate_logit for head in heads], dim=1)
         chosen = choose_exits(gate_logits, self.thresholds)
@@ -185,6 +184,7 @@ class OccamNet(TimmInterface, nn.Module):
         set_missing_hooks(self, self.gradient_stops)
 
     def train(self, mode: bool = True) -> OccamNet:
+        check_exits(self)
         super().train(mode)
         if self.backbone_frozen:
             self.backbone.eval()
@@ -193,13 +193,8 @@ class OccamNet(TimmInterface, nn.Module):
 
     def _follow_edits(self) -> None:
         """Make up for what has been done to the model since `wrap`, or say that it is in vain."""
-        for name in self.cut.dropped:
-            member = self.backbone._modules.get(name)
-            if member is not None and list(member.parameters()):
-                raise ValueError(
-                    f"model.backbone.{name} is never called, since wrap dropped that layer. Delete "
-                    f"it again. {_NEW_CLASSIFIERS}"
-                )
+        check_exits(self)
+        check_layers(self)
         if not torch.compiler.is_compiling():
             set_missing_hooks(self, self.gradient_stops)
         if self.backbone_frozen and self.training:
@@ -244,6 +239,9 @@ class OccamNet(TimmInterface, nn.Module):
         vars(replica)["_original"] = self
         return replica
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(NO_TRACE)
+
     # A layer of the model that was wrapped is no longer where its owner is used to finding it.
 
     def __getattr__(self, name: str) -> Any:
@@ -273,10 +271,11 @@ class OccamNet(TimmInterface, nn.Module):
         if name in self.cut.dropped or name == "get_classifier":
             return (
                 "wrap replaced what follows the last exit with a classifier at each exit, "
-                f"model.exits[j].classifier. {_NEW_CLASSIFIERS}"
+                f"model.exits[j].classifier. {NEW_CLASSIFIERS}"
             )
-        if name in (self.cut.kept or ()) or name in vars(self.backbone):
-            advice = f" {_NEW_CLASSIFIERS}" if self.cut.keeps_classifier else ""
+        is_method = isfunction(getattr(type(self.backbone), name, None))
+        if name in (self.cut.kept or ()) or name in vars(self.backbone) or is_method:
+            advice = f" {NEW_CLASSIFIERS}" if self.cut.keeps_classifier else ""
             return f"The wrapped model's is now model.backbone.{name}.{advice}"
         return None
 
@@ -303,6 +302,7 @@ class OccamNet(TimmInterface, nn.Module):
         return floors
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        check_keys(self.backbone, state, prefix)
         if (thresholds := state.get(f"{prefix}thresholds")) is not None:
             state.setdefault(f"{prefix}threshold_floors", self._floors_of_old_refit(thresholds))
         super()._load_from_state_dict(state, prefix, *args)
@@ -315,10 +315,10 @@ class OccamNet(TimmInterface, nn.Module):
         return f"exit_names={self.exit_names}\n{self.summary()}"
 
 
-def _ranks_in_step() -> tuple[Any, ...]:
+def _ranks_in_step() -> dict[Any, tuple[()]]:
     """The process group of the DistributedDataParallel that calls, unless a rank may stop early."""
     ddp = DistributedDataParallel._active_ddp_module
-    return () if ddp is None or ddp._join_config.enable else (ddp.process_group,)
+    return {} if ddp is None or ddp._join_config.enable else {ddp.process_group: ()}
 
 
 def _batch_norms(model: nn.Module) -> list[_BatchNorm]:
@@ -330,8 +330,19 @@ def _keep_statistics() -> None:
 
 
 def check_occamnet(model: object, user: str) -> None:
+    """It must be one, and still take the images that `user` will probe it with."""
     if not isinstance(model, OccamNet):
         raise TypeError(
             f"{user} takes an OccamNet, not {type(model).__name__}. Pass what occamnets.wrap "
             "returned, without any DistributedDataParallel, EMA or torch.compile around it."
         )
+    try:
+        with probing(model):
+            model.forward_exits(noise(model, model.cut.image_shape, rows=1))
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"{user} cannot use this model: since an edit, it fails on images of shape "
+            f"{model.cut.image_shape}, for which it was wrapped. {EDIT_FIRST}\n{error}"
+        ) from error

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
@@ -43,10 +43,10 @@ class OccamOutput(NamedTuple):
     features: tuple[Tensor, ...]
     class_weights: tuple[Tensor, ...]
     class_biases: tuple[Tensor, ...]
-    learners: Mapping[Any, tuple[Any, ...]] = {}
+    learners: Mapping[Any, Iterable[Any]] = {}
     """The model in training, whose thresholds the loss sets, and any process group that shares it.
 
-    As a key and its value, since a key is the only object that DataParallel's gather passes on.
+    Both as keys, the only objects that DataParallel's gather and fastai's casts pass on.
     """
 
     def cam(self, exit: int, classes: Tensor | int | None = None) -> Tensor:
@@ -89,6 +89,15 @@ class OccamOutput(NamedTuple):
 
     def __truediv__(self, other: Any) -> NoReturn:
         self.__sub__(other)
+
+
+def _from_fields_or_iterable(cls: Any, *args: Any, **kwargs: Any) -> OccamOutput:
+    """fastai and skorch map over any tuple with `type(output)(items)`."""
+    return _from_fields(cls, *(args[0] if len(args) == 1 and not kwargs else args), **kwargs)
+
+
+_from_fields = OccamOutput.__new__
+OccamOutput.__new__ = staticmethod(_from_fields_or_iterable)  # type: ignore[assignment]
 
 
 class NamedOutput(dict[str, Tensor]):

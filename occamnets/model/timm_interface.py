@@ -9,9 +9,9 @@ from typing import Any
 from timm.models import group_parameters
 from torch import nn
 
-from occamnets._common.modules import classifier_of
 from occamnets.backbone.probe import placement
 from occamnets.backbone.stage import Cut
+from occamnets.model.edits import FOR_FEATURES, remove_strays
 from occamnets.model.head import check_class_count
 from occamnets.model.kept_head import KeptHead, resize_classifier
 
@@ -29,7 +29,8 @@ class TimmInterface:
 
     @property
     def num_classes(self) -> int:
-        return classifier_of(self.exits[0].classifier)[1].weight.shape[0]
+        layers = self.exits[0].classifier.modules()  # quantised ones too
+        return [layer.out_features for layer in layers if hasattr(layer, "out_features")][-1]
 
     @num_classes.setter
     def num_classes(self, count: int) -> None:
@@ -40,12 +41,18 @@ class TimmInterface:
                 stacklevel=4,
             )
 
-    def reset_classifier(self, num_classes: int) -> None:
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         """Give every exit a fresh classifier for this many classes, and shut the early ones.
 
         Build the optimiser afterwards.
         """
+        if num_classes == 0 or global_pool is not None:
+            raise ValueError(
+                "An OccamNet needs at least two classes, and its pooling is fixed. Call "
+                f"reset_classifier(num_classes) with no global_pool. {FOR_FEATURES}"
+            )
         check_class_count(num_classes)
+        remove_strays(self)  # type: ignore[arg-type]
         for head in self.exits:
             if hasattr(head, "classifier"):
                 width = (

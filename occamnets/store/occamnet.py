@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from occamnets._common.files import reporting_damage
 from occamnets._common.folders import writing
-from occamnets.backbone.copying import deep_copy, unwrapped
+from occamnets.backbone.copying import is_plain, plain_copy
 from occamnets.backbone.probe import agree, noise, placement, probing
 from occamnets.backbone.stage import Carried
 from occamnets.model.blueprint import Blueprint
@@ -48,18 +48,19 @@ def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
 
     A stock timm or torchvision backbone then loads from the folder alone, offline. For any
     other this warns, and `load` needs `backbone=`. A cascade is written as by its own `save`.
+    Pruned and parametrised weights are written as the plain ones that they come to.
     """
     if isinstance(model, Cascade):
         model.save(folder)
         return
     check_occamnet(model, "save")
-    if any(unwrapped(module) is not module for module in model.modules()):
-        model = deep_copy(model)
+    if not is_plain(model):
+        model = plain_copy(model)
     if strays := _keys_that_load_would_miss(model):
         raise ValueError(
             f"load could not open this model, since wrap does not build {strays[0]} as it is now. "
-            "Undo that edit or merge it into the weights, or else keep the model with "
-            "torch.save(model.state_dict(), FILE). Nothing was written."
+            "Undo that edit or merge it into the weights, as PEFT's merge_and_unload does, or else "
+            "keep the model with torch.save(model.state_dict(), FILE). Nothing was written."
         )
     blueprint = find_blueprint(model)
     with writing(Path(folder)) as draft:
@@ -84,6 +85,8 @@ def read_occamnet(folder: Path, backbone: nn.Module | None = None) -> tuple[Occa
     config, state, signature = _read(folder)
     with torch.random.fork_rng([]):
         model = _rebuild(config, _stock_backbone(config, folder) if backbone is None else backbone)
+    if not is_plain(model) and not dict(model.named_parameters()).keys() <= state.keys():
+        model = plain_copy(model)  # as `save` wrote it
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
@@ -209,6 +212,8 @@ def _keys_that_load_would_miss(model: OccamNet) -> list[str]:
         built |= head.state_dict(prefix=f"exits.{j}.")
     attached = set(model.backbone._modules) - set(cut.kept or model.backbone._modules)
     state = model.state_dict()
+    if packed := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+        return packed  # as a quantised layer's are
     for key, value in model.backbone.state_dict().items():
         if key.split(".")[0] not in attached:
             built[f"backbone.{key}"] = value

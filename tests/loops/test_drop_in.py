@@ -3,6 +3,7 @@
 import copy
 from collections import namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import timm.loss
@@ -63,6 +64,50 @@ def test_the_output_is_still_a_tuple(output):
     logits, exit_logits, *_ = output
     assert (len(output), output[0] is logits, output[1] is exit_logits) == (7, True, True)
     assert type(copy.copy(output)) is occamnets.OccamOutput
+
+
+def in_float32(value):
+    """Rebuilds every container, and takes all else for a tensor, as fastai's `to_fp16` does."""
+    if isinstance(value, dict):
+        return {key: in_float32(each) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return type(value)([in_float32(each) for each in value])
+    return value.float() if torch.is_floating_point(value) else value
+
+
+def test_an_output_that_is_rebuilt_from_its_parts_trains_the_model(model, monkeypatch):
+    ddp = SimpleNamespace(process_group=object(), _join_config=SimpleNamespace(enable=False))
+    monkeypatch.setattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", ddp)
+    groups = []
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda _, group: groups.append(group))
+    with torch.autocast("cpu", torch.bfloat16):
+        output = model(images())
+    rebuilt = in_float32(output)
+    assert (type(rebuilt), rebuilt.logits.dtype) == (occamnets.OccamOutput, torch.float32)
+    assert_close(rebuilt.exit_logits, output.exit_logits.float())
+    OccamLoss()(rebuilt, labels()).backward()
+    assert (model.ledger.steps, groups) == (1, [ddp.process_group])
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_the_loss_tells_skorch_and_fastai_that_it_takes_logits():
+    criterion, logits = OccamLoss(), torch.tensor([[1.0, 3.0], [4.0, 1.0]]).log()
+    assert isinstance(criterion, nn.CrossEntropyLoss)
+    assert_close(criterion.activation(logits), torch.tensor([[0.25, 0.75], [0.8, 0.2]]))
+    assert criterion.decodes(logits).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_a_reduction_that_is_set_on_the_loss_is_followed(output, reduction):
+    weight, target, logits = torch.rand(CLASSES), labels(), output.logits.detach()
+    target[0] = -100
+    weighted, learned = OccamLoss(weight=weight), OccamLoss(tau_0=0.5).eval()
+    mean = learned(output, target)
+    weighted.reduction = learned.reduction = reduction
+    expected = F.cross_entropy(logits, target, weight, reduction=reduction)
+    assert_close(weighted(logits, target), expected)
+    assert learned(output, target).shape == expected.shape
+    assert_close(learned(output, target).sum() / 7, mean)
 
 
 def test_torchvisions_transfer_learning_loop(model):

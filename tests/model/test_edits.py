@@ -1,16 +1,21 @@
 """An edit after `wrap` takes effect, or is refused with the remedy."""
 
 import copy
+import io
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from torch.optim.swa_utils import AveragedModel, update_bn
 from torch.testing import assert_close
+from torchvision.models.feature_extraction import create_feature_extractor
 
 import occamnets
 from occamnets import OccamLoss
+from occamnets.store.occamnet import write_occamnet
 from tests.helpers import (
     CLASSES,
     LAYERS,
@@ -18,8 +23,10 @@ from tests.helpers import (
     gradient_holders,
     images,
     labels,
+    spread_over_exits,
     stock,
     tiny_occamnet,
+    tiny_resnet,
 )
 
 
@@ -209,3 +216,176 @@ def test_save_writes_nothing_that_load_cannot_open(name, module, tmp_path):
     with pytest.raises(ValueError, match=f"load could not open.*{name}.*state_dict"):
         occamnets.save(model, tmp_path / "saved")
     assert not any(tmp_path.iterdir())
+
+
+def trained(name="test_resnet", **options):
+    batch = images(4, 64)
+    return occamnets.wrap(as_if_trained(stock(name), batch), example_input=batch, **options)
+
+
+def pruned_twice(layer):
+    prune.l1_unstructured(layer, "weight", 0.3)
+    prune.random_unstructured(layer, "weight", 0.3)
+
+
+def on_every_layer(edit, model):
+    for layer in list(model.modules()):
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            edit(layer)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm` is deprecated")
+@pytest.mark.parametrize(
+    "edit",
+    [
+        pruned_twice,
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+    ],
+)
+def test_computed_weights_are_saved_as_plain_ones(edit, tmp_path):
+    model = on_every_layer(edit, trained()).train()
+    OccamLoss()(model(images()), labels()).backward()
+    torch.optim.SGD(model.parameters(), 0.01).step()  # after which a hook's `weight` is stale
+    before = copy.deepcopy(model.state_dict())
+    occamnets.save(model, tmp_path)
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+    expected = model.eval().forward_exits(images()).exit_logits
+    assert_close(occamnets.load(tmp_path).forward_exits(images()).exit_logits, expected)
+
+
+@pytest.mark.parametrize("merged", [True, False], ids=["today", "as released"])
+def test_a_backbone_that_is_built_pruned_may_be_given_to_load(merged, tmp_path):
+    def build():
+        return on_every_layer(pruned_twice, stock("test_resnet"))
+
+    model = occamnets.wrap(build(), LAYERS, example_input=images(1)).eval()
+    if merged:
+        occamnets.save(model, tmp_path)
+    else:
+        write_occamnet(model, tmp_path, blueprint=None)
+    loaded = occamnets.load(tmp_path, backbone=build())
+    assert_close(loaded(images()), model(images()))
+    assert prune.is_pruned(loaded) != merged
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*quantize")
+def test_a_quantised_model_is_served_and_not_saved(tmp_path):
+    model = torch.ao.quantization.quantize_dynamic(small_stock(), {nn.Linear})
+    assert model.num_classes == CLASSES
+    assert_close(occamnets.EarlyExit(model)(images()).logits, model(images()), rtol=0, atol=0.01)
+    with pytest.raises(ValueError, match=r"load could not open.*_packed_params.*state_dict"):
+        occamnets.save(model, tmp_path)
+
+
+@pytest.mark.parametrize("keep_head", [None, False, True])
+@pytest.mark.parametrize("name", ["test_resnet", "test_byobnet"])
+def test_the_remedy_for_resetting_the_backbones_classifier_works(name, keep_head, tmp_path):
+    model = trained(name, keep_head=keep_head)
+    with pytest.raises((AttributeError, ValueError), match=r"model\.reset_classifier"):  # noqa: PT012
+        model.backbone.reset_classifier(3)
+        model(images())
+    model.reset_classifier(3)
+    occamnets.save(model, tmp_path)
+    assert model(images()).shape == (8, 3)
+    assert_close(occamnets.load(tmp_path)(images()), model(images()))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda backbone: backbone(images()),
+        lambda backbone: backbone.fc.in_features,
+        lambda backbone: backbone.fc[1],
+        lambda backbone: backbone.fc.__setitem__(1, nn.Linear(2, 2)),
+        lambda backbone: setattr(backbone.fc, "last", nn.Linear(2, 2)),
+    ],
+)
+def test_a_dropped_layer_says_why_it_is_gone(model, use):
+    with pytest.raises(AttributeError, match=r"wrap took this layer out.*reset_classifier"):
+        use(pickle.loads(pickle.dumps(model)).backbone)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda m: m.backbone.blocks.append(nn.Dropout()), "blocks has 7 layers.*before"),
+        (lambda m: m.backbone.blocks.pop(0), r"blocks\.5, which the stages call, is gone.*before"),
+        (lambda m: setattr(m, "backbone", nn.DataParallel(m.backbone)), "inside a wrapper"),
+        (lambda m: m.exits.pop(1), r"one head for each.*exits="),
+    ],
+)
+def test_an_edit_that_the_stages_cannot_follow_is_refused(edit, message):
+    model = occamnets.wrap(stock("test_vit", img_size=48), example_input=images(1))
+    edit(model)
+    with pytest.raises(ValueError, match=message):
+        model.train()(images())
+
+
+def test_a_stem_for_other_images_is_named_and_the_remedy_works(tmp_path):
+    def make_gray(backbone):
+        backbone.conv1 = nn.Conv2d(1, 8, 3, backbone.conv1.stride, 1)
+        return backbone
+
+    model, gray = tiny_occamnet().eval(), images(channels=1)
+    make_gray(model.backbone)
+    for use in (occamnets.EarlyExit, partial(occamnets.save, folder=tmp_path)):
+        with pytest.raises(ValueError, match=r"shape \(3, 48, 48\).*before.*load_state_dict"):
+            use(model)
+    again = occamnets.wrap(make_gray(tiny_resnet()), LAYERS, example_input=gray)
+    again.load_state_dict(model.state_dict())
+    assert_close(occamnets.EarlyExit(again)(gray).logits, model(gray))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "use",
+    [
+        torch.jit.script,
+        lambda model: torch.jit.script(nn.Sequential(model)),
+        lambda model: torch.jit.trace(model.train(), images()),
+        torch.fx.symbolic_trace,
+        lambda model: create_feature_extractor(model, ["backbone.layer2"]),
+    ],
+)
+def test_a_compiler_that_cannot_read_the_model_names_those_that_can(model, use):
+    with pytest.raises(TypeError, match=r"torch\.export\.export or torch\.jit\.trace.*hook"):
+        use(model.eval())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_routes_other_images_as_the_model_does(model):
+    import onnxruntime
+
+    spread_over_exits(as_if_trained(model, images(9)), images(9))
+    example, file = images(9, seed=1), io.BytesIO()
+    assert_close(torch.jit.trace(model, example[:2])(images(9)), model(images(9)))
+    torch.onnx.export(model, (example,), file, input_names=["x"], dynamo=False)
+    session = onnxruntime.InferenceSession(file.getvalue())
+    (logits,) = session.run(None, {"x": images(9).numpy()})
+    assert_close(torch.from_numpy(logits), model(images(9)), rtol=1e-4, atol=1e-4)
+
+
+def test_each_way_to_make_a_feature_extractor_gives_the_way_that_works():
+    model = trained()
+    with pytest.raises(TypeError, match="forward hook"):
+        nn.Sequential(*list(model.children())[:-1])(images())
+    with pytest.raises(ValueError, match="forward hook"):
+        model.reset_classifier(0, "")
+    with pytest.raises(AttributeError, match=r"model\.backbone\.forward_features"):
+        model.forward_features(images())
+    seen = []
+    model.backbone.layer4.register_forward_hook(lambda *call: seen.append(call[2]))
+    model(images())
+    assert_close(seen[0], model.backbone.forward_features(images()))
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_the_plain_models_weights_do_not_fail_to_load_in_silence(model, strict):
+    with pytest.raises(RuntimeError, match="Load it into the plain model"):
+        model.load_state_dict(tiny_resnet().state_dict(), strict=strict)
+    assert model.load_state_dict({"thresholds": torch.ones(4)}, strict=False).missing_keys
