@@ -1,5 +1,7 @@
-"""What only CUDA can show. `make gpu` runs these, and then the benchmark."""
+"""What only CUDA can show. `make gpu` runs these, and test_simulated_cuda.py most of them."""
 
+import copy
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
@@ -21,12 +23,17 @@ BATCH = images(30)
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}
 
 
+@functools.cache
+def on_the_host():
+    model = as_if_trained(tiny_occamnet(), BATCH)
+    spread_over_exits(model, BATCH)
+    return model
+
+
 @pytest.fixture
 def model():
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # or gates would flip
-        model = as_if_trained(tiny_occamnet(), BATCH)
-        spread_over_exits(model, BATCH)
-        yield model.cuda()
+        yield copy.deepcopy(on_the_host()).cuda()
 
 
 @pytest.mark.parametrize(
@@ -100,6 +107,18 @@ def set_sync_mode():
     torch.cuda.set_sync_debug_mode("default")
 
 
+def test_the_device_refuses_what_these_tests_rely_on_it_to(set_sync_mode):
+    there = BATCH.cuda()
+    with pytest.raises(RuntimeError, match="same device"):
+        there + BATCH
+    with pytest.raises((TypeError, RuntimeError), match="numpy"):
+        there.numpy()
+    set_sync_mode("error")
+    for wait in (there.cpu, there.sum().item, there.nonzero, BATCH.cuda, lambda: there[there > 0]):
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            wait()
+
+
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_one_sync_for_each_early_exit(model, cuda_graphs, set_sync_mode):
     router, batch = EarlyExit(model, cuda_graphs=cuda_graphs), BATCH.cuda()
@@ -110,11 +129,16 @@ def test_one_sync_for_each_early_exit(model, cuda_graphs, set_sync_mode):
     assert len(syncs) == 2
 
 
-def test_no_sync_in_a_training_step(model, set_sync_mode):
-    batch, target, criterion = BATCH.cuda(), labels(30).cuda(), occamnets.OccamLoss()
+@pytest.mark.parametrize("options", [{}, {"tau_0": 0.5}, {"weight": torch.ones(5)}], ids=" ".join)
+def test_no_sync_in_a_training_step(model, options, set_sync_mode):
+    batch, target, criterion = BATCH.cuda(), labels(30).cuda(), occamnets.OccamLoss(**options)
+    with torch.inference_mode():
+        criterion(model(batch), target)
     set_sync_mode("error")
     criterion(model.train()(batch), target).backward()
+    set_sync_mode("default")
     assert all(parameter.grad is not None for parameter in model.parameters())
+    assert "layer4" in model.summary()
 
 
 def test_a_longer_stream_takes_no_more_memory(model):

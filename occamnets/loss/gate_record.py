@@ -42,7 +42,7 @@ class GateRecord(nn.Module):
         index = _checked(index, rows=len(right))
         self.to(right.device)
         self._make_room(index, num_exits=right.shape[1])
-        index = index.to(right.device, non_blocking=True)
+        index = index.to(right.device, non_blocking=right.is_cuda)  # which is unsafe on MPS
         frozen = self._accuracy(num_classes) > taus
         targets = self._targets(index, right, frozen)
         if self.training:

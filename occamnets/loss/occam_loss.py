@@ -227,6 +227,10 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
 
     def _labels(self, target: Tensor, logits: Tensor) -> Labels:
         labels = read_labels(target, logits, self.ignore_index)
+        if self.weight is not None and self.weight.device != logits.device:
+            # Once, since each copy waits for the device. Validation may come before training.
+            with torch.inference_mode(False):
+                self.weight = self.weight.to(logits.device)
         if labels.soft and self.criterion is None:
             # Waiting for the device gives the better message, so the first batch does.
             wait = not torch.compiler.is_compiling() and not self._has_read_probabilities

@@ -18,9 +18,11 @@ def summary(names: Sequence[str], thresholds: Tensor, floors: Tensor, ledger: Le
     lines = [f"{'Exit':{width}}  Threshold" + is_current * "  Share  Points lost"]
     for j, name in list(enumerate(names))[1:]:
         is_last = j == len(names) - 1
-        state = "last" if is_last else "shut" if thresholds[j] > 1 else f"{thresholds[j]:.3f}"
+        state = (
+            "last" if is_last else "shut" if thresholds[j] > 1 else f"{float(thresholds[j]):.3f}"
+        )
         cost = "" if is_last else f"{round(100 * float(costs[j]), 1) + 0:13.1f}"
-        lines.append(f"{name:{width}}  {state:>9}" + is_current * f"{rates[j]:7.0%}{cost}")
+        lines.append(f"{name:{width}}  {state:>9}" + is_current * f"{float(rates[j]):7.0%}{cost}")
     if is_current:
         lines.append("Estimated on recent training images. A loss below 0 is a gain.")
     if floors.any():
