@@ -47,6 +47,11 @@ class OnDevice(torch.Tensor):
 
     data = property(torch._C.TensorBase.data.__get__, _set_data)
 
+    def __deepcopy__(self, memo):  # several times faster than torch's
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(copy).update(vars(self) | {"host": copy.host})
+        return copy
+
     def tolist(self):
         return self.cpu().tolist()
 
