@@ -69,7 +69,7 @@ def check_probabilities(labels: Labels, wait: bool = True) -> None:
     target = labels.target.detach()
     outside = ((target < -_ROUNDING) | (target > 1 + _ROUNDING)).any()
     multi_hot = ((target == 0) | (target == 1)).all() & (target.sum(dim=1) > 1).any()
-    if not wait or target.is_meta:
+    if (not wait or target.is_meta) and not target.is_mps:
         problem = "The labels are multi-hot, or lie outside 0 to 1."
         torch._assert_async(~(outside | multi_hot), f"{problem} {_NOT_ONE_CLASS}")
         return
@@ -118,8 +118,8 @@ def _read(target: Tensor, rows: int, num_classes: int | None, ignore_index: int)
 def _check_range(classes: Tensor, num_classes: int | None) -> None:
     outside = classes < 0 if num_classes is None else (classes < 0) | (classes >= num_classes)
     remedy = "Number the labels as the model's classes are: from 0, and below num_classes."
-    if classes.device.type != "cpu" or torch.compiler.is_compiling():
-        # Reading the answer here would stall the device at every step.
+    if not classes.is_mps and (not classes.is_cpu or torch.compiler.is_compiling()):
+        # Reading the answer here would stall the device at every step. MPS lacks this in 2.11.
         torch._assert_async(~outside.any(), f"A label is out of range. {remedy}")
     elif outside.any():
         problem = f"The label {int(classes[outside][0])} is out of range"

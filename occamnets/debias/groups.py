@@ -21,7 +21,7 @@ def read_groups(groups: Tensor | Sequence[int], target: Tensor, known: Tensor | 
     if known is not None:
         unknown |= (groups >= len(known)) | ~known[groups.clamp(0, len(known) - 1)]
     remedy = "Number the groups from 0, and build the method with every one of them."
-    if groups.device.type != "cpu":  # reading the answer here would stall the device
+    if groups.device.type not in ("cpu", "mps"):  # MPS cannot assert in torch 2.11
         torch._assert_async(~unknown.any(), f"A group is unknown. {remedy}")
     elif unknown.any():
         raise ValueError(f"The group {int(groups[unknown][0])} is unknown. {remedy}")

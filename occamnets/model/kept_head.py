@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from occamnets._common.modules import classifier_of
 from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.probe import agree, noise, placement, probing
+from occamnets.backbone.pruning import Dropped
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.backbone.trained import exceeds_torchs_start
 from occamnets.model.focus import Focusing, cell_weights
@@ -20,6 +21,8 @@ _FOCUS = 1  # more gains little against a background, and costs on ordinary phot
 
 class MovedLayer(nn.Identity):
     """Stands in the backbone where the last exit's `classifier` was."""
+
+    __getattr__ = Dropped.__getattr__
 
 
 class KeptHead(Focusing):

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from occamnets._common.files import replacing
 from occamnets._common.progress import with_progress
+from occamnets.backbone.probe import noise, probing
 from occamnets.data.dataset import ImageFiles
 from occamnets.data.images import has_transparency, hash_of, image_hashes
 from occamnets.data.preprocessing import Preprocessing
@@ -41,8 +42,8 @@ def cached_features(
 ) -> Features:
     """In the order of the paths. Those that the file lacks are added to it."""
     made_by = torch.tensor([FORMAT_VERSION, _backbone_hash(backbone)])
-    blank = torch.zeros(1, 3, *[backbone.preprocessing.size] * 2)
-    width = extract_features(backbone.model, [blank]).shape[1]  # which grows as we read more of it
+    with probing(model := backbone.model):  # an older file may hold less of each image
+        width = model(noise(model, (3, *[backbone.preprocessing.size] * 2)))[0].numel()
     rows = {key: row for key, row in _read(file, made_by, may_replace).items() if len(row) == width}
     hashes = image_hashes(paths)
     # Flattening changes only the images with transparency, so the rest keep their rows.

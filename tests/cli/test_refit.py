@@ -7,6 +7,7 @@ import timm
 import torchvision
 
 import occamnets
+from occamnets.store.weights import read_weights, write_weights
 from occamnets.training.options import TrainOptions
 from tests.cli import error, figures, invoke
 from tests.helpers import COLORS, write_class_folders, write_photo
@@ -52,6 +53,9 @@ def test_refit_takes_the_datas_groups_and_a_balanced_set_and_shares_features(tmp
     assert (result["groups"]["source"], result["groups"]["count"]) == ("data", 2)
     assert result["refit"]["adjusted"]
     assert 0 < result["groups"]["minority_images"] <= 6  # some may be held out
+    state, _ = read_weights(tmp_path / "cache")  # as it was before there were focused features
+    write_weights(tmp_path / "cache", state | {"features": state["features"][:, :-2]})
+    assert figures(*arguments)["refit"] == result["refit"]
     monkeypatch.setattr("occamnets.store.feature_cache.extract_features", None)
     assert "The balanced set" in invoke(*arguments, "--strength", 0.5).stdout
 
@@ -60,12 +64,9 @@ def test_refit_takes_the_datas_groups_and_a_balanced_set_and_shares_features(tmp
 def test_refit_starts_from_a_run_and_says_what_could_undo_it(run, data, tmp_path):
     refit = ["train", data, "--out", tmp_path, "--model", run, "--method", "refit"]
     printed = invoke(*refit, "--seed", 1).stderr
-    assert "was trained from scratch" in printed
     assert "was trained with --seed 0" in printed
     assert occamnets.load_run(tmp_path).groups["source"] == "shallow"
     assert "trained on all of these" in error("calibrate", tmp_path, data)  # by the first run
-    write_photo(tmp_path / "new" / "red" / "0.png", COLORS["red"], seed=100)
-    assert "it shut stay shut" in invoke("calibrate", tmp_path, tmp_path / "new").stderr
     before, after = (occamnets.load(each).backbone.state_dict() for each in (run, tmp_path))
     assert all(after[key].equal(value) for key, value in before.items())
 

@@ -147,3 +147,18 @@ def test_two_ranks_agree_and_group_dro_sees_their_batches_as_one(tmp_path):
     assert_close(
         first["gdro", "plain"], (method.state_dict(), [p.grad for p in model.parameters()])
     )
+
+
+@pytest.mark.parametrize("name", ["gdro", "pgi"])
+def test_batches_of_one_group_are_said_to_be_plain_training(name):
+    model = torch.nn.Linear(3, CLASSES)
+
+    def train(groups):
+        method = METHODS[name](model)
+        for step in range(25):
+            method(model(torch.randn(8, 3)), TARGET, groups(step)).backward()
+
+    with pytest.warns(UserWarning, match="has been plain training. Shuffle") as said:
+        train(lambda step: torch.full((8,), step % 2))
+    assert len(said) == 1
+    train(lambda step: GROUPS * (step == 12))  # any warning would be an error

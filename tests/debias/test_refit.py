@@ -213,3 +213,37 @@ def test_groups_that_no_class_leans_to_change_nothing(features):
     result = debias.refit(Layered(), features, groups=halves)
     assert (result.adjusted, result.restyled) == (False, False)
     assert result.refitted.familiar == result.ordinary.familiar
+
+
+@pytest.mark.parametrize("tau_0", [None, 0.5])
+def test_a_model_trained_from_scratch_keeps_its_heads_and_their_accuracy(tau_0):
+    """Only a convolution tells which way stripes run, and the heads have the only ones."""
+    labels, sign = torch.arange(600) % CLASSES, torch.tensor([1.0, -1]).repeat(2)
+    stripes = torch.stack([sign.expand(4, 4), sign.expand(4, 4).T, sign.outer(sign)])
+    batch = 0.3 * stripes[labels, None] + torch.randn(600, 6, 4, 4)
+    training, unseen = (batch[:300], labels[:300]), (batch[300:], labels[300:])
+    model = occamnets.wrap(
+        Layered(), ["first", "second", "third"], example_input=batch, min_head_width=8
+    )
+    optimizer = torch.optim.Adam(model.exits.parameters(), 0.02)
+    criterion = occamnets.OccamLoss(tau_0=tau_0)
+    for rows in torch.randint(300, (60, 64)):
+        optimizer.zero_grad()
+        criterion(model.train()(batch[rows]), labels[rows]).backward()
+        optimizer.step()
+    before, trained = occamnets.evaluation.evaluate(model, [training]), accuracy(model, unseen)
+    result = debias.refit(model, [training])
+    assert accuracy(model, unseen) >= trained - 0.01 > 0.8
+    after = occamnets.evaluation.evaluate(model, [training])
+    assert after.exit_rates == pytest.approx(before.exit_rates, abs=0.01)
+    assert after.exit_rates[1] > 0.1
+    assert result.answer([unseen]).classes.equal(model.eval()(unseen[0]).argmax(dim=1))
+    with pytest.raises(ValueError, match="another model's"):
+        debias.refit(model, replace(debias.FrozenFeatures.of(model, [unseen]), head_widths=()))
+
+
+def test_features_from_an_older_pickle_are_refitted_without_focus(features):
+    blocks = [*map(features.means_and_deviations, features.channels), features.classifier_input]
+    older = debias.FrozenFeatures(torch.cat(blocks, dim=1), features.labels, features.channels, 3)
+    result = debias.refit(wrapped(), older, restyle=False)
+    assert (result.adjusted, result.focused) == (True, False)

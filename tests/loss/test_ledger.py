@@ -16,6 +16,7 @@ from occamnets.model.head import margin_logit
 from occamnets.model.routing import choose_exits
 from tests.helpers import (
     CLASSES,
+    LAYERS,
     HostReads,
     images,
     labels,
@@ -198,3 +199,20 @@ def test_learned_gates_take_over_at_one_half(trained, options, index):
         OccamLoss(**options)(trained.train()(images()), labels(), index=index).backward()
     assert trained.thresholds[1:3].tolist() == [0.5, 0.5]
     assert trained.exits[1].gate[-1].bias.grad.any()
+
+
+def test_exits_do_not_give_away_the_few_images_that_go_against_a_shortcut():
+    def shortcut(rows):
+        """The early exits are wrong, if less sure, on one image in 40. The last exit is right."""
+        against, logits = torch.rand(rows) < 1 / 40, torch.zeros(rows, 4, CLASSES)
+        logits[..., 0] = 4 * torch.rand(rows, 4) + 0.1
+        logits[against, :3] = 0.5 * logits[against, :3].roll(1, dims=2)
+        return logits, against
+
+    model = occamnets.wrap(tiny_resnet(), LAYERS, keep_head=True, example_input=images(1, 32))
+    for _ in range(150):
+        enter(model, shortcut(64)[0])
+    logits, against = shortcut(40_000)
+    leaves = choose_exits(margin_logit(logits), model.thresholds) < 3
+    assert leaves[against].float().mean() < 0.05
+    assert leaves.float().mean() > 0.5

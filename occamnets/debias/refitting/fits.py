@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from occamnets._common.groups import Groups
 from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.layers import LastLayers, inputs_of
 from occamnets.debias.refitting.linear import Fitted, fit_linear
 from occamnets.debias.refitting.restyling import Copies
 from occamnets.debias.refitting.task import Task
-from occamnets.debias.refitting.worst_group import WorstGroup
+from occamnets.debias.refitting.worst_group import WorstGroup, worth
 
-# By how much the fit without each part must win. Few images judge, and the last two gain on nearly
-# every shortcut.
-_LEADS = {"focused": 0.0, "restyled": 0.03, "adjusted": 0.03}
+# Over the root of the images that judge, the lead by which a fit must win without restyling or the
+# adjustment. Those gain on nearly every shortcut, so chance should not drop them.
+_LEAD = 0.25
 
 
 class Plan(NamedTuple):
@@ -41,14 +44,19 @@ class Fits:
     score: WorstGroup | None
     _last_fits: dict[Plan, Fitted] = field(default_factory=dict)
 
-    def best(self, plan: Plan) -> Plan:
-        """`plan`, less each part that the worst group of held-out images does better without."""
-        if (score := self.score) is None:
-            return plan._replace(focused=False)
-        for part, lead in _LEADS.items():
-            without = plan._replace(**{part: False})
-            if score(self._last(without).held_out) > score(self._last(plan).held_out) + lead:
-                plan = without
+    def best(self, plan: Plan, cue: Groups | None) -> Plan:
+        """`plan`, less each part that held-out images do better without."""
+
+        def kept(without: Plan, score: Callable[[Tensor], float], lead: float) -> Plan:
+            scores = [score(self._last(each).held_out) for each in (without, plan)]
+            return without if scores[0] > scores[1] + lead else plan
+
+        if self.score:
+            plan = kept(plan._replace(focused=False), self.score, 0)
+        if cue and plan.adjusted and (judges := int(cue.minority.sum())):
+            lead, overall = _LEAD / judges**0.5, partial(worth, labels=self.real[0].labels, cue=cue)
+            plan = kept(plan._replace(restyled=False), overall, lead)
+            plan = kept(Plan(balanced=plan.balanced), overall, lead)
         return plan
 
     def layers(self, plan: Plan, shortcut: bool) -> LastLayers:

@@ -87,8 +87,10 @@ def refit(
     adjusted = adjusted_for(cue, tasks[0], strength) if cue else tasks[0]
     score = WorstGroup.of(labels, against) if cue or has_balanced else None
     fits = Fits(model, real, tasks, adjusted, copies, _RESTYLED_SHARE * strength, score)
-    focuses = (adjusts or has_balanced) and all(can_focus(model, each) for each in real)
-    plan = fits.best(Plan(adjusts, has_balanced, copies is not None, focuses))
+    focuses = bool(score and (adjusts or has_balanced)) and all(
+        can_focus(model, each) for each in real
+    )
+    plan = fits.best(Plan(adjusts, has_balanced, copies is not None, focuses), cue)
     layers = fits.layers(plan, shortcut)
     ordinary = fits.layers(Plan(), shortcut) if any(plan) else layers
     layers.write_to(model, features)

@@ -12,7 +12,8 @@ from torch import Tensor
 FOLDS = 5
 FEW = 30  # images, below which an accuracy is mostly noise
 CHUNK = 4096  # rows, so that features on disk are never all in memory
-_COPY = 0.7  # a cosine that nearly all mirrored, cropped or recompressed copies reach
+_COPY = 0.7  # a likeness that nearly all mirrored, cropped or recompressed copies reach
+_BEYOND_CHANCE = 7  # times the median likeness, or about five standard deviations
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,19 @@ def _originals(features: Tensor, labels: Tensor) -> Tensor:
         if len(rows) < 2:
             continue
         centred = features[rows] - features[rows].mean(dim=0)
-        points = F.normalize(centred / spread(centred.square().mean(dim=0)).sqrt())
-        # With few features, strangers point the same way by chance, as often as opposite ways.
-        chance = -float((points[:256] @ points.T).amin(dim=1).median())
-        least = min(max(_COPY, (1 + chance) / 2 if chance > _COPY else 0), 0.9999)
+        points = centred / spread(centred.square().mean(dim=0)).sqrt()
+        # Where images differ in few ways, strangers are alike too.
+        by_chance = _likeness(points[:256], points).abs().median()
+        least = (_BEYOND_CHANCE * by_chance).clamp(_COPY, 0.9999)
         for some, chunk in zip(rows.split(256), points.split(256), strict=True):
-            is_near, nearest = (chunk @ points.T >= least).max(dim=1)
+            is_near, nearest = (_likeness(chunk, points) >= least).max(dim=1)
             first[some] = rows[nearest].where(is_near, some)
     while not first[first].equal(first):
         first = first[first]
     return first
+
+
+def _likeness(some: Tensor, others: Tensor) -> Tensor:
+    """From -1 to 1 for each pair: their cosine, or nearer 0 if their lengths differ."""
+    squares = some.square().sum(dim=1, keepdim=True) + torch.einsum("nw,nw->n", others, others)
+    return 2 * some @ others.T / squares.clamp(min=1e-12)

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from occamnets._common.groups import Groups
 from occamnets.debias.refitting.task import FEW
 
 _SHARPNESS = 8
+_FAMILIAR_SHARE = 0.25
 
 
 class WorstGroup(NamedTuple):
@@ -38,3 +40,21 @@ class WorstGroup(NamedTuple):
         # As if each had some more images, all right, so that a leftover few cannot be the worst.
         extra = (FEW - sizes).clamp(min=0)
         return float(((self.groups.bincount(right) + extra) / (sizes + extra)).min())
+
+
+def worth(logits: Tensor, labels: Tensor, cue: Groups) -> float:
+    """Mostly the accuracy there would be if the cue told nothing, and partly the familiar one.
+
+    No fit raises it where the images that seem to go against a shortcut are only mislabelled.
+    """
+    right, against = (logits[: len(labels)].argmax(dim=1) == labels).float(), cue.minority
+    # How many other groups a class strays into, by how often two of its strays share one.
+    cells = (labels * len(cue.counts) + cue.numbers)[against]
+    others = (_pairs(labels[against]) + len(cue.counts) - 1) / (_pairs(cells) + 1)
+    shifted = (right[~against].mean() + others * right[against].mean()) / (1 + others)
+    return float(torch.lerp(shifted, right.mean(), _FAMILIAR_SHARE))
+
+
+def _pairs(kinds: Tensor) -> int:
+    counts = kinds.unique(return_counts=True)[1]
+    return int((counts * (counts - 1)).sum()) // 2

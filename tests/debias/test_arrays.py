@@ -1,0 +1,79 @@
+"""Groups and a refit from features that the user has, with no model."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from occamnets import debias
+
+
+def birds(count, following, seed=0):
+    """Features in which the place is plainer than the bird, the labels and the places."""
+    draw, labels = torch.Generator().manual_seed(seed), torch.arange(count) % 2
+    places = labels.where(torch.rand(count, generator=draw) < following, 1 - labels)
+    rows = torch.randn(count, 20, generator=draw)
+    rows[:, 0] += 2 * labels
+    rows[:, 1] += 8 * places
+    return rows, labels, places
+
+
+ROWS, LABELS, PLACES = birds(1000, 0.95)
+SHIFTED = birds(1000, 0.5, seed=1)
+
+
+def accuracy(result):
+    return (result.model(SHIFTED[0]).argmax(dim=1) == SHIFTED[1]).float().mean()
+
+
+@pytest.mark.parametrize(
+    "shallow",
+    [ROWS[:, 1:2].double().numpy(), PLACES.tolist(), PLACES.numpy(), F.one_hot(PLACES) * 0.8 + 0.1],
+    ids=["features", "a list of classes", "an array of classes", "probabilities"],
+)
+def test_found_groups_remove_the_shortcut(shallow):
+    found = debias.find_groups_from_arrays(ROWS.numpy(), LABELS.numpy(), shallow)
+    assert found.likely
+    assert found.groups.equal(PLACES)
+    assert accuracy(debias.refit_from_arrays(ROWS, LABELS, found, strength=0)) < 0.72
+    assert accuracy(debias.refit_from_arrays(ROWS, LABELS, found)) > 0.79
+
+
+def test_other_images_are_assigned_their_groups():
+    found = debias.find_groups_from_arrays(ROWS, LABELS, ROWS[:, 1:2])
+    assert found.assign(SHIFTED[0][:, 1:2].numpy()).equal(SHIFTED[2])
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.parametrize("count", [600, 2000])
+def test_mislabelled_images_are_not_learnt_as_a_minority(classes, count):
+    truth = torch.arange(count) % classes
+    labels = truth.where(torch.rand(count) > 0.05, (truth + 1) % classes)
+    rows = F.one_hot(truth, 10) + 0.15 * torch.randn(count, 10)
+    found = debias.find_groups_from_arrays(rows, labels, rows)
+    result = debias.refit_from_arrays(rows, labels, found)
+    assert (found.likely, result.adjusted) == (True, False)
+    assert (result.model(rows).argmax(dim=1) == truth).float().mean() > 0.99
+
+
+def test_one_class_that_colour_tells_fairly_well_is_no_shortcut_and_a_mark_is():
+    labels = torch.arange(1500) % 5
+    deep = 2.5 * F.one_hot(labels) + torch.randn(1500, 5)
+    for lead, tied in [(2.6, []), (6, [0])]:
+        shallow = F.one_hot(labels) * torch.tensor([lead, 1, 1, 1, 1]) + torch.randn(1500, 5)
+        found = debias.find_groups_from_arrays(deep, labels, shallow)
+        assert found.tied.nonzero().flatten().tolist() == tied
+
+
+@pytest.mark.parametrize(
+    ("message", "arguments"),
+    [
+        (r"shape \(images, width\)", (ROWS[:, 0], LABELS, PLACES)),
+        ("must hold numbers", ([["a"]] * 1000, LABELS, PLACES)),
+        ("shallow has 10 rows", (ROWS, LABELS, ROWS[:10])),
+        ("NaN", (ROWS.where(ROWS < 3, torch.nan), LABELS, PLACES)),
+        ("out of range", (ROWS, LABELS - 1, PLACES)),
+    ],
+)
+def test_bad_arrays_are_refused(message, arguments):
+    with pytest.raises(ValueError, match=message):
+        debias.find_groups_from_arrays(*arguments)

@@ -1,0 +1,55 @@
+"""Held-out figures that copies do not flatter, by either solver."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from occamnets import debias
+from occamnets.debias.refitting import linear
+from occamnets.debias.refitting.task import FOLDS, Task
+
+
+@pytest.mark.parametrize("noise", [0, 0.3])
+@pytest.mark.parametrize("copies", [2, 8])
+def test_copies_share_a_fold_and_so_random_labels_stay_at_chance(copies, noise):
+    rows = torch.randn(200, 256).repeat(copies, 1) + noise * torch.randn(200 * copies, 256)
+    labels = (torch.arange(200) % 2).repeat(copies)
+    folds = Task.of(rows, labels, 2, seed=0).folds.view(copies, 200)
+    assert (folds == folds[0]).all()
+    assert folds[0].bincount().tolist() == [200 // FOLDS] * FOLDS
+    found = debias.find_groups_from_arrays(rows, labels, rows)
+    assert not found.likely
+    assert found.deep_accuracy < 0.6
+
+
+def test_a_balanced_set_that_repeats_training_images_is_not_flattered():
+    rows, labels = torch.randn(200, 256), torch.arange(200) % 2
+    balanced = rows.flip(0)[:150], labels.flip(0)[:150]
+    result = debias.refit_from_arrays(rows, labels, ["a"] * 200, balanced=balanced)
+    assert max(result.refitted.balanced, result.ordinary.balanced) < 0.62
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 6, 16, 64])
+def test_strangers_are_spread_over_the_folds_however_few_their_features(width):
+    labels = torch.arange(1000) % 2
+    folds = Task.of(torch.randn(1000, width) + labels[:, None], labels, 2, seed=0).folds
+    assert (FOLDS * labels + folds).bincount(minlength=2 * FOLDS).min() >= 50
+
+
+@pytest.mark.parametrize("head_start", [0, 2])
+def test_the_solver_for_many_classes_answers_nearly_as_the_regression(monkeypatch, head_start):
+    labels, centres = torch.arange(3000) % 6, torch.randn(6, 12) * 0.5
+    rows = 10 + (centres[labels] + torch.randn(3000, 12)) * torch.linspace(1, 2, 12)
+    task = Task.of(rows, labels, 7, seed=0)  # one class has no images
+    offsets = (head_start * F.one_hot(torch.zeros_like(labels), 7)).float()
+    task = Task(labels, task.weights, offsets, task.folds)
+    regression = linear.fit_linear([rows], task)
+    monkeypatch.setattr(linear, "_MOST_LOGITS", 0)
+    quick = linear.fit_linear(rows.split(700), task)
+    for ours, theirs in [(quick.held_out, regression.held_out), (quick(rows), regression(rows))]:
+        assert (ours.argmax(dim=1) == theirs.argmax(dim=1)).float().mean() > 0.88
+        assert ours.argmax(dim=1).max() == 5
+    noise = linear.fit_linear(
+        [torch.randn(3000, 400)], Task(labels, task.weights, 0 * offsets, task.folds)
+    )
+    assert (noise.held_out.argmax(dim=1) == labels).float().mean() < 0.2
