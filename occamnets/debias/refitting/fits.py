@@ -20,6 +20,7 @@ from occamnets.debias.refitting.worst_group import WorstGroup, worth
 # Over the root of the images that judge, the lead by which a fit must win without restyling or the
 # adjustment. Those gain on nearly every shortcut, so chance should not drop them.
 _LEAD = 0.25
+_MANY = 200  # images, without which the worst group tells decays apart less well than the loss
 
 
 class Plan(NamedTuple):
@@ -70,7 +71,8 @@ class Fits:
     def _last(self, plan: Plan) -> Fitted:
         if plan not in self._last_fits:
             inputs, task = self._problem(plan)
-            self._last_fits[plan] = fit_linear(inputs[-1], task, score=self.score)
+            score = self.score if self.score and self.score.judges >= _MANY else None
+            self._last_fits[plan] = fit_linear(inputs[-1], task, score=score)
         return self._last_fits[plan]
 
     def _problem(self, plan: Plan) -> tuple[list[tuple[Tensor, ...]], Task]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,7 +19,6 @@ DECAYS = (3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
 _ITERATIONS = 60
 _HANDICAP = 20.0
 _MOST_LOGITS = 5_000_000  # rows times classes, beyond which the regression is too slow
-_PATIENCE = 0.005  # of the score, which may dip this far before a lower decay does better
 _BIAS_SCALE = 0.3  # of the constant feature, against a row's length of 1
 
 
@@ -40,11 +38,11 @@ def fit_linear(
     decays: Sequence[float] = DECAYS,
     score: Callable[[Tensor], float] | None = None,
 ) -> Fitted:
-    """Lowers the decay for as long as that does better on the held-out rows.
+    """Lowers the decay for as long as that lowers the held-out loss.
 
     Args:
         blocks: `(n, width)` features, whose rows in turn are the task's.
-        score: of their held-out logits. By default, the less loss the better.
+        score: of held-out logits. It chooses among those decays, in place of the last.
     """
     present, labels = task.labels.unique(return_inverse=True)
     if len(present) < 2:
@@ -60,17 +58,13 @@ def fit_linear(
         absent = values.mean(dim=-1, keepdim=True) - handicap
         return absent.expand(*values.shape[:-1], num_classes).index_copy(-1, present, values)
 
-    best, best_score = None, -math.inf
+    fits: list[Fitted] = []
     for weight, bias, held_out, decay in problem.solutions(decays):
         held_out = widened(held_out, _HANDICAP)
-        scored = score(held_out) if score else -task.loss(held_out)
-        if best is None or scored > best_score:
-            best = Fitted(widened(weight.T, 0).T, widened(bias, _HANDICAP), held_out, decay)
-            best_score = scored
-        elif scored < best_score - _PATIENCE * bool(score):
+        if fits and task.loss(held_out) >= task.loss(fits[-1].held_out):
             break
-    assert best is not None
-    return best
+        fits.append(Fitted(widened(weight.T, 0).T, widened(bias, _HANDICAP), held_out, decay))
+    return max(fits, key=lambda each: score(each.held_out)) if score else fits[-1]
 
 
 class _Problem:

@@ -11,25 +11,27 @@ from occamnets._common.groups import Groups
 from occamnets.debias.refitting.task import FEW
 
 _SHARPNESS = 8
-_FAMILIAR_SHARE = 0.25
+_FAMILIAR_SHARE = 0.25  # of a score, or any loss there would be worth a chance gain on a few images
 
 
 class WorstGroup(NamedTuple):
-    """Scores held-out logits by the group that does worst. These images are their first rows."""
+    """Scores held-out logits mostly by the worst group. These images are their first rows."""
 
     labels: Tensor
     groups: Tensor
+    judges: int
+    """The images that show what the shortcut costs."""
 
     @classmethod
     def of(cls, labels: Tensor, against: Tensor) -> WorstGroup | None:
-        """None if too few images show what the shortcut costs. Balanced ones follow the others."""
+        """None if there are too few judges. Any balanced images follow the training ones."""
         sides = torch.cat([against.long(), torch.full((len(labels) - len(against),), 2)])
-        if int((sides > 0).sum()) < FEW:
+        if (judges := int((sides > 0).sum())) < FEW:
             return None
         groups = 3 * (1 + labels) + sides
         for pooled in (sides, sides.clamp(max=1)):
             groups = groups.where(groups.bincount()[groups] >= FEW, pooled)
-        return cls(labels, groups)
+        return cls(labels, groups, judges)
 
     def __call__(self, logits: Tensor) -> float:
         """A near miss counts in part, which steadies the choice, whatever the logits' scale."""
@@ -39,7 +41,8 @@ class WorstGroup(NamedTuple):
         sizes = self.groups.bincount()
         # As if each had some more images, all right, so that a leftover few cannot be the worst.
         extra = (FEW - sizes).clamp(min=0)
-        return float(((self.groups.bincount(right) + extra) / (sizes + extra)).min())
+        worst = ((self.groups.bincount(right) + extra) / (sizes + extra)).min()
+        return float(torch.lerp(worst, right.mean(), _FAMILIAR_SHARE))
 
 
 def worth(logits: Tensor, labels: Tensor, cue: Groups) -> float:
