@@ -204,7 +204,8 @@ def pass_engine(
             with probing(modules.model):
                 row = Batch.of(noise(modules.model, image_shape, rows=1))
                 runner, _ = runtime.runner(modules.torch_pass(each), row, first=position == 0)
-        steps.append(Step(position, [runner], hands_on_images=True))
+        temperature = each.temperature if isinstance(each, CascadeStep) else 1.0
+        steps.append(Step(position, [runner], hands_on_images=True, temperature=temperature))
     return Engine(steps, runtime, dtype, num_classes, image_shape)
 
 

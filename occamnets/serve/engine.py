@@ -60,12 +60,15 @@ class Step:
     exit: int
     runners: Sequence[Runner]
     hands_on_images: bool = False
+    temperature: float = 1.0
 
     def __call__(self, batch: Batch, rows: Tensor | None = None) -> tuple[Readings, Batch]:
         """With `rows`, only those are run. Images are handed on whole all the same."""
         after = batch
         for runner in self.runners:
             (readings, after), rows = runner(after, rows), None
+        if self.temperature != 1:
+            readings = readings[0].float() / self.temperature, readings[1]
         return readings, batch if self.hands_on_images else after
 
 
@@ -144,6 +147,10 @@ class Engine:
     def run_every_step(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """With nobody leaving: `(B, steps, C)` logits and `(B, steps)` gate probabilities."""
         batch, found = self.enter(images), []
+        if not batch.rows:
+            logits, _, probability = self.blank(0)
+            steps = len(self.steps)
+            return logits.view(0, steps, self.num_classes), probability.view(0, steps)
         for step in self.steps:
             (logits, gate_logit), batch = step(batch)
             found.append((logits.to(self.dtype), gate_probability(gate_logit)))

@@ -55,6 +55,8 @@ class CascadeStep(Pass):
     """Of the calibration images, those that it answered."""
     seconds: float
     """For each image that reaches it, in a full batch and with resizing."""
+    temperature: float = 1.0
+    """What its logits are divided by, to calibrate their softmax. The gate reads them before."""
 
 
 class Resize(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 import zlib
 from dataclasses import dataclass
@@ -67,6 +68,8 @@ def _read(folder: Path, given: nn.Module | None) -> Contents:
         steps = index.report.steps
         if not steps or not all(0 <= step.threshold <= 1 for step in steps):
             raise ValueError("it needs steps, with thresholds from 0 to 1")
+        if not all(0 < step.temperature < math.inf for step in steps):
+            raise ValueError("a temperature is not a positive number")
         positions = [i for i, step in enumerate(steps) if step.runtime == ONNX_RUNTIME]
         files = dict(zip(positions, (_inside(folder, n) for n in index.graphs), strict=True))
         saved_model = None

@@ -19,6 +19,7 @@ from occamnets.tune.frontier import Search
 from occamnets.tune.groups import Grouping
 from occamnets.tune.observations import Observations, at_exits, harmed_and_helped
 from occamnets.tune.report import Score
+from occamnets.tune.temperatures import fit_temperatures
 
 _CURVE_POINTS = 60
 # Each step holds a copy of the weights, so it must save this share of the original's time.
@@ -62,12 +63,14 @@ class Evidence:
         early = exits < used[-1]
         agreeing = at_exits(self.seen.answers, exits) == self.seen.answers[:, used[-1]]
         exact = used == [len(self.passes) - 1]
+        temperatures = fit_temperatures(self.seen, exits)
         steps = tuple(
             CascadeStep(
                 **vars(self.passes[j]),
                 threshold=0.0 if j == used[-1] else float(thresholds[j]),
                 share=float((exits == j).double().mean()),
                 seconds=tried[j].seconds,
+                temperature=temperatures[j],
             )
             for j in used
         )

@@ -17,6 +17,8 @@ NO_IMAGES = (
     "The batches hold no image to calibrate on. If they are an iterator that has been used up, "
     "make it again."
 )
+# Confidences at these take the place of the logits, which would fill memory at many classes.
+TEMPERATURES = [2 ** (i / 4) for i in range(-12, 25)]
 
 
 class Observations(NamedTuple):
@@ -27,6 +29,8 @@ class Observations(NamedTuple):
     labels: Tensor | None  # (N,)
     positions: Tensor  # (N,), among all the images that were given
     groups: Tensor | None = None  # (N,), from 0, of a class in a group; -1 where that is unknown
+    confidences: Tensor | None = None  # (N, E, T): the answer's probability at each temperature
+    backing: Tensor | None = None  # (N, E): the last step's probability for the answer
 
     @property
     def agrees(self) -> Tensor:
@@ -69,7 +73,7 @@ def observe(engine: Engine, batches: Iterable[Any]) -> tuple[Observations, Tenso
     That order is random, and the same however the batches are shuffled. Also returns the first
     batch's images.
     """
-    probabilities, answers, truths, keys, first_batch = [], [], [], [], None
+    parts, truths, keys, first_batch = [], [], [], None
     for images, labels in map(images_and_labels, batches):
         if len(images) == 0:
             continue
@@ -77,22 +81,29 @@ def observe(engine: Engine, batches: Iterable[Any]) -> tuple[Observations, Tenso
         keys += checksums(images)
         logits, probability = engine.run_every_step(images)
         check_finite(logits[:, -1])
-        probabilities.append(probability.cpu())
-        answers.append(logits.argmax(dim=2).cpu())
+        parts.append([each.cpu() for each in (probability, *_summary(logits.float()))])
         if labels is not None:
             truths.append(read_classes(labels, len(images), engine.num_classes))
     if first_batch is None:
         raise ValueError(NO_IMAGES)
-    if 0 < len(truths) < len(answers):
+    if 0 < len(truths) < len(parts):
         raise ValueError("Only some batches have labels. Give them with all, or with none.")
-    positions = torch.arange(sum(map(len, answers)), device="cpu")
+    probability, answers, confidences, backing = map(torch.cat, zip(*parts, strict=True))
+    positions = torch.arange(len(answers), device="cpu")
     truth = torch.cat(truths) if truths else None
-    seen = Observations(torch.cat(probabilities), torch.cat(answers), truth, positions)
+    seen = Observations(probability, answers, truth, positions, None, confidences, backing)
     if truth is not None and (truth == IGNORED).all():
         raise ValueError(f"Every label is {IGNORED}, which means ignored. Give the images alone.")
     counted = positions if truth is None else positions[truth != IGNORED]
     first_copies = {keys[position]: position for position in reversed(counted.tolist())}
     return seen.take(positions[[first_copies[key] for key in sorted(first_copies)]]), first_batch
+
+
+def _summary(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The `answers`, `confidences` and `backing` of `(B, E, C)` logits."""
+    answers = logits.argmax(dim=2)
+    confidences = [(logits / each).softmax(dim=2).amax(dim=2) for each in TEMPERATURES]
+    return answers, torch.stack(confidences, dim=2), logits[:, -1].softmax(dim=1).gather(1, answers)
 
 
 def checksums(images: Tensor) -> list[int]:

@@ -35,7 +35,8 @@ def test_easy_images_are_answered_small_and_hard_ones_at_full_size(fast):
     logits, exit, confidence = fast(unseen)
     assert (logits.argmax(dim=1) == labels).double().mean() >= 0.99
     assert (exit == hard).double().mean() >= 0.98
-    first, second = logits.topk(2).values.T
+    temperatures = torch.tensor([step.temperature for step in fast.steps])
+    first, second = logits.topk(2).values.T * temperatures[exit]
     assert_close(confidence, (first - second) / (1 + first - second))
     assert (confidence[exit == 0] >= fast.steps[0].threshold).all()
 

@@ -39,6 +39,18 @@ def pass_graph(
     return scope.model([_rows("images", *image_shape)], [logits, gate_logit], outputs, classifier)
 
 
+def tempered(step: onnx.ModelProto, temperature: float) -> onnx.ModelProto:
+    """Divides its logits, in place."""
+    if temperature != 1:
+        logits = step.graph.output[0]
+        step.graph.initializer.append(
+            numpy_helper.from_array(np.asarray(temperature, np.float32), "temperature")
+        )
+        step.graph.node.append(helper.make_node("Div", [logits.name, "temperature"], ["tempered"]))
+        logits.name = "tempered"
+    return step
+
+
 def routed_graph(
     steps: Mapping[int, onnx.ModelProto],
     thresholds: Sequence[float],

@@ -17,7 +17,7 @@ from occamnets.model.net import OccamNet
 from occamnets.serve.batch import Batch, Flat
 from occamnets.serve.cascade import Cascade, contents_of
 from occamnets.serve.early_exit import EarlyExit
-from occamnets.serve.export.graph import describe, routed_graph, step_graphs
+from occamnets.serve.export.graph import describe, routed_graph, step_graphs, tempered
 from occamnets.serve.export.pass_graphs import PassGraphs
 from occamnets.serve.passes import ONNX_RUNTIME, Classifier, Pass, PassModules, bare_copy
 from occamnets.serve.runtimes.onnx import NotExportableError, export_module
@@ -111,7 +111,10 @@ def _cascade_steps(cascade: Cascade, shape: Shape | None) -> Steps:
         in_torch = {i: step for i, step in enumerate(cascade.steps) if i not in graphs}
         exported = _pass_graphs(_on_cpu(contents.model), in_torch.values(), shape, num_classes)
         graphs.update(zip(in_torch, exported, strict=True))
-    passes = {i: onnx.load_from_string(graphs[i]) for i in sorted(graphs)}
+    passes = {
+        i: tempered(onnx.load_from_string(graphs[i]), step.temperature)
+        for i, step in enumerate(cascade.steps)
+    }
     steps = [asdict(step) for step in cascade.steps]
     properties = {"thresholds": cascade.thresholds, "steps": steps, **cascade.metadata}
     return Steps(passes, cascade.thresholds, shape, num_classes, True, properties)
