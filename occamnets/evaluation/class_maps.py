@@ -58,7 +58,7 @@ def draw_class_maps(model: OccamNet, images: Tensor, labels: Tensor, file: Path)
     """A column for each image (0 to 1): the image, then each exit's map for the class it gave."""
     with evaluating(model), torch.no_grad():
         output = model.forward_exits(images.to(*placement(model)))
-    answers = output.exit_logits.argmax(dim=2)
+    images, answers = images.cpu(), output.exit_logits.argmax(dim=2)
     taken = choose_exits(output.gate_logits, model.thresholds)
     rows, columns = 1 + len(model.exits), len(images)
 

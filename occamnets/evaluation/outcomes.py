@@ -56,7 +56,11 @@ class Outcomes(NamedTuple):
 def outcomes_of(model: nn.Module, batches: Iterable[Any]) -> Outcomes:
     """Run every exit on batches of `(images, labels)`, or of images alone."""
     with evaluating(model), torch.no_grad():
-        parts = [_of_batch(model, *images_and_labels(batch)) for batch in batches]
+        parts = [
+            _of_batch(model, images, labels)
+            for images, labels in map(images_and_labels, batches)
+            if len(images)
+        ]
     if not parts:
         raise ValueError("There are no images to evaluate. A generator serves only once.")
     return Outcomes.join(parts)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -73,8 +74,10 @@ class Cascade(Router):
 
     @property
     def steps(self) -> tuple[CascadeStep, ...]:
-        """In the order in which they run."""
-        return self.report.steps
+        """In the order in which they run. On a CPU, those chosen on a GPU are in float32."""
+        if self.report.device.startswith("CPU") or placement(self)[0].type != "cpu":
+            return self.report.steps
+        return tuple(replace(step, precision="float32") for step in self.report.steps)
 
     @property
     def image_shape(self) -> Shape:
@@ -139,7 +142,7 @@ class Cascade(Router):
             folder: holds `cascade.json`.
             model: needed only for steps in torch of a model that is not a stock timm or torchvision
                 one: a model built as the one that `speed_up` had. Its weights are not used.
-            device: for steps in torch. By default that of `model`, or else the CPU.
+            device: by default that of `model`, or else the CPU. Only steps in torch can leave it.
             compile, cuda_graphs: for steps in torch, as in `EarlyExit`.
             audit: the share of early answers to check against the last step.
         """
@@ -147,12 +150,17 @@ class Cascade(Router):
 
         report, graphs, model, metadata = read(Path(folder), model)
         options = Options(compile, cuda_graphs)
+        _check_device(graphs, torch.device(device or "cpu"))
         if model is not None:
             options.check(placement(model.to(device))[0])
         return cls(report, graphs, model, options, metadata, audit)
 
     def extra_repr(self) -> str:
         return "\n".join(map(str, self.steps))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        _check_device(self._graphs, fn(torch.empty(0, device="cpu")).device)
+        return super()._apply(fn, recurse)
 
     def _new_engine(self) -> Engine:
         modules = None if self._model is None else PassModules(self._model, self.image_shape)
@@ -193,12 +201,11 @@ def pass_engine(
         device, dtype = placement(modules.model)
     else:
         options = Options()
-    if graphs and device.type != "cpu":
-        raise ValueError("A cascade that has steps for ONNX Runtime must stay on the CPU.")
+    _check_device(graphs, device)
     runtime, steps = Runtime(device, options), []
     for position, each in enumerate(passes):
         if position in graphs:
-            runner = _onnx_runner(graphs[position], each.size / min(image_shape[1:]))
+            runner = _onnx_runner(graphs[position], each.size / min(image_shape[1:]), num_classes)
         else:
             assert modules is not None
             with probing(modules.model):
@@ -209,8 +216,25 @@ def pass_engine(
     return Engine(steps, runtime, dtype, num_classes, image_shape)
 
 
-def _onnx_runner(graph: bytes, scale: float) -> Runner:
+def _check_device(graphs: Mapping[int, bytes], device: torch.device) -> None:
+    if graphs and device.type != "cpu":
+        raise ValueError(
+            f"This cascade has steps for ONNX Runtime, which run on the CPU and not on {device}. "
+            "Serve it on the CPU, or run speed_up again with the model on that device."
+        )
+
+
+def _onnx_runner(graph: bytes, scale: float, num_classes: int) -> Runner:
     require_onnx("This cascade")
     from occamnets.serve.runtimes.onnx import Session
 
-    return Runner(Session(graph), _BYTES_PER_PIXEL * scale**2)
+    remedy = "Restore the cascade's folder from a copy, or run speed_up again."
+    try:
+        session = Session(graph)
+    except Exception as error:  # each of its errors is a class of its own
+        raise ValueError(
+            f"A step is damaged, or too new for this ONNX Runtime ({str(error).strip()}). {remedy}"
+        ) from error
+    if session.output_shapes[0][1:] != [num_classes]:
+        raise ValueError(f"A step does not give this cascade's {num_classes} classes. {remedy}")
+    return Runner(session, _BYTES_PER_PIXEL * scale**2)

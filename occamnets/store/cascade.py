@@ -156,7 +156,8 @@ def _read_model(
         model.load_state_dict(state)
     except RuntimeError as error:
         raise ValueError(f"The weights in {folder} do not fit. {remedy}\n{error}") from error
-    if signature is not None and not agree(_signature(model, shape), signature):
+    # In this order, since the tolerance goes by the second one's dtype.
+    if signature is not None and not agree(signature, _signature(model, shape)):
         raise ValueError(f"This model computes something else with the saved weights. {remedy}")
     return model
 

@@ -56,7 +56,7 @@ def distill(
         for epoch in range(epochs):
             total = torch.zeros((), device=device)
             for batch in with_progress(batches, f"Epoch {epoch + 1}/{epochs}", show=progress):
-                images = images_and_labels(batch)[0].to(device, dtype, non_blocking=True)
+                images = images_and_labels(batch)[0].to(device, dtype)
                 output = model.forward_exits(images)
                 loss = criterion(output, output.exit_logits[:, -1].detach().float().softmax(dim=1))
                 loss.backward()

@@ -3,6 +3,7 @@ import json
 import pickle
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
@@ -19,9 +20,11 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import Cascade
+from occamnets.evaluation import evaluate
 from occamnets.serve.passes import Pass, PassModules, Resize
 from occamnets.serve.runtimes import int8
 from occamnets.serve.runtimes.onnx import Session, export_module
+from occamnets.store.weights import read_weights, write_weights
 from tests.helpers import as_if_trained, images, left_by_each_kill, tiny_occamnet
 from tests.serve import BATCH
 from tests.serve.patterns import CHECKER, PatternNet, patterns
@@ -159,6 +162,11 @@ def edit_description(change):
     return damage
 
 
+def junk_with_its_checksum(folder):
+    (folder / (name := f"step-0-{zlib.crc32(b'junk'):08x}.onnx")).write_bytes(b"junk")
+    edit_description(lambda fields: fields.update(graphs=[name, fields["graphs"][1]]))(folder)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -168,6 +176,9 @@ def edit_description(change):
         (edit_description(lambda f: f.update(format_version=2)), "newer occamnets"),
         (edit_description(lambda f: f.update(graphs=["../a.onnx"] * 2)), "not the name"),
         (edit_description(lambda f: f["report"]["steps"][0].update(threshold="x")), "damaged"),
+        (edit_description(lambda f: f["report"]["steps"][0].update(temperature=0)), "damaged"),
+        (edit_description(lambda f: f["report"].update(num_classes=7)), "7 classes. Restore"),
+        (junk_with_its_checksum, "A step is damaged.*Restore"),
     ],
 )
 def test_a_damaged_folder_is_named(fast, tmp_path, damage, message):
@@ -250,3 +261,49 @@ def test_a_whole_occamnets_pass_gives_its_answer_and_runs_no_shut_exit(model, sh
     whole = PassModules(model, BATCH.shape[1:]).classifier(Pass(BATCH.shape[2], "float32", "torch"))
     assert_close(whole(BATCH), expected, atol=1e-4, rtol=1e-3)
     assert len(whole.segments) == 3 - len(shut)
+
+
+def test_an_empty_batch_has_no_answers_and_counts_for_nothing(fast):
+    logits, probability = fast.run_every_step(IMAGES[:0])
+    assert (logits.shape, probability.shape) == ((0, 2, 3), (0, 2))
+    empty = IMAGES[:0], LABELS[:0]
+    assert evaluate(fast, [empty, (IMAGES, LABELS)]).images == 40
+    with pytest.raises(ValueError, match="no images to evaluate"):
+        evaluate(fast, [empty])
+
+
+def test_steps_for_onnx_runtime_refuse_another_device(fast, tmp_path):
+    fast.save(tmp_path)
+    with pytest.raises(ValueError, match="on the CPU and not on cuda"):
+        Cascade.load(tmp_path, device="cuda")
+    loaded = Cascade.load(tmp_path, device="cpu")
+    with pytest.raises(ValueError, match="on the CPU and not on meta"):
+        loaded.to("meta")
+    assert_close(loaded.cpu()(IMAGES), fast(IMAGES))
+
+
+@pytest.mark.usefixtures("times")
+@pytest.mark.filterwarnings("ignore:.*not a stock")
+def test_16_bits_that_were_chosen_on_a_gpu_are_float32_on_a_cpu(tmp_path):
+    options = IN_TORCH | {"precisions": ["bfloat16"]}
+    occamnets.speed_up(PatternNet(), CALIBRATION, **options).save(tmp_path)
+    assert Cascade.load(tmp_path, model=PatternNet()).steps[0].precision == "bfloat16"
+    edit_description(lambda fields: fields["report"].update(device="NVIDIA H100"))(tmp_path)
+    loaded = Cascade.load(tmp_path, model=PatternNet())
+    assert [step.precision for step in loaded.steps] == ["float32"] * 2
+    found = loaded.run_every_step(IMAGES)[0][:, -1] * loaded.steps[-1].temperature
+    assert_close(found, PatternNet().eval()(IMAGES))
+
+
+@pytest.mark.usefixtures("times")
+@pytest.mark.filterwarnings("ignore:.*not a stock")
+def test_a_bfloat16_model_loads_where_kernels_round_otherwise(tmp_path):
+    cascade = occamnets.speed_up(PatternNet().bfloat16(), CALIBRATION, **IN_TORCH)
+    cascade.save(tmp_path)
+    (file,) = tmp_path.glob("*/model.safetensors")
+    state, signature = read_weights(file)
+    write_weights(file, state, signature * (1 + 2**-7))  # the last bit
+    assert_close(Cascade.load(tmp_path, model=PatternNet())(IMAGES), cascade(IMAGES))
+    write_weights(file, state, signature * 1.2)
+    with pytest.raises(ValueError, match="computes something else"):
+        Cascade.load(tmp_path, model=PatternNet())
