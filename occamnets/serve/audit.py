@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -16,10 +17,16 @@ from occamnets.serve.engine import Prediction
 if TYPE_CHECKING:
     from occamnets.tune.report import Report
 
+# Pixels are on another scale if they span this many times the calibrated range, or this share of it.
+_TOO_WIDE, _TOO_NARROW = 4, 0.5
+_IMAGES_TO_FILL_RANGE = 32
+_NO_RANGE = (math.inf, -math.inf)
+
 
 class Drawn(NamedTuple):
     rows: Tensor
     images: Tensor  # a copy, since the source may reuse its buffer before the answers are ready
+    extremes: tuple[Tensor, ...]  # of the whole batch, unless we scale it ourselves
 
 
 def check_share(share: float) -> float:
@@ -34,9 +41,14 @@ class Audit:
     It needs no labels, and changes no answer. While `share` is 0 it counts nothing.
     """
 
+    # Defaults for pickles that lack them.
+    pixel_range: Interval = _NO_RANGE
+    calibrated_pixel_range: Interval | None = None
+
     def __init__(self, report: Report, share: float) -> None:
         self.share = share
         self.calibrated_exit_rates = tuple(step.share for step in report.steps)
+        self.calibrated_pixel_range = report.pixel_range
         self._calibrated = report.early_agreeing, report.early_answers
         self._generator = torch.Generator().manual_seed(0)
         self._lock = threading.Lock()
@@ -56,6 +68,7 @@ class Audit:
         with self._lock:
             self._answered = [0] * len(self.calibrated_exit_rates)
             self.checked = self._agreeing = 0
+            self.pixel_range = _NO_RANGE
 
     @property
     def images(self) -> int:
@@ -77,8 +90,23 @@ class Audit:
 
     @property
     def holds(self) -> bool:
-        """False once agreement is below the calibrated one by more than chance explains."""
-        return self._interval[1] >= share_interval(*self._calibrated)[0]
+        """False once agreement is lower than chance explains, or pixels are on another scale."""
+        agrees = self._interval[1] >= share_interval(*self._calibrated)[0]
+        return agrees and not self._wrong_scale()
+
+    def _wrong_scale(self) -> str | None:
+        """Agreement cannot tell, since all steps may then give the same wrong answer."""
+        if self.calibrated_pixel_range is None or self.pixel_range == _NO_RANGE:
+            return None
+        (low, high), (least, most) = self.pixel_range, self.calibrated_pixel_range
+        wide = max(high, most) - min(low, least) > _TOO_WIDE * (most - least)
+        narrow = high - low < _TOO_NARROW * (most - least) and self.images >= _IMAGES_TO_FILL_RANGE
+        if not (wide or narrow):
+            return None
+        return (
+            f"The pixels run from {low:.3g} to {high:.3g}, and the calibration's ran from "
+            f"{least:.3g} to {most:.3g}. Scale and normalise the images as those were."
+        )
 
     @property
     def _interval(self) -> Interval:
@@ -91,7 +119,9 @@ class Audit:
         with self._lock:
             chances = torch.rand(len(images), generator=self._generator, device="cpu")
         rows = (chances < self.share).nonzero()[:, 0]
-        return Drawn(rows, images.detach()[rows])
+        images = images.detach()
+        extremes = tuple(images.aminmax()) if images.is_floating_point() and len(images) else ()
+        return Drawn(rows, images[rows], extremes)
 
     def record(
         self, prediction: Prediction, drawn: Drawn | None, last_step: Callable[[Tensor], Tensor]
@@ -104,17 +134,21 @@ class Audit:
             answers = prediction.logits[drawn.rows[early]].argmax(dim=1)
             agreeing = int((answers == last_step(drawn.images[early])).sum())
         counts = exits.bincount(minlength=len(self._answered)).tolist()
-        self._count(counts, int(early.sum()), agreeing)
+        self._count(counts, int(early.sum()), agreeing, [*map(float, drawn.extremes)] or _NO_RANGE)
 
     def add(self, other: Audit) -> None:
         """Count what the same cascade's audit saw in another process."""
-        self._count(other._answered, other.checked, other._agreeing)
+        self._count(other._answered, other.checked, other._agreeing, other.pixel_range)
 
-    def _count(self, answered: list[int], checked: int, agreeing: int) -> None:
+    def _count(
+        self, answered: list[int], checked: int, agreeing: int, pixels: Sequence[float]
+    ) -> None:
         with self._lock:
             self._answered = [sum(pair) for pair in zip(self._answered, answered, strict=True)]
             self.checked += checked
             self._agreeing += agreeing
+            low, high = self.pixel_range
+            self.pixel_range = min(low, pixels[0]), max(high, pixels[1])
 
     def to_dict(self) -> dict[str, Any]:
         names = ["share", "images", "checked", "holds", "agreement", "calibrated_agreement"]
@@ -132,7 +166,7 @@ class Audit:
             for name, pair in shares.items()
         ]
         table = Table((f"{self.images:,} images", "in service", "calibrated"), list(rows))
-        return f"{table}\n\n{self._verdict()}"
+        return f"{table}\n\n{self._wrong_scale() or self._verdict()}"
 
     def _verdict(self) -> str:
         if not self.checked:

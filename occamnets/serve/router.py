@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from occamnets._common.batches import check_batches, check_images, given_images
 from occamnets.serve.engine import Engine, Prediction, by_thresholds
+from occamnets.serve.passes import Classifier
 from occamnets.serve.pixels import Pixels
 from occamnets.serve.stream import DEFAULT_WAIT, stream
 
@@ -57,6 +58,10 @@ class Router(nn.Module):
         if not isinstance(max_wait, int) or max_wait < 0:
             raise ValueError(f"max_wait is a number of batches, 0 or more, not {max_wait!r}.")
         return stream(self._engine, by_thresholds(self._thresholds), batches, max_wait)
+
+    def as_classifier(self) -> nn.Module:
+        """This router as a module that returns logits alone, for code such as `.argmax(1)`."""
+        return Classifier(self)
 
     def accept_uint8(
         self: Self,

@@ -68,6 +68,8 @@ class Report(Result):
     notes: tuple[str, ...]
     image_shape: tuple[int, ...]
     num_classes: int
+    pixel_range: Interval | None = None
+    """The lowest and the highest value in a sample of the images, for the audit."""
 
     @property
     def speedup(self) -> float:

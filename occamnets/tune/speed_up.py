@@ -137,6 +137,7 @@ def speed_up(
         notes=(),
         image_shape=candidates.image_shape,
         num_classes=candidates.num_classes,
+        pixel_range=(float(sample.images.min()), float(sample.images.max())),
         batch_size=batch_size,
         device=device,
     )

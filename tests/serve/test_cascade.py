@@ -106,6 +106,28 @@ def test_the_audit_compares_service_with_calibration_and_changes_no_answer(fast)
     assert "Run speed_up again" in str(audited.audit)
 
 
+@pytest.mark.parametrize(
+    ("scale", "holds"),
+    [
+        (lambda x: 255 * x.clamp(0, 1), False),
+        (lambda x: torch.full_like(x[:1], 255), False),
+        (lambda x: x.clamp(0, 1), False),
+        (lambda x: 1.5 * x, True),
+        (lambda x: 0 * x[:1], True),  # one blank image
+        (lambda x: x[:0], True),
+    ],
+)
+def test_the_audit_sees_pixels_on_another_scale_though_the_steps_agree(fast, scale, holds):
+    audited = copy.deepcopy(fast)
+    audited.audit.share = 1e-9  # no image need be drawn
+    list(audited.stream([scale(IMAGES)]))
+    assert audited.audit.holds == holds
+    assert ("Scale and normalise the images" in str(audited.audit)) != holds
+    audited.audit.reset()
+    audited(IMAGES)
+    assert audited.audit.holds
+
+
 def test_a_folder_loads_without_the_models_class(fast, tmp_path):
     fast.save(tmp_path)
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".onnx", ".onnx"]

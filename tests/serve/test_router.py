@@ -96,3 +96,10 @@ def test_audits_from_several_processes_add_up(fast):
     first.audit.add(pickle.loads(pickle.dumps(second.audit)))
     assert first.audit.to_dict() == whole.audit.to_dict()
     assert 0 < first.audit.checked < first.audit.images == 30
+
+
+def test_a_router_stands_where_a_classifier_stood(model, fast):
+    for router, batch in ((EarlyExit(model), BATCH), (copy.deepcopy(fast), patterns(4)[0])):
+        classifier = router.as_classifier().to("cpu").eval()
+        for rows in (batch, batch[:1], batch[:0]):
+            assert_close(classifier(rows), router(rows).logits)
