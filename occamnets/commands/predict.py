@@ -19,7 +19,7 @@ from occamnets.commands import common
 from occamnets.commands.opening import open_run
 from occamnets.commands.splits import unlabelled_batches
 from occamnets.data.dataset import usable_images
-from occamnets.data.table import has_other_content, write_table
+from occamnets.data.table import write_table
 from occamnets.model.net import OccamNet
 from occamnets.serve.cascade import Cascade
 from occamnets.serve.early_exit import EarlyExit
@@ -29,7 +29,7 @@ from occamnets.training.devices import decoding_workers, parse_device
 
 COLUMNS = ("path", "label", "confidence", "exit")
 
-Row = tuple[str, str, float, int | None]
+Row = tuple[str | float | None, ...]
 
 
 def predict(
@@ -52,6 +52,9 @@ def predict(
             help="Of a cascade's early answers, the share to check against its last step.",
         ),
     ] = 0.0,
+    top_k: Annotated[
+        int, typer.Option(min=1, help="Write this many of each image's likeliest labels.")
+    ] = 1,
     skip_bad_files: common.SkipBadFiles = False,
     batch_size: common.BatchSize = 64,
     workers: common.Workers = decoding_workers(),
@@ -66,7 +69,7 @@ def predict(
         out, "--out", "CSV file or JSON Lines", "predictions.csv", "predictions.jsonl"
     )
     as_lines = out.suffix.lower() == ".jsonl"
-    if _has_other_lines(out) if as_lines else has_other_content(out, COLUMNS):
+    if _has_other_content(out, as_lines):
         raise FileExistsError(
             f"{out} holds something other than predictions. Choose another --out."
         )
@@ -83,7 +86,8 @@ def predict(
         watch.share = audit
     count, own = processes.num_processes, processes.process_index
     share = images[len(images) * own // count : len(images) * (own + 1) // count]
-    rows: Iterable[Row] = _rows(run, share, batch_size, workers, own == 0) if share else ()
+    top_k = min(top_k, len(run.classes))
+    rows: Iterable[Row] = _rows(run, share, top_k, batch_size, workers, own == 0) if share else ()
     if count > 1:
         shares, audits = zip(*gather_object([(list(rows), watch)]), strict=True)
         processes.destroy_process_group()
@@ -94,9 +98,9 @@ def predict(
             for other in audits[1:]:
                 watch.add(other)
     if as_lines:
-        _write_lines(out, rows)
+        _write_lines(out, _columns(top_k), rows)
     else:
-        write_table(out, COLUMNS, rows)
+        write_table(out, _columns(top_k), rows)
     result = {"images": len(images), "out": str(out)} | (
         {"audit": watch.to_dict()} if watch else {}
     )
@@ -104,37 +108,48 @@ def predict(
     common.show(result, f"{text}\n\n{watch}" if watch else text, as_json)
 
 
-def _has_other_lines(file: Path) -> bool:
+def _columns(top_k: int) -> tuple[str, ...]:
+    ranks = range(2, top_k + 1)
+    return (*COLUMNS, *(f"{name}_{rank}" for rank in ranks for name in ("label", "confidence")))
+
+
+def _has_other_content(file: Path, as_lines: bool) -> bool:
     if not file.is_file():
         return False
     with file.open("rb") as stream:
         first = stream.readline()
     try:
-        return bool(first) and tuple(json.loads(first)) != COLUMNS
+        names = tuple(
+            json.loads(first) if as_lines else first.decode().removesuffix("\r\n").split(",")
+        )
     except (ValueError, TypeError):
-        return True
+        names = ()
+    return bool(first) and names != _columns(len(names) // 2 - 1)
 
 
-def _write_lines(file: Path, rows: Iterable[Row]) -> None:
+def _write_lines(file: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
     """In ASCII, with JSON's escapes: those keep even a path that is not UTF-8."""
     with replacing(file) as partial, partial.open("w", encoding="ascii", newline="") as stream:
-        stream.writelines(json.dumps(dict(zip(COLUMNS, row, strict=True))) + "\n" for row in rows)
+        stream.writelines(json.dumps(dict(zip(columns, row, strict=True))) + "\n" for row in rows)
 
 
 def _rows(
-    run: Run, paths: Sequence[Path], batch_size: int, workers: int, progress: bool
+    run: Run, paths: Sequence[Path], top_k: int, batch_size: int, workers: int, progress: bool
 ) -> Iterator[Row]:
-    """One row of `COLUMNS` for each image, in order. A plain model has no exit."""
+    """One row of `_columns` for each image, in order. A plain model has no exit."""
     batches = with_progress(
         unlabelled_batches(run, paths, batch_size, workers), "Predicting", progress
     )
     remaining = iter(paths)
     for logits, exits in _logits_and_exits(run.model, batches):
-        confidences, classes = logits.float().softmax(dim=1).max(dim=1)
-        for number, confidence, exit in zip(
-            classes.tolist(), confidences.tolist(), exits, strict=True
-        ):
-            yield str(next(remaining)), run.classes[number], round(confidence, 4), exit
+        # A stable sort breaks ties as argmax does, and topk does not.
+        ranked = logits.float().softmax(dim=1).sort(dim=1, descending=True, stable=True)
+        confidences, classes = (each[:, :top_k].tolist() for each in ranked)
+        for numbers, scores, exit in zip(classes, confidences, exits, strict=True):
+            best, *others = (
+                (run.classes[n], round(s, 4)) for n, s in zip(numbers, scores, strict=True)
+            )
+            yield str(next(remaining)), *best, exit, *chain(*others)
 
 
 @torch.no_grad()

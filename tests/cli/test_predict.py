@@ -3,6 +3,9 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+import occamnets
 from occamnets.commands.predict import COLUMNS
 from occamnets.data.table import write_table
 from tests.cli import error, figures
@@ -25,6 +28,24 @@ def test_json_lines_keep_text_exactly_where_csv_guards_it(run, tmp_path, monkeyp
     for other in ('{"file_name": "a.png", "label": "cat"}\n', "5\n", "not JSON"):
         (tmp_path / "metadata.jsonl").write_text(other)
         assert "other than predictions" in error("predict", run, *names, "--out", "metadata.jsonl")
+
+
+def test_the_top_k_are_the_likeliest_labels_in_order(run, data, tmp_path):
+    opened, path = occamnets.load_run(run), next(data.glob("test/red/*"))
+    scores = opened.model(opened.read(path)).softmax(dim=1)[0].tolist()
+    expected = sorted(zip(scores, opened.classes, strict=True), reverse=True)
+    for name, k in (("p.csv", 3), ("p.csv", 2), ("p.jsonl", 2), ("p.jsonl", 9)):
+        figures("predict", run, path, "--out", tmp_path / name, "--top-k", k, "--workers", 0)
+    row = json.loads((tmp_path / "p.jsonl").read_text())
+    assert [(row[f"confidence{k}"], row[f"label{k}"]) for k in ("", "_2", "_3")] == [
+        (pytest.approx(score, abs=2e-4), label) for score, label in expected
+    ]
+    header, cells = (line.split(",") for line in (tmp_path / "p.csv").read_text().splitlines())
+    assert header == [*COLUMNS, "label_2", "confidence_2"]
+    assert cells == [str(row[name]) for name in header]
+
+    (tmp_path / "p.csv").write_bytes(b"path,label,confidence,exit,my,notes\r\n")
+    assert "other than predictions" in error("predict", run, path, "--out", tmp_path / "p.csv")
 
 
 def test_two_processes_write_the_file_that_one_does(run, data, tmp_path):
