@@ -16,8 +16,10 @@ from occamnets.data.samples import (
     spelled_as,
 )
 from occamnets.evaluation.metrics import factor_balanced_accuracy, summarize
+from occamnets.evaluation.original import outcomes_and_contest
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation
+from occamnets.serve.cascade import Cascade
 from occamnets.store.run import Run
 from occamnets.training.devices import default_workers
 
@@ -64,12 +66,17 @@ def evaluate(
     device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
-    """Score a run on labelled images: overall, and by exit, class, group and factor."""
+    """Score a run on labelled images: overall, and by exit, class, group and factor.
+
+    A cascade is set beside its original: in speed, accuracy, changed answers and each class.
+    """
     run = open_run(run_folder, device)
     training = common.read_like(data, train_data)
     scored = score_split(run, data, split, anomalies, batch_size, workers, training)
     if scored.split in ("all", "train"):
         common.note("Any of these images that the run was trained on will flatter the scores.")
+    if isinstance(run.model, Cascade) and not scored.evaluation.original:
+        common.note(f"{run_folder} lacks its original. To compare with that, run speed-up again.")
     lines = [f"Split: {scored.split}", str(scored.evaluation)]
     if scored.majority_note:
         lines += ["", scored.majority_note]
@@ -103,7 +110,7 @@ def score(
 ) -> tuple[Outcomes, Evaluation]:
     batches = labelled_batches(run, samples, batch_size, workers)
     odd = None if anomalies is None else unlabelled_batches(run, anomalies, batch_size, workers)
-    outcomes = outcomes_of(run.model, with_progress(batches, "Evaluating"))
+    outcomes, contest = outcomes_and_contest(run.model, with_progress(batches, "Evaluating"))
     return outcomes, summarize(
         outcomes,
         run.classes,
@@ -111,6 +118,7 @@ def score(
         in_majority(samples, cues),
         None if odd is None else outcomes_of(run.model, with_progress(odd, "Scoring anomalies")),
         bias_conflicting(samples, cues),
+        contest,
     )
 
 

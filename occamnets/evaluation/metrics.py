@@ -18,8 +18,9 @@ from torchmetrics.functional.classification import (
 
 from occamnets._common.batches import check_batches, check_in_order
 from occamnets._common.labels import IGNORED
+from occamnets.evaluation.original import Contest, outcomes_and_contest
 from occamnets.evaluation.outcomes import Outcomes, outcomes_of
-from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore
+from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore, Original
 
 BINS = 15
 _LEAST_IN_A_CELL = 10
@@ -38,7 +39,9 @@ def evaluate(
     conflicting: Column | None = None,
     anomalies: Iterable[Any] | None = None,
 ) -> Evaluation:
-    """Score an OccamNet or a plain classifier, on its device. Its mode is left as it is.
+    """Score an OccamNet, a cascade or a plain classifier, on its device and in eval mode.
+
+    Its mode is then put back. A cascade is also timed and scored beside its original.
 
     Args:
         batches: `(images, labels)`, unshuffled if `groups`, `majority` or `conflicting` is given.
@@ -53,7 +56,7 @@ def evaluate(
     check_batches(batches)
     if groups is not None or conflicting is not None or majority:
         check_in_order(batches)
-    outcomes = outcomes_of(model, batches)
+    outcomes, contest = outcomes_and_contest(model, batches)
     if (outcomes.labels == -1).any():
         raise TypeError("evaluate needs batches of (images, labels), not of images alone.")
     if anomalies is not None:
@@ -69,12 +72,13 @@ def evaluate(
         return list(compress(_listed(name, column, len(counted)), counted.tolist()))
 
     return summarize(
-        Outcomes(*(each[counted] for each in outcomes)),
+        outcomes.take(counted),
         classes,
         None if groups is None else kept("groups", groups),
         {name: kept(f"majority[{name!r}]", usual) for name, usual in (majority or {}).items()},
         anomalies,
         None if conflicting is None else kept("conflicting", conflicting),
+        contest and contest._replace(outcomes=contest.outcomes.take(counted)),
     )
 
 
@@ -85,6 +89,7 @@ def summarize(
     majority: Mapping[str, Column] | None = None,
     anomalies: Outcomes | None = None,
     conflicting: Column | None = None,
+    contest: Contest | None = None,
 ) -> Evaluation:
     right, confidence = outcomes.routed(outcomes.right), outcomes.routed(outcomes.confidence)
     names = _class_names(outcomes, classes)
@@ -123,6 +128,23 @@ def summarize(
         gate_calibration_error=tuple(
             _calibration_error(outcomes.gate[:, j], outcomes.right[:, j]) for j in exits
         ),
+        original=contest and _original(contest, outcomes, classes),
+    )
+
+
+def _original(contest: Contest, cascade: Outcomes, classes: Sequence[str] | None) -> Original:
+    own, scores = contest.outcomes, summarize(contest.outcomes, classes)
+    was, now = own.routed(own.right), cascade.routed(cascade.right)
+    return Original(
+        scores.accuracy,
+        scores.calibration_error,
+        scores.class_accuracy,
+        contest.seconds,
+        speedup=contest.seconds / contest.cascade_seconds,
+        changed=int((own.routed(own.answers) != cascade.routed(cascade.answers)).sum()),
+        gained=int((now & ~was).sum()),
+        lost=int((was & ~now).sum()),
+        verdict=contest.verdict,
     )
 
 

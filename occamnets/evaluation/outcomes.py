@@ -48,6 +48,9 @@ class Outcomes(NamedTuple):
         """From `(N, E)`, each image's entry at the exit that it took."""
         return by_exit.take_along_dim(self.exit[:, None], dim=1)[:, 0]
 
+    def take(self, rows: Tensor) -> Outcomes:
+        return Outcomes(*(each[rows] for each in self))
+
     @classmethod
     def join(cls, parts: Iterable[Outcomes]) -> Outcomes:
         return cls(*map(torch.cat, zip(*parts, strict=True)))

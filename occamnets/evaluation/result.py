@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from occamnets._common.intervals import difference_interval
 from occamnets._common.table import Table
 
 _LISTED_GROUPS = 20
@@ -39,6 +40,27 @@ class FactorScore:
         if self.majority is None or self.minority is None:
             return None
         return self.majority - self.minority
+
+
+@dataclass(frozen=True)
+class Original:
+    """The model that a cascade was made from, on the same images."""
+
+    accuracy: float
+    calibration_error: float
+    class_accuracy: dict[str, float]
+    seconds: float
+    """For an image, without its decoding."""
+    speedup: float
+    """The cascade's, over it."""
+    changed: int
+    """The answers that the cascade gives otherwise."""
+    gained: int
+    """Those of them that it corrects."""
+    lost: int
+    """Those that it spoils."""
+    verdict: str
+    """From the cascade's report, such as that it is just plain int8."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +100,21 @@ class Evaluation:
     gate_calibration_error: tuple[float, ...]
     """Of the gate's probability, read as the chance that its exit is right."""
 
+    original: Original | None = None
+    """Of a cascade that has kept it."""
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def __str__(self) -> str:
         headline = f"Accuracy: {self.accuracy:.1%} of {self.images:,} images"
+        if original := self.original:
+            change = paired_change(original.gained, original.lost, self.images)
+            headline += (
+                f"\nThe cascade is {original.speedup:.2f}x as fast as its original, and changes "
+                f"{original.changed:,} answer(s). It corrects {original.gained:,} and spoils "
+                f"{original.lost:,}:\n{change}\n{original.verdict}"
+            )
         return "\n\n".join([headline, *map(str, self.tables().values())])
 
     def tables(self) -> dict[str, Table]:
@@ -95,6 +127,9 @@ class Evaluation:
             "groups": _accuracy_table("group", self.group_accuracy),
             "class_groups": self._class_group_table(),
         }
+        if self.original:
+            tables = {"original": self._beside(self.original)} | tables
+            del tables["classes"]
         return {name: table for name, table in tables.items() if table.rows}
 
     def overall_scores(self) -> dict[str, float]:
@@ -109,6 +144,18 @@ class Evaluation:
             "anomaly average precision": self.anomaly_average_precision,
         }
         return {name: score for name, score in scores.items() if score is not None}
+
+    def _beside(self, original: Original) -> Table:
+        seconds = (original.seconds, original.seconds / original.speedup)
+        before, after = original.class_accuracy, self.class_accuracy
+        rows: list[tuple[str, ...]] = [
+            ("ms/image", *(f"{1e3 * each:.2f}" for each in seconds), ""),
+            ("accuracy", *pair(original.accuracy, self.accuracy)),
+            ("calibration error", *pair(original.calibration_error, self.calibration_error)),
+        ]
+        worst_first = sorted(after, key=lambda name: after[name] - before[name])
+        rows += [(f"class {name}", *pair(before[name], after[name])) for name in worst_first]
+        return Table(("", "original", "cascade", "points"), rows)
 
     def _score_table(self) -> Table:
         scores = self.overall_scores().items()
@@ -165,3 +212,17 @@ def image_count(images: int, unit: str = "") -> str:
 
 def percent(score: float | None) -> str:
     return "-" if score is None else f"{score:.1%}"
+
+
+def pair(one: float | None, other: float | None) -> tuple[str, str, str]:
+    change = "-" if one is None or other is None else f"{100 * (other - one):+.1f}"
+    return percent(one), percent(other), change
+
+
+def paired_change(gained: int, lost: int, images: int) -> str:
+    """In accuracy. Pairing by image tells a real difference on far fewer of them."""
+    low, high = (100 * end for end in difference_interval(gained, lost, images))
+    return (
+        f"{100 * (gained - lost) / images:+.1f} points (95% interval: {low:+.1f} to {high:+.1f})."
+        + " That may be chance." * (low <= 0 <= high)
+    )

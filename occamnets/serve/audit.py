@@ -17,7 +17,7 @@ from occamnets.serve.engine import Prediction
 if TYPE_CHECKING:
     from occamnets.tune.report import Report
 
-# Pixels are on another scale if they span this many times the calibrated range, or this share of it.
+# Pixels are on another scale if their range, over the calibrated one, is beyond these.
 _TOO_WIDE, _TOO_NARROW = 4, 0.5
 _IMAGES_TO_FILL_RANGE = 32
 _NO_RANGE = (math.inf, -math.inf)

@@ -17,7 +17,7 @@ from occamnets.backbone.probe import Shape, noise, placement, probing
 from occamnets.serve.audit import Audit, Drawn
 from occamnets.serve.batch import Batch
 from occamnets.serve.engine import Engine, Prediction, Step
-from occamnets.serve.passes import CascadeStep, Pass, PassModules
+from occamnets.serve.passes import ONNX_RUNTIME, TORCH, CascadeStep, Pass, PassModules
 from occamnets.serve.router import Router
 from occamnets.serve.runtimes import require_onnx
 from occamnets.serve.runtimes.runner import Options, Runner, Runtime
@@ -51,6 +51,8 @@ class Cascade(Router):
             It is not saved, and its layout may change.
     """
 
+    _original: bytes | None = None  # for pickles that lack it
+
     def __init__(
         self,
         report: Report,
@@ -60,8 +62,12 @@ class Cascade(Router):
         metadata: Mapping[str, Any] | None = None,
         audit: float = 0.0,
         evidence: Any = None,
+        original: bytes | None = None,
     ) -> None:
-        """Use `speed_up` or `load`. `graphs` has the steps for ONNX Runtime, `model` the rest."""
+        """Use `speed_up` or `load`. `graphs` has the steps for ONNX Runtime, `model` the rest.
+
+        `original` is the graph of the model as it was, where that is no step.
+        """
         super().__init__()
         self.report = report
         self.metadata = dict(metadata or {})
@@ -69,6 +75,7 @@ class Cascade(Router):
         self.evidence = evidence
         self._thresholds = tuple(step.threshold for step in report.steps)
         self._graphs, self._model, self._options = dict(graphs), model, options
+        self._original = original
         self._start_afresh()
         self.eval()
 
@@ -119,6 +126,21 @@ class Cascade(Router):
         check_images(images, uint8=True)
         return self._engine.run_every_step(images)
 
+    def original(self) -> Cascade | None:
+        """The model that it was made from, as a cascade of one step. None if that was not kept."""
+        side, report = min(self.image_shape[1:]), self.report
+        whole, graph = Pass(side, "float32", ONNX_RUNTIME), self._original
+        if str(self.steps[-1]) == str(whole):
+            graph = self._graphs[len(self.steps) - 1]
+        if graph is None:
+            if self._model is None:
+                return None
+            whole = Pass(side, str(placement(self._model)[1]).removeprefix("torch."), TORCH)
+        step = CascadeStep(**vars(whole), threshold=0.0, share=1.0, seconds=report.original.seconds)
+        report = replace(report, steps=(step,), cascade=report.original)
+        graphs, model = ({}, self._model) if graph is None else ({0: graph}, None)
+        return Cascade(report, graphs, model, self._options, self.metadata)
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the steps and the report to `folder`, in place of any cascade that is there."""
         from occamnets.store.cascade import write
@@ -148,12 +170,12 @@ class Cascade(Router):
         """
         from occamnets.store.cascade import read
 
-        report, graphs, model, metadata = read(Path(folder), model)
+        report, graphs, model, metadata, original = read(Path(folder), model)
         options = Options(compile, cuda_graphs)
         _check_device(graphs, torch.device(device or "cpu"))
         if model is not None:
             options.check(placement(model.to(device))[0])
-        return cls(report, graphs, model, options, metadata, audit)
+        return cls(report, graphs, model, options, metadata, audit, original=original)
 
     def extra_repr(self) -> str:
         return "\n".join(map(str, self.steps))
@@ -181,10 +203,13 @@ class Contents(NamedTuple):
     graphs: dict[int, bytes]
     model: nn.Module | None
     metadata: dict[str, Any]
+    original: bytes | None
 
 
 def contents_of(cascade: Cascade) -> Contents:
-    return Contents(cascade.report, cascade._graphs, cascade._model, cascade.metadata)
+    return Contents(
+        cascade.report, cascade._graphs, cascade._model, cascade.metadata, cascade._original
+    )
 
 
 def pass_engine(

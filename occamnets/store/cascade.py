@@ -26,7 +26,7 @@ from occamnets.store.weights import checksum, read_weights, write_weights
 from occamnets.tune.report import Report
 
 _CHECKSUM = "[0-9a-f]" * 8
-LARGE_FILES = (f"step-*-{_CHECKSUM}.onnx", f"model-{_CHECKSUM}")
+LARGE_FILES = (f"step-*-{_CHECKSUM}.onnx", f"original-{_CHECKSUM}.onnx", f"model-{_CHECKSUM}")
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,21 @@ class _Index:
     model: _ModelEntry | None
     metadata: dict[str, Any]
     report: Report
+    original: str | None = None
 
 
 def write(contents: Contents, folder: Path) -> None:
     with writing(folder, outdated=LARGE_FILES) as draft:
-        names = {step: _graph_name(step, graph) for step, graph in contents.graphs.items()}
-        for step, name in names.items():
-            (draft / name).write_bytes(contents.graphs[step])
+        names = [_write_graph(f"step-{i}", graph, draft) for i, graph in contents.graphs.items()]
+        original = (
+            None
+            if contents.original is None
+            else _write_graph("original", contents.original, draft)
+        )
         model = None
         if contents.model is not None:
             model = _write_model(contents.model, contents.report, draft)
-        index = _Index(list(names.values()), model, contents.metadata, contents.report)
+        index = _Index(names, model, contents.metadata, contents.report, original)
         CASCADE.write(draft, index)
 
 
@@ -72,15 +76,18 @@ def _read(folder: Path, given: nn.Module | None) -> Contents:
             raise ValueError("a temperature is not a positive number")
         positions = [i for i, step in enumerate(steps) if step.runtime == ONNX_RUNTIME]
         files = dict(zip(positions, (_inside(folder, n) for n in index.graphs), strict=True))
+        spare = None if index.original is None else _inside(folder, index.original)
         saved_model = None
         if len(files) < len(steps):
             if (entry := index.model) is None:
                 raise ValueError("it has steps in torch, and no model")
             dtype = getattr(torch, entry.dtype)
             saved_model = _inside(folder, entry.folder), entry.blueprint, dtype
-    graphs = {step: _read_graph(step, file) for step, file in files.items()}
+    graphs = {step: _read_graph(f"step-{step}", file) for step, file in files.items()}
+    # Serving does not need it, so it may have been deleted.
+    original = _read_graph("original", spare) if spare and spare.exists() else None
     model = saved_model and _read_model(*saved_model, index.report.image_shape, given)
-    return Contents(index.report, graphs, model, index.metadata)
+    return Contents(index.report, graphs, model, index.metadata, original)
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -89,16 +96,21 @@ def _inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def _graph_name(step: int, graph: bytes) -> str:
-    return f"step-{step}-{zlib.crc32(graph):08x}.onnx"
+def _graph_name(stem: str, graph: bytes) -> str:
+    return f"{stem}-{zlib.crc32(graph):08x}.onnx"
 
 
-def _read_graph(step: int, file: Path) -> bytes:
+def _write_graph(stem: str, graph: bytes, folder: Path) -> str:
+    (folder / (name := _graph_name(stem, graph))).write_bytes(graph)
+    return name
+
+
+def _read_graph(stem: str, file: Path) -> bytes:
     if not file.is_file():
         raise FileNotFoundError(f"{file} is missing. Copy the whole folder, or save it again.")
     graph = file.read_bytes()
     with reporting_damage(file):
-        if _graph_name(step, graph) != file.name:
+        if _graph_name(stem, graph) != file.name:
             raise ValueError("its checksum is wrong")
     return graph
 

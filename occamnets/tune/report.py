@@ -76,13 +76,29 @@ class Report(Result):
         """Over the original model, in the same runtime."""
         return self.original.seconds / self.cascade.seconds
 
+    @property
+    def verdict(self) -> str:
+        """What the search gained over the obvious, in a sentence."""
+        steps, int8 = list(map(str, self.steps)), self.plain_int8
+        if steps == [self.original.name]:
+            return "This is just the original model: nothing faster was shown to keep the promise."
+        if int8 is None:
+            return "Plain int8 was not tried."
+        if steps == [int8.name]:
+            return "This is just plain int8: no smaller size or early answer added to it."
+        gain = int8.seconds / self.cascade.seconds
+        unsafe = ", which was not shown to keep the promise" * (
+            self.best_single.seconds > int8.seconds
+        )
+        return f"By its steps' times, this is {gain:.2f}x as fast as plain int8{unsafe}."
+
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"speedup": self.speedup}
+        return super().to_dict() | {"speedup": self.speedup, "verdict": self.verdict}
 
     def __str__(self) -> str:
         images = self.search_images + self.held_out_images
         promise = self._promise(images, self.max_accuracy_drop, self.min_agreement)
-        paragraphs = [promise, self._outcome(), *self.notes]
+        paragraphs = [self.verdict, promise, self._outcome(), *self.notes]
         paragraphs += [f"Left out {what}: {why}" for what, why in self.left_out.items()]
         return "\n\n".join(
             [

@@ -148,8 +148,15 @@ def speed_up(
 
     graphs = candidates.graphs(chosen)
     in_torch = len(graphs) < len(chosen)
+    original = None if passes[-1] in chosen else candidates.graphs(passes[-1:]).get(0)
     return Cascade(
-        report, graphs, model if in_torch else None, options, audit=audit, evidence=evidence
+        report,
+        graphs,
+        model if in_torch else None,
+        options,
+        audit=audit,
+        evidence=evidence,
+        original=original,
     )
 
 

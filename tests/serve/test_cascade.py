@@ -128,9 +128,13 @@ def test_the_audit_sees_pixels_on_another_scale_though_the_steps_agree(fast, sca
     assert audited.audit.holds
 
 
+def stems(folder):
+    return sorted(path.name.rsplit("-", 1)[0] for path in folder.iterdir())
+
+
 def test_a_folder_loads_without_the_models_class(fast, tmp_path):
     fast.save(tmp_path)
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".onnx", ".onnx"]
+    assert stems(tmp_path) == ["cascade.json", "original", "step-0", "step-1"]
     loaded = Cascade.load(tmp_path, audit=0.5)
     assert (loaded.report, loaded.audit.share) == (fast.report, 0.5)
     assert_close(loaded(IMAGES), fast(IMAGES), rtol=0, atol=0)
@@ -153,7 +157,7 @@ def test_a_killed_save_leaves_the_old_cascade_or_the_new_one(fast, tmp_path):
     kills = left_by_each_kill(folder, lambda: fast.save(folder))
     reports = [Cascade.load(left, model=PatternNet()).report for left in kills]
     assert [report for report, _ in groupby(reports)] == [old, fast.report]
-    assert sorted(path.suffix for path in folder.iterdir()) == [".json", ".onnx", ".onnx", ".txt"]
+    assert stems(folder) == ["cascade.json", "notes.txt", "original", "step-0", "step-1"]
 
 
 @pytest.mark.usefixtures("times")
@@ -192,8 +196,10 @@ def junk_with_its_checksum(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: next(folder.glob("*.onnx")).write_bytes(b"cut"), "checksum is wrong"),
-        (lambda folder: next(folder.glob("*.onnx")).unlink(), "Copy the whole folder"),
+        (lambda folder: next(folder.glob("step*")).write_bytes(b"cut"), "checksum is wrong"),
+        (lambda folder: next(folder.glob("original*")).write_bytes(b"cut"), "checksum is wrong"),
+        (edit_description(lambda f: f.update(original="../a.onnx")), "not the name"),
+        (lambda folder: next(folder.glob("step*.onnx")).unlink(), "Copy the whole folder"),
         (lambda folder: (folder / "cascade.json").unlink(), "has no cascade.json"),
         (edit_description(lambda f: f.update(format_version=2)), "newer occamnets"),
         (edit_description(lambda f: f.update(graphs=["../a.onnx"] * 2)), "not the name"),

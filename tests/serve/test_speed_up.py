@@ -52,6 +52,7 @@ def test_the_report_is_what_the_cascade_does(fast, tmp_path):
     assert report.loss_interval == pytest.approx((-0.0113, 0.0113), abs=1e-4)
     for text in ("plain int8   int8 at 32 px", "On 336 held-out images", "90% confidence"):
         assert text in str(report)
+    assert f"{report.speedup / 2:.2f}x as fast as plain int8." in report.verdict
     labels = [text.get_text() for text in report.plot(tmp_path / "plot.png").legends[0].texts]
     assert {"original: 1.0x", "plain int8: 2.0x", "best single: 2.0x"} < set(labels)
     with Image.open(tmp_path / "plot.png") as picture:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from occamnets._common.intervals import difference_interval
 from occamnets._common.table import Table
 from occamnets.evaluation.outcomes import Outcomes
-from occamnets.evaluation.result import Evaluation, image_count, percent
+from occamnets.evaluation.result import Evaluation, image_count, pair, paired_change
 from occamnets.evaluation.verdict import Verdict
 
 _LISTED = 20
@@ -22,14 +21,11 @@ class Side(NamedTuple):
 
 
 def accuracy_change(first: Side, second: Side) -> str:
-    """Paired by image, which tells a real difference on far fewer of them."""
     one, other = (side.outcomes.routed(side.outcomes.right) for side in (first, second))
     gained, lost = int((other & ~one).sum()), int((one & ~other).sum())
-    low, high = (100 * end for end in difference_interval(gained, lost, len(one)))
     return (
         f"{second.name} is right on {gained:,} image(s) that {first.name} gets wrong, and wrong on "
-        f"{lost:,} that it gets right: {100 * (gained - lost) / len(one):+.1f} points (95% "
-        f"interval: {low:+.1f} to {high:+.1f})." + " That may be chance." * (low <= 0 <= high)
+        f"{lost:,} that it gets right: {paired_change(gained, lost, len(one))}"
     )
 
 
@@ -45,7 +41,7 @@ def score_table(first: Side, second: Side) -> Table:
         return rows
 
     others = scores(second)
-    rows = [(name, *_pair(score, others.get(name))) for name, score in scores(first).items()]
+    rows = [(name, *pair(score, others.get(name))) for name, score in scores(first).items()]
     return Table(("score", first.name, second.name, "points"), list(rows))
 
 
@@ -65,10 +61,5 @@ def group_table(first: Side, second: Side) -> Table:
     worst = sorted(ones, key=lambda key: min(ones[key], others[key]))[:_LISTED]
     cut = f" (worst {len(worst)} of {len(ones):,})" * (len(worst) < len(ones))
     names = (f"class and group{cut}", "images") if by_group else (f"class{cut}",)
-    rows = [(*key, *_pair(ones[key], others[key])) for key in worst]
+    rows = [(*key, *pair(ones[key], others[key])) for key in worst]
     return Table((*names, first.name, second.name, "points"), rows)
-
-
-def _pair(one: float | None, other: float | None) -> tuple[str, str, str]:
-    change = "-" if one is None or other is None else f"{100 * (other - one):+.1f}"
-    return percent(one), percent(other), change
