@@ -25,6 +25,13 @@ def export(
             show_default="RUN/model.onnx",
         ),
     ] = None,
+    with_preprocessing: Annotated[
+        bool,
+        typer.Option(
+            "--with-preprocessing",
+            help="Take uint8 photos of any size, and give their labels and probabilities.",
+        ),
+    ] = False,
     separate_steps: Annotated[
         bool,
         typer.Option(
@@ -41,7 +48,7 @@ def export(
     if not separate_steps:
         common.check_file(out, "--out", "file", ONNX_FILE)
     check_writable(out.parent)
-    if holds_cascade(run_folder):  # which needs no class names
+    if holds_cascade(run_folder) and not with_preprocessing:  # which needs no class names
         export_onnx(cascade := Cascade.load(run_folder), out, separate_steps=separate_steps)
         shape = cascade.image_shape
     else:
@@ -52,9 +59,12 @@ def export(
             out,
             example_input=torch.empty(1, *shape),
             metadata={"classes": run.classes, "preprocessing": asdict(run.preprocessing)},
+            preprocessing=run.preprocessing if with_preprocessing else None,
             separate_steps=separate_steps,
         )
     sides = ", ".join(map(str, shape))
     ends = "each step's outputs" if separate_steps else "logits, exit and gate_probability"
+    if with_preprocessing:
+        sides, ends = "height, width, 3", "label and probabilities"
     text = f"Wrote {out}: images (batch, {sides}) to {ends}"
     common.show({"out": str(out), "image_shape": list(shape)}, text, as_json)

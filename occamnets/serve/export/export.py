@@ -5,14 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from occamnets._common.batches import check_images
 from occamnets._common.files import replacing, write_json
 from occamnets._common.folders import writing
 from occamnets.serve.runtimes import require_onnx
+
+if TYPE_CHECKING:
+    from occamnets.data.preprocessing import Preprocessing
 
 _MANIFEST_FILE = "manifest.json"
 _MANIFEST_VERSION = 1
@@ -24,6 +28,7 @@ def export_onnx(
     *,
     example_input: Tensor | None = None,
     metadata: Mapping[str, Any] | None = None,
+    preprocessing: Preprocessing | None = None,
     separate_steps: bool = False,
 ) -> None:
     """Write a `Cascade`, an `OccamNet` or a plain classifier as one ONNX file, routing included.
@@ -43,9 +48,15 @@ def export_onnx(
         example_input: a batch of the image size to serve. By default, the size of the images that
             `speed_up`, `calibrate` or `distill` was given, and else the model's own.
         metadata: to store in the file, each value as JSON.
+        preprocessing: a run's, to put inside. The file then takes `(B, H, W, 3)` uint8 photos of
+            any size, and gives `label` and `probabilities`. It needs `classes` in the metadata.
         separate_steps: make `file` a folder, with a graph for each step and a `manifest.json`, and
             leave the routing to the caller. It is for TensorRT and Triton.
     """
+    if preprocessing is not None:
+        if separate_steps:
+            raise ValueError("Only a single file can hold the preprocessing, not separate steps.")
+        example_input = torch.empty(1, 3, preprocessing.size, preprocessing.size)
     if example_input is not None:
         check_images(example_input)
     require_onnx("Export")
@@ -57,7 +68,7 @@ def export_onnx(
     steps = exported_steps(model, example_input)
     if not separate_steps:
         with replacing(path) as partial:
-            partial.write_bytes(steps.as_one_file(metadata or {}))
+            partial.write_bytes(steps.as_one_file(metadata or {}, preprocessing))
         return
     graphs, manifest = steps.as_files(metadata or {})
     with writing(path, outdated=["step-?.onnx", "step-??.onnx"]) as draft:

@@ -22,7 +22,7 @@ def pass_graph(
     classifier: onnx.ModelProto, resize: Resize | None, image_shape: Sequence[int], num_classes: int
 ) -> onnx.ModelProto:
     """From images to the logits and the gate's logit, as `TorchPass` computes them."""
-    scope, images = _Scope("pass"), "images"
+    scope, images = Scope("pass"), "images"
     if resize is not None:
         bounds = [each.start for each in resize.window], [each.stop for each in resize.window]
         images = scope.add("Slice", images, *(scope.constant(x) for x in (*bounds, [2, 3])))
@@ -35,8 +35,8 @@ def pass_graph(
     top_two = scope.add("TopK", logits, scope.constant([2]), outputs=2)
     first, second = (scope.add("Gather", top_two, scope.constant(i), axis=1) for i in (0, 1))
     gate_logit = scope.add("Log", scope.add("Sub", first, second))
-    outputs = [_rows("logits", num_classes), _rows("gate_logit")]
-    return scope.model([_rows("images", *image_shape)], [logits, gate_logit], outputs, classifier)
+    outputs = [rows_of("logits", num_classes), rows_of("gate_logit")]
+    return scope.model([rows_of("images", *image_shape)], [logits, gate_logit], outputs, classifier)
 
 
 def tempered(step: onnx.ModelProto, temperature: float) -> onnx.ModelProto:
@@ -59,30 +59,30 @@ def routed_graph(
     hand_on_images: bool,
 ) -> onnx.ModelProto:
     """Each later step sits in an `If`, and gets only the rows that are left."""
-    scope = _Scope("occamnet")
+    scope = Scope("occamnet")
     results = _route(scope, list(steps.items()), thresholds, ["images"], hand_on_images)
     outputs = [
-        _rows("logits", num_classes),
-        _rows("exit", kind=TensorProto.INT64),
-        _rows("gate_probability"),
+        rows_of("logits", num_classes),
+        rows_of("exit", kind=TensorProto.INT64),
+        rows_of("gate_probability"),
     ]
-    return scope.model([_rows("images", *image_shape)], results, outputs, steps[min(steps)])
+    return scope.model([rows_of("images", *image_shape)], results, outputs, steps[min(steps)])
 
 
 def step_graphs(
     steps: Mapping[int, onnx.ModelProto], image_shape: Sequence[int], num_classes: int
 ) -> dict[int, onnx.ModelProto]:
     """With no routing. Each takes what the step before carried, or else the images."""
-    graphs, inputs = {}, [_rows("images", *image_shape)]
+    graphs, inputs = {}, [rows_of("images", *image_shape)]
     for exit, step in steps.items():
-        scope = _Scope(f"step_{exit}")
+        scope = Scope(f"step_{exit}")
         logits, gate_logit, *carried = scope.inline(step, [each.name for each in inputs])
         handed_on = [
-            _rows(f"after_{exit}_{i}", *_sides(each), kind=each.type.tensor_type.elem_type)
+            rows_of(f"after_{exit}_{i}", *_sides(each), kind=each.type.tensor_type.elem_type)
             for i, each in enumerate(step.graph.output[2:] if exit < max(steps) else ())
         ]
         results = [logits, scope.add("Sigmoid", gate_logit), *carried[: len(handed_on)]]
-        outputs = [_rows("logits", num_classes), _rows("gate_probability"), *handed_on]
+        outputs = [rows_of("logits", num_classes), rows_of("gate_probability"), *handed_on]
         graphs[exit] = scope.model(inputs, results, outputs, step)
         inputs = handed_on or inputs
     return graphs
@@ -100,7 +100,7 @@ def describe(values: Iterable[onnx.ValueInfoProto]) -> list[dict[str, Any]]:
     ]
 
 
-def _rows(name: str, *sides: int, kind: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
+def rows_of(name: str, *sides: int | str, kind: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, ["batch", *sides])
 
 
@@ -109,7 +109,7 @@ def _sides(value: onnx.ValueInfoProto) -> list[int]:
 
 
 def _route(
-    scope: _Scope,
+    scope: Scope,
     steps: Sequence[tuple[int, onnx.ModelProto]],
     thresholds: Sequence[float],
     inputs: list[str],
@@ -127,7 +127,7 @@ def _route(
 
     leaves = scope.add("GreaterOrEqual", probability, scope.constant(thresholds[exit], np.float32))
     survivors = scope.add("NonZero", scope.add("Not", leaves))  # (1, count)
-    going_on, all_left = _Scope(f"past_exit_{exit}"), _Scope(f"done_at_exit_{exit}")
+    going_on, all_left = Scope(f"past_exit_{exit}"), Scope(f"done_at_exit_{exit}")
     rows = going_on.add("Squeeze", survivors, going_on.constant([0]))
     taken = [going_on.add("Gather", tensor, rows, axis=0) for tensor in carried]
     places = going_on.add("Transpose", survivors)
@@ -140,7 +140,7 @@ def _route(
     return scope.branch(anyone, going_on.subgraph(merged), all_left.subgraph(answers))
 
 
-class _Scope:
+class Scope:
     """A graph in the making. All its names start with its own, as nested graphs share theirs."""
 
     def __init__(self, name: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 import torch
@@ -19,9 +19,13 @@ from occamnets.serve.cascade import Cascade, contents_of
 from occamnets.serve.early_exit import EarlyExit
 from occamnets.serve.export.graph import describe, routed_graph, step_graphs, tempered
 from occamnets.serve.export.pass_graphs import PassGraphs
+from occamnets.serve.export.photos import photo_graph
 from occamnets.serve.passes import ONNX_RUNTIME, Classifier, Pass, PassModules, bare_copy
 from occamnets.serve.runtimes.onnx import NotExportableError, export_module
 from occamnets.serve.stages import Segment, open_exits
+
+if TYPE_CHECKING:
+    from occamnets.data.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,22 @@ class Steps:
     hand_on_images: bool
     properties: Mapping[str, Any]
 
-    def as_one_file(self, metadata: Mapping[str, Any]) -> bytes:
+    def as_one_file(
+        self, metadata: Mapping[str, Any], preprocessing: Preprocessing | None
+    ) -> bytes:
         graph = routed_graph(
             self.graphs, self.thresholds, self.image_shape, self.num_classes, self.hand_on_images
         )
-        properties = {**self.properties, **metadata}.items()
-        texts = {name: json.dumps(value, ensure_ascii=False) for name, value in properties}
+        properties = {**self.properties, **metadata}
+        if preprocessing is not None:
+            if len(classes := properties.get("classes", ())) != self.num_classes:
+                raise ValueError(
+                    f"A file that gives labels needs a name for each of the {self.num_classes:,} "
+                    'classes. Pass metadata={"classes": [...]}.'
+                )
+            graph = photo_graph(graph, preprocessing, list(map(str, classes)))
+            properties["preprocessing"] = asdict(preprocessing)
+        texts = {name: json.dumps(value, ensure_ascii=False) for name, value in properties.items()}
         onnx.helper.set_model_props(graph, texts)
         return _checked(graph)
 
@@ -103,7 +117,7 @@ def _cascade_steps(cascade: Cascade, shape: Shape | None) -> Steps:
     if shape not in (None, cascade.image_shape):
         raise ValueError(
             f"This cascade was made for images of shape {cascade.image_shape}, not {shape}. Leave "
-            "out example_input, or run speed_up on images of that size."
+            "out example_input and any other preprocessing, or run speed_up at that size."
         )
     shape, num_classes, contents = cascade.image_shape, cascade.num_classes, contents_of(cascade)
     graphs = dict(contents.graphs)

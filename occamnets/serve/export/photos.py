@@ -1,0 +1,96 @@
+"""Put a classifier's graph between uint8 photos of any size and their labels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from occamnets.serve.export.graph import Scope, rows_of
+
+if TYPE_CHECKING:
+    from occamnets.data.preprocessing import Preprocessing
+
+# Pillow's filters, as sums of weight * max(0, reach - distance) ** power.
+_FILTERS = {
+    "bilinear": [(1, 1, 1)],
+    "bicubic": [(0.5, 2, 3), (-0.5, 2, 2), (-2, 1, 3), (1, 1, 2)],
+}
+
+
+def photo_graph(
+    classifier: onnx.ModelProto, preprocessing: Preprocessing, classes: Sequence[str]
+) -> onnx.ModelProto:
+    scope = Scope("photo")
+    logits, *_ = scope.inline(classifier, [prepared(scope, preprocessing)])
+    answers = scope.add("ArgMax", logits, axis=1, keepdims=0)
+    label = scope.add("Gather", scope.constant(classes, object), answers)
+    return scope.model(
+        [rows_of("images", "height", "width", 3, kind=TensorProto.UINT8)],
+        [label, scope.add("Softmax", logits)],
+        [rows_of("label", kind=TensorProto.STRING), rows_of("probabilities", len(classes))],
+        classifier,
+    )
+
+
+def prepared(scope: Scope, preprocessing: Preprocessing) -> str:
+    """What `preprocessing` makes of `images`.
+
+    ONNX's Resize cannot crop between pixels as Pillow does, so each axis is a product with
+    Pillow's own weights.
+    """
+    if preprocessing.interpolation not in _FILTERS:
+        raise ValueError(
+            f"Only {' and '.join(_FILTERS)} resizing can go into the file, not "
+            f"{preprocessing.interpolation}. Export the model without its preprocessing."
+        )
+    op = partial(_operate, scope, np.float32)
+    mean, std = (np.reshape(x, (-1, 1, 1)) for x in (preprocessing.mean, preprocessing.std))
+    sides = op("Cast", op("Shape", "images", start=1, end=3), to=TensorProto.DOUBLE)
+    pixels = op("Cast", op("Transpose", "images", perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
+    for axis in (1, 0):  # Pillow rounds after each
+        side = op("Gather", sides, scope.constant(axis))
+        weights, inside = _weights(scope, preprocessing, side, sides)
+        if axis:
+            pixels, inside = op("MatMul", pixels, op("Transpose", weights)), op("Transpose", inside)
+        else:
+            pixels = op("MatMul", weights, pixels)
+        pixels = op("Clip", op("Floor", op("Add", pixels, 0.5)), 0, 255)
+        pixels = op("Where", inside, pixels, (255 * mean).round())
+    return op("Div", op("Sub", op("Div", pixels, 255), mean), std)
+
+
+def _weights(scope: Scope, preprocessing: Preprocessing, side: str, sides: str) -> tuple[str, str]:
+    """For one axis: `(size, side)` weights, and `(size, 1)` whether a new pixel is no padding."""
+    op, size = partial(_operate, scope, np.float64), preprocessing.size
+    if preprocessing.fit == "crop":
+        kept = op("Mul", op("ReduceMin", sides, keepdims=0), preprocessing.crop_share)
+        start, step = op("Div", op("Sub", side, kept), 2), op("Div", kept, size)
+    else:
+        square = int(size / preprocessing.crop_share)
+        longest = op("ReduceMax", sides, keepdims=0) if preprocessing.fit == "pad" else side
+        resized = op("Max", op("Round", op("Div", op("Mul", side, square), longest)), 1)
+        padding = op("Floor", op("Div", op("Sub", square, resized), 2))
+        step = op("Div", side, resized)
+        start = op("Mul", op("Sub", round((square - size) / 2), padding), step)
+    centres = op("Add", start, op("Mul", step, np.arange(size)[:, None] + 0.5))
+    inside = op("And", op("Greater", centres, 0), op("Less", centres, side))
+    offsets = op("Sub", op("Range", 0.5, side, 1), op("Clip", centres, 0, side))
+    distances = op("Div", op("Abs", offsets), op("Max", step, 1))
+    terms = (
+        op("Mul", weight, op("Pow", op("Max", op("Sub", reach, distances), 0), power))
+        for weight, reach, power in _FILTERS[preprocessing.interpolation]
+    )
+    weights = op("Sum", *terms)
+    weights = op("Div", weights, op("ReduceSum", weights, scope.constant([1])))
+    return op("Cast", weights, to=TensorProto.FLOAT), inside
+
+
+def _operate(scope: Scope, dtype: type, operator: str, *inputs: Any, **attributes: Any) -> str:
+    """Any input that is no name becomes a constant of `dtype`."""
+    names = (each if isinstance(each, str) else scope.constant(each, dtype) for each in inputs)
+    return scope.add(operator, *names, **attributes)
