@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from occamnets.data.preprocessing import Preprocessing
 
 # Pillow's filters, as sums of weight * max(0, reach - distance) ** power.
-_FILTERS = {
+_FILTERS: dict[str, list[tuple[float, int, int]]] = {
     "bilinear": [(1, 1, 1)],
     "bicubic": [(0.5, 2, 3), (-0.5, 2, 2), (-2, 1, 3), (1, 1, 2)],
 }
