@@ -36,14 +36,12 @@ def test_the_pixels_are_those_of_the_preprocessing(fit, crop_share, interpolatio
         [rows_of("prepared", 3, 24, 24)],
         onnx.ModelProto(ir_version=10, opset_import=versions),
     )
-    session, levels = onnxruntime.InferenceSession(graph.SerializeToString()), []
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
     for sides in [(24, 24), (97, 61), (375, 500), (7, 12), (1, 1), (2, 150)]:
         photos = np.random.default_rng(0).integers(256, size=(2, *sides, 3), dtype=np.uint8)
         (found,) = session.run(None, {"images": photos})
         expected = np.stack([preprocessing(Image.fromarray(photo)).numpy() for photo in photos])
-        levels.append(255 * abs(found - expected) * np.reshape(preprocessing.std, (3, 1, 1)))
-    assert np.max(levels) < 1.01
-    assert np.mean(levels) < 0.1  # halves round either way
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6)
 
 
 def test_the_documented_program_gives_predicts_answers(fast, tmp_path):

@@ -20,6 +20,7 @@ _FILTERS: dict[str, list[tuple[float, int, int]]] = {
     "bilinear": [(1, 1, 1)],
     "bicubic": [(0.5, 2, 3), (-0.5, 2, 2), (-2, 1, 3), (1, 1, 2)],
 }
+_ONE = 2**22  # in its fixed-point weights
 
 
 def photo_graph(
@@ -40,19 +41,19 @@ def photo_graph(
 def prepared(scope: Scope, preprocessing: Preprocessing) -> str:
     """What `preprocessing` makes of `images`.
 
-    ONNX's Resize cannot crop between pixels as Pillow does, so each axis is a product with
-    Pillow's own weights.
+    ONNX's Resize cannot crop between pixels as Pillow does, and int8 turns even one grey level
+    into other answers. So each axis is a product with Pillow's own weights, rounded as it rounds.
     """
     if preprocessing.interpolation not in _FILTERS:
         raise ValueError(
             f"Only {' and '.join(_FILTERS)} resizing can go into the file, not "
             f"{preprocessing.interpolation}. Export the model without its preprocessing."
         )
-    op = partial(_operate, scope, np.float32)
+    op = partial(_operate, scope, np.float64)  # which holds its fixed-point sums exactly
     mean, std = (np.reshape(x, (-1, 1, 1)) for x in (preprocessing.mean, preprocessing.std))
     sides = op("Cast", op("Shape", "images", start=1, end=3), to=TensorProto.DOUBLE)
-    pixels = op("Cast", op("Transpose", "images", perm=[0, 3, 1, 2]), to=TensorProto.FLOAT)
-    for axis in (1, 0):  # Pillow rounds after each
+    pixels = op("Cast", op("Transpose", "images", perm=[0, 3, 1, 2]), to=TensorProto.DOUBLE)
+    for axis in (1, 0):
         side = op("Gather", sides, scope.constant(axis))
         weights, inside = _weights(scope, preprocessing, side, sides)
         if axis:
@@ -61,15 +62,23 @@ def prepared(scope: Scope, preprocessing: Preprocessing) -> str:
             pixels = op("MatMul", weights, pixels)
         pixels = op("Clip", op("Floor", op("Add", pixels, 0.5)), 0, 255)
         pixels = op("Where", inside, pixels, (255 * mean).round())
+    op, pixels = partial(_operate, scope, np.float32), op("Cast", pixels, to=TensorProto.FLOAT)
     return op("Div", op("Sub", op("Div", pixels, 255), mean), std)
 
 
 def _weights(scope: Scope, preprocessing: Preprocessing, side: str, sides: str) -> tuple[str, str]:
     """For one axis: `(size, side)` weights, and `(size, 1)` whether a new pixel is no padding."""
     op, size = partial(_operate, scope, np.float64), preprocessing.size
+
+    def single(number: str) -> str:
+        """Pillow holds its box in float32."""
+        return op("Cast", op("Cast", number, to=TensorProto.FLOAT), to=TensorProto.DOUBLE)
+
     if preprocessing.fit == "crop":
         kept = op("Mul", op("ReduceMin", sides, keepdims=0), preprocessing.crop_share)
-        start, step = op("Div", op("Sub", side, kept), 2), op("Div", kept, size)
+        start = op("Div", op("Sub", side, kept), 2)
+        start, end = single(start), single(op("Add", start, kept))
+        step = op("Div", single(op("Sub", end, start)), size)
     else:
         square = int(size / preprocessing.crop_share)
         longest = op("ReduceMax", sides, keepdims=0) if preprocessing.fit == "pad" else side
@@ -87,7 +96,7 @@ def _weights(scope: Scope, preprocessing: Preprocessing, side: str, sides: str) 
     )
     weights = op("Sum", *terms)
     weights = op("Div", weights, op("ReduceSum", weights, scope.constant([1])))
-    return op("Cast", weights, to=TensorProto.FLOAT), inside
+    return op("Div", op("Round", op("Mul", weights, _ONE)), _ONE), inside
 
 
 def _operate(scope: Scope, dtype: type, operator: str, *inputs: Any, **attributes: Any) -> str:
