@@ -1,7 +1,9 @@
 """A command leaves its folder whole, and says so in one line when it cannot."""
 
 import json
+import re
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import groupby
@@ -180,6 +182,27 @@ def test_a_wrong_type_in_any_field_gets_one_message(name, file, copy):
         (out / file).write_text(json.dumps(content))
         with pytest.raises(ValueError, match=f"{file} is damaged|cannot be built"):
             occamnets.load_run(out)
+
+
+@pytest.mark.parametrize("count", [0, 7, 10**13])
+@pytest.mark.parametrize("name", ["occamnet-run", "plain-run", "committee-run"])
+def test_an_edited_number_of_classes(name, count, copy):
+    config = copy(name) / "config.json"
+    config.write_text(re.sub(r'(?<="num_classes": )\d+', str(count), config.read_text()))
+    with pytest.raises(ValueError, match=rf"config\.json .* edited: .*\(num_classes is {count},"):
+        occamnets.load(config.parent)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_a_folder_whose_name_is_not_utf8(copy, tmp_path):
+    expected = figures("evaluate", folder := copy("occamnet-run"), PHOTOS)
+    assert figures("evaluate", folder.rename(tmp_path / "caf\udce9"), PHOTOS) == expected
+
+
+def test_an_edited_size_is_refused_before_an_image_is_made(copy):
+    description = copy("plain-run") / "run.json"
+    description.write_text(re.sub(r'(?<="size": )\d+', "1000000", description.read_text()))
+    assert "1 to 80,000,000 pixels" in error("evaluate", description.parent, PHOTOS)
 
 
 def test_the_message_names_the_field(copy):

@@ -71,7 +71,11 @@ def _open(options: RefitOptions, classes: list[str]) -> tuple[nn.Module, Preproc
     else:
         torch.manual_seed(0)  # the same weights for every --seed, so that runs can share a cache
         model, preprocessing, blueprint = build_plain(
-            options.model, len(classes), pretrained=True, size=options.size
+            options.model,
+            len(classes),
+            pretrained=True,
+            size=options.size,
+            bare_logits=options.plain,
         )
     if not options.plain and not isinstance(model, OccamNet):
         model = _with_exits(model, options.exits, preprocessing.size)
@@ -115,12 +119,6 @@ def _trained(
     has_exits = isinstance(run.model, OccamNet)
     if has_exits and (options.plain or options.exits):
         raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")
-    if has_exits and not run.options.get("pretrained") and run.options.get("recipe") != "linear":
-        warnings.warn(
-            f"{folder} was trained from scratch, and owes much of its accuracy to heads that a "
-            "refit replaces. Compare the two runs, or start from --pretrained weights.",
-            stacklevel=2,
-        )
     return run.model, run.preprocessing, read_model(folder)[1]
 
 
@@ -142,7 +140,7 @@ def _features(
         workers=job.workers,
     ).rows
     labels = torch.tensor([run.classes.index(sample.label) for sample in samples])
-    return FrozenFeatures(rows, labels, reader.channels, reader.num_classes, source=source)
+    return FrozenFeatures.read_by(reader, rows, labels, source)
 
 
 def _balanced_samples(data: DataSource, path: str, splits: Splits) -> list[Sample]:

@@ -1,0 +1,86 @@
+"""Fit a model's classifiers with or without each part of a refit, and keep the parts that help."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from occamnets._common.groups import Groups
+from occamnets.debias.refitting.frozen import FrozenFeatures
+from occamnets.debias.refitting.layers import LastLayers, inputs_of
+from occamnets.debias.refitting.linear import Fitted, fit_linear
+from occamnets.debias.refitting.restyling import Copies
+from occamnets.debias.refitting.task import Task
+from occamnets.debias.refitting.worst_group import WorstGroup, worth
+
+# Over the root of the images that judge, the lead by which a fit must win without restyling or the
+# adjustment. Those gain on nearly every shortcut, so chance should not drop them.
+_LEAD = 0.25
+
+
+class Plan(NamedTuple):
+    """With no part, it is an ordinary fit."""
+
+    adjusted: bool = False
+    balanced: bool = False
+    restyled: bool = False
+    focused: bool = False
+
+
+@dataclass(frozen=True)
+class Fits:
+    model: nn.Module
+    real: list[FrozenFeatures]
+    """The training images, and then any balanced ones."""
+    tasks: list[Task]
+    adjusted: Task
+    """In place of the first."""
+    copies: Copies | None
+    copies_share: float
+    score: WorstGroup | None
+    _last_fits: dict[Plan, Fitted] = field(default_factory=dict)
+
+    def best(self, plan: Plan, cue: Groups | None) -> Plan:
+        """`plan`, less each part that held-out images do better without."""
+
+        def kept(without: Plan, score: Callable[[Tensor], float], lead: float) -> Plan:
+            scores = [score(self._last(each).held_out) for each in (without, plan)]
+            return without if scores[0] > scores[1] + lead else plan
+
+        if self.score:
+            plan = kept(plan._replace(focused=False), self.score, 0)
+        if cue and plan.adjusted and (judges := int(cue.minority.sum())):
+            lead, overall = _LEAD / judges**0.5, partial(worth, labels=self.real[0].labels, cue=cue)
+            plan = kept(plan._replace(restyled=False), overall, lead)
+            plan = kept(Plan(balanced=plan.balanced), overall, lead)
+        return plan
+
+    def layers(self, plan: Plan, shortcut: bool) -> LastLayers:
+        """The early exits take the last one's decay."""
+        (*early, _), task = self._problem(plan)
+        last = self._last(plan)
+        classifiers = [*(fit_linear(blocks, task, [last.decay]) for blocks in early), last]
+        layers = LastLayers.gated(classifiers, self.model, self.real[0], shortcut)
+        return layers._replace(focused=plan.focused)
+
+    def _last(self, plan: Plan) -> Fitted:
+        if plan not in self._last_fits:
+            inputs, task = self._problem(plan)
+            self._last_fits[plan] = fit_linear(inputs[-1], task, score=self.score)
+        return self._last_fits[plan]
+
+    def _problem(self, plan: Plan) -> tuple[list[tuple[Tensor, ...]], Task]:
+        """Each exit's blocks of features, and their task. Balanced images are always scored."""
+        (training, *balanced), sets = self.tasks, list(self.real)
+        if plan.adjusted:
+            training, balanced = self.adjusted, [each.with_equal_classes() for each in balanced]
+        shares = [(training, 1.0), *((each, float(plan.balanced)) for each in balanced)]
+        if self.copies and plan.restyled:
+            sets.append(self.copies.features)
+            shares.append((self.copies.task(self.tasks[0], training.weights), self.copies_share))
+        inputs = (inputs_of(self.model, each, plan.focused) for each in sets)
+        return list(zip(*inputs, strict=True)), Task.joined(shares)
