@@ -48,6 +48,9 @@ class Outcomes(NamedTuple):
         """From `(N, E)`, each image's entry at the exit that it took."""
         return by_exit.take_along_dim(self.exit[:, None], dim=1)[:, 0]
 
+    def take(self, rows: Tensor) -> Outcomes:
+        return Outcomes(*(each[rows] for each in self))
+
     @classmethod
     def join(cls, parts: Iterable[Outcomes]) -> Outcomes:
         return cls(*map(torch.cat, zip(*parts, strict=True)))
@@ -56,7 +59,11 @@ class Outcomes(NamedTuple):
 def outcomes_of(model: nn.Module, batches: Iterable[Any]) -> Outcomes:
     """Run every exit on batches of `(images, labels)`, or of images alone."""
     with evaluating(model), torch.no_grad():
-        parts = [_of_batch(model, *images_and_labels(batch)) for batch in batches]
+        parts = [
+            _of_batch(model, images, labels)
+            for images, labels in map(images_and_labels, batches)
+            if len(images)
+        ]
     if not parts:
         raise ValueError("There are no images to evaluate. A generator serves only once.")
     return Outcomes.join(parts)

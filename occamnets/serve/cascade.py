@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,7 +17,7 @@ from occamnets.backbone.probe import Shape, noise, placement, probing
 from occamnets.serve.audit import Audit, Drawn
 from occamnets.serve.batch import Batch
 from occamnets.serve.engine import Engine, Prediction, Step
-from occamnets.serve.passes import CascadeStep, Pass, PassModules
+from occamnets.serve.passes import ONNX_RUNTIME, TORCH, CascadeStep, Pass, PassModules
 from occamnets.serve.router import Router
 from occamnets.serve.runtimes import require_onnx
 from occamnets.serve.runtimes.runner import Options, Runner, Runtime
@@ -50,6 +51,8 @@ class Cascade(Router):
             It is not saved, and its layout may change.
     """
 
+    _original: bytes | None = None  # for pickles that lack it
+
     def __init__(
         self,
         report: Report,
@@ -59,8 +62,12 @@ class Cascade(Router):
         metadata: Mapping[str, Any] | None = None,
         audit: float = 0.0,
         evidence: Any = None,
+        original: bytes | None = None,
     ) -> None:
-        """Use `speed_up` or `load`. `graphs` has the steps for ONNX Runtime, `model` the rest."""
+        """Use `speed_up` or `load`. `graphs` has the steps for ONNX Runtime, `model` the rest.
+
+        `original` is the graph of the model as it was, where that is no step.
+        """
         super().__init__()
         self.report = report
         self.metadata = dict(metadata or {})
@@ -68,13 +75,16 @@ class Cascade(Router):
         self.evidence = evidence
         self._thresholds = tuple(step.threshold for step in report.steps)
         self._graphs, self._model, self._options = dict(graphs), model, options
+        self._original = original
         self._start_afresh()
         self.eval()
 
     @property
     def steps(self) -> tuple[CascadeStep, ...]:
-        """In the order in which they run."""
-        return self.report.steps
+        """In the order in which they run. On a CPU, those chosen on a GPU are in float32."""
+        if self.report.device.startswith("CPU") or placement(self)[0].type != "cpu":
+            return self.report.steps
+        return tuple(replace(step, precision="float32") for step in self.report.steps)
 
     @property
     def image_shape(self) -> Shape:
@@ -116,6 +126,21 @@ class Cascade(Router):
         check_images(images, uint8=True)
         return self._engine.run_every_step(images)
 
+    def original(self) -> Cascade | None:
+        """The model that it was made from, as a cascade of one step. None if that was not kept."""
+        side, report = min(self.image_shape[1:]), self.report
+        whole, graph = Pass(side, "float32", ONNX_RUNTIME), self._original
+        if str(self.steps[-1]) == str(whole):
+            graph = self._graphs[len(self.steps) - 1]
+        if graph is None:
+            if self._model is None:
+                return None
+            whole = Pass(side, str(placement(self._model)[1]).removeprefix("torch."), TORCH)
+        step = CascadeStep(**vars(whole), threshold=0.0, share=1.0, seconds=report.original.seconds)
+        report = replace(report, steps=(step,), cascade=report.original)
+        graphs, model = ({}, self._model) if graph is None else ({0: graph}, None)
+        return Cascade(report, graphs, model, self._options, self.metadata)
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the steps and the report to `folder`, in place of any cascade that is there."""
         from occamnets.store.cascade import write
@@ -139,20 +164,25 @@ class Cascade(Router):
             folder: holds `cascade.json`.
             model: needed only for steps in torch of a model that is not a stock timm or torchvision
                 one: a model built as the one that `speed_up` had. Its weights are not used.
-            device: for steps in torch. By default that of `model`, or else the CPU.
+            device: by default that of `model`, or else the CPU. Only steps in torch can leave it.
             compile, cuda_graphs: for steps in torch, as in `EarlyExit`.
             audit: the share of early answers to check against the last step.
         """
         from occamnets.store.cascade import read
 
-        report, graphs, model, metadata = read(Path(folder), model)
+        report, graphs, model, metadata, original = read(Path(folder), model)
         options = Options(compile, cuda_graphs)
+        _check_device(graphs, torch.device(device or "cpu"))
         if model is not None:
             options.check(placement(model.to(device))[0])
-        return cls(report, graphs, model, options, metadata, audit)
+        return cls(report, graphs, model, options, metadata, audit, original=original)
 
     def extra_repr(self) -> str:
         return "\n".join(map(str, self.steps))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        _check_device(self._graphs, fn(torch.empty(0, device="cpu")).device)
+        return super()._apply(fn, recurse)
 
     def _new_engine(self) -> Engine:
         modules = None if self._model is None else PassModules(self._model, self.image_shape)
@@ -173,10 +203,13 @@ class Contents(NamedTuple):
     graphs: dict[int, bytes]
     model: nn.Module | None
     metadata: dict[str, Any]
+    original: bytes | None
 
 
 def contents_of(cascade: Cascade) -> Contents:
-    return Contents(cascade.report, cascade._graphs, cascade._model, cascade.metadata)
+    return Contents(
+        cascade.report, cascade._graphs, cascade._model, cascade.metadata, cascade._original
+    )
 
 
 def pass_engine(
@@ -193,23 +226,40 @@ def pass_engine(
         device, dtype = placement(modules.model)
     else:
         options = Options()
-    if graphs and device.type != "cpu":
-        raise ValueError("A cascade that has steps for ONNX Runtime must stay on the CPU.")
+    _check_device(graphs, device)
     runtime, steps = Runtime(device, options), []
     for position, each in enumerate(passes):
         if position in graphs:
-            runner = _onnx_runner(graphs[position], each.size / min(image_shape[1:]))
+            runner = _onnx_runner(graphs[position], each.size / min(image_shape[1:]), num_classes)
         else:
             assert modules is not None
             with probing(modules.model):
                 row = Batch.of(noise(modules.model, image_shape, rows=1))
                 runner, _ = runtime.runner(modules.torch_pass(each), row, first=position == 0)
-        steps.append(Step(position, [runner], hands_on_images=True))
+        temperature = each.temperature if isinstance(each, CascadeStep) else 1.0
+        steps.append(Step(position, [runner], hands_on_images=True, temperature=temperature))
     return Engine(steps, runtime, dtype, num_classes, image_shape)
 
 
-def _onnx_runner(graph: bytes, scale: float) -> Runner:
+def _check_device(graphs: Mapping[int, bytes], device: torch.device) -> None:
+    if graphs and device.type != "cpu":
+        raise ValueError(
+            f"This cascade has steps for ONNX Runtime, which run on the CPU and not on {device}. "
+            "Serve it on the CPU, or run speed_up again with the model on that device."
+        )
+
+
+def _onnx_runner(graph: bytes, scale: float, num_classes: int) -> Runner:
     require_onnx("This cascade")
     from occamnets.serve.runtimes.onnx import Session
 
-    return Runner(Session(graph), _BYTES_PER_PIXEL * scale**2)
+    remedy = "Restore the cascade's folder from a copy, or run speed_up again."
+    try:
+        session = Session(graph)
+    except Exception as error:  # each of its errors is a class of its own
+        raise ValueError(
+            f"A step is damaged, or too new for this ONNX Runtime ({str(error).strip()}). {remedy}"
+        ) from error
+    if session.output_shapes[0][1:] != [num_classes]:
+        raise ValueError(f"A step does not give this cascade's {num_classes} classes. {remedy}")
+    return Runner(session, _BYTES_PER_PIXEL * scale**2)

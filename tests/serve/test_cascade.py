@@ -3,6 +3,7 @@ import json
 import pickle
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
@@ -19,9 +20,11 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import Cascade
+from occamnets.evaluation import evaluate
 from occamnets.serve.passes import Pass, PassModules, Resize
 from occamnets.serve.runtimes import int8
 from occamnets.serve.runtimes.onnx import Session, export_module
+from occamnets.store.weights import read_weights, write_weights
 from tests.helpers import as_if_trained, images, left_by_each_kill, tiny_occamnet
 from tests.serve import BATCH
 from tests.serve.patterns import CHECKER, PatternNet, patterns
@@ -103,9 +106,35 @@ def test_the_audit_compares_service_with_calibration_and_changes_no_answer(fast)
     assert "Run speed_up again" in str(audited.audit)
 
 
+@pytest.mark.parametrize(
+    ("scale", "holds"),
+    [
+        (lambda x: 255 * x.clamp(0, 1), False),
+        (lambda x: torch.full_like(x[:1], 255), False),
+        (lambda x: x.clamp(0, 1), False),
+        (lambda x: 1.5 * x, True),
+        (lambda x: 0 * x[:1], True),  # one blank image
+        (lambda x: x[:0], True),
+    ],
+)
+def test_the_audit_sees_pixels_on_another_scale_though_the_steps_agree(fast, scale, holds):
+    audited = copy.deepcopy(fast)
+    audited.audit.share = 1e-9  # no image need be drawn
+    list(audited.stream([scale(IMAGES)]))
+    assert audited.audit.holds == holds
+    assert ("Scale and normalise the images" in str(audited.audit)) != holds
+    audited.audit.reset()
+    audited(IMAGES)
+    assert audited.audit.holds
+
+
+def stems(folder):
+    return sorted(path.name.rsplit("-", 1)[0] for path in folder.iterdir())
+
+
 def test_a_folder_loads_without_the_models_class(fast, tmp_path):
     fast.save(tmp_path)
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".onnx", ".onnx"]
+    assert stems(tmp_path) == ["cascade.json", "original", "step-0", "step-1"]
     loaded = Cascade.load(tmp_path, audit=0.5)
     assert (loaded.report, loaded.audit.share) == (fast.report, 0.5)
     assert_close(loaded(IMAGES), fast(IMAGES), rtol=0, atol=0)
@@ -128,7 +157,7 @@ def test_a_killed_save_leaves_the_old_cascade_or_the_new_one(fast, tmp_path):
     kills = left_by_each_kill(folder, lambda: fast.save(folder))
     reports = [Cascade.load(left, model=PatternNet()).report for left in kills]
     assert [report for report, _ in groupby(reports)] == [old, fast.report]
-    assert sorted(path.suffix for path in folder.iterdir()) == [".json", ".onnx", ".onnx", ".txt"]
+    assert stems(folder) == ["cascade.json", "notes.txt", "original", "step-0", "step-1"]
 
 
 @pytest.mark.usefixtures("times")
@@ -159,15 +188,25 @@ def edit_description(change):
     return damage
 
 
+def junk_with_its_checksum(folder):
+    (folder / (name := f"step-0-{zlib.crc32(b'junk'):08x}.onnx")).write_bytes(b"junk")
+    edit_description(lambda fields: fields.update(graphs=[name, fields["graphs"][1]]))(folder)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: next(folder.glob("*.onnx")).write_bytes(b"cut"), "checksum is wrong"),
-        (lambda folder: next(folder.glob("*.onnx")).unlink(), "Copy the whole folder"),
+        (lambda folder: next(folder.glob("step*")).write_bytes(b"cut"), "checksum is wrong"),
+        (lambda folder: next(folder.glob("original*")).write_bytes(b"cut"), "checksum is wrong"),
+        (edit_description(lambda f: f.update(original="../a.onnx")), "not the name"),
+        (lambda folder: next(folder.glob("step*.onnx")).unlink(), "Copy the whole folder"),
         (lambda folder: (folder / "cascade.json").unlink(), "has no cascade.json"),
         (edit_description(lambda f: f.update(format_version=2)), "newer occamnets"),
         (edit_description(lambda f: f.update(graphs=["../a.onnx"] * 2)), "not the name"),
         (edit_description(lambda f: f["report"]["steps"][0].update(threshold="x")), "damaged"),
+        (edit_description(lambda f: f["report"]["steps"][0].update(temperature=0)), "damaged"),
+        (edit_description(lambda f: f["report"].update(num_classes=7)), "7 classes. Restore"),
+        (junk_with_its_checksum, "A step is damaged.*Restore"),
     ],
 )
 def test_a_damaged_folder_is_named(fast, tmp_path, damage, message):
@@ -250,3 +289,49 @@ def test_a_whole_occamnets_pass_gives_its_answer_and_runs_no_shut_exit(model, sh
     whole = PassModules(model, BATCH.shape[1:]).classifier(Pass(BATCH.shape[2], "float32", "torch"))
     assert_close(whole(BATCH), expected, atol=1e-4, rtol=1e-3)
     assert len(whole.segments) == 3 - len(shut)
+
+
+def test_an_empty_batch_has_no_answers_and_counts_for_nothing(fast):
+    logits, probability = fast.run_every_step(IMAGES[:0])
+    assert (logits.shape, probability.shape) == ((0, 2, 3), (0, 2))
+    empty = IMAGES[:0], LABELS[:0]
+    assert evaluate(fast, [empty, (IMAGES, LABELS)]).images == 40
+    with pytest.raises(ValueError, match="no images to evaluate"):
+        evaluate(fast, [empty])
+
+
+def test_steps_for_onnx_runtime_refuse_another_device(fast, tmp_path):
+    fast.save(tmp_path)
+    with pytest.raises(ValueError, match="on the CPU and not on cuda"):
+        Cascade.load(tmp_path, device="cuda")
+    loaded = Cascade.load(tmp_path, device="cpu")
+    with pytest.raises(ValueError, match="on the CPU and not on meta"):
+        loaded.to("meta")
+    assert_close(loaded.cpu()(IMAGES), fast(IMAGES))
+
+
+@pytest.mark.usefixtures("times")
+@pytest.mark.filterwarnings("ignore:.*not a stock")
+def test_16_bits_that_were_chosen_on_a_gpu_are_float32_on_a_cpu(tmp_path):
+    options = IN_TORCH | {"precisions": ["bfloat16"]}
+    occamnets.speed_up(PatternNet(), CALIBRATION, **options).save(tmp_path)
+    assert Cascade.load(tmp_path, model=PatternNet()).steps[0].precision == "bfloat16"
+    edit_description(lambda fields: fields["report"].update(device="NVIDIA H100"))(tmp_path)
+    loaded = Cascade.load(tmp_path, model=PatternNet())
+    assert [step.precision for step in loaded.steps] == ["float32"] * 2
+    found = loaded.run_every_step(IMAGES)[0][:, -1] * loaded.steps[-1].temperature
+    assert_close(found, PatternNet().eval()(IMAGES))
+
+
+@pytest.mark.usefixtures("times")
+@pytest.mark.filterwarnings("ignore:.*not a stock")
+def test_a_bfloat16_model_loads_where_kernels_round_otherwise(tmp_path):
+    cascade = occamnets.speed_up(PatternNet().bfloat16(), CALIBRATION, **IN_TORCH)
+    cascade.save(tmp_path)
+    (file,) = tmp_path.glob("*/model.safetensors")
+    state, signature = read_weights(file)
+    write_weights(file, state, signature * (1 + 2**-7))  # the last bit
+    assert_close(Cascade.load(tmp_path, model=PatternNet())(IMAGES), cascade(IMAGES))
+    write_weights(file, state, signature * 1.2)
+    with pytest.raises(ValueError, match="computes something else"):
+        Cascade.load(tmp_path, model=PatternNet())

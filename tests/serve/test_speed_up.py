@@ -35,7 +35,8 @@ def test_easy_images_are_answered_small_and_hard_ones_at_full_size(fast):
     logits, exit, confidence = fast(unseen)
     assert (logits.argmax(dim=1) == labels).double().mean() >= 0.99
     assert (exit == hard).double().mean() >= 0.98
-    first, second = logits.topk(2).values.T
+    temperatures = torch.tensor([step.temperature for step in fast.steps])
+    first, second = logits.topk(2).values.T * temperatures[exit]
     assert_close(confidence, (first - second) / (1 + first - second))
     assert (confidence[exit == 0] >= fast.steps[0].threshold).all()
 
@@ -51,6 +52,7 @@ def test_the_report_is_what_the_cascade_does(fast, tmp_path):
     assert report.loss_interval == pytest.approx((-0.0113, 0.0113), abs=1e-4)
     for text in ("plain int8   int8 at 32 px", "On 336 held-out images", "90% confidence"):
         assert text in str(report)
+    assert f"{report.speedup / 2:.2f}x as fast as plain int8." in report.verdict
     labels = [text.get_text() for text in report.plot(tmp_path / "plot.png").legends[0].texts]
     assert {"original: 1.0x", "plain int8: 2.0x", "best single: 2.0x"} < set(labels)
     with Image.open(tmp_path / "plot.png") as picture:
