@@ -78,7 +78,8 @@ def _of_batch(model: nn.Module, images: Tensor, labels: Any) -> Outcomes:
         return plain_outcomes(logits_of(model(images)), labels)
     output = model.forward_exits(images)
     gate = gate_probability(output.gate_logits)
-    return _outcomes(output.exit_logits, labels, gate, exits_taken(gate, model.thresholds))
+    logits = output.exit_logits / model.temperatures[:, None]
+    return _outcomes(logits, labels, gate, exits_taken(gate, model.thresholds))
 
 
 def plain_outcomes(logits: Tensor, labels: Any) -> Outcomes:

@@ -43,6 +43,8 @@ class OccamNet(TimmInterface, nn.Module):
             training sets them.
         threshold_floors: below which `calibrate` does not go, since `refit` found a shortcut that
             those exits may take. 0 where there is none.
+        temperatures: what each exit's logits are divided by where it answers, so that their softmax
+            is calibrated. `calibrate` sets them, and training puts them back to 1.
         ledger: what leaving at each exit would have cost in training. `summary()` reads it.
         gradient_stops: for each module that `wrap` hooked, whether its inputs are still detached.
         served_shape: of the images that `calibrate` or `distill` last had, which `export_onnx`
@@ -52,6 +54,7 @@ class OccamNet(TimmInterface, nn.Module):
     backbone: nn.Module
     thresholds: Tensor
     threshold_floors: Tensor
+    temperatures: Tensor
     served_shape: tuple[int, ...] | None = None
     backbone_frozen = False
     _original: OccamNet | None = None  # of a DataParallel replica
@@ -71,6 +74,7 @@ class OccamNet(TimmInterface, nn.Module):
         thresholds = torch.full((len(exits),), NEVER, dtype=torch.float32)
         self.register_buffer("thresholds", thresholds.to(placement(self.exits)[0]))
         self.register_buffer("threshold_floors", torch.zeros_like(self.thresholds))
+        self.register_buffer("temperatures", torch.ones_like(self.thresholds))
         self.ledger = Ledger(len(exits)).to(self.thresholds.device)
         self.cut = cut
         self._head_options = head_options
@@ -129,8 +133,9 @@ class OccamNet(TimmInterface, nn.Module):
         exit_logits = torch.stack([head.logits for head in heads], dim=1)
         gate_logits = torch.stack([head.gate_logit for head in heads], dim=1)
         chosen = choose_exits(gate_logits, self.thresholds)
+        logits = exit_logits.gather(1, chosen[:, None, None].expand(-1, 1, counts[0]))[:, 0]
         return OccamOutput(
-            exit_logits.gather(1, chosen[:, None, None].expand(-1, 1, counts[0]))[:, 0],
+            logits / self.temperatures.to(logits)[chosen, None],
             exit_logits,
             gate_logits,
             tuple(head.features for head in heads),
@@ -148,6 +153,7 @@ class OccamNet(TimmInterface, nn.Module):
         # Through `data`, or compiled code that has kept them for its backward pass would raise.
         self.thresholds.data[1:-1] = thresholds
         self.threshold_floors.data.zero_()
+        self.temperatures.data.fill_(1)
         for head in self.exits[1:-1]:
             head.get_buffer("gate_reads_margin").data.fill_(read_margin)
 
@@ -157,6 +163,7 @@ class OccamNet(TimmInterface, nn.Module):
             buffer.zero_()
         self.thresholds.fill_(NEVER)
         self.threshold_floors.zero_()
+        self.temperatures.fill_(1)
 
     def freeze_backbone(self, freeze: bool = True) -> OccamNet:
         """Train only the exits: the backbone takes no gradients, and stays in eval mode.
@@ -294,6 +301,8 @@ class OccamNet(TimmInterface, nn.Module):
                 head.register_buffer("gate_reads_margin", self.thresholds.new_zeros(()))
         if "threshold_floors" not in self._buffers:
             self.register_buffer("threshold_floors", self._floors_of_old_refit(self.thresholds))
+        if "temperatures" not in self._buffers:
+            self.register_buffer("temperatures", torch.ones_like(self.thresholds))
 
     def _floors_of_old_refit(self, thresholds: Tensor) -> Tensor:
         """It did not record whether it found a shortcut, so whatever it shut stays shut."""
@@ -305,6 +314,7 @@ class OccamNet(TimmInterface, nn.Module):
         check_keys(self.backbone, state, prefix)
         if (thresholds := state.get(f"{prefix}thresholds")) is not None:
             state.setdefault(f"{prefix}threshold_floors", self._floors_of_old_refit(thresholds))
+            state.setdefault(f"{prefix}temperatures", torch.ones_like(thresholds))
         super()._load_from_state_dict(state, prefix, *args)
         if f"{prefix}thresholds" in state and f"{prefix}ledger.steps" not in state:  # the same
             for name, buffer in self.named_buffers():

@@ -154,7 +154,9 @@ class _Exits(nn.Module):
             Segment(model.backbone, model.cut.eval[before + 1 : exit + 1], model.exits[exit])
             for before, exit in pairwise([-1, *exits])
         )
-        self._thresholds = [float(model.thresholds[exit]) for exit in exits[:-1]]
+        self._early = [
+            (float(model.thresholds[j]), float(model.temperatures[j])) for j in exits[:-1]
+        ]
         self.training = self.segments.training = False
 
     def forward(self, images: Tensor) -> Tensor:
@@ -163,8 +165,10 @@ class _Exits(nn.Module):
             readings, batch = segment(batch)
             by_exit.append(readings)
         logits = by_exit.pop()[0]
-        for (early, gate), threshold in zip(by_exit[::-1], self._thresholds[::-1], strict=True):
-            logits = logits.where(goes_on(gate_probability(gate), threshold)[:, None], early)
+        for threshold, temperature in reversed(self._early):
+            early, gate = by_exit.pop()
+            going_on = goes_on(gate_probability(gate), threshold)
+            logits = logits.where(going_on[:, None], early / temperature)
         return logits
 
 

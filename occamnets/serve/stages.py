@@ -75,7 +75,7 @@ def staged_engine(
             runners.append(runner)
             start = end + 1
             if end in heads:
-                steps.append(Step(end, runners))
+                steps.append(Step(end, runners, temperature=float(model.temperatures[end])))
                 runners = []
     return Engine(steps, runtime, dtype, model.num_classes)
 

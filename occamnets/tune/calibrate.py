@@ -27,6 +27,7 @@ from occamnets.tune.groups import Grouping, too_small_note
 from occamnets.tune.observations import Observations, observe
 from occamnets.tune.operating_point import CurvePoint, OperatingPoint, points
 from occamnets.tune.promise import DEFAULT_CONFIDENCE, Promise
+from occamnets.tune.temperatures import fit_temperatures
 from occamnets.tune.timer import describe_device
 
 
@@ -59,7 +60,8 @@ def calibrate(
     raises ValueError, and leaves the thresholds as they were.
 
     Args:
-        model: its weights do not change. It notes the images' size, for `export_onnx`.
+        model: its weights do not change. It gets `temperatures` that calibrate the early exits'
+            softmax, and notes the images' size, for `export_onnx`.
         batches: of `(images, labels)`, or of images alone, whose labels are then the last exit's
             answers. Use images that the model was not trained on.
         max_accuracy_drop: the most of the last exit's accuracy that may be lost on unseen images
@@ -91,8 +93,8 @@ def calibrate(
     tuned = tuned_copy(model, dtype)
     engine = routed_engine(tuned, range(1, len(model.exits)), options)
     batches = grouping.checking(with_progress(batches, "Calibrating", show=progress))
-    seen, first_batch = observe(engine, batches)
-    seen = with_exit_0(grouping.assign(seen))
+    by_step, first_batch = observe(engine, batches)
+    seen = with_exit_0(grouping.assign(by_step))
     batch_size = batch_size or len(first_batch)
     (served,) = Batch.of(first_batch.to(engine.device, engine.dtype)).resized(batch_size).carried
     costs = stage_costs(tuned, options, served, progress)
@@ -110,7 +112,9 @@ def calibrate(
     if too_few and (model.thresholds[1:-1] <= 1).any():
         earlier = [round(each, 4) for each in model.thresholds.tolist()]
         too_few += f" Its thresholds were {earlier}, with no promise."
+    temperatures = fit_temperatures(by_step, exits - 1)  # on top of those that the engine had
     with torch.inference_mode(model.thresholds.is_inference()):
+        model.temperatures[1:] *= model.temperatures.new_tensor(temperatures)
         model.thresholds.copy_(torch.tensor(chosen.thresholds))
     model.served_shape = tuple(first_batch.shape[1:])
     floors = controller.floors_note()

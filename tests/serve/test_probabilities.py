@@ -9,6 +9,10 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets.evaluation import evaluate
+from occamnets.serve.passes import Pass, PassModules
+from tests.helpers import images as noise
+from tests.helpers import tiny_resnet
+from tests.serve import test_calibrate
 from tests.serve.patterns import CHECKER, batched, fix_times
 from tests.serve.test_cascade import run_file
 from tests.serve.test_export import route_as_the_docs_do
@@ -75,3 +79,37 @@ def test_the_original_keeps_its_logits():
     with pytest.warns(UserWarning, match="too few"):
         same = occamnets.speed_up(SurerWhenSmall(), [(images, labels)], runtimes=["torch"])
     assert_close(same(images).logits, SurerWhenSmall()(images))
+
+
+@pytest.mark.filterwarnings("ignore:.*not a stock")
+def test_calibrate_tempers_early_exits_wherever_the_model_is_served(model, tmp_path, monkeypatch):
+    test_calibrate.fix_times(monkeypatch)
+    images = noise(120)
+    scale = 10 / model.forward_exits(images).exit_logits[:, 1].detach().std()
+    for parameter in model.exits[1].classifier.parameters():
+        parameter.data *= scale
+    raw = model.forward_exits(images).exit_logits[:, 1].detach()
+    answers = raw.argmax(dim=1)
+    labels = answers.where(torch.arange(120) % 2 == 0, (answers + 1) % raw.shape[1])
+    for _ in range(2):
+        point = occamnets.calibrate(model, [(images, labels)], speedup=2.8)
+        logits = model(images)
+        assert (point.exit_rates[1], point.accuracy) == (1, 0.5)
+        assert logits.argmax(dim=1).equal(answers)
+        assert logits.softmax(dim=1).amax(dim=1).mean().item() == pytest.approx(0.5, abs=0.02)
+    assert raw.softmax(dim=1).amax(dim=1).mean() > 0.8
+
+    occamnets.save(model, tmp_path)
+    occamnets.export_onnx(model, file := tmp_path / "model.onnx")
+    whole = PassModules(model, images.shape[1:]).classifier(Pass(48, "float32", "torch"))
+    for found in (
+        occamnets.EarlyExit(occamnets.load(tmp_path, tiny_resnet()))(images).logits,
+        run_file(file, images).logits,
+        whole(images),
+    ):
+        assert_close(found, logits, atol=1e-4, rtol=1e-4)
+    scores = [evaluate(each, [(images, labels)]).calibration_error for each in (model, whole)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+
+    occamnets.OccamLoss()(model.train()(images), labels).backward()
+    assert model.temperatures.tolist() == [1] * 4

@@ -102,12 +102,13 @@ def _occamnet_steps(model: OccamNet, shape: Shape | None) -> Steps:
         for exit in open_exits(thresholds):
             segment = Segment(model.backbone, model.cut.eval[start : exit + 1], model.exits[exit])
             try:
-                steps[exit] = export_module(Flat(segment, batch), batch.tensors())
+                graph = export_module(Flat(segment, batch), batch.tensors())
             except NotExportableError as error:
                 raise ValueError(
                     f"The stages up to {model.exit_names[exit]!r} cannot be exported: {error} "
                     "Serve this model with EarlyExit, or replace the layer that ONNX lacks."
                 ) from error
+            steps[exit] = tempered(graph, float(model.temperatures[exit]))
             batch, start = segment(batch)[1], exit + 1
     properties = {"thresholds": thresholds, "exit_names": model.exit_names}
     return Steps(steps, thresholds, shape, model.num_classes, False, properties)
