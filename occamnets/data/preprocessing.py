@@ -73,7 +73,9 @@ class Preprocessing:
             margin = round((image.width - self.size) / 2)
             return self._tensor(image, margin, margin, self.size, self.size)
         side = self.crop_share * min(image.size)
-        return self._tensor(image, (image.width - side) / 2, (image.height - side) / 2, side, side)
+        left, top = (image.width - side) / 2, (image.height - side) / 2
+        image = self._resized(image, (self.size, self.size), (left, top, left + side, top + side))
+        return self._tensor(image, 0, 0, self.size, self.size)
 
     def augmented(self, image: Image.Image, kind: Augmentation = "crop") -> Tensor:
         """By default a random crop of 70% to 100% of the area, mirrored half of the time."""
@@ -92,13 +94,13 @@ class Preprocessing:
         image = self._rgb(image)
         if self.fit == "crop":
             return image
-        side, resample = side or 2 * self.size, Image.Resampling[self.interpolation.upper()]
+        side = side or 2 * self.size
         if self.fit == "squash":
-            return image.resize((side, side), resample)
+            return self._resized(image, (side, side))
         width, height = (max(1, round(side * each / max(image.size))) for each in image.size)
         square = Image.new("RGB", (side, side), tuple(round(255 * each) for each in self.mean))
         corner = ((side - width) // 2, (side - height) // 2)
-        square.paste(image.resize((width, height), resample), corner)
+        square.paste(self._resized(image, (width, height)), corner)
         return square
 
     def suited_to(self, paths: Sequence[Path], fit: Fit | None = None) -> Preprocessing:
@@ -122,6 +124,15 @@ class Preprocessing:
         """What the model saw, from 0 to 1 again."""
         mean, std = (image.new_tensor(each)[:, None, None] for each in (self.mean, self.std))
         return (image * std + mean).clamp(0, 1)
+
+    def _resized(
+        self, image: Image.Image, size: tuple[int, int], box: Sequence[float] | None = None
+    ) -> Image.Image:
+        """Width first, as in an exported file. Pillow's own order varies, and so its rounding."""
+        left, top, right, bottom = box or (0, 0, *image.size)
+        resample = Image.Resampling[self.interpolation.upper()]
+        image = image.resize((size[0], image.height), resample, (left, 0, right, image.height))
+        return image.resize(size, resample, (0, top, size[0], bottom))
 
     def _tensor(
         self, image: Image.Image, left: float, top: float, width: float, height: float

@@ -37,7 +37,7 @@ def test_the_pixels_are_those_of_the_preprocessing(fit, crop_share, interpolatio
         onnx.ModelProto(ir_version=10, opset_import=versions),
     )
     session = onnxruntime.InferenceSession(graph.SerializeToString())
-    for sides in [(24, 24), (90, 61), (375, 500), (7, 12), (1, 1), (2, 150)]:
+    for sides in [(24, 24), (97, 61), (200, 30), (375, 500), (7, 12), (1, 1), (2, 150)]:
         photos = np.random.default_rng(0).integers(256, size=(2, *sides, 3), dtype=np.uint8)
         (found,) = session.run(None, {"images": photos})
         expected = np.stack([preprocessing(Image.fromarray(photo)).numpy() for photo in photos])
