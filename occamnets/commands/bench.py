@@ -72,7 +72,7 @@ def bench(
             f"{folder} has its own size and exits. Drop --size, --exits and --max-head-width."
         )
     if holds_cascade(folder):
-        move(model := Cascade.load(folder), parse_device(device))
+        move(model := Cascade.load(folder), device)
         if compile or cuda_graphs:
             model = Cascade.load(folder, device=placement(model)[0], **options)
         batch_size = batch_size or model.report.batch_size

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from occamnets.serve.cascade import Cascade
@@ -14,13 +13,12 @@ from occamnets.training.devices import parse_device
 
 
 def open_run(folder: Path, device: str | None) -> Run:
-    target, run = parse_device(device), load_run(folder)
-    move(run.model, target)
+    move((run := load_run(folder)).model, device)
     return run
 
 
-def move(model: nn.Module, device: torch.device) -> None:
-    """A cascade with a step for ONNX Runtime stays on the CPU."""
-    steps = model.steps if isinstance(model, Cascade) else ()
-    if device.type != "cpu" and all(step.runtime == TORCH for step in steps):
-        model.to(device)
+def move(model: nn.Module, device: str | None) -> None:
+    """A cascade with a step for ONNX Runtime stays on the CPU, and refuses any other by name."""
+    target, steps = parse_device(device), model.steps if isinstance(model, Cascade) else ()
+    if target.type != "cpu" and (device or all(step.runtime == TORCH for step in steps)):
+        model.to(target)

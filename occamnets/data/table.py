@@ -142,14 +142,6 @@ def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
     return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def has_other_content(file: Path, header: Sequence[str]) -> bool:
-    """Whether the file holds anything but a table that `write_table` began with `header`."""
-    if not file.is_file():
-        return False
-    with file.open("rb") as stream:
-        return stream.readline() not in (b"", f"{','.join(header)}\r\n".encode())
-
-
 def write_table(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """An earlier file survives a failure. No text cell opens as a formula in a spreadsheet."""
     with (

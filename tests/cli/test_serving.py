@@ -122,3 +122,8 @@ def test_export_writes_a_cascades_steps_into_a_folder(tmp_path):
     figures("export", cascade, "--separate-steps", "--out", tmp_path)
     steps = json.loads((tmp_path / "manifest.json").read_bytes())["steps"]
     assert [(tmp_path / step["file"]).is_file() for step in steps] == [True, True]
+
+
+def test_a_cascade_refuses_a_named_device_that_it_cannot_use():
+    cascade = ROOT / "tests/serve/saved/cascade-v1"
+    assert "on the CPU and not on meta" in error("bench", cascade, "--device", "meta")
