@@ -16,7 +16,7 @@ def read_groups(groups: Tensor | Sequence[int], target: Tensor, known: Tensor | 
             f"groups must be {len(target)} integers, one for each sample, not {groups.dtype} of "
             f"shape {tuple(groups.shape)}."
         )
-    groups = groups.to(target.device, torch.long, non_blocking=True)
+    groups = groups.to(target.device, torch.long, non_blocking=target.is_cuda)
     unknown = groups < 0
     if known is not None:
         unknown |= (groups >= len(known)) | ~known[groups.clamp(0, len(known) - 1)]

@@ -37,12 +37,15 @@ class Router(nn.Module):
     ) -> Prediction:
         images = given_images(images, pixel_values)
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
-            raise RuntimeError(
-                f"{type(self).__name__} cannot be traced: every image would take the route that "
-                "the example took. occamnets.export_onnx writes an OccamNet or a Cascade with its "
-                "routing."
-            )
+            self.__prepare_scriptable__()
         return self._engine.route(images, by_thresholds(self._thresholds))
+
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError(
+            f"{type(self).__name__} cannot be traced or scripted: every image would take the route "
+            "that the example took. occamnets.export_onnx writes an OccamNet or a Cascade with its "
+            "routing."
+        )
 
     def stream(
         self, batches: Iterable[Any], *, max_wait: int = DEFAULT_WAIT

@@ -76,8 +76,9 @@ class Trainer:
 
     def _step(self, batch: TrainingBatch) -> Tensor:
         optimizer, device = self._prepared[1], self._accelerator.device
-        images = batch.images.to(device, memory_format=self._memory_format, non_blocking=True)
-        labels = batch.labels.to(device, non_blocking=True)
+        early = device.type == "cuda"  # on MPS, a copy that does not block can corrupt data
+        images = batch.images.to(device, memory_format=self._memory_format, non_blocking=early)
+        labels = batch.labels.to(device, non_blocking=early)
         loss = self._loss(images, labels, batch.positions)
         self._accelerator.backward(loss)
         optimizer.step()

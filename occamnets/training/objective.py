@@ -52,7 +52,7 @@ class Objective(nn.Module):
         extras = {"index": positions} if self.record_gate_targets else {}
         for name, column in (("groups", self.groups), ("sample_weight", self.weights)):
             if column is not None:
-                extras[name] = column[positions.to(column.device, non_blocking=True)]
+                extras[name] = column[positions.to(column.device, non_blocking=column.is_cuda)]
         return self.criterion(output, labels, **extras)
 
 

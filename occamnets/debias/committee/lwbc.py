@@ -151,8 +151,8 @@ class LWBC:
 
     def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         device = self._features.device
-        own = self._subsets[:, rows].to(device, non_blocking=True)
-        rows = rows.to(device, non_blocking=True)
+        own = self._subsets[:, rows].to(device, non_blocking=device.type == "cuda")
+        rows = rows.to(device, non_blocking=device.type == "cuda")
         return self._features[rows], self._labels[rows], own
 
     @torch.no_grad()

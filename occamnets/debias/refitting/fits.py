@@ -53,7 +53,9 @@ class Fits:
             return without if scores[0] > scores[1] + lead else plan
 
         if self.score:
-            plan = kept(plan._replace(focused=False), self.score, 0)
+            # A style covers the object too, so against one, focus must earn its place clearly.
+            lead = -_LEAD * plan.restyled / self.score.judges**0.5
+            plan = kept(plan._replace(focused=False), self.score, lead)
         if cue and plan.adjusted and (judges := int(cue.minority.sum())):
             lead, overall = _LEAD / judges**0.5, partial(worth, labels=self.real[0].labels, cue=cue)
             plan = kept(plan._replace(restyled=False), overall, lead)

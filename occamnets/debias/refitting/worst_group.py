@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ _SHARPNESS = 8
 _FAMILIAR_SHARE = 0.25  # of a score, or any loss there would be worth a chance gain on a few images
 
 
-class WorstGroup(NamedTuple):
+@dataclass(frozen=True)
+class WorstGroup:
     """Scores held-out logits mostly by the worst group. These images are their first rows."""
 
     labels: Tensor
