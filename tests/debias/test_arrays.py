@@ -77,3 +77,15 @@ def test_one_class_that_colour_tells_fairly_well_is_no_shortcut_and_a_mark_is():
 def test_bad_arrays_are_refused(message, arguments):
     with pytest.raises(ValueError, match=message):
         debias.find_groups_from_arrays(*arguments)
+
+
+def test_a_balanced_set_does_not_leave_the_rare_class_to_the_prior():
+    def lopsided(rows, labels, places):
+        kept = (labels == 0) | (torch.arange(len(labels)) % 8 == 1)
+        return rows[kept], labels[kept], places[kept]
+
+    balanced = lopsided(*birds(1000, 0.5, seed=3))[:2]
+    result = debias.refit_from_arrays(*lopsided(*birds(4000, 0.95, seed=2)), balanced=balanced)
+    rows, labels, places = SHIFTED
+    right = (result.model(rows).argmax(dim=1) == labels).float()
+    assert right[(labels == 1) & (places == 0)].mean() > 0.75

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,9 +18,6 @@ from occamnets.debias.refitting.restyling import Copies
 from occamnets.debias.refitting.task import Task
 from occamnets.debias.refitting.worst_group import WorstGroup, worth
 
-# Over the root of the images that judge, the lead by which a fit must win without restyling or the
-# adjustment. Those gain on nearly every shortcut, so chance should not drop them.
-_LEAD = 0.25
 _MANY = 200  # images, without which the worst group tells decays apart less well than the loss
 
 
@@ -54,10 +52,11 @@ class Fits:
 
         if self.score:
             # A style covers the object too, so against one, focus must earn its place clearly.
-            lead = -_LEAD * plan.restyled / self.score.judges**0.5
+            lead = -_clear_lead(self.score.judges) * plan.restyled
             plan = kept(plan._replace(focused=False), self.score, lead)
         if cue and plan.adjusted and (judges := int(cue.minority.sum())):
-            lead, overall = _LEAD / judges**0.5, partial(worth, labels=self.real[0].labels, cue=cue)
+            # These two gain on nearly every shortcut, so chance should not drop them.
+            lead, overall = _clear_lead(judges), partial(worth, task=self.tasks[0], cue=cue)
             plan = kept(plan._replace(restyled=False), overall, lead)
             plan = kept(Plan(balanced=plan.balanced), overall, lead)
         return plan
@@ -88,3 +87,8 @@ class Fits:
             shares.append((self.copies.task(self.tasks[0], training.weights), self.copies_share))
         inputs = (inputs_of(self.model, each, plan.focused) for each in sets)
         return list(zip(*inputs, strict=True)), Task.joined(shares)
+
+
+def _clear_lead(judges: int) -> float:
+    """In accuracy: about a standard error on so many images, and no trifle."""
+    return max(0.25 / math.sqrt(judges), 0.03)

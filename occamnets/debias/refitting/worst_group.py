@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from occamnets._common.groups import Groups
-from occamnets.debias.refitting.task import FEW
+from occamnets.debias.refitting.task import FEW, Task
 
 _SHARPNESS = 8
 _FAMILIAR_SHARE = 0.25  # of a score, or any loss there would be worth a chance gain on a few images
@@ -46,16 +46,18 @@ class WorstGroup:
         return float(torch.lerp(worst, right.mean(), _FAMILIAR_SHARE))
 
 
-def worth(logits: Tensor, labels: Tensor, cue: Groups) -> float:
+def worth(logits: Tensor, task: Task, cue: Groups) -> float:
     """Mostly the accuracy there would be if the cue told nothing, and partly the familiar one.
 
     No fit raises it where the images that seem to go against a shortcut are only mislabelled.
     """
-    right, against = (logits[: len(labels)].argmax(dim=1) == labels).float(), cue.minority
+    labels, against, weights = task.labels, cue.minority, task.with_equal_classes().weights
+    right = (logits[: len(labels)].argmax(dim=1) == labels).float()
+    kept, strayed = ((right * weights)[at].sum() / weights[at].sum() for at in (~against, against))
     # How many other groups a class strays into, by how often two of its strays share one.
     cells = (labels * len(cue.counts) + cue.numbers)[against]
     others = (_pairs(labels[against]) + len(cue.counts) - 1) / (_pairs(cells) + 1)
-    shifted = (right[~against].mean() + others * right[against].mean()) / (1 + others)
+    shifted = (kept + others * strayed) / (1 + others)
     return float(torch.lerp(shifted, right.mean(), _FAMILIAR_SHARE))
 
 
