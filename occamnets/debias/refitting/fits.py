@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -41,6 +41,7 @@ class Fits:
     copies: Copies | None
     copies_share: float
     score: WorstGroup | None
+    decays: Sequence[float]
     _last_fits: dict[Plan, Fitted] = field(default_factory=dict)
 
     def best(self, plan: Plan, cue: Groups | None) -> Plan:
@@ -73,7 +74,7 @@ class Fits:
         if plan not in self._last_fits:
             inputs, task = self._problem(plan)
             score = self.score if self.score and self.score.judges >= _MANY else None
-            self._last_fits[plan] = fit_linear(inputs[-1], task, score=score)
+            self._last_fits[plan] = fit_linear(inputs[-1], task, self.decays, score)
         return self._last_fits[plan]
 
     def _problem(self, plan: Plan) -> tuple[list[tuple[Tensor, ...]], Task]:

@@ -16,6 +16,7 @@ from occamnets.debias.refitting.adjustment import adjusted_for, cue_of, is_unrel
 from occamnets.debias.refitting.fits import Fits, Plan
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, labelled
 from occamnets.debias.refitting.layers import can_focus, inputs_of
+from occamnets.debias.refitting.linear import DECAYS
 from occamnets.debias.refitting.restyling import restyled
 from occamnets.debias.refitting.result import Accuracies, Refitted
 from occamnets.debias.refitting.shortcut import FoundGroups, find_groups
@@ -86,7 +87,9 @@ def refit(
 
     adjusted = adjusted_for(cue, tasks[0], strength) if cue else tasks[0]
     score = WorstGroup.of(labels, against) if cue or has_balanced else None
-    fits = Fits(model, real, tasks, adjusted, copies, _RESTYLED_SHARE * strength, score)
+    # Decay favours the plainest cue. With nothing against that, the folds do not show the cost.
+    decays = DECAYS[-1:] if cue and not (strength or has_balanced) else DECAYS
+    fits = Fits(model, real, tasks, adjusted, copies, _RESTYLED_SHARE * strength, score, decays)
     focuses = bool(score and (adjusts or has_balanced)) and all(
         can_focus(model, each) for each in real
     )
