@@ -22,11 +22,6 @@ class Focusing(nn.Module):
         if "focus" not in self._buffers:  # an older pickle
             self.register_buffer("focus", next(self.parameters()).new_zeros(()))
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
-        if any(key.startswith(prefix) for key in state):
-            state.setdefault(f"{prefix}focus", torch.zeros_like(self.focus))
-        super()._load_from_state_dict(state, prefix, *args)
-
 
 def cell_weights(feature_map: Tensor, focus: Tensor | float) -> Tensor:
     """`(B, 1, H, W)` with a mean of 1. In a pretrained network the object's are the largest."""

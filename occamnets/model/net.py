@@ -17,6 +17,7 @@ from occamnets.backbone.probe import evaluating, noise, placement, probing
 from occamnets.backbone.pruning import EDIT_FIRST, NEW_CLASSIFIERS
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.model.edits import NO_TRACE, Exits, check_exits, check_keys, check_layers
+from occamnets.model.focus import Focusing
 from occamnets.model.head import HeadOptions, HeadOutput
 from occamnets.model.hooks import StopGradientHandle, set_missing_hooks
 from occamnets.model.kept_head import KeptHead
@@ -316,6 +317,8 @@ class OccamNet(TimmInterface, nn.Module):
             state.setdefault(f"{prefix}threshold_floors", self._floors_of_old_refit(thresholds))
             state.setdefault(f"{prefix}temperatures", torch.ones_like(thresholds))
         super()._load_from_state_dict(state, prefix, *args)
+        if thresholds is not None and isinstance(self.exits[-1], Focusing):
+            state.setdefault(f"{prefix}exits.{len(self.exits) - 1}.focus", thresholds.new_zeros(()))
         if f"{prefix}thresholds" in state and f"{prefix}ledger.steps" not in state:  # the same
             for name, buffer in self.named_buffers():
                 if name.startswith("ledger.") or name.endswith(".gate_reads_margin"):

@@ -70,6 +70,8 @@ def test_one_class_that_colour_tells_fairly_well_is_no_shortcut_and_a_mark_is():
         (r"shape \(images, width\)", (ROWS[:, 0], LABELS, PLACES)),
         ("must hold numbers", ([["a"]] * 1000, LABELS, PLACES)),
         ("shallow has 10 rows", (ROWS, LABELS, ROWS[:10])),
+        ("shallow must hold a class number", (ROWS, LABELS, ROWS[:, 0])),
+        ("needs a label", (ROWS, LABELS - 100 * (LABELS == 0), PLACES)),
         ("NaN", (ROWS.where(ROWS < 3, torch.nan), LABELS, PLACES)),
         ("out of range", (ROWS, LABELS - 1, PLACES)),
     ],
@@ -89,3 +91,28 @@ def test_a_balanced_set_does_not_leave_the_rare_class_to_the_prior():
     rows, labels, places = SHIFTED
     right = (result.model(rows).argmax(dim=1) == labels).float()
     assert right[(labels == 1) & (places == 0)].mean() > 0.75
+
+
+def test_results_take_arrays_of_the_form_that_they_were_given():
+    found = debias.find_groups_from_arrays(ROWS, LABELS, PLACES)
+    assert found.assign([1, 1, 1]).tolist() == [1, 1, 1]
+    with torch.inference_mode():
+        result = debias.refit_from_arrays(ROWS, LABELS, found)
+    assert result.answer(ROWS.numpy()).classes.equal(result.model(ROWS).argmax(dim=1))
+    for message, call in [
+        ("must be 2 wide", lambda: found.assign(ROWS)),
+        (
+            "must be 20 wide",
+            lambda: debias.refit_from_arrays(ROWS, LABELS, found, balanced=(ROWS[:, :3], LABELS)),
+        ),
+        ("a pair", lambda: debias.refit_from_arrays(ROWS, LABELS, found, balanced=ROWS)),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("share", [0.05, 0.2])
+def test_a_small_group_that_has_nothing_to_do_with_the_class_changes_nothing(share):
+    rows, labels, _ = SHIFTED
+    draws = [torch.rand(1000) < share for _ in range(5)]
+    assert sum(debias.refit_from_arrays(rows, labels, each).adjusted for each in draws) <= 1

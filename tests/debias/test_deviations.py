@@ -12,6 +12,7 @@ from tests.debias.layered import TRAINING, accuracy, wrapped
 from tests.helpers import images, stock
 
 
+@pytest.mark.filterwarnings("ignore:1 of the model")
 def test_it_tells_classes_whose_means_are_the_same():
     labels = torch.arange(60) % 2
     batch = 10 + 0.1 * torch.randn(60, *TRAINING[0].shape[1:])

@@ -53,3 +53,15 @@ def test_the_solver_for_many_classes_answers_nearly_as_the_regression(monkeypatc
         [torch.randn(3000, 400)], Task(labels, task.weights, 0 * offsets, task.folds)
     )
     assert (noise.held_out.argmax(dim=1) == labels).float().mean() < 0.2
+
+
+def test_a_minority_with_a_strong_cue_is_not_taken_for_copies():
+    rows = torch.randn(400, 128)
+    rows[:30] = 3 + 0.3 * rows[:30]
+    assert Task.of(rows, torch.arange(400) % 2, 2, seed=0).folds[:30:2].bincount().max() <= 8
+
+
+def test_many_copies_of_a_few_images_show_no_shortcut():
+    labels = torch.arange(8) % 2
+    rows = (torch.randn(8, 128) + 3 * labels[:, None]).repeat(25, 1)
+    assert not debias.find_groups_from_arrays(rows, labels.repeat(25), rows).likely

@@ -109,7 +109,7 @@ def test_an_exit_that_knows_only_the_shortcut_passes_images_on(strength):
     assert scores.accuracy >= scores.exit_accuracy[-1] - 0.01
 
 
-@pytest.mark.filterwarnings("ignore:At these thresholds")
+@pytest.mark.filterwarnings("ignore:At these thresholds", "ignore:3 of the model")
 def test_exits_that_may_take_a_shortcut_stay_shut_through_saving_and_calibrate(tmp_path):
     labels = torch.arange(320) % 2
     batches = [(images(320, 16) * 0.1 + 3 * labels[:, None, None, None], labels)]
@@ -130,7 +130,8 @@ def test_a_refitted_occamnet_saves_routes_and_trains(keep_head, tmp_path):
     model = occamnets.wrap(stock("test_resnet"), example_input=batch, keep_head=keep_head)
     found = debias.find_groups(model, [(batch, labels)])
     innocent = replace(found, tied=torch.zeros_like(found.tied))
-    result = debias.refit(model, [(batch, labels)], groups=innocent)
+    with pytest.warns(UserWarning, match="3 of the model's 5 classes have no images"):
+        result = debias.refit(model, [(batch, labels)], groups=innocent)
     assert result.exit_rates[1] > 0.5
     occamnets.save(model, tmp_path)
     prediction = occamnets.EarlyExit(occamnets.load(tmp_path))(batch)

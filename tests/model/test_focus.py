@@ -78,6 +78,8 @@ def test_maps_routers_files_and_onnx_all_have_it(build, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     served = session.run(["logits"], {session.get_inputs()[0].name: BATCH.numpy()})[0]
     assert_close(torch.from_numpy(served), logits, atol=1e-4, rtol=0)
+    model.load_state_dict(dict(model.named_parameters()), strict=False)
+    assert model(BATCH).equal(logits)
     model.load_state_dict({k: v for k, v in model.state_dict().items() if "focus" not in k})
     assert model(BATCH).equal(unfocused(BATCH))
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from torch import Tensor
-
 from occamnets._common.groups import Column, Groups, group_names, numbered
 from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.shortcut import FoundGroups, cell_counts
@@ -33,27 +31,24 @@ def cue_of(given: Column | FoundGroups, features: FrozenFeatures) -> Groups | No
 
 def is_unrelated(cue: Groups, task: Task) -> bool:
     """Whether no class leans to any group, so that there is no shortcut in them."""
+    return not (cue.minority.any() or tells_the_class(cue, task))
+
+
+def tells_the_class(cue: Groups, task: Task) -> bool:
+    """Groups such as "majority" and "minority" do not, and nor do those of something else."""
     counts = cell_counts(task.labels, cue.numbers, task.offsets.shape[1], len(cue.counts))
-    return not (cue.minority.any() or _tells_the_class(counts))
+    guessed, guessed_blind = counts.amax(dim=0).sum(), counts.sum(dim=1).max()
+    return bool(guessed - guessed_blind > 0.1 * (counts.sum() - guessed_blind))
 
 
 def adjusted_for(cue: Groups, task: Task, strength: float) -> Task:
     labels, groups = task.labels, cue.numbers
     counts = cell_counts(labels, groups, task.offsets.shape[1], len(cue.counts))
     sizes = counts[labels, groups].float()
-    if not _names_a_cue(counts):
+    is_shared = ((counts > 0).sum(dim=0) > 1).any()
+    if not (is_shared and tells_the_class(cue, task)):
         return replace(task, weights=sizes**-strength)
     # Half each way. Weights alone leave the fit to a few images, and offsets alone cost more
     # on familiar images for the same gain.
     offsets = (counts + _PSEUDO_COUNT).log().log_softmax(dim=0).T[groups]
     return replace(task, weights=sizes ** (-strength / 2), offsets=strength / 2 * offsets)
-
-
-def _names_a_cue(counts: Tensor) -> bool:
-    """Not so groups that each lie within a class, nor such as "majority" and "minority"."""
-    return bool(((counts > 0).sum(dim=0) > 1).any()) and _tells_the_class(counts)
-
-
-def _tells_the_class(counts: Tensor) -> bool:
-    guessed, guessed_blind = counts.amax(dim=0).sum(), counts.sum(dim=1).max()
-    return bool(guessed - guessed_blind > 0.1 * (counts.sum() - guessed_blind))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-import torch.nn.functional as F
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from occamnets._common.arrays import read_rows
+from occamnets._common.arrays import read_evidence, read_rows
 from occamnets._common.groups import Column
-from occamnets._common.labels import read_classes
+from occamnets._common.labels import IGNORED, read_classes
 from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.refit import refit
 from occamnets.debias.refitting.result import Refitted
@@ -38,9 +37,7 @@ def find_groups_from_arrays(
         seed: deals the images into folds.
     """
     deep = _frozen(features, labels)
-    if np.ndim(shallow) == 1:
-        shallow = F.one_hot(_classes(shallow, len(deep.labels)))
-    if len(rows := read_rows(shallow, "shallow")) != len(deep.labels):
+    if len(rows := read_evidence(shallow)) != len(deep.labels):
         raise ValueError(f"shallow has {len(rows):,} rows, and features {len(deep.labels):,}.")
     return groups_in(rows, deep.rows, deep.task(seed), "shallow")
 
@@ -72,20 +69,24 @@ def refit_from_arrays(
     """
     if groups is None:
         raise ValueError("Give each image's group, or what find_groups_from_arrays gives.")
+    if not (balanced is None or (isinstance(balanced, tuple | list) and len(balanced) == 2)):
+        raise ValueError("balanced must be a pair: (features, labels).")
     training = _frozen(features, labels)
-    layer = nn.utils.skip_init(nn.Linear, training.rows.shape[1], training.num_classes)
-    extra = balanced and _frozen(*balanced, training.num_classes)
+    with torch.inference_mode(False):
+        layer = nn.utils.skip_init(nn.Linear, training.rows.shape[1], training.num_classes)
+    extra = None if balanced is None else _frozen(*balanced, *layer.weight.shape)
     return refit(
         layer, training, groups=groups, balanced=extra, strength=strength, restyle=False, seed=seed
     )
 
 
-def _frozen(features: Any, labels: Any, num_classes: int | None = None) -> FrozenFeatures:
-    rows = read_rows(features, "features")
-    labels = _classes(labels, len(rows), num_classes)
+def _frozen(
+    features: Any, labels: Any, num_classes: int | None = None, width: int | None = None
+) -> FrozenFeatures:
+    rows = read_rows(features, "features", width)
+    labels = read_classes(
+        labels.tolist() if hasattr(labels, "tolist") else labels, len(rows), num_classes
+    )
+    if (labels == IGNORED).any():
+        raise ValueError(f"Every row needs a label. Leave out those labelled {IGNORED}.")
     return FrozenFeatures(rows, labels, {}, num_classes or int(labels.max()) + 1)
-
-
-def _classes(column: Any, count: int, num_classes: int | None = None) -> Tensor:
-    values = column.tolist() if hasattr(column, "tolist") else column
-    return read_classes(values, count, num_classes)

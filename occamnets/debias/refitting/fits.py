@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from occamnets._common.groups import Groups
+from occamnets.debias.refitting.adjustment import tells_the_class
 from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.layers import LastLayers, inputs_of
 from occamnets.debias.refitting.linear import Fitted, fit_linear
@@ -51,6 +52,8 @@ class Fits:
             scores = [score(self._last(each).held_out) for each in (without, plan)]
             return without if scores[0] > scores[1] + lead else plan
 
+        if cue and plan.adjusted and not self._shows_a_shortcut(cue):
+            return Plan(balanced=plan.balanced)
         if self.score:
             # A style covers the object too, so against one, focus must earn its place clearly.
             lead = -_clear_lead(self.score.judges) * plan.restyled
@@ -69,6 +72,15 @@ class Fits:
         classifiers = [*(fit_linear(blocks, task, [last.decay]) for blocks in early), last]
         layers = LastLayers.gated(classifiers, self.model, self.real[0], shortcut)
         return layers._replace(focused=plan.focused)
+
+    def _shows_a_shortcut(self, cue: Groups) -> bool:
+        """Groups that do not tell the class do if an ordinary fit fails their minority."""
+        task, against = self.tasks[0], cue.minority
+        if tells_the_class(cue, task):
+            return True
+        right = (self._last(Plan()).held_out[: len(against)].argmax(dim=1) == task.labels).float()
+        gap = right[~against].mean() - right[against].mean()
+        return bool(gap > 2 * _clear_lead(int(against.sum())))
 
     def _last(self, plan: Plan) -> Fitted:
         if plan not in self._last_fits:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -79,8 +80,8 @@ def refit(
     real = [features] if balanced is None else [features, labelled(model, balanced)]
     tasks, labels = _tasks(real, seed), torch.cat([each.labels for each in real])
     has_balanced = balanced is not None
-    shortcut = cue is not None or has_balanced
     cue = None if cue is None or is_unrelated(cue, tasks[0]) else cue
+    shortcut = cue is not None or has_balanced
     adjusts, copies = bool(cue and strength), None
     if restyle and adjusts and _is_a_style(against, found or find()):
         copies = restyled(model, features, against, seed)
@@ -97,6 +98,12 @@ def refit(
     layers = fits.layers(plan, shortcut)
     ordinary = fits.layers(Plan(), shortcut) if any(plan) else layers
     layers.write_to(model, features)
+    if absent := features.num_classes - len(labels.unique()):
+        warnings.warn(
+            f"{absent:,} of the model's {features.num_classes:,} classes have no images here, and "
+            "it will no longer answer with those. To keep them, give images of every class.",
+            stacklevel=2,
+        )
 
     before, after = (each.held_out(len(labels)) for each in (ordinary, layers))
     num_exits = len(layers.classifiers)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from occamnets._common.arrays import read_rows
 from occamnets._common.table import Table
-from occamnets.debias.refitting.frozen import Images, frozen
+from occamnets.debias.refitting.frozen import FrozenFeatures, Images, frozen
 from occamnets.debias.refitting.layers import Answers, LastLayers
 from occamnets.debias.refitting.shortcut import FoundGroups
 from occamnets.debias.refitting.task import FEW
@@ -60,6 +62,9 @@ class Refitted:
 
     def answer(self, batches: Images) -> Answers:
         """The `classes` and `exits` that the refit gives images, or their `FrozenFeatures`."""
+        if isinstance(layer := self.model, nn.Linear):  # it was fitted from arrays
+            rows = read_rows(batches, "features", layer.in_features)
+            batches = FrozenFeatures(rows, torch.empty(0), {}, layer.out_features)
         return self._layers.answer(self.model, frozen(self.model, batches))
 
     def to_dict(self) -> dict[str, Any]:

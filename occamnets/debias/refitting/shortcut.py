@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.arrays import read_rows
+from occamnets._common.arrays import read_evidence
 from occamnets._common.batches import check_in_order
 from occamnets._common.intervals import share_interval
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, frozen, labelled
 from occamnets.debias.refitting.linear import Fitted, fit_linear
-from occamnets.debias.refitting.task import Task
+from occamnets.debias.refitting.task import Task, originals_of
 
 # Over the number of classes. Fixed and high, so that the shallow fit takes only the plainest cue.
 _SHALLOW_DECAY = 0.01
 _TIED = 0.85  # of the last layer's score for a class
 # Colour alone tells a few classes of many ordinary sets fairly well, such as ships.
-_LEAST_SCORE, _LEAST_SCORE_ALONE = 0.75, 0.9
+_LEAST_SCORE, _LEAST_SCORE_ALONE = 0.82, 0.9
 _LEAST_IMAGES = 10
 
 
@@ -69,7 +69,8 @@ class FoundGroups:
     def assign(self, batches: Images) -> Tensor:
         """The groups of other images, or of their shallow features if these came from arrays."""
         if self._model is None:
-            return self._classifier(read_rows(batches, "shallow")).argmax(dim=1)
+            rows = read_evidence(batches, self._classifier.weight.shape[1])
+            return self._classifier(rows).argmax(dim=1)
         check_in_order(batches)
         return self._classifier(frozen(self._model, batches).up_to(self.layer)).argmax(dim=1)
 
@@ -114,13 +115,16 @@ def groups_in(shallow_rows: Tensor, deep_rows: Tensor, task: Task, layer: str) -
     labels, task = task.labels, task.with_equal_classes()
     shallow = fit_linear([shallow_rows], task, [_SHALLOW_DECAY / len(labels.unique())])
     deep = fit_linear([deep_rows], task)
+    is_original = originals_of(deep_rows, labels) == torch.arange(len(labels))
     sizes = labels.bincount(minlength=task.offsets.shape[1])
     judged = judged_classes(sizes)
     (shallow_recall, shallow_score), (deep_recall, deep_score) = (
         _by_class(labels[judged[labels]], each.held_out[judged[labels]]) for each in (shallow, deep)
     )
     tied = shallow_score >= (_TIED * deep_score).clamp(min=_LEAST_SCORE)
-    tied &= (sizes >= _LEAST_IMAGES) & _beyond_chance(labels, shallow.held_out)
+    # Copies are no further evidence.
+    tied &= labels[is_original].bincount(minlength=len(sizes)) >= _LEAST_IMAGES
+    tied &= _beyond_chance(labels[is_original], shallow.held_out[is_original])
     if 2 * tied.sum() <= judged.sum():
         tied &= shallow_score >= _LEAST_SCORE_ALONE
     return FoundGroups(
@@ -136,8 +140,8 @@ def groups_in(shallow_rows: Tensor, deep_rows: Tensor, task: Task, layer: str) -
 
 
 def judged_classes(sizes: Tensor) -> Tensor:
-    """Those with enough images to go by, if any has. A stray file would count as a whole class."""
-    return sizes >= (_LEAST_IMAGES if sizes.max() >= _LEAST_IMAGES else 1)
+    """Those with enough images to go by, if two have. A stray file would count as a whole class."""
+    return sizes >= (_LEAST_IMAGES if (sizes >= _LEAST_IMAGES).sum() > 1 else 1)
 
 
 def cell_counts(labels: Tensor, groups: Tensor, num_classes: int, num_groups: int) -> Tensor:

@@ -12,8 +12,10 @@ from torch import Tensor
 FOLDS = 5
 FEW = 30  # images, below which an accuracy is mostly noise
 CHUNK = 4096  # rows, so that features on disk are never all in memory
-_COPY = 0.7  # a likeness that nearly all mirrored, cropped or recompressed copies reach
-_BEYOND_CHANCE = 7  # times the median likeness, or about five standard deviations
+# Of the usual distance within a class. Most mirrored, cropped or recompressed copies are near.
+_NEAR, _SAME = 0.55, 0.005
+_CROWD = 6  # times the size of the usual image's family
+_WIDE = 32  # features, below which strangers are near by chance
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Task:
     @classmethod
     def of(cls, features: Tensor, labels: Tensor, num_classes: int, seed: int) -> Task:
         """Each class is spread evenly over the folds. `features` tell which rows are copies."""
-        originals, family = _originals(features, labels).unique(return_inverse=True)
+        originals, family = originals_of(features, labels).unique(return_inverse=True)
         shuffled = torch.randperm(len(originals), generator=torch.Generator().manual_seed(seed))
         order = shuffled[labels[originals][shuffled].argsort(stable=True)]
         offsets = torch.zeros(1, 1).expand(len(labels), num_classes)
@@ -59,26 +61,29 @@ def spread(variance: Tensor) -> Tensor:
     return ((variance + variance.mean()) / 2).clamp(min=1e-12)
 
 
-def _originals(features: Tensor, labels: Tensor) -> Tensor:
+def originals_of(features: Tensor, labels: Tensor) -> Tensor:
     """For each row, the first that it is a near copy of. A copy in another class flatters none."""
-    first = torch.arange(len(labels))
+    first, nearness = torch.arange(len(labels)), _NEAR if features.shape[1] >= _WIDE else _SAME
     for rows in labels.argsort(stable=True).split(labels.bincount().tolist()):
         if len(rows) < 2:
             continue
         centred = features[rows] - features[rows].mean(dim=0)
         points = centred / spread(centred.square().mean(dim=0)).sqrt()
-        # Where images differ in few ways, strangers are alike too.
-        by_chance = _likeness(points[:256], points).abs().median()
-        least = (_BEYOND_CHANCE * by_chance).clamp(_COPY, 0.9999)
-        for some, chunk in zip(rows.split(256), points.split(256), strict=True):
-            is_near, nearest = (_likeness(chunk, points) >= least).max(dim=1)
-            first[some] = rows[nearest].where(is_near, some)
-    while not first[first].equal(first):
-        first = first[first]
+        usual = torch.cdist(points[:: 1 + len(rows) // 256], points).median()
+        near = _first_within(points, nearness * usual)
+        # A crowd is no family: images that share a strong cue, such as a blur, are near too.
+        sizes = near.bincount()[near]
+        if (in_crowd := sizes > min(_CROWD * int(sizes.median()), len(rows) // 2)).any():
+            near = _first_within(points, _SAME * usual).where(in_crowd, near)
+        first[rows] = rows[near]
     return first
 
 
-def _likeness(some: Tensor, others: Tensor) -> Tensor:
-    """From -1 to 1 for each pair: their cosine, or nearer 0 if their lengths differ."""
-    squares = some.square().sum(dim=1, keepdim=True) + torch.einsum("nw,nw->n", others, others)
-    return 2 * some @ others.T / squares.clamp(min=1e-12)
+def _first_within(points: Tensor, distance: Tensor) -> Tensor:
+    """For each point, where a chain of steps shorter than this to earlier points ends."""
+    near = [(torch.cdist(some, points) < distance).max(dim=1) for some in points.split(256)]
+    is_near, first = map(torch.cat, zip(*near, strict=True))
+    first = first.where(is_near, torch.arange(len(points)))
+    while not first[first].equal(first):
+        first = first[first]
+    return first
