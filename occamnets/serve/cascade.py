@@ -230,7 +230,7 @@ def pass_engine(
     runtime, steps = Runtime(device, options), []
     for position, each in enumerate(passes):
         if position in graphs:
-            runner = _onnx_runner(graphs[position], each.size / min(image_shape[1:]), num_classes)
+            runner = _onnx_runner(graphs[position], each.size, image_shape, num_classes)
         else:
             assert modules is not None
             with probing(modules.model):
@@ -249,7 +249,7 @@ def _check_device(graphs: Mapping[int, bytes], device: torch.device) -> None:
         )
 
 
-def _onnx_runner(graph: bytes, scale: float, num_classes: int) -> Runner:
+def _onnx_runner(graph: bytes, size: int, image_shape: Shape, num_classes: int) -> Runner:
     require_onnx("This cascade")
     from occamnets.serve.runtimes.onnx import Session
 
@@ -262,4 +262,6 @@ def _onnx_runner(graph: bytes, scale: float, num_classes: int) -> Runner:
         ) from error
     if session.output_shapes[0][1:] != [num_classes]:
         raise ValueError(f"A step does not give this cascade's {num_classes} classes. {remedy}")
-    return Runner(session, _BYTES_PER_PIXEL * scale**2)
+    if session.input_shapes[0][1:] != list(image_shape):
+        raise ValueError(f"A step does not take this cascade's {image_shape} images. {remedy}")
+    return Runner(session, _BYTES_PER_PIXEL * (size / min(image_shape[1:])) ** 2)

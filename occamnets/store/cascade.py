@@ -22,6 +22,7 @@ from occamnets.serve.cascade import Contents
 from occamnets.serve.passes import ONNX_RUNTIME, Classifier, bare_copy
 from occamnets.store import occamnet
 from occamnets.store.formats import CASCADE, CONFIG, WEIGHTS_FILE
+from occamnets.store.model import read_model
 from occamnets.store.weights import checksum, read_weights, write_weights
 from occamnets.tune.report import Report
 
@@ -81,12 +82,15 @@ def _read(folder: Path, given: nn.Module | None) -> Contents:
         if len(files) < len(steps):
             if (entry := index.model) is None:
                 raise ValueError("it has steps in torch, and no model")
-            dtype = getattr(torch, entry.dtype)
+            if not (dtype := getattr(torch, entry.dtype)).is_floating_point:
+                raise ValueError(f"{entry.dtype} is no dtype for a model")
             saved_model = _inside(folder, entry.folder), entry.blueprint, dtype
     graphs = {step: _read_graph(f"step-{step}", file) for step, file in files.items()}
     # Serving does not need it, so it may have been deleted.
     original = _read_graph("original", spare) if spare and spare.exists() else None
-    model = saved_model and _read_model(*saved_model, index.report.image_shape, given)
+    model = saved_model and _read_model(*saved_model, index.report, given)
+    if isinstance(model, OccamNet):
+        _check_classes(folder, index.report.num_classes, model.num_classes)
     return Contents(index.report, graphs, model, index.metadata, original)
 
 
@@ -153,15 +157,22 @@ def _read_model(
     folder: Path,
     blueprint: Blueprint | None,
     dtype: torch.dtype,
-    shape: Shape,
+    report: Report,
     given: nn.Module | None,
 ) -> nn.Module:
     remedy = "Pass Cascade.load(folder, model=...), giving a model built as the saved one was."
     if given is None and blueprint is None:
         raise ValueError(f"The cascade in {folder.parent} is not of a stock model. {remedy}")
-    if (folder / CONFIG.name).exists() and not isinstance(given, OccamNet):
-        return occamnet.read_occamnet(folder, given)[0].requires_grad_(False)
+    has_exits = (folder / CONFIG.name).exists()
+    if has_exits and not isinstance(given, OccamNet):
+        return read_model(folder, given)[0].requires_grad_(False)
     state, signature = read_weights(folder / WEIGHTS_FILE)
+    if signature is not None and not has_exits:  # then it is one row of logits
+        built = blueprint.arguments if blueprint else {}
+        for stated in (report.num_classes, built.get("num_classes", report.num_classes)):
+            _check_classes(folder.parent, stated, len(signature))
+    if given is None:
+        remedy = f"If {CASCADE.name} was edited, restore it. {remedy}"
     with torch.random.fork_rng([]):
         model = bare_copy(cast(Blueprint, blueprint).build() if given is None else given).to(dtype)
     try:
@@ -169,9 +180,15 @@ def _read_model(
     except RuntimeError as error:
         raise ValueError(f"The weights in {folder} do not fit. {remedy}\n{error}") from error
     # In this order, since the tolerance goes by the second one's dtype.
-    if signature is not None and not agree(signature, _signature(model, shape)):
+    if signature is not None and not agree(signature, _signature(model, report.image_shape)):
         raise ValueError(f"This model computes something else with the saved weights. {remedy}")
     return model
+
+
+def _check_classes(folder: Path, stated: int, saved: int) -> None:
+    with reporting_damage(folder / CASCADE.name):
+        if stated != saved:
+            raise ValueError(f"num_classes is {stated!r:.20}, and the saved model has {saved:,}")
 
 
 def _signature(model: nn.Module, shape: Shape) -> Tensor:

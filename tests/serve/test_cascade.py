@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 import zlib
@@ -206,6 +207,7 @@ def junk_with_its_checksum(folder):
         (edit_description(lambda f: f["report"]["steps"][0].update(threshold="x")), "damaged"),
         (edit_description(lambda f: f["report"]["steps"][0].update(temperature=0)), "damaged"),
         (edit_description(lambda f: f["report"].update(num_classes=7)), "7 classes. Restore"),
+        (edit_description(lambda f: f["report"].update(image_shape=[3, 9, 9])), "images. Restore"),
         (junk_with_its_checksum, "A step is damaged.*Restore"),
     ],
 )
@@ -214,6 +216,33 @@ def test_a_damaged_folder_is_named(fast, tmp_path, damage, message):
     damage(tmp_path)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         Cascade.load(tmp_path)
+
+
+def edit_blueprint(fields):
+    fields["model"]["blueprint"]["arguments"]["num_classes"] = 7
+
+
+@pytest.mark.usefixtures("times")
+@pytest.mark.parametrize("has_exits", [False, True])
+def test_steps_in_torch_refuse_an_edited_description(has_exits, tmp_path):
+    def refusal(damage):
+        damage(folder := shutil.copytree(tmp_path / "saved", tmp_path / "e", dirs_exist_ok=True))
+        with pytest.raises(ValueError, match=r"\.json is damaged.*Restore it") as raised:
+            Cascade.load(folder)
+        return str(raised.value)
+
+    def edit_config(folder):
+        (file,) = folder.glob("model-*/config.json")
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"num_classes": 7}))
+
+    model = timm.create_model("test_resnet", num_classes=3)
+    model = as_if_trained(occamnets.wrap(model) if has_exits else model, IMAGES)
+    occamnets.speed_up(model, CALIBRATION, min_agreement=0.8, **IN_TORCH).save(tmp_path / "saved")
+    in_report = edit_description(lambda fields: fields["report"].update(num_classes=7))
+    in_model = edit_config if has_exits else edit_description(edit_blueprint)
+    assert "num_classes is 7, and the saved model has 3" in refusal(in_report)
+    assert "num_classes is 7" in refusal(in_model)
+    assert "no dtype" in refusal(edit_description(lambda f: f["model"].update(dtype="int8")))
 
 
 def run_file(file, batch):

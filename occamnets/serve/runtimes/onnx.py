@@ -33,6 +33,7 @@ class Session:
         self._graph, self._threads = graph, torch.get_num_threads()
         self._session: onnxruntime.InferenceSession | None = _start(graph, self._threads)
         self._inputs = [each.name for each in self._session.get_inputs()]
+        self.input_shapes = [each.shape for each in self._session.get_inputs()]
         self.output_shapes = [each.shape for each in self._session.get_outputs()]
         _SESSIONS.add(self)
 
