@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import textwrap
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -93,7 +94,7 @@ def load_model(
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()[:300]
+        cause = textwrap.shorten(str(error).splitlines()[1], 300)
         raise ValueError(
             f"The weights in {file} do not fit {name}: {cause} Name the model that was trained, "
             f"or {_IN_PYTHON}."

@@ -33,6 +33,11 @@ def read_class_names(file: Path, count: int) -> list[str]:
         lines = file.read_text("utf-8-sig").splitlines()
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise ValueError(
+            f"Cannot read {file} ({error.strerror}). --classes names a text file with a class on "
+            "each line."
+        ) from error
     names: dict[str, int] = {}
     for number, line in enumerate(lines, 1):
         check_length(line, f"{file}, line {number}")

@@ -215,6 +215,11 @@ def _open(
         run = opening.open_run(Path(source.model), device)
         return run, photos_for_run(run, Path(source.model), data, split, labels)
     given = source.pretrained + (source.weights is not None)
+    if not given and Path(source.model).is_file():
+        raise ValueError(
+            f"{source.model} is a file, and MODEL is a name or a folder. Name the architecture "
+            f"that was trained, as in `speed-up resnet50 PHOTOS --weights {source.model}`."
+        )
     if given > 1 or not (given or is_from_hub(source.model)):
         raise ValueError(
             f"{source.model} is no run's folder. If it is a model's name, give either "

@@ -17,6 +17,11 @@ from occamnets._common.files import replacing, reporting_damage
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 MAX_LENGTH = 1000  # of a name or a path
 _MAX_TITLE_ROWS = 20
+_CSV_REMEDIES = {  # by the words of the csv module's errors
+    "field limit": "shorten that cell, or close its quote",
+    "unexpected end": "a quote is never closed, so close or remove it",
+    "expected after": "a quote closes within a cell, so remove it, or write it as two",
+}
 _FORMULA = re.compile(r"[=+\-@\t\r](?!\d+(\.\d+)?$)")
 
 
@@ -117,7 +122,7 @@ def _read_csv(file: Path, text: str, expected: Collection[str]) -> Listing:
                 rows[reader.line_num] = dict(zip_longest(header, cells, fillvalue=""))
             read = reader.line_num
     except csv.Error as error:
-        remedy = "; shorten that cell, or close its quote" * ("field limit" in str(error))
+        remedy = next((f"; {r}" for cause, r in _CSV_REMEDIES.items() if cause in str(error)), "")
         raise ValueError(f"{file}, line {read + 1}: {error}{remedy}.") from error
     return Listing(header, rows)
 

@@ -181,5 +181,6 @@ def _doubtful_labels(report: Report) -> str | None:
         return None
     return (
         f"The model is right on only {accuracy:.1%} of the images, so there is little accuracy to "
-        "keep. If the labels are not numbered as its classes are, give the images alone."
+        "keep. Check that they are resized and normalised as in training. If the labels are not "
+        "numbered as its classes are, give the images alone."
     )

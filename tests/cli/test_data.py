@@ -227,6 +227,12 @@ def test_a_name_that_the_outputs_encoding_lacks(tmp_path, monkeypatch):
     assert rb"\u732b" in written.getvalue()
 
 
+@pytest.mark.parametrize("count", [2, 100])
+def test_class_names_in_place_of_their_file(count, tmp_path):
+    with pytest.raises(ValueError, match="--classes names a text file"):
+        read_class_names(tmp_path / ",".join(["cat"] * count), count)
+
+
 def test_class_names_as_people_type_them(tmp_path):
     (tmp_path / "names.txt").write_text("sea\xa0lion \r\n\r\ncafe\u0301\r\n", "utf-8-sig")
     assert read_class_names(tmp_path / "names.txt", 2) == ["sea lion", "café"]

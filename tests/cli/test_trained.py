@@ -81,6 +81,7 @@ def with_head(model, head):
         (lambda model: {"epoch": 3}, "holds no state dict"),
         (lambda model: timm.create_model("test_vit").state_dict(), "does not hold the weights"),
         (lambda model: model.state_dict() | {"extra": torch.ones(1)}, "do not fit"),
+        (lambda m: m.state_dict() | {f"k{i}": torch.ones(1) for i in range(99)}, r'", \[...] Name'),
         (lambda m: prefixed("a.", m.state_dict()) | prefixed("ema.", m.state_dict()), "several"),
         (
             lambda m: prefixed("net.", with_head(m, nn.Sequential(nn.Dropout(), nn.Linear(96, 3)))),

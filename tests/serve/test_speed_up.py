@@ -132,7 +132,7 @@ def test_too_few_images_leave_the_model_as_it_is():
 
 
 def test_labels_that_are_not_the_models_classes_are_questioned():
-    with pytest.warns(UserWarning, match="right on only 0.0%"):
+    with pytest.warns(UserWarning, match=r"right on only 0.0%.*normalised as in training"):
         in_torch(PatternNet(), batched(IMAGES, (LABELS + 1) % 3))
 
 
