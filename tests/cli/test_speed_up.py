@@ -2,7 +2,9 @@ import csv
 import json
 import shutil
 from itertools import product
+from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -14,8 +16,9 @@ import occamnets
 from occamnets.commands.splits import photos_for_name
 from occamnets.data.samples import DataSource
 from tests.cli import QUICK, error, figures, invoke
-from tests.helpers import COLORS, write_class_folders, write_photo
+from tests.helpers import COLORS, ROOT, write_class_folders, write_photo
 from tests.serve.patterns import fix_times
+from tests.test_docs import examples
 
 LOOSE = ["--max-accuracy-drop", 0.3, "--sizes", 16, "--batch-size", 8, "--workers", 0]
 
@@ -104,6 +107,8 @@ def test_nothing_is_written_over_or_misread(fast, plain_run, photos, data, tmp_p
     assert "holds a trained model" in refusal(plain_run, plain_run, "--overwrite")
     assert "holds a cascade" in refusal(fast, tmp_path)
     assert "either --pretrained or --weights" in refusal("test_resnet", tmp_path)
+    file = plain_run / "model.safetensors"
+    assert f"resnet50 PHOTOS --weights {file}" in refusal(file, tmp_path)
     assert "has its own weights" in refusal(plain_run, tmp_path, "--pretrained")
     assert "such as 96,160" in refusal(plain_run, tmp_path, "--sizes", "small")
     assert "holds a cascade" in error("train", data, "--out", fast, "--overwrite", *QUICK)
@@ -152,6 +157,31 @@ def test_a_checkpoint_with_its_own_pixels_and_class_order(plain_run, photos, tmp
     assert str(saved.preprocessing) == (
         "32 px (crop to 80.0%, bilinear, mean 0.4,0.5,0.6, std 0.45,0.45,0.45)"
     )
+
+
+def test_the_tutorial_leads_from_a_checkpoint_to_a_file(plain_run, photos, tmp_path, monkeypatch):
+    fix_times(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    run = occamnets.load_run(plain_run)
+    torch.save({"state_dict": run.model.state_dict()}, "best.pt")
+    (tmp_path / "classes.txt").write_text("\n".join(COLORS))
+    for name in ("photos", "new-photos"):
+        shutil.copytree(photos, name)
+    script = "".join(examples(ROOT / "docs/speed-up.md", "sh")).replace("\\\n", "")
+    script = script.replace("resnet18", "test_resnet")
+    first, *others = (line.split()[1:] for line in script.splitlines())
+    mean, std = (",".join(map(str, getattr(run.preprocessing, n))) for n in ("mean", "std"))
+    figures(*first, "--size", 32, "--mean", mean, "--std", std, *LOOSE, "--precisions", "float32")
+    scores, _, exported = (figures(*command) for command in others)
+
+    session = onnxruntime.InferenceSession(exported["out"])
+    with Path("predictions.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    pixels = np.stack([Image.open(row["path"]) for row in rows])
+    assert list(session.run(["label"], {"images": pixels})[0]) == [row["label"] for row in rows]
+    right = sum(row["label"] == Path(row["path"]).parent.name for row in rows)
+    assert scores["accuracy"] == pytest.approx(right / 30)
+    assert scores["original"]["accuracy"] == 1
 
 
 @pytest.mark.parametrize("labels", [True, False])
