@@ -48,6 +48,7 @@ def demo(
     seed: common.Seed = 0,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the images, for each model.")] = 5,
     images: Annotated[int, typer.Option(min=10, help="Training images to generate.")] = 50_000,
+    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Train a small ResNet and its OccamNet on biased digits, and compare them on unbiased ones."""
@@ -71,7 +72,7 @@ def demo(
         ("Plain ResNet, epoch", plain, nn.CrossEntropyLoss()),
         ("OccamNet, epoch", occam, OccamLoss()),
     ):
-        accelerator = make_accelerator()
+        accelerator = make_accelerator(device_name=device)
         batches = LoadedBatches(training, _BATCH_SIZE, seed, accelerator)
         trainer = Trainer(model, Objective(criterion), batches, schedule, accelerator, seed=seed)
         for _ in range(epochs):

@@ -52,10 +52,11 @@ def pretrain(
     workers: common.Workers = default_workers(),
     resume: common.Resume = False,
     overwrite: common.Overwrite = False,
+    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Train a backbone without labels, by BYOL, for `train --method lwbc --model FOLDER`."""
-    accelerator = make_accelerator(precision)
+    accelerator = make_accelerator(precision, device)
     options = PretrainOptions(
         model, pretrained, size, epochs, batch_size, lr, least_crop, seed, fit
     )

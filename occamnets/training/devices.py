@@ -41,9 +41,13 @@ def _cores() -> int:
     return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def make_accelerator(precision: str | None = None) -> Accelerator:
+def make_accelerator(precision: str | None = None, device_name: str | None = None) -> Accelerator:
     """By default, the precision that `accelerate launch` was given, else 16 bits on CUDA."""
-    device = best_device()
+    device = parse_device(device_name)
+    if device.type not in ("cpu", best_device().type):
+        raise ValueError(f"Training cannot run on {device_name!r}. Try --device cpu.")
+    if device_name and device.type == "cuda":  # a launcher then gives each process its own
+        torch.cuda.set_device(device)
     if (
         precision is None
         and "ACCELERATE_MIXED_PRECISION" not in os.environ

@@ -3,11 +3,13 @@ import sys
 import weakref
 
 import pytest
+import torch
 from PIL import Image
 
 import occamnets
 from occamnets.commands import main
 from occamnets.data.dataset import ImageFiles
+from occamnets.training import devices
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, LAYERS, write_photo
 
@@ -93,6 +95,20 @@ def test_bench_a_name():
     assert "--exit-rates takes" in error("bench", "test_resnet", "--exit-rates", "most")
     assert "no folder runs/typo" in error("bench", "runs/typo")
     assert "no device 'abacus'" in error("bench", "test_resnet", "--device", "abacus")
+
+
+@pytest.mark.parametrize("command", ["train", "pretrain", "demo"])
+def test_training_takes_a_device(command, data, tmp_path):
+    given = [data, "--model", "test_resnet"] * (command != "demo")
+    line = [command, *given, "--out", tmp_path / "out.png", "--device"]
+    assert "no device 'abacus'" in error(*line, "abacus")
+    assert "cannot run on 'meta'" in error(*line, "meta")
+
+
+def test_the_cpu_can_be_chosen_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "best_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(devices, "Accelerator", dict)
+    assert devices.make_accelerator(device_name="cpu") == {"mixed_precision": None, "cpu": True}
 
 
 def test_endpoints():

@@ -165,6 +165,7 @@ def train(
     workers: common.Workers = default_workers(),
     resume: common.Resume = False,
     overwrite: common.Overwrite = False,
+    device: common.Device = None,
     as_json: common.Json = False,
 ) -> None:
     """Train an OccamNet or a plain model, and keep the epoch that validates best."""
@@ -174,7 +175,7 @@ def train(
         started_with = recorded_options(out)
         recipe = recipe or started_with.get("recipe")
         size, lr = size or started_with.get("size"), started_with.get("lr") if lr is None else lr
-    accelerator = make_accelerator(precision)
+    accelerator = make_accelerator(precision, device)
     several = accelerator.num_processes > 1
     options = options_to_train(
         recipe,
