@@ -73,7 +73,9 @@ def test_serving(run, tmp_path):
 
 
 def test_debias():
-    example, _ = examples(ROOT / "docs/debias.md")
+    arrays, example, _ = examples(ROOT / "docs/debias.md")
+    exec(arrays, names := {})
+    assert names["result"].refitted.against > names["result"].ordinary.against
     exec(example, names := {})
     assert names["criterion"].log_weights.any()
 
@@ -90,7 +92,7 @@ def test_remove_a_shortcut(tmp_path, monkeypatch, capsys):
 
 
 def test_committee():
-    _, example = examples(ROOT / "docs/debias.md")
+    *_, example = examples(ROOT / "docs/debias.md")
     exec(example, names := {})
     assert names["logits"].shape == (40, 2)
     assert names["model"].exits[1].classifier.weight.grad.any()

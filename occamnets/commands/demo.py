@@ -53,6 +53,7 @@ def demo(
 ) -> None:
     """Train a small ResNet and its OccamNet on biased digits, and compare them on unbiased ones."""
     common.check_picture(out, "--out")
+    accelerators = [make_accelerator(device_name=device) for _ in range(2)]
     common.note(
         f"In training, colour, size, texture and letters each give the digit away {P_BIAS:.0%} "
         "of the time. In the test they do not."
@@ -68,11 +69,10 @@ def demo(
     plain = NarrowResNet(num_classes=10, width=16, blocks=1, stem="light")
     occam = wrap(plain, _EXITS, example_input=test_images, min_head_width=_HEAD_WIDTH)
     schedule = Schedule(epochs, _LEARNING_RATE)
-    for title, model, criterion in (
-        ("Plain ResNet, epoch", plain, nn.CrossEntropyLoss()),
-        ("OccamNet, epoch", occam, OccamLoss()),
+    for title, model, criterion, accelerator in (
+        ("Plain ResNet, epoch", plain, nn.CrossEntropyLoss(), accelerators[0]),
+        ("OccamNet, epoch", occam, OccamLoss(), accelerators[1]),
     ):
-        accelerator = make_accelerator(device_name=device)
         batches = LoadedBatches(training, _BATCH_SIZE, seed, accelerator)
         trainer = Trainer(model, Objective(criterion), batches, schedule, accelerator, seed=seed)
         for _ in range(epochs):

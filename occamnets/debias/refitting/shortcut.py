@@ -19,7 +19,7 @@ _SHALLOW_DECAY = 0.01
 _TIED = 0.85  # of the last layer's score for a class
 # Colour alone tells a few classes of many ordinary sets fairly well, such as ships.
 _LEAST_SCORE, _LEAST_SCORE_ALONE = 0.82, 0.9
-_LEAST_IMAGES = 10
+_LEAST_IMAGES, _LEAST_ORIGINALS = 10, 5
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,8 @@ def groups_in(shallow_rows: Tensor, deep_rows: Tensor, task: Task, layer: str) -
         _by_class(labels[judged[labels]], each.held_out[judged[labels]]) for each in (shallow, deep)
     )
     tied = shallow_score >= (_TIED * deep_score).clamp(min=_LEAST_SCORE)
-    # Copies are no further evidence.
-    tied &= labels[is_original].bincount(minlength=len(sizes)) >= _LEAST_IMAGES
+    originals = labels[is_original].bincount(minlength=len(sizes))  # copies are no more evidence
+    tied &= (sizes >= _LEAST_IMAGES) & (originals >= _LEAST_ORIGINALS)
     tied &= _beyond_chance(labels[is_original], shallow.held_out[is_original])
     if 2 * tied.sum() <= judged.sum():
         tied &= shallow_score >= _LEAST_SCORE_ALONE
