@@ -43,8 +43,8 @@ def refit(
 
     Each classifier is fitted with a head start for the class that an image's group suggests, and
     answers without it, so it must learn what the group does not tell. The model is changed in
-    place, and its backbone is not. Held-out images choose the decay by the group that does worst,
-    and drop whichever of that adjustment, restyling and focused pooling does not help it.
+    place, and its backbone is not. Held-out images choose the decay, and drop whichever of that
+    adjustment, restyling and focused pooling they do better without.
 
     An OccamNet that was trained with a new last head keeps its heads, and lets as many images leave
     as before. Any other gets linear ones, whose gates let an image leave only where the last exit
@@ -91,9 +91,8 @@ def refit(
     # Decay favours the plainest cue. With nothing against that, the folds do not show the cost.
     decays = DECAYS[-1:] if cue and not (strength or has_balanced) else DECAYS
     fits = Fits(model, real, tasks, adjusted, copies, _RESTYLED_SHARE * strength, score, decays)
-    focuses = bool(score and (adjusts or has_balanced)) and all(
-        can_focus(model, each) for each in real
-    )
+    focuses = bool(score) and (adjusts or has_balanced)
+    focuses &= all(can_focus(model, each) for each in real)
     plan = fits.best(Plan(adjusts, has_balanced, copies is not None, focuses), cue)
     layers = fits.layers(plan, shortcut)
     ordinary = fits.layers(Plan(), shortcut) if any(plan) else layers
@@ -124,10 +123,8 @@ def _tasks(sets: list[FrozenFeatures], seed: int) -> list[Task]:
     """One for each, dealt into folds together, since one may hold copies of the other's images."""
     if len(sets) == 1:
         return [sets[0].task(seed)]
-    rows, labels = (
-        torch.cat([s.classifier_input for s in sets]),
-        torch.cat([s.labels for s in sets]),
-    )
+    rows = torch.cat([each.classifier_input for each in sets])
+    labels = torch.cat([each.labels for each in sets])
     parts = vars(Task.of(rows, labels, sets[0].num_classes, seed)).values()
     sizes = [len(each.labels) for each in sets]
     return [Task(*each) for each in zip(*(part.split(sizes) for part in parts), strict=True)]
