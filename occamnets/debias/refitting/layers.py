@@ -44,9 +44,9 @@ class LastLayers(NamedTuple):
         features: FrozenFeatures,
         shortcut: bool,
     ) -> LastLayers:
-        """Trained heads go on letting as many images leave as they did. New ones are opened as far
-        as keeps `calibrate`'s promise, and not at all if there is a shortcut: on training images,
-        an exit that takes it looks right.
+        """With gates that keep `calibrate`'s promise, or let as many leave as trained heads did.
+
+        With a shortcut, new heads are shut: on training images, one that takes it looks right.
         """
         margins, heads = torch.full((len(classifiers),), torch.inf), trained_heads(model)
         if heads:
