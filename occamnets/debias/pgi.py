@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from occamnets._common.labels import Labels, read_labels
 from occamnets._common.modules import classifier_of
+from occamnets._common.precision import full_precision
 from occamnets.debias.method import Method, check_not_negative
 from occamnets.debias.tap import Tap
 from occamnets.loss.occam_loss import OccamLoss
@@ -102,7 +103,7 @@ def _classifiers(model: nn.Module, given: nn.Module | None) -> list[nn.Module]:
 
 def _divergence(logits: Tensor, labels: Labels, minority: Tensor) -> tuple[Tensor, Tensor]:
     """And whether any class had both sides to compare."""
-    scores = logits.to(torch.promote_types(logits.dtype, torch.float32)).softmax(dim=1)
+    scores = full_precision(logits).softmax(dim=1)
     classes = scores.shape[1]
     cells = labels.classes + classes * ~minority  # each class's minority, then each one's majority
     rows = labels.only_counted(F.pad(scores, (1, 0), value=1.0))

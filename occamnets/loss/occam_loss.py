@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from occamnets._common.labels import Labels, check_probabilities, read_labels
+from occamnets._common.precision import full_precision
 from occamnets.loss.bookkeeping import enter_batch
 from occamnets.loss.gate_record import GateRecord
 from occamnets.loss.terms import balanced_gate_loss, exit_weights, quantile_targets, suppression
@@ -152,13 +153,13 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         adjust: Adjust | None,
     ) -> dict[str, Tensor]:
         if isinstance(output, Tensor):
-            return self._plain_terms(_full_precision(output), target, sample_weight, adjust)
+            return self._plain_terms(full_precision(output), target, sample_weight, adjust)
         if not isinstance(output, OccamOutput):
             raise TypeError(
                 f"OccamLoss takes what an OccamNet returns, not {type(output).__name__}. "
                 "Pass model(images) as it is."
             )
-        logits = _full_precision(output.exit_logits)
+        logits = full_precision(output.exit_logits)
         labels = self._labels(target, logits[:, 0])
         if index is None and self.tau_0 is None:
             losses, cam, gate = self._ledger_terms(output, logits, labels, adjust)
@@ -197,7 +198,7 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
     def _learned_gate_terms(
         self, output: OccamOutput, logits: Tensor, labels: Labels, adjust: Adjust | None, index: Any
     ) -> _Terms:
-        gate_logits, scores = _full_precision(output.gate_logits), _label_scores(logits, labels)
+        gate_logits, scores = full_precision(output.gate_logits), _label_scores(logits, labels)
         right = logits.argmax(dim=2) == labels.classes[:, None]
         first = _PAPER_TAU_0 if self.tau_0 is None else self.tau_0
         steps = torch.arange(logits.shape[1], device=logits.device)
@@ -315,7 +316,3 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
 
 def _label_scores(logits: Tensor, labels: Labels) -> Tensor:
     return labels.score(logits.detach().softmax(dim=2).transpose(1, 2))
-
-
-def _full_precision(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

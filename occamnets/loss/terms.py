@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from occamnets._common.labels import Labels
+from occamnets._common.precision import full_precision
 from occamnets.model.output import OccamOutput, class_maps
 
 # Larger class maps are built this many numbers at a time, and again in the backward pass.
@@ -59,7 +60,7 @@ def _suppression(
 ) -> Tensor:
     maps = class_maps(features, weight, bias)
     # Classes outermost: reducing over a short innermost axis is slow.
-    maps = maps.to(torch.promote_types(maps.dtype, torch.float32)).contiguous()
+    maps = full_precision(maps).contiguous()
     label_map = Labels(target, counted).score(maps.detach())
     suppressed = label_map <= label_map.mean(dim=(1, 2), keepdim=True)
     divergence = maps.logsumexp(dim=1) - maps.mean(dim=1) - math.log(maps.shape[1])

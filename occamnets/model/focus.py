@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.precision import full_precision
+
 
 class Focusing(nn.Module):
     """A head that can weight each cell by its activity, to the power `focus`. At 0 it does not."""
@@ -25,7 +27,7 @@ class Focusing(nn.Module):
 
 def cell_weights(feature_map: Tensor, focus: Tensor | float) -> Tensor:
     """`(B, 1, H, W)` with a mean of 1. In a pretrained network the object's are the largest."""
-    activity = _full_precision(feature_map).abs().mean(dim=1, keepdim=True) + 1e-6
+    activity = full_precision(feature_map).abs().mean(dim=1, keepdim=True) + 1e-6
     weights = (activity / activity.mean(dim=(2, 3), keepdim=True)) ** focus
     return weights / weights.mean(dim=(2, 3), keepdim=True)
 
@@ -36,10 +38,6 @@ def mean_and_deviation(feature_map: Tensor, weights: Tensor | None = None) -> tu
     def pooled(values: Tensor) -> Tensor:
         return (values if weights is None else values * weights).mean(dim=(2, 3), keepdim=True)
 
-    mean = pooled(values := _full_precision(feature_map))
+    mean = pooled(values := full_precision(feature_map))
     # Several times faster than `std_mean`. The floor keeps a dead channel's gradient finite.
     return mean, pooled((values - mean).square_()).clamp(min=1e-12).sqrt()
-
-
-def _full_precision(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
