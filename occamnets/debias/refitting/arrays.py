@@ -39,7 +39,7 @@ def find_groups_from_arrays(
     deep = _frozen(features, labels)
     if len(rows := read_evidence(shallow)) != len(deep.labels):
         raise ValueError(f"shallow has {len(rows):,} rows, and features {len(deep.labels):,}.")
-    return groups_in(rows, deep.rows, deep.task(seed), "shallow")
+    return groups_in(rows, deep, "shallow", seed)
 
 
 def refit_from_arrays(

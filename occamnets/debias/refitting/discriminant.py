@@ -1,4 +1,4 @@
-"""Linear discriminant analysis, which takes seconds where logistic regression takes an hour."""
+"""Linear discriminant analysis, for more classes and images than the regression can take."""
 
 from __future__ import annotations
 

@@ -106,17 +106,19 @@ def find_groups(
     check_in_order(batches)
     features = labelled(model, batches)
     layer = _shallow_layer(features, layer)
-    found = groups_in(features.up_to(layer), features.classifier_input, features.task(seed), layer)
+    found = groups_in(features.up_to(layer), features, layer, seed)
     return replace(found, _model=model)
 
 
-def groups_in(shallow_rows: Tensor, deep_rows: Tensor, task: Task, layer: str) -> FoundGroups:
+def groups_in(shallow_rows: Tensor, features: FrozenFeatures, layer: str, seed: int) -> FoundGroups:
+    deep_rows, labels = features.classifier_input, features.labels
+    original_of_row = originals_of(deep_rows, labels)
     # Or the shallow fit would take a doubtful image for the largest class.
-    labels, task = task.labels, task.with_equal_classes()
+    task = Task.dealt(original_of_row, labels, features.num_classes, seed).with_equal_classes()
     shallow = fit_linear([shallow_rows], task, [_SHALLOW_DECAY / len(labels.unique())])
     deep = fit_linear([deep_rows], task)
-    is_original = originals_of(deep_rows, labels) == torch.arange(len(labels))
-    sizes = labels.bincount(minlength=task.offsets.shape[1])
+    is_original = original_of_row == torch.arange(len(labels))
+    sizes = labels.bincount(minlength=features.num_classes)
     judged = judged_classes(sizes)
     (shallow_recall, shallow_score), (deep_recall, deep_score) = (
         _by_class(labels[judged[labels]], each.held_out[judged[labels]]) for each in (shallow, deep)

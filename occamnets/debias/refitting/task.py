@@ -29,8 +29,13 @@ class Task:
 
     @classmethod
     def of(cls, features: Tensor, labels: Tensor, num_classes: int, seed: int) -> Task:
-        """Each class is spread evenly over the folds. `features` tell which rows are copies."""
-        originals, family = originals_of(features, labels).unique(return_inverse=True)
+        """`features` tell which rows are copies."""
+        return cls.dealt(originals_of(features, labels), labels, num_classes, seed)
+
+    @classmethod
+    def dealt(cls, original_of_row: Tensor, labels: Tensor, num_classes: int, seed: int) -> Task:
+        """Each class's originals are spread evenly over the folds, and their copies follow them."""
+        originals, family = original_of_row.unique(return_inverse=True)
         shuffled = torch.randperm(len(originals), generator=torch.Generator().manual_seed(seed))
         order = shuffled[labels[originals][shuffled].argsort(stable=True)]
         offsets = torch.zeros(1, 1).expand(len(labels), num_classes)
