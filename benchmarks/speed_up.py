@@ -1,6 +1,7 @@
 """Speed up a trained model, and set the cascade against plain float and int8 on unseen photos.
 
-    python benchmarks/speed_up.py resnet50|resnet18|vit IMAGENET_20
+    python benchmarks/speed_up.py resnet50|resnet18|convnext|mobilenet|vit|dinov2 IMAGENET_20
+    python benchmarks/speed_up.py resnet50_1000 ACUITY NIPS_2017
     python benchmarks/speed_up.py tables
 
 Run it on an idle machine. The cascades go to runs/speed_up, and the figures to the results and the
@@ -15,14 +16,23 @@ from typing import Any
 from cascades import picture
 from common import DOCS, RESULTS, cpu_name, fill_marked, markdown_table, write_results
 
-MODELS = {"resnet50": "ResNet-50", "resnet18": "ResNet-18", "vit": "ViT-B/16"}
+MODELS = {
+    "resnet50": "ResNet-50",
+    "resnet50_1000": "ResNet-50, 1,000 classes",
+    "resnet18": "ResNet-18",
+    "convnext": "ConvNeXt-T",
+    "mobilenet": "MobileNet-v3",
+    "vit": "ViT-B/16",
+    "dinov2": "DINOv2-small",
+}
 PAGE = DOCS / "speed.md"
+ONE_POINT = 0.01 + 1e-4  # the results are rounded
 
 
 def recorded() -> dict[str, Any]:
     files = {title: RESULTS / f"speed_up_{name}.json" for name, title in MODELS.items()}
     return {
-        f"{title}, {name}": case
+        f"{title}, {name}" if name else title: case
         for title, file in files.items()
         if file.exists()
         for name, case in json.loads(file.read_text())["results"]["cases"].items()
@@ -38,24 +48,20 @@ def speedup(case: dict[str, Any], baseline: str) -> float:
 
 
 def best_single(case: dict[str, Any]) -> str:
-    """The fastest plain model in ONNX Runtime that is as accurate as the cascade, else float."""
-    test, measure = case["test"], "agreement" if case["report"]["min_agreement"] else "accuracy"
+    """The fastest plain model in ONNX Runtime that loses at most a point on the test photos."""
+    test = case["test"]
     plain = [name for name in test if name.startswith(("int8", "float"))]
-    equal = [name for name in plain if test[name][measure] >= test["cascade"][measure]]
-    return min(equal or ["float"], key=lambda name: test[name]["ms"])
+    safe = [name for name in plain if loss(case, name) <= ONE_POINT]
+    return min(safe, key=lambda name: test[name]["ms"])
 
 
-def loss(case: dict[str, Any]) -> float:
-    """What the case's promise counts: lost accuracy, or changed answers."""
-    cascade = case["test"]["cascade"]
-    if case["report"]["min_agreement"]:
-        return 1 - cascade["agreement"]
-    return case["original_accuracy"] - cascade["accuracy"]
+def loss(case: dict[str, Any], variant: str = "cascade") -> float:
+    return case["test"]["float"]["accuracy"] - case["test"][variant]["accuracy"]
 
 
 def misses(case: dict[str, Any]) -> list[str]:
     slow = [f"{x:g}x {name}" for name, x in case["targets"].items() if speedup(case, name) < x]
-    return slow + ["the test loss"] * (loss(case) > 0.01 + 1e-9)
+    return slow + ["the test loss"] * (loss(case) > ONE_POINT)
 
 
 def table(kind: str) -> str:
@@ -76,7 +82,7 @@ def _loss_row(case: dict[str, Any]) -> dict[str, str]:
         return "{accuracy:.1%} / {agreement:.1%}".format(**case["test"][name])
 
     return {
-        "Original": f"{case['original_accuracy']:.1%}",
+        "Original": f"{case['test']['float']['accuracy']:.1%}",
         "Cascade": cell("cascade"),
         "int8": cell("int8"),
         "OpenVINO int8": cell("OpenVINO int8"),
@@ -86,14 +92,16 @@ def _loss_row(case: dict[str, Any]) -> dict[str, str]:
 
 def _step_row(case: dict[str, Any]) -> dict[str, str]:
     def describe(step: dict[str, Any]) -> str:
-        exit = f" to exit {step['exit']}" if step["exit"] else ""
-        return f"{step['precision']} {step['size']} px{exit}: {step['share']:.0%}"
+        parts = [f"{step['precision']} {step['size']} px", *["taught"] * step["taught"]]
+        parts += [f"{step['float_layers']} in float"] * (step["float_layers"] > 0)
+        return f"{', '.join(parts)}: {step['share']:.0%}"
 
     report = case["report"]
     return {
         "Steps, and the photos that each answers": "; ".join(map(describe, report["steps"])),
         "Predicted ms": f"{1e3 * report['cascade']['seconds']:.1f}",
         "Measured ms": f"{case['test']['cascade']['ms']:.1f}",
+        "Minutes to make": f"{case['seconds_taken'] / 60:.1f}",
     }
 
 

@@ -12,7 +12,7 @@ import occamnets
 from occamnets import EarlyExit
 from tests.helpers import as_if_trained, images, labels, spread_over_exits, stock, tiny_occamnet
 from tests.serve import assert_answers_as
-from tests.serve.patterns import PatternNet, fix_times, patterns
+from tests.serve.patterns import PatternNet, Tinted, colours, fix_times, patterns
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -170,6 +170,15 @@ def test_a_cascade_in_16_bits(cuda_graphs, monkeypatch):
         assert (logits.argmax(dim=1).cpu() == truth).sum() >= 97
         assert (exit.cpu() == hard).sum() >= 97
     assert fast.audit.holds
+
+
+def test_a_pass_is_taught_on_the_device_and_serves_on_a_cpu(monkeypatch):
+    fix_times(monkeypatch)
+    options = {"sizes": [16], "precisions": ["float32"], "teach_on": [colours(64, seed=1)]}
+    fast = occamnets.speed_up(Tinted().cuda(), colours(400).split(32), teach_minutes=1, **options)
+    assert fast.steps[0].taught
+    on_device = fast(unseen := colours(20, seed=2)).logits.cpu()
+    torch.testing.assert_close(fast.cpu()(unseen).logits, on_device, atol=0.05, rtol=0)
 
 
 def test_a_step_that_waits_for_the_device_spoils_nothing(model):

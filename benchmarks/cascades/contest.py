@@ -1,6 +1,5 @@
 """Make a job's cascades and its peers, then score and time them all on the test photos."""
 
-import copy
 import resource
 import tempfile
 from collections import defaultdict
@@ -14,20 +13,22 @@ import peers
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 import occamnets
-from cascades.jobs import Case, Job, keep_rows
+from cascades.jobs import Job
+from occamnets.serve.passes import Classifier
 
 BATCH_SIZE = 32
 
 
 def contest(job: Job, out: Path) -> dict[str, Any]:
     cascades, results = {}, {}
-    for name, case in job.cases.items():
-        cascades[name], results[name] = _speed_up(job, case)
-        cascades[name].save(out / name)
-        print(f"{name}\n{cascades[name].report}\n", flush=True)
+    for minutes in dict.fromkeys([0, job.teach_minutes]):
+        name = f"taught {minutes} min" if minutes else ""
+        cascades[name], results[name] = _speed_up(job, minutes)
+        cascades[name].save(out / (name or "untaught"))
+        print(f"{cascades[name].report}\n", flush=True)
 
     variants = _peers(job) | {
         name: lambda images, fast=fast: fast(images).logits.numpy()
@@ -40,55 +41,51 @@ def contest(job: Job, out: Path) -> dict[str, Any]:
     batches = list(loader)
     logits, seconds = _in_turn(variants, [images for images, _ in batches])
     labels = torch.cat([labels for _, labels in batches])
-    original = logits["float"]
-
-    for name, case in job.cases.items():
-        columns = torch.arange(original.shape[1]) if case.all_classes else torch.tensor(job.columns)
-        truth = columns[original[:, columns].argmax(dim=1)]
-        scores = {}
-        for variant in (v for v in variants if v == name or v not in cascades):
-            own = logits[variant] if variant == name else logits[variant][:, columns]
-            answers = columns[own.argmax(dim=1)]
-            scores["cascade" if variant == name else variant] = {
-                "ms": 1e3 * seconds[variant] / len(labels),
-                "accuracy": float((answers == labels).double().mean()),
-                "agreement": float((answers == truth).double().mean()),
-            }
-        results[name]["original_accuracy"] = float((truth == labels).double().mean())
-        results[name] |= {"test": scores, "test_photos": len(labels), "targets": case.targets}
+    answers = {name: each.argmax(dim=1) for name, each in logits.items()}
+    scores = {
+        name: {
+            "ms": 1e3 * seconds[name] / len(labels),
+            "accuracy": float((answers[name] == labels).double().mean()),
+            "agreement": float((answers[name] == answers["float"]).double().mean()),
+        }
+        for name in variants
+    }
+    others = {name: each for name, each in scores.items() if name not in cascades}
+    for name, result in results.items():
+        test = others | {"cascade": scores[name]}
+        result |= {"test": test, "test_photos": len(labels), "targets": job.targets}
     return results
 
 
-def _speed_up(job: Job, case: Case) -> tuple[occamnets.Cascade, dict[str, Any]]:
-    def collate(pairs: list[tuple[Tensor, int]]) -> Any:
-        renumbered = [(image, job.columns.index(label)) for image, label in pairs]
-        return default_collate(pairs if case.all_classes else renumbered)
-
-    model = job.model if case.all_classes else keep_rows(copy.deepcopy(job.model), job.columns)
-    loader, start = DataLoader(job.calibration, BATCH_SIZE, collate_fn=collate), perf_counter()
-    fast = occamnets.speed_up(model, loader, progress=True, **case.arguments)
+def _speed_up(job: Job, minutes: float) -> tuple[occamnets.Cascade, dict[str, Any]]:
+    start = perf_counter()
+    fast = occamnets.speed_up(
+        job.model,
+        DataLoader(job.calibration, BATCH_SIZE),
+        teach_minutes=minutes,
+        teach_on=DataLoader(job.train, BATCH_SIZE) if minutes else None,
+    )
     report = fast.report.to_dict()
     return fast, {
         "seconds_taken": perf_counter() - start,
         "peak_gb_so_far": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
-        "report": {name: value for name, value in report.items() if name != "curve"},
+        "report": {k: v for k, v in report.items() if k not in ("curve", "classes")},
     }
 
 
 def _peers(job: Job) -> dict[str, peers.Classify]:
-    """With all of the classes, which costs them under 1% of their time."""
-    step = len(job.calibration) // 64
+    plain, step = Classifier(job.model), len(job.calibration) // 64
     photos = torch.stack([job.calibration[i * step][0] for i in range(64)])
     with tempfile.TemporaryDirectory() as folder:
-        file = peers.export_plain(job.plain, photos, Path(folder))
+        file = peers.export_plain(plain, photos, Path(folder))
         found = {
             "float": peers.onnx_runtime(file),
-            "int8": peers.onnx_int8(file, photos, job.transformer),
-            "OpenVINO int8": peers.openvino_int8(file, photos, job.transformer),
+            "int8": peers.onnx_int8(file, photos, job.tokens),
+            "OpenVINO int8": peers.openvino_int8(file, photos, job.tokens),
         }
         for size in job.other_sizes:
             resize = partial(F.interpolate, size=size, mode="bilinear", antialias=True)
-            file = peers.export_plain(job.plain, resize(photos), Path(folder))
+            file = peers.export_plain(plain, resize(photos), Path(folder))
             int8 = peers.onnx_int8(file, resize(photos))
             found[f"int8 at {size} px"] = lambda x, int8=int8, resize=resize: int8(resize(x))
     return found

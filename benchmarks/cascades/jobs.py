@@ -1,92 +1,91 @@
 """The trained models to speed up, their photos, and the targets for each."""
 
+import csv
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import timm
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, StackDataset, Subset
 from torchvision.datasets import ImageFolder
 
 from occamnets._common.modules import classifier_of
+from occamnets.data.dataset import ImageFiles
 
-ONE_POINT = {"max_accuracy_drop": 0.01}
-
-
-class Case(NamedTuple):
-    all_classes: bool
-    arguments: dict[str, Any]
-    targets: dict[str, float]  # the least speed-up over each of these baselines
+NEVER_SLOWER = {"best single": 0.97}
 
 
 @dataclass
 class Job:
-    """`model` and the labels have all of the classes; `columns` are those in the photos."""
-
     model: nn.Module
     calibration: Dataset[Any]
     test: Dataset[Any]
-    columns: list[int]
-    cases: dict[str, Case]
-    plain: nn.Module  # what the peers export: images to logits
+    train: Dataset[Any] | None
+    targets: dict[str, float]  # the least speed-up over each of these baselines
+    teach_minutes: float = 0  # for a second cascade
     other_sizes: list[int] = field(default_factory=list)
-    transformer: bool = False
-
-
-class Logits(nn.Module):
-    def __init__(self, model: nn.Module, read: Callable[[Any, Tensor], Tensor]) -> None:
-        super().__init__()
-        self.model, self.read = model, read
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.read(self.model, images)
+    tokens: bool = False  # whether they pass through its linear layers
 
 
 def resnet50(photos: Path) -> Job:
-    return _timm_job(
-        "resnet50.a1_in1k",
-        photos,
-        {
-            "20 classes, 1 point": Case(False, ONE_POINT, {"int8": 2.2, "best single": 1.4}),
-            "1,000 classes, 1 point": Case(True, ONE_POINT, {"int8": 1.3}),
-        },
-    )
+    return Job(*_timm("resnet50.a1_in1k", photos), {"int8": 3}, 3, other_sizes=[128, 160, 192])
+
+
+def resnet50_1000(acuity: Path, nips: Path) -> Job:
+    """On the two sets shuffled together."""
+    model, transform = _pretrained("resnet50.a1_in1k")
+    with (acuity / "dataset.txt").open() as first, (nips / "dev_dataset.csv").open() as second:
+        photos = [(acuity / name, int(label)) for name, label in filter(None, csv.reader(first))]
+        photos += [
+            (nips / "images" / f"{row['ImageId']}.png", int(row["TrueLabel"]) - 1)
+            for row in csv.DictReader(second)
+        ]
+    random.Random(0).shuffle(photos)
+    paths, labels = zip(*photos, strict=True)
+    pool = StackDataset(ImageFiles(paths, lambda image: transform(image.convert("RGB"))), labels)
+    splits = Subset(pool, range(1000)), Subset(pool, range(1000, len(pool)))
+    return Job(model, *splits, None, {"int8": 1.6}, other_sizes=[128, 160, 192])
 
 
 def resnet18(photos: Path) -> Job:
-    cases = {"20 classes, 1 point": Case(False, ONE_POINT, {"int8": 1.5})}
-    return _timm_job("resnet18.a1_in1k", photos, cases)
+    return Job(*_timm("resnet18.a1_in1k", photos), {"int8": 1.6})
+
+
+def convnext(photos: Path) -> Job:
+    return Job(*_timm("convnext_tiny.fb_in1k", photos), NEVER_SLOWER, tokens=True)
+
+
+def mobilenet(photos: Path) -> Job:
+    return Job(*_timm("mobilenetv3_large_100.ra_in1k", photos), NEVER_SLOWER)
 
 
 def vit(photos: Path) -> Job:
-    """With fewer passes, since it takes five times as long as ResNet-50."""
-    from transformers import AutoModelForImageClassification
-
-    model = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224").eval()
-    transform = timm.data.create_transform(224, mean=[0.5] * 3, std=[0.5] * 3, crop_pct=1.0)
-    val, test, columns = _imagenet_20(photos, transform)
-    passes = {"sizes": [96, 128], "precisions": ["int8"]}
-    cases = {"20 classes, 1 point": Case(False, ONE_POINT | passes, {"int8": 1.3})}
-    plain = Logits(model, lambda model, images: model(images).logits)
-    return Job(model, val, test, columns, cases, plain, transformer=True)
+    return Job(*_fitted("google/vit-base-patch16-224", photos), {"int8": 2}, 6, tokens=True)
 
 
-def _timm_job(name: str, photos: Path, cases: dict[str, Case]) -> Job:
+def dinov2(photos: Path) -> Job:
+    return Job(*_fitted("facebook/dinov2-small", photos), {"int8": 2}, 4, tokens=True)
+
+
+def _pretrained(name: str) -> tuple[nn.Module, Callable[[Any], Tensor]]:
     model = timm.create_model(name, pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    val, test, columns = _imagenet_20(photos, transform)
-    return Job(model, val, test, columns, cases, model, other_sizes=[128, 160, 192])
+    return model, timm.data.create_transform(**timm.data.resolve_model_data_config(model))
 
 
-def _imagenet_20(photos: Path, transform: Any) -> tuple[Any, Any, list[int]]:
-    """Not its train split, which the weights have seen."""
-    names = timm.data.ImageNetInfo().label_names()
-    columns = [names.index(name) for name in ImageFolder(photos / "val").classes]
-    splits = ("val", "test")
-    return (*(ImageFolder(photos / s, transform, columns.__getitem__) for s in splits), columns)
+def _imagenet_20(photos: Path, transform: Callable[[Any], Tensor]) -> list[ImageFolder]:
+    """ImageNet's weights have seen its train split."""
+    return [ImageFolder(photos / split, transform) for split in ("val", "test", "train")]
+
+
+def _timm(name: str, photos: Path) -> tuple[Any, ...]:
+    model, transform = _pretrained(name)
+    splits, names = _imagenet_20(photos, transform), timm.data.ImageNetInfo().label_names()
+    return keep_rows(model, [*map(names.index, splits[0].classes)]), *splits
 
 
 @torch.no_grad()
@@ -96,3 +95,30 @@ def keep_rows(model: nn.Module, rows: list[int]) -> nn.Module:
     last.weight, last.bias = nn.Parameter(last.weight[rows]), nn.Parameter(last.bias[rows])
     last.out_features = len(rows)
     return model
+
+
+def _fitted(name: str, photos: Path) -> tuple[Any, ...]:
+    """With a last layer from a logistic regression on every third training photo."""
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained(name).eval()
+    processor = AutoImageProcessor.from_pretrained(name)
+    splits = _imagenet_20(photos, lambda x: processor(x, return_tensors="pt").pixel_values[0])
+    model.classifier = nn.Identity()
+    with torch.no_grad():
+        loader = DataLoader(Subset(splits[2], range(0, len(splits[2]), 3)), 16)
+        features, labels = map(
+            torch.cat, zip(*((model(x).logits, y) for x, y in loader), strict=True)
+        )
+    torch.manual_seed(0)
+    model.classifier = last = nn.Linear(features.shape[1], len(splits[0].classes))
+    optimizer = torch.optim.LBFGS(last.parameters(), max_iter=200, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        penalty = 0.01 * features.var() * last.weight.square().sum()
+        (total := F.cross_entropy(last(features), labels) + penalty).backward()
+        return total.detach()
+
+    optimizer.step(loss)
+    return model, *splits

@@ -1,4 +1,4 @@
-"""The README's picture: ResNet-50's cascades and its peers, on the test photos."""
+"""The README's picture: two models' cascades and their peers, on the test photos."""
 
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,8 @@ _PEERS = {
 
 def draw(cases: dict[str, Any], file: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for axes, classes in zip(figure.subplots(1, 2), ("20 classes", "1,000 classes"), strict=True):
-        title = f"ResNet-50, {classes}"
-        own = {name: case["test"] for name, case in cases.items() if name.startswith(title)}
+    for axes, title in zip(figure.subplots(1, 2), ("ResNet-50", "ViT-B/16"), strict=True):
+        own = {n: case["test"] for n, case in cases.items() if n.split(", taught")[0] == title}
         peers = next(iter(own.values()))
         smaller = [peers[name] for name in peers if name.startswith("int8 at")]
         axes.plot(
@@ -27,11 +26,11 @@ def draw(cases: dict[str, Any], file: Path) -> None:
         cascades = [test["cascade"] for test in own.values()]
         axes.plot(*_points(*cascades), "*", color="tab:red", markersize=14, label="speed_up")
         for name, x, y in zip(own, *_points(*cascades), strict=True):
-            target = name.removeprefix(f"{title}, ")
+            target = name.removeprefix(title).removeprefix(", ")
             axes.annotate(
                 target, (x, y), (0, 9), textcoords="offset points", ha="center", fontsize=8
             )
-        axes.set(title=title, xlabel="Milliseconds for an image", xlim=(0, None))
+        axes.set(title=f"{title}, 20 classes", xlabel="Milliseconds for an image", xlim=(0, None))
         axes.set_ylabel("Test accuracy (%)")
         axes.margins(y=0.14)
         axes.grid(alpha=0.3)

@@ -55,7 +55,12 @@ def evaluating(model: nn.Module) -> AbstractContextManager[None]:
 
 @contextmanager
 def _switched_off(model: nn.Module, switch: str) -> Iterator[None]:
-    before = {module: vars(module)[switch] for module in model.modules() if switch in vars(module)}
+    before = {
+        module: getattr(module, switch)
+        for module in model.modules()
+        if switch in vars(module)
+        or (isinstance(module, torch.jit.ScriptModule) and hasattr(module, switch))
+    }
     for module in before:
         setattr(module, switch, False)
     try:

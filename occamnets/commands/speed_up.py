@@ -7,8 +7,15 @@ import typer
 
 from occamnets._common.folders import claiming
 from occamnets.commands import common, opening
-from occamnets.commands.splits import Photos, check_hides_no_images, photos_for_name, photos_for_run
+from occamnets.commands.splits import (
+    Photos,
+    check_hides_no_images,
+    photos_for_name,
+    photos_for_run,
+    unlabelled_batches,
+)
 from occamnets.commands.trained import Source, named_run
+from occamnets.data.dataset import usable_images
 from occamnets.data.preprocessing import Fit
 from occamnets.data.samples import DataSource, abridged
 from occamnets.store.formats import CASCADE_PLOT, check_free, holds_cascade
@@ -128,6 +135,21 @@ def speed_up(
             show_default="int8 and float32 on a CPU; 16 bits on a GPU",
         ),
     ] = None,
+    teach_minutes: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            help="The most time to spend on training the small passes to answer as the model does.",
+        ),
+    ] = 0.0,
+    teach_on: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Other photos to teach on, such as the training photos. They need no labels.",
+            show_default="30% of PHOTOS",
+        ),
+    ] = None,
     batch_size: common.ServedBatchSize = 32,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier cascade.")
@@ -156,6 +178,11 @@ def speed_up(
     )
     run, photos = _open(source, data, split, labels, device)
     check_hides_no_images(out, data, photos.paths)
+    lessons = None
+    if teach_on is not None:
+        paths = usable_images([teach_on], data.skip_bad_files)
+        check_hides_no_images(out, DataSource(teach_on), paths)
+        lessons = unlabelled_batches(run, paths, batch_size, workers)
     with claiming(out):
         check_free(out, "cascade", overwrite)  # another may have finished meanwhile
         _say_start(run, photos)
@@ -171,6 +198,8 @@ def speed_up(
             batch_size=batch_size,
             sizes=sides,
             precisions=common.comma_separated([precisions or ""]),
+            teach_minutes=teach_minutes,
+            teach_on=lessons,
             progress=True,
         )
         save_cascade(cascade, run, out)

@@ -17,7 +17,7 @@ from occamnets.backbone.probe import Shape, noise, placement, probing
 from occamnets.serve.audit import Audit, Drawn
 from occamnets.serve.batch import Batch
 from occamnets.serve.engine import Engine, Prediction, Step
-from occamnets.serve.passes import ONNX_RUNTIME, TORCH, CascadeStep, Pass, PassModules
+from occamnets.serve.passes import ONNX_RUNTIME, TORCH, CascadeStep, Pass, PassModules, Taught
 from occamnets.serve.router import Router
 from occamnets.serve.runtimes import require_onnx
 from occamnets.serve.runtimes.runner import Options, Runner, Runtime
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # The largest activation of a typical classifier, for each pixel that it is given. ONNX Runtime does
 # not tell, and keeps the memory of the largest chunk that it has run.
-_BYTES_PER_PIXEL = 32
+_BYTES_PER_PIXEL = 64
 
 
 class Cascade(Router):
@@ -51,7 +51,9 @@ class Cascade(Router):
             It is not saved, and its layout may change.
     """
 
-    _original: bytes | None = None  # for pickles that lack it
+    # For pickles that lack them.
+    _original: bytes | None = None
+    _taught: Taught | None = None
 
     def __init__(
         self,
@@ -63,10 +65,12 @@ class Cascade(Router):
         audit: float = 0.0,
         evidence: Any = None,
         original: bytes | None = None,
+        taught: Taught | None = None,
     ) -> None:
         """Use `speed_up` or `load`. `graphs` has the steps for ONNX Runtime, `model` the rest.
 
-        `original` is the graph of the model as it was, where that is no step.
+        `original` is the graph of the model as it was, where that is no step. `taught` has the
+        weights of the taught steps in torch.
         """
         super().__init__()
         self.report = report
@@ -75,7 +79,7 @@ class Cascade(Router):
         self.evidence = evidence
         self._thresholds = tuple(step.threshold for step in report.steps)
         self._graphs, self._model, self._options = dict(graphs), model, options
-        self._original = original
+        self._original, self._taught = original, taught
         self._start_afresh()
         self.eval()
 
@@ -170,12 +174,14 @@ class Cascade(Router):
         """
         from occamnets.store.cascade import read
 
-        report, graphs, model, metadata, original = read(Path(folder), model)
+        report, graphs, model, metadata, original, taught = read(Path(folder), model)
         options = Options(compile, cuda_graphs)
         _check_device(graphs, torch.device(device or "cpu"))
         if model is not None:
             options.check(placement(model.to(device))[0])
-        return cls(report, graphs, model, options, metadata, audit, original=original)
+        return cls(
+            report, graphs, model, options, metadata, audit, original=original, taught=taught
+        )
 
     def extra_repr(self) -> str:
         return "\n".join(map(str, self.steps))
@@ -185,7 +191,11 @@ class Cascade(Router):
         return super()._apply(fn, recurse)
 
     def _new_engine(self) -> Engine:
-        modules = None if self._model is None else PassModules(self._model, self.image_shape)
+        modules = (
+            None
+            if self._model is None
+            else PassModules(self._model, self.image_shape, self._taught)
+        )
         return pass_engine(
             self.steps, self._graphs, modules, self.image_shape, self.num_classes, self._options
         )
@@ -204,11 +214,17 @@ class Contents(NamedTuple):
     model: nn.Module | None
     metadata: dict[str, Any]
     original: bytes | None
+    taught: Taught
 
 
 def contents_of(cascade: Cascade) -> Contents:
     return Contents(
-        cascade.report, cascade._graphs, cascade._model, cascade.metadata, cascade._original
+        cascade.report,
+        cascade._graphs,
+        cascade._model,
+        cascade.metadata,
+        cascade._original,
+        cascade._taught or {},
     )
 
 

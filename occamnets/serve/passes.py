@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -21,8 +20,11 @@ from occamnets.model.routing import gate_probability, goes_on
 from occamnets.serve.batch import Batch, Readings
 from occamnets.serve.runtimes.tuning import Tuned, inference_copy, tuned_copy
 from occamnets.serve.stages import Segment, open_exits
+from occamnets.serve.tokens import central_positions, set_image_shape
 
 ONNX_RUNTIME, TORCH = "onnxruntime", "torch"
+
+Taught = Mapping[int, dict[str, Tensor]]  # the weights of each size's taught passes
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,19 @@ class Pass:
     """The share of each side, around the centre, that is resized to `size`."""
     exit: int | None = None
     """Of an OccamNet, the exit at which the pass ends. None is the model as a whole."""
+    float_layers: int = 0
+    """Of an int8 pass, how many sensitive layers stay in float."""
+    taught: bool = False
+    """Whether it has weights of its own, trained to answer as the original does."""
+    central_positions: bool = False
+    """Whether a transformer's tokens get the middle of its position embeddings, unsqueezed."""
 
     def __str__(self) -> str:
         parts = [f"{self.precision} at {self.size} px"]
         parts += [f"central {self.crop:.0%}"] * (self.crop < 1)
         parts += [f"to exit {self.exit}"] * (self.exit is not None)
+        parts += [f"{self.float_layers} layer(s) in float"] * (self.float_layers > 0)
+        parts += ["taught"] * self.taught
         return ", ".join(parts + ["in torch"] * (self.runtime == TORCH))
 
 
@@ -125,24 +135,14 @@ class Classifier(nn.Module):
             )
         return output
 
-    def expect(self, image_shape: Shape) -> None:
-        """Tell a transformer that its images will have another size."""
-        model: Any = self.model
-        if hasattr(model, "set_input_size"):  # timm
-            model.set_input_size(img_size=image_shape[1:])
-            model.eval()
-        elif _takes(model, "interpolate_pos_encoding"):  # Hugging Face
-            self.keywords = {"interpolate_pos_encoding": True}
-
-
-def _takes(model: nn.Module, keyword: str) -> bool:
-    """By name, or through `**kwargs` for a module inside it."""
-    if isinstance(model, torch.jit.ScriptModule):
-        return False
-    own = inspect.getfullargspec(inspect.unwrap(type(model).forward))
-    return keyword in own.args + own.kwonlyargs or (
-        own.varkw is not None and any(_takes(child, keyword) for child in model.children())
-    )
+    def expect(self, full_shape: Shape, step: Pass) -> None:
+        """Tell a transformer that its images will be those of `step`."""
+        shape = resized_shape(full_shape, step.size)
+        tables = central_positions(self, full_shape, shape) if step.central_positions else {}
+        self.keywords = set_image_shape(self.model, shape)
+        for path, table in tables.items():
+            owner, _, name = path.rpartition(".")
+            setattr(self.get_submodule(owner), name, nn.Parameter(table, requires_grad=False))
 
 
 class _Exits(nn.Module):
@@ -193,9 +193,10 @@ class TorchPass(nn.Module):
 class PassModules:
     """Makes a model's passes in torch. Those of one precision share their weights."""
 
-    def __init__(self, model: nn.Module, image_shape: Shape) -> None:
+    def __init__(self, model: nn.Module, image_shape: Shape, taught: Taught | None = None) -> None:
         self.model = model
         self.image_shape = image_shape
+        self.taught = dict(taught or {})
         self._tuned: dict[str, Tuned[Any]] = {}
 
     def torch_pass(self, step: Pass) -> TorchPass:
@@ -204,17 +205,27 @@ class PassModules:
 
     def classifier(self, step: Pass) -> nn.Module:
         """The pass without its resizing and its gate."""
-        model = self._tuned_for(step.precision).model
         shape = resized_shape(self.image_shape, step.size)
+        if step.taught:
+            (student := self.student(step)).load_state_dict(self.taught[step.size])
+            return tuned_copy(student, getattr(torch, step.precision), shape).model
+        model = self._tuned_for(step.precision).model
         if shape != self.image_shape:
             # Its own modules, since some keep what they learn of a size, as Swin's windows do.
             with torch.inference_mode(False):
                 model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
                 if isinstance(model, Classifier):
-                    model.expect(shape)
+                    model.expect(self.image_shape, step)
         if not isinstance(model, OccamNet):
             return model
         return _Exits(model, [step.exit] if step.exit else open_exits(model.thresholds.tolist()))
+
+    def student(self, step: Pass) -> Classifier:
+        """A copy of the model with weights of its own, for that pass's images."""
+        with torch.inference_mode(False):
+            student = Classifier(inference_copy(self.model))
+            student.expect(self.image_shape, step)
+        return student
 
     def _tuned_for(self, precision: str) -> Tuned[Any]:
         if precision not in self._tuned:
@@ -224,13 +235,18 @@ class PassModules:
 
 
 def bare_copy(model: nn.Module) -> nn.Module:
-    """For inference, and without any wrapper that training or compiling put around it."""
+    """For inference."""
+    return inference_copy(unwrapped(model))
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without any wrapper that training or compiling put around it."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"Expected a torch.nn.Module, not {type(model).__name__}. Build the model first, as in "
             "timm.create_model('resnet50', pretrained=True)."
         )
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return bare_copy(model.module)
+        return unwrapped(model.module)
     compiled = dict(model.named_children()).get("_orig_mod")
-    return inference_copy(model) if compiled is None else bare_copy(compiled)
+    return model if compiled is None else unwrapped(compiled)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -27,7 +27,12 @@ from occamnets.store.weights import checksum, read_weights, write_weights
 from occamnets.tune.report import Report
 
 _CHECKSUM = "[0-9a-f]" * 8
-LARGE_FILES = (f"step-*-{_CHECKSUM}.onnx", f"original-{_CHECKSUM}.onnx", f"model-{_CHECKSUM}")
+LARGE_FILES = (
+    f"step-*-{_CHECKSUM}.onnx",
+    f"original-{_CHECKSUM}.onnx",
+    f"model-{_CHECKSUM}",
+    f"taught-*-{_CHECKSUM}.safetensors",
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class _Index:
     metadata: dict[str, Any]
     report: Report
     original: str | None = None
+    taught: dict[int, str] = field(default_factory=dict)
 
 
 def write(contents: Contents, folder: Path) -> None:
@@ -59,7 +65,8 @@ def write(contents: Contents, folder: Path) -> None:
         model = None
         if contents.model is not None:
             model = _write_model(contents.model, contents.report, draft)
-        index = _Index(names, model, contents.metadata, contents.report, original)
+        taught = {size: _write_taught(size, each, draft) for size, each in contents.taught.items()}
+        index = _Index(names, model, contents.metadata, contents.report, original, taught)
         CASCADE.write(draft, index)
 
 
@@ -78,6 +85,8 @@ def _read(folder: Path, given: nn.Module | None) -> Contents:
         positions = [i for i, step in enumerate(steps) if step.runtime == ONNX_RUNTIME]
         files = dict(zip(positions, (_inside(folder, n) for n in index.graphs), strict=True))
         spare = None if index.original is None else _inside(folder, index.original)
+        sizes = {step.size for i, step in enumerate(steps) if step.taught and i not in files}
+        taught_files = {size: _inside(folder, index.taught[size]) for size in sizes}
         saved_model = None
         if len(files) < len(steps):
             if (entry := index.model) is None:
@@ -91,7 +100,8 @@ def _read(folder: Path, given: nn.Module | None) -> Contents:
     model = saved_model and _read_model(*saved_model, index.report, given)
     if isinstance(model, OccamNet):
         _check_classes(folder, index.report.num_classes, model.num_classes)
-    return Contents(index.report, graphs, model, index.metadata, original)
+    taught = {size: read_weights(file)[0] for size, file in taught_files.items()}
+    return Contents(index.report, graphs, model, index.metadata, original, taught)
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -117,6 +127,11 @@ def _read_graph(stem: str, file: Path) -> bytes:
         if _graph_name(stem, graph) != file.name:
             raise ValueError("its checksum is wrong")
     return graph
+
+
+def _write_taught(size: int, state: dict[str, Tensor], folder: Path) -> str:
+    write_weights(folder / (name := f"taught-{size}-{checksum(state)}.safetensors"), state)
+    return name
 
 
 def _write_model(model: nn.Module, report: Report, folder: Path) -> _ModelEntry:

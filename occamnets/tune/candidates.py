@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -13,53 +14,34 @@ import torch
 from torch import Tensor, nn
 
 from occamnets._common.progress import with_progress
-from occamnets.backbone.probe import agree, model_name, placement, probing
+from occamnets.backbone.probe import placement
 from occamnets.model.net import OccamNet
 from occamnets.serve.cascade import pass_engine
 from occamnets.serve.engine import Engine
-from occamnets.serve.passes import ONNX_RUNTIME, TORCH, Classifier, Pass, PassModules
+from occamnets.serve.passes import (
+    ONNX_RUNTIME,
+    TORCH,
+    Pass,
+    PassModules,
+    Resize,
+    bare_copy,
+    resized_shape,
+)
 from occamnets.serve.runtimes import ONNX_REMEDY, has_onnx, require_onnx
 from occamnets.serve.runtimes.runner import Options
+from occamnets.serve.tokens import central_positions, patch_size
 from occamnets.tune.observations import check_finite
+from occamnets.tune.reference import Reference
+from occamnets.tune.space import PRECISIONS, Space, precision_name
+from occamnets.tune.teacher import Teacher
 from occamnets.tune.timer import time_in_turn
 
 _SCALES = (2 / 7, 3 / 7, 4 / 7, 5 / 7)  # 64, 96, 128 and 160 px, of 224
 # A model has learned its objects at one scale, which a small image comes nearer to when cropped.
-_CROPS = (1.0, 0.85, 0.7)
-_PRECISIONS = {ONNX_RUNTIME: ("float32", "int8"), TORCH: ("float32", "bfloat16", "float16")}
+_CROPS = (0.85, 0.7)
+_LESSON = 0.4  # of the teaching time that is left, for the smallest size that is
+_LEAST_LEARNED = 0.95  # of the distance from the original
 _LEAST_GAIN = 1.1  # in speed, over every pass that is closer to the original
-
-
-@dataclass(frozen=True)
-class Space:
-    """`speed_up`'s arguments of these names."""
-
-    sizes: Sequence[int] | None = None
-    precisions: Sequence[str | torch.dtype] | None = None
-    runtimes: Sequence[str] | None = None
-    crop: bool = True
-
-    def __post_init__(self) -> None:
-        if self.sizes is not None and not _all_in(self.sizes, range(1, 2**16)):
-            raise ValueError(f"sizes is a list of sides such as [96, 160], not {self.sizes!r}.")
-        if isinstance(self.precisions, list | tuple):
-            object.__setattr__(self, "precisions", [_name(each) for each in self.precisions])
-        known = {"precisions": ("int8", *_PRECISIONS[TORCH]), "runtimes": tuple(_PRECISIONS)}
-        for name, choices in known.items():
-            given = getattr(self, name)
-            if given is not None and not (_all_in(given, choices) and given):
-                raise ValueError(f"{name} is a list of some of {list(choices)}, not {given!r}.")
-
-
-def _all_in(values: Any, choices: Sequence[Any]) -> bool:
-    return isinstance(values, list | tuple | range) and all(value in choices for value in values)
-
-
-def _name(precision: str | torch.dtype) -> str:
-    name = str(precision).removeprefix("torch.")
-    return {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(
-        name, name
-    )
 
 
 class _Trial(NamedTuple):
@@ -68,47 +50,50 @@ class _Trial(NamedTuple):
 
 
 class Candidates:
-    """Builds passes of `model`, and runs them on `images`, a sample of those to be served.
+    """Builds passes of a copy of `model`, and runs them on a sample of the `images`.
 
     Attributes:
+        modules: holds the copy, and the weights that it was taught.
         left_out: what failed, with the reason.
     """
 
     def __init__(self, model: nn.Module, images: Tensor, batch_size: int) -> None:
         self.image_shape = tuple(images.shape[1:])
         self.left_out: dict[str, str] = {}
-        self._model = model
+        self._model = bare_copy(model)
         self._device, self._dtype = placement(model)
         self._images = images[torch.arange(max(len(images), 3)) % len(images)]
         self._batch_size = batch_size
-        self.num_classes = _count_classes(model, self._images[:2].to(self._device, self._dtype))
-        self._modules = PassModules(model, self.image_shape)
+        self._reference = Reference(model, self._images)
+        self.num_classes = self._reference.num_classes
+        self.modules = PassModules(self._model, self.image_shape)
         self._graphs: Any = None
         self._side = min(self.image_shape[1:])
 
-    def shortlist(self, space: Space, progress: bool) -> list[Pass]:
+    def shortlist(self, space: Space, teacher: Teacher | None, progress: bool) -> list[Pass]:
         """From the fastest to the slowest, and then the original."""
-        runtimes = self._runtimes(space)
-        own = "float32" if runtimes[0] == ONNX_RUNTIME else _name(self._dtype)
-        original = Pass(self._side, own, runtimes[0])
-        self._reference, seconds = self._run(original)
+        runtimes, original, seconds = self._original(space)
         trials = {original: _Trial(seconds, -1.0)}
         # On a GPU a pass is cheap to observe, and only graphs or compiling show its real speed.
         prune = _worthwhile if self._device.type == "cpu" else list
 
-        for size in with_progress(self._sizes(space), "Trying sizes", show=progress):
+        sizes = self._sizes(space)
+        for i, size in enumerate(with_progress(sizes, "Trying sizes", show=progress)):
             with self._leaving_out(f"{size} px"):
-                crop = self._best_crop(size) if space.crop else 1.0
-                for exit in self._exits():
-                    step = replace(original, size=size, crop=crop, exit=exit)
+                view = self._best_view(size, space.crop)
+                if teacher is not None and size < self._side:
+                    view = self._taught(view, teacher, share=max(_LESSON, 1 / (len(sizes) - 1 - i)))
+                    teacher = teacher if view.taught else None  # larger sizes have less to gain
+                view = replace(view, precision=original.precision, runtime=original.runtime)
+                for step in (replace(view, exit=exit) for exit in self._exits()):
                     trials[step] = trials.get(step) or self._try(step)
 
         whole = replace(original, exit=self._exits()[-1])
-        shapes = dict.fromkeys([*prune(trials), whole])
-        kinds = self._kinds(space, runtimes)
+        shapes = dict.fromkeys([whole, *(prune(trials) if whole.exit else trials)])
+        kinds = self._kinds(space, runtimes, whole)
         variants = [
-            replace(step, runtime=runtime, precision=precision)
-            for step, (runtime, precision) in product(shapes, kinds)
+            replace(step, runtime=runtime, precision=precision, float_layers=float_layers)
+            for step, (runtime, precision, float_layers) in product(shapes, kinds)
             if step.exit in self._exits()
         ]
         for step in with_progress(variants, "Trying precisions", show=progress):
@@ -120,7 +105,16 @@ class Candidates:
         return [*sorted(kept, key=lambda step: trials[step].seconds), original]
 
     def is_plain_int8(self, step: Pass) -> bool:
-        return (step.size, step.precision, step.exit) == (self._side, "int8", self._exits()[-1])
+        return step == Pass(self._side, "int8", ONNX_RUNTIME, exit=self._exits()[-1])
+
+    def cpu_int8_seconds(self) -> float | None:
+        """For an image, if the model ran in plain int8 on the CPU. None if it cannot."""
+        with self._leaving_out("int8 on the CPU"):
+            model = bare_copy(self._model).to("cpu", torch.float32)
+            on_cpu = Candidates(model, self._images, self._batch_size)
+            on_cpu._original(Space(runtimes=[ONNX_RUNTIME]))
+            return on_cpu._run(Pass(self._side, "int8", ONNX_RUNTIME))[1]
+        return None
 
     def graphs(self, passes: Sequence[Pass]) -> dict[int, bytes]:
         """Of the passes for ONNX Runtime, by position."""
@@ -128,31 +122,46 @@ class Candidates:
 
     def engine(self, passes: Sequence[Pass], options: Options) -> Engine:
         return pass_engine(
-            passes, self.graphs(passes), self._modules, self.image_shape, self.num_classes, options
+            passes, self.graphs(passes), self.modules, self.image_shape, self.num_classes, options
         )
 
-    def _runtimes(self, space: Space) -> list[str]:
-        """The original's comes first. A torch step makes a saved cascade need its model's class."""
-        asked = space.runtimes or [ONNX_RUNTIME]
-        if self._device.type != "cpu" and ONNX_RUNTIME in (space.runtimes or ()):
-            raise ValueError("Steps in ONNX Runtime run on the CPU. Pass model.cpu() for those.")
-        if self._device.type != "cpu" or ONNX_RUNTIME not in asked:
-            return [TORCH]
-        if space.runtimes:
+    def _original(self, space: Space) -> tuple[list[str], Pass, float]:
+        """The runtimes to try, the pass that answers as the model does, and its seconds.
+
+        That is in ONNX Runtime if it can be: a torch step makes a saved cascade need its model.
+        """
+        if self._may_use_onnx(space):
+            from occamnets.serve.export.pass_graphs import PassGraphs
+
+            self._graphs = PassGraphs(self.modules, self._images, self.num_classes)
+            with self._leaving_out("ONNX Runtime"):
+                original = Pass(self._side, "float32", ONNX_RUNTIME)
+                return sorted({ONNX_RUNTIME, *(space.runtimes or ())}), *self._proved(original)
+        return [TORCH], *self._proved(Pass(self._side, precision_name(self._dtype), TORCH))
+
+    def _proved(self, original: Pass) -> tuple[Pass, float]:
+        logits, seconds = self._run(original)
+        self._reference.check(logits)
+        return original, seconds
+
+    def _may_use_onnx(self, space: Space) -> bool:
+        if space.runtimes and ONNX_RUNTIME in space.runtimes:
+            if self._device.type != "cpu":
+                raise ValueError(
+                    "Steps in ONNX Runtime run on the CPU. Pass model.cpu() for those."
+                )
             require_onnx("ONNX Runtime")
+            return True
+        if space.runtimes or self._device.type != "cpu":
+            return False
         if not has_onnx():
             self.left_out["ONNX Runtime"] = f"It is not installed: {ONNX_REMEDY}"
-            return [TORCH]
-        from occamnets.serve.export.pass_graphs import PassGraphs
+        return has_onnx()
 
-        with self._leaving_out("ONNX Runtime"):
-            self._graphs = PassGraphs(self._modules, self._images, self.num_classes)
-            self._graphs.graph(Pass(self._side, "float32", ONNX_RUNTIME))
-            return sorted(set(asked))
-        return [TORCH]
-
-    def _kinds(self, space: Space, runtimes: Sequence[str]) -> list[tuple[str, str]]:
-        """Pairs of a runtime and a precision."""
+    def _kinds(
+        self, space: Space, runtimes: Sequence[str], whole: Pass
+    ) -> list[tuple[str, str, int]]:
+        """Each a runtime, a precision and a number of float layers."""
         wanted = space.precisions
         if wanted is None and self._device.type == "cpu":
             wanted = ["float32", "int8"]
@@ -160,45 +169,78 @@ class Candidates:
             cuda = self._device.type == "cuda"
             has_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
             wanted = ["bfloat16" if has_bf16 else "float16"]
-        kinds = [(r, p) for r in runtimes for p in _PRECISIONS[r] if p in wanted]
-        for missing in sorted(set(map(str, wanted)) - {precision for _, precision in kinds}):
+        kinds = [(r, p, 0) for r in runtimes for p in PRECISIONS[r] if p in wanted]
+        for missing in sorted(set(map(str, wanted)) - {precision for _, precision, _ in kinds}):
             where = "ONNX Runtime, on a CPU" if missing == "int8" else 'runtimes=["torch"]'
             self.left_out[missing] = f"It needs {where}."
+        if (ONNX_RUNTIME, "int8", 0) in kinds:
+            with self._leaving_out("int8 with layers in float"):
+                if count := self._graphs.count_sensitive_layers(whole):
+                    kinds.append((ONNX_RUNTIME, "int8", count))
         return kinds
 
     def _sizes(self, space: Space) -> list[int]:
-        """The full size is always tried."""
+        """Ascending, to the full size."""
         sizes = space.sizes
         if sizes is None:
-            unit = _patch_size(self._model) or next(
+            unit = patch_size(self._model) or next(
                 unit for unit in (32, 16, 8, 4, 2, 1) if 6 * unit <= max(self._side, 6)
             )
             sizes = [unit * max(1, round(scale * self._side / unit)) for scale in _SCALES]
         for size in sizes:
             if size > self._side:
                 self.left_out[f"{size} px"] = f"The images have only {self._side} px."
-        return sorted({self._side, *(int(size) for size in sizes if size < self._side)})[::-1]
+        return sorted({self._side, *(int(size) for size in sizes if size < self._side)})
 
     def _exits(self) -> Sequence[int | None]:
         return range(1, len(self._model.exits)) if isinstance(self._model, OccamNet) else [None]
 
-    def _best_crop(self, size: int) -> float:
-        """Tightens the crop while that brings the answers nearer to the original's."""
-        best, least = 1.0, torch.inf
-        if size < self._side:
-            for crop in (crop for crop in _CROPS if crop * self._side >= size - 4):
-                distance = self._try(Pass(size, _name(self._dtype), TORCH, crop)).distance
-                if distance >= least:
-                    break
-                best, least = crop, distance
+    def _best_view(self, size: int, crops: bool) -> Pass:
+        """The pass in torch whose positions and crop bring its answers nearest the original's."""
+        distance = cache(lambda step: self._try(step).distance)
+        best = Pass(size, precision_name(self._dtype), TORCH)
+        if size == self._side:
+            return best
+        if central_positions(self._model, self.image_shape, resized_shape(self.image_shape, size)):
+            with self._leaving_out(f"central positions at {size} px"):
+                best = min(best, replace(best, central_positions=True), key=distance)
+        for crop in (crop for crop in _CROPS if crops and crop * self._side >= size - 4):
+            if distance(tighter := replace(best, crop=crop)) >= distance(best):
+                break
+            best = tighter
+        return best
+
+    def _taught(self, step: Pass, teacher: Teacher, share: float) -> Pass:
+        """Or else `step`, if that is about as near the original on the sample, which is not taught.
+
+        Halfway to the taught weights is often best: a few images make a model forget the others.
+        """
+        best, least, kept = step, self._try(step).distance, {}
+        with self._leaving_out(f"teaching at {step.size} px"):
+            student, resize = self.modules.student(step), Resize.of(self.image_shape, step)
+            assert resize is not None
+            start = copy.deepcopy(student).cpu().state_dict()
+            teacher.teach(student, resize, share)
+            end = student.to("cpu", self._dtype).state_dict()
+            halfway = {k: v if v.equal(end[k]) else (v + end[k]) / 2 for k, v in start.items()}
+            for weights in (halfway, end):
+                self.modules.taught[step.size] = weights
+                distance = self._try(taught := replace(step, taught=True)).distance
+                if distance < _LEAST_LEARNED * least:
+                    best, least, kept = taught, distance, weights
+            if not kept:
+                raise ValueError(
+                    "It brought the answers no nearer to the original's, so it stopped."
+                )
+        self.modules.taught[step.size] = kept
         return best
 
     def _try(self, step: Pass) -> _Trial:
-        probabilities, seconds = self._run(step)
-        return _Trial(seconds, float((probabilities - self._reference).abs().sum(dim=1).mean() / 2))
+        logits, seconds = self._run(step)
+        return _Trial(seconds, self._reference.distance(logits))
 
     def _run(self, step: Pass) -> tuple[Tensor, float]:
-        """The probabilities on the sample, and the least seconds for an image in any batch."""
+        """The logits on the sample, and the least seconds for an image in any batch."""
         engine, logits = self.engine([step], Options()), []
 
         def run(images: Tensor) -> None:
@@ -211,7 +253,7 @@ class Candidates:
         check_finite(joined := torch.cat(logits))
         if joined.shape[1] != self.num_classes:
             raise ValueError(f"It gives {joined.shape[1]} logits, not {self.num_classes}.")
-        return joined.softmax(dim=1), min(seconds[i] / len(batches[i]) for i in runs)
+        return joined, min(seconds[i] / len(batches[i]) for i in runs)
 
     @contextmanager
     def _leaving_out(self, what: str) -> Iterator[None]:
@@ -227,32 +269,3 @@ def _worthwhile(trials: dict[Pass, _Trial]) -> list[Pass]:
         if not kept or _LEAST_GAIN * trials[step].seconds <= trials[kept[-1]].seconds:
             kept.append(step)
     return kept
-
-
-def _patch_size(model: nn.Module) -> int | None:
-    """Of a transformer whose image must be a whole number of large patches."""
-    first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
-    if first is not None and first.stride == first.kernel_size and first.stride[0] >= 8:
-        return first.stride[0]
-    return None
-
-
-def _count_classes(model: nn.Module, pair: Tensor) -> int:
-    """Also checks that the model is a classifier which treats images separately."""
-    classifier = Classifier(model)
-    with probing(model):
-        try:
-            together, alone = classifier(pair.clone()), classifier(pair[1:].clone())
-        except (RuntimeError, AssertionError, TypeError) as error:
-            raise ValueError(
-                f"{model_name(model)} does not run on images of shape {tuple(pair.shape[1:])}: "
-                f"{error}\nPrepare the batches as the model takes them."
-            ) from error
-        check_finite(together)
-        if not agree(alone, together[1:]):
-            raise ValueError(
-                f"In eval mode, {model_name(model)}'s answer for an image is random or depends on "
-                "the rest of its batch, as with BatchNorm that tracks no running statistics. A "
-                "cascade regroups images, so give it a model that treats them separately."
-            )
-    return together.shape[1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -67,11 +67,13 @@ def harmed_and_helped(right: Tensor, exits: Tensor) -> tuple[Tensor, Tensor]:
     return was & ~now, ~was & now
 
 
-def observe(engine: Engine, batches: Iterable[Any]) -> tuple[Observations, Tensor]:
+def observe(
+    engine: Engine, batches: Iterable[Any], without: Container[int] = ()
+) -> tuple[Observations, Tensor]:
     """Each different image that is not labelled as ignored, in the order of their checksums.
 
-    That order is random, and the same however the batches are shuffled. Also returns the first
-    batch's images.
+    That order is random, and the same however the batches are shuffled. Images whose checksums
+    are in `without` are left out. Also returns the first batch's images.
     """
     parts, truths, keys, first_batch = [], [], [], None
     for images, labels in map(images_and_labels, batches):
@@ -96,7 +98,8 @@ def observe(engine: Engine, batches: Iterable[Any]) -> tuple[Observations, Tenso
         raise ValueError(f"Every label is {IGNORED}, which means ignored. Give the images alone.")
     counted = positions if truth is None else positions[truth != IGNORED]
     first_copies = {keys[position]: position for position in reversed(counted.tolist())}
-    return seen.take(positions[[first_copies[key] for key in sorted(first_copies)]]), first_batch
+    rows = [first_copies[key] for key in sorted(first_copies) if key not in without]
+    return seen.take(positions[rows]), first_batch
 
 
 def _summary(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -70,6 +70,9 @@ class Report(Result):
     num_classes: int
     pixel_range: Interval | None = None
     """The lowest and the highest value in a sample of the images, for the audit."""
+    teaching_images: int = 0
+    """That taught the small passes. They count nowhere else in the report."""
+    teaching_seconds: float = 0.0
 
     @property
     def speedup(self) -> float:
@@ -99,6 +102,11 @@ class Report(Result):
         images = self.search_images + self.held_out_images
         promise = self._promise(images, self.max_accuracy_drop, self.min_agreement)
         paragraphs = [self.verdict, promise, self._outcome(), *self.notes]
+        if self.teaching_images:
+            minutes = self.teaching_seconds / 60
+            paragraphs += [
+                f"Teaching took {minutes:.1f} min, on {self.teaching_images:,} other images."
+            ]
         paragraphs += [f"Left out {what}: {why}" for what, why in self.left_out.items()]
         return "\n\n".join(
             [

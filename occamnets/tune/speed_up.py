@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -20,18 +21,20 @@ from occamnets.model.routing import NEVER
 from occamnets.serve.audit import check_share
 from occamnets.serve.batch import Batch
 from occamnets.serve.cascade import Cascade
-from occamnets.serve.passes import Pass, bare_copy
+from occamnets.serve.passes import Pass, unwrapped
 from occamnets.serve.router import Router
 from occamnets.serve.runtimes.runner import Options
-from occamnets.tune.candidates import Candidates, Space
+from occamnets.tune.candidates import Candidates
 from occamnets.tune.controller import Controller, images_to_fit
 from occamnets.tune.costs import pass_costs
 from occamnets.tune.evidence import Evidence, with_step_prices
 from occamnets.tune.groups import Grouping, too_small_note
-from occamnets.tune.observations import observe
+from occamnets.tune.observations import checksums, observe
 from occamnets.tune.promise import DEFAULT_CONFIDENCE, Promise
 from occamnets.tune.report import Report
-from occamnets.tune.sample import draw_sample
+from occamnets.tune.sample import draw_sample, teaching_images
+from occamnets.tune.space import Space
+from occamnets.tune.teacher import Teacher
 from occamnets.tune.timer import describe_device
 
 
@@ -50,6 +53,8 @@ def speed_up(
     precisions: Sequence[str | torch.dtype] | None = None,
     runtimes: Sequence[str] | None = None,
     crop: bool = True,
+    teach_minutes: float = 0.0,
+    teach_on: Iterable[Any] | None = None,
     compile: bool = False,
     cuda_graphs: bool = False,
     audit: float = 0.0,
@@ -65,7 +70,7 @@ def speed_up(
 
     It runs the model at several sizes and precisions on the model's device, and returns the fastest
     row of such passes that is shown to keep the targets. With too few images for that, it warns and
-    returns the original. No weight is trained. Run it on the machine that will serve, while idle.
+    returns the original. Run it on the machine that will serve, while idle.
 
     Args:
         model: any trained image classifier, or an `OccamNet`, whose exits are then tried too. It is
@@ -90,6 +95,10 @@ def speed_up(
         runtimes: to try: of `onnxruntime` and `torch`. By default ONNX Runtime on a CPU, if it is
             installed and can run the model, and otherwise torch.
         crop: let a small pass see only the centre of the image, if it then answers better.
+        teach_minutes: the most time to spend on training the small passes to answer as the model
+            does. It needs no labels, and pays most for a transformer.
+        teach_on: batches of other images to teach on, such as the training images. Without them,
+            30% of `batches` teach, and so test nothing.
         compile, cuda_graphs: for steps in torch, as in `EarlyExit`.
         audit: in service, check this share of the early answers against the last step.
         progress: show progress bars.
@@ -103,23 +112,29 @@ def speed_up(
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
     if isinstance(model, Router):
         raise TypeError(f"speed_up takes the model itself, not its {type(model).__name__}.")
-    model = bare_copy(model)
+    model = unwrapped(model)
+    _check_teaching(model, teach_minutes, teach_on)
     options = Options(compile, cuda_graphs).check(placement(model)[0])
     if isinstance(batches, Iterator):
         batches = list(map(cloned, batches))
 
     sample = draw_sample(grouping.checking(with_progress(batches, "Reading", show=progress)))
     batch_size = batch_size or sample.first_rows
-    fitting = sample.images[: images_to_fit(promise, sample.distinct)]
+    fitting = sample.images[: images_to_fit(promise, len(sample.keys))]
     candidates = Candidates(model, fitting, batch_size)
     for labels, rows in sample.labels:  # now, and not after minutes of work
         read_classes(labels, rows, candidates.num_classes)
     grouping.check_classes(candidates.num_classes)
-    notes = _warned(promise.too_few(sample.distinct))
+    notes = _warned(promise.too_few(len(sample.keys)))
 
-    passes = candidates.shortlist(space, progress)
+    teacher = None
+    if teach_minutes:
+        images = teaching_images(sample, batches, teach_on, promise)
+        teacher = Teacher(candidates.modules.model, images, 60 * teach_minutes, progress)
+    passes = candidates.shortlist(space, teacher, progress)
     engine = candidates.engine(passes, options)
-    seen, _ = observe(engine, with_progress(batches, "Running", progress))
+    taught = set(checksums(teacher.images) if teacher else ())
+    seen, _ = observe(engine, with_progress(batches, "Running", progress), without=taught)
     (served,) = Batch.of(sample.images).resized(batch_size).carried
     costs = pass_costs(engine, served, progress)
     device = describe_device(engine.device, engine.options)
@@ -138,26 +153,45 @@ def speed_up(
         image_shape=candidates.image_shape,
         num_classes=candidates.num_classes,
         pixel_range=(float(sample.images.min()), float(sample.images.max())),
+        teaching_images=len(taught),
+        teaching_seconds=teacher.spent if teacher else 0.0,
         batch_size=batch_size,
         device=device,
     )
     small = too_small_note(report.groups or report.classes, controller.images_for_a_part)
     notes = notes or _warned(promise.too_few(len(seen.answers)))  # some may be labelled as ignored
     notes += _warned(_doubtful_labels(report), controller.floors_note(), small)
+    if placement(model)[0].type not in ("cpu", "cuda"):  # as on a Mac, whose CPU may well win
+        notes += _warned(_beaten_by_cpu(report, candidates.cpu_int8_seconds()))
     report = replace(report, notes=tuple(notes))
 
     graphs = candidates.graphs(chosen)
-    in_torch = len(graphs) < len(chosen)
+    in_torch = [step for i, step in enumerate(chosen) if i not in graphs]
     original = None if passes[-1] in chosen else candidates.graphs(passes[-1:]).get(0)
     return Cascade(
         report,
         graphs,
-        model if in_torch else None,
+        candidates.modules.model if in_torch else None,
         options,
         audit=audit,
         evidence=evidence,
         original=original,
+        taught={s.size: candidates.modules.taught[s.size] for s in in_torch if s.taught},
     )
+
+
+def _check_teaching(model: nn.Module, minutes: float, teach_on: Iterable[Any] | None) -> None:
+    if not (isinstance(minutes, int | float) and 0 <= minutes < math.inf):
+        raise ValueError(f"teach_minutes is a number of minutes, 0 or more, not {minutes!r}.")
+    if teach_on is not None:
+        check_batches(teach_on)
+        if not minutes:
+            raise ValueError("teach_on needs a time to teach for. Add teach_minutes=10, say.")
+    if minutes and isinstance(model, OccamNet):
+        raise ValueError(
+            "An OccamNet is not taught at other sizes, which could undo what it learned to ignore. "
+            "Leave out teach_minutes; occamnets.distill teaches its exits."
+        )
 
 
 def _warned(*notes: str | None) -> list[str]:
@@ -171,6 +205,15 @@ def _floors(model: nn.Module, passes: Sequence[Pass]) -> Tensor:
     floors = model.threshold_floors.tolist() if isinstance(model, OccamNet) else []
     shut = [each.exit is not None and floors[each.exit] > 0 for each in passes]
     return NEVER * torch.tensor(shut, dtype=torch.float32, device="cpu")
+
+
+def _beaten_by_cpu(report: Report, int8_seconds: float | None) -> str | None:
+    if int8_seconds is None or int8_seconds >= report.cascade.seconds:
+        return None
+    return (
+        f"Plain int8 on the CPU takes {1e3 * int8_seconds:.2f} ms for an image, and this cascade "
+        f"{1e3 * report.cascade.seconds:.2f}. Run speed_up on model.cpu(), or with --device cpu."
+    )
 
 
 def _doubtful_labels(report: Report) -> str | None:

@@ -49,6 +49,16 @@ def fast(plain_run, photos, tmp_path_factory):
     return folder
 
 
+def test_teaching_on_another_folder(plain_run, photos, tmp_path, monkeypatch):
+    fix_times(monkeypatch)
+    for seed, color in enumerate([*COLORS.values()] * 11):
+        write_photo(tmp_path / "more" / f"{seed}.png", color, seed=200 + seed)
+    teaching = ["--teach-minutes", 0.02, "--teach-on", tmp_path / "more", "--precisions", "float32"]
+    result = figures("speed-up", plain_run, photos, "--out", tmp_path / "fast", *LOOSE, *teaching)
+    assert 16 <= result["teaching_images"] <= 33
+    assert result["search_images"] + result["held_out_images"] == 30
+
+
 def test_the_other_commands_open_the_folder(fast, data, tmp_path):
     run = occamnets.load_run(fast)
     assert (run.classes, run.preprocessing.size) == (list(COLORS), 32)

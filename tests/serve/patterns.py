@@ -37,6 +37,24 @@ class PatternNet(nn.Module):
         return self.fc(self.norm(self.conv(images)).relu().mean(dim=(2, 3)))
 
 
+def colours(count, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.rand(count, 3, 1, 1, generator=generator).repeat(1, 1, SIDE, SIDE)
+
+
+class Tinted(nn.Module):
+    """Finds the brightest channel. A small image looks redder to it, which teaching can undo."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(3, 3)
+        self.fc.weight.data, self.fc.bias.data = 10 * torch.eye(3), torch.full((3,), 100.0)
+
+    def forward(self, images):
+        tint = images.new_tensor([0.4, 0, 0]) * (1 - images.shape[-1] / SIDE)
+        return self.fc(images.mean(dim=(2, 3)) + tint).log_softmax(dim=1)
+
+
 def batched(*tensors, size=32):
     return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
 

@@ -16,15 +16,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
 from torch.testing import assert_close
 
 import occamnets
 from occamnets import Cascade
 from occamnets.evaluation import evaluate
 from occamnets.serve.passes import Pass, PassModules, Resize
-from occamnets.serve.runtimes import int8
-from occamnets.serve.runtimes.onnx import Session, export_module
 from occamnets.store.weights import read_weights, write_weights
 from tests.helpers import as_if_trained, images, left_by_each_kill, tiny_occamnet
 from tests.serve import BATCH
@@ -64,22 +61,6 @@ def test_the_two_products_are_a_crop_and_a_bicubic_resize(height, width, size, c
         assert min(found.shape[2:]) == size
         assert found.shape[2] / found.shape[3] == pytest.approx(height / width, rel=0.25)
         assert_close(found, F.interpolate(centre, found.shape[2:], mode="bicubic", antialias=True))
-
-
-def test_int8_corrects_the_shift_that_rounded_weights_cause(monkeypatch):
-    model = nn.Sequential(nn.Conv2d(64, 8, 3, padding=1, groups=2, bias=False), nn.Flatten()).eval()
-    model[0].weight.data[:, 0, 0, 0] = 3  # which makes the steps of the others coarse
-    batch = 1 + 0.2 * images(16, 3, channels=64)
-    with torch.no_grad():
-        graph, expected = export_module(model, [batch]), model(batch)
-
-    def shift():
-        (found,) = Session(int8.quantize(graph, batch).SerializeToString()).run(batch)
-        return (found - expected).unflatten(1, (8, -1)).mean(dim=(0, 2)).norm()
-
-    corrected = shift()
-    monkeypatch.setattr(int8, "_with_corrected_biases", lambda graph, _: graph)
-    assert corrected < shift() / 10
 
 
 def test_the_audit_compares_service_with_calibration_and_changes_no_answer(fast):

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
+from transformers import ViTConfig, ViTForImageClassification
 
 import occamnets
 from occamnets.serve.passes import Pass, PassModules
@@ -226,6 +227,62 @@ def test_transformers_are_told_the_size():
     assert vit.patch_embed.img_size == (64, 64)
     vit.set_input_size(32)
     assert_close(small(images(2, 32)), vit(images(2, 32)))
+
+
+@pytest.mark.parametrize("library", ["timm", "Hugging Face"])
+def test_a_transformers_tokens_can_keep_the_central_positions(library):
+    if library == "timm":
+        vit, name = timm.create_model("test_vit", img_size=64, depth=1), "pos_embed"
+    else:
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        vit = ViTForImageClassification(ViTConfig(image_size=64, intermediate_size=8, **sizes))
+        name = "vit.embeddings.position_embeddings"
+    table = vit.eval().get_parameter(name).detach().clone()
+    step = Pass(32, "float32", "torch", central_positions=True)
+    small = PassModules(vit, (3, 64, 64)).classifier(step)
+    assert_close(small.model.get_parameter(name), table[:, [0, 6, 7, 10, 11]])
+    assert small(images(2, 32)).isfinite().all()
+    assert vit.get_parameter(name).equal(table)
+
+
+class ReadsPositions(nn.Module):
+    """Its logits are right if the mean of its position embeddings is `expected`."""
+
+    def __init__(self, table, expected):
+        super().__init__()
+        self.patches, self.expected = nn.Conv2d(3, 3, 8, stride=8), expected
+        self.pos_embed = nn.Parameter(table.view(1, 16, 1))
+
+    def forward(self, images):
+        return images.mean(dim=(2, 3)) * (1 - 2 * (self.pos_embed.mean() - self.expected).abs())
+
+
+def test_central_positions_are_taken_only_if_they_help():
+    class Squeezing(ReadsPositions):
+        def set_input_size(self, img_size):
+            self.pos_embed = nn.Parameter(self.pos_embed[:, [0, 3, 12, 15]])
+
+    rim = nn.functional.pad(torch.zeros(2, 2), (1, 1, 1, 1), value=1)
+    easy = patterns(300, hard_share=0)[0].split(32)
+    assert not in_torch(ReadsPositions(rim, 0.75), easy).steps[0].central_positions
+    corners = torch.zeros(16).index_fill(0, torch.tensor([0, 3, 12, 15]), 1)
+    (step,) = in_torch(Squeezing(corners, 0.2), easy).steps
+    assert (step.size, step.central_positions) == (16, True)
+
+
+def test_a_copy_that_differs_from_the_model_on_the_users_images_is_refused():
+    model = PatternNet()
+    flipped = {model.fc}  # a copy's layer is not in it
+    model.fc.register_forward_hook(lambda layer, _, z: z.flip(1) if layer in flipped else z)
+    with pytest.raises(ValueError, match="a copy of PatternNet does not give the model's own"):
+        in_torch(model, IMAGES.split(32))
+
+
+def test_a_device_that_int8_on_the_cpu_beats_is_named(monkeypatch):
+    module = sys.modules["occamnets.tune.speed_up"]
+    monkeypatch.setattr(module, "placement", lambda _: (torch.device("mps"), torch.float32))
+    with pytest.warns(UserWarning, match=r"int8 on the CPU takes 0.50 ms .* this cascade 1.00"):
+        in_torch(PatternNet(), IMAGES.split(32), sizes=[])
 
 
 def untracked_norm():

@@ -10,7 +10,7 @@ from torch import Tensor
 from occamnets.backbone.probe import probing
 from occamnets.serve.export.graph import pass_graph
 from occamnets.serve.passes import Pass, PassModules, Resize
-from occamnets.serve.runtimes.int8 import quantize
+from occamnets.serve.runtimes.int8 import Quantizer
 from occamnets.serve.runtimes.onnx import export_module, reproduces
 
 
@@ -21,30 +21,55 @@ class PassGraphs:
         self._modules = modules
         self._images = images.float()
         self._num_classes = num_classes
-        self._exported: dict[tuple[int | None, int], onnx.ModelProto] = {}  # by exit and size
-        self._quantized: dict[Pass, onnx.ModelProto] = {}
+        self._exported: dict[Pass, onnx.ModelProto] = {}
+        self._quantized: dict[Pass, bytes] = {}
+        self._latest: dict[Pass, Quantizer] = {}  # only one, since it holds the weights again
+        self._sensitive: list[int] = []
 
     def graph(self, step: Pass) -> bytes:
         """Any precision but int8 gives float32."""
-        shape = self._modules.image_shape
-        resize = Resize.of(shape, step)
-        images = self._images if resize is None else resize(self._images)
-        if step.precision == "int8" and step not in self._quantized:
-            self._quantized[step] = quantize(self._classifier(step, images), images)
-        classifier = self._quantized.get(step) or self._classifier(step, images)
-        return pass_graph(classifier, resize, shape, self._num_classes).SerializeToString()
+        if step.precision != "int8":
+            return self._whole(step, self._classifier(step))
+        if step not in self._quantized:
+            in_float = self._sensitive[: step.float_layers]
+            self._quantized[step] = self._whole(step, self._quantizer(step).quantized(in_float))
+        return self._quantized[step]
 
-    def _classifier(self, step: Pass, images: Tensor) -> onnx.ModelProto:
+    def count_sensitive_layers(self, step: Pass) -> int:
+        """Finds them in this pass. They are then the `float_layers` of any pass."""
+        self._sensitive = self._quantizer(step).sensitive_layers()
+        return len(self._sensitive)
+
+    def _whole(self, step: Pass, classifier: onnx.ModelProto) -> bytes:
+        shape = self._modules.image_shape
+        graph = pass_graph(classifier, Resize.of(shape, step), shape, self._num_classes)
+        return graph.SerializeToString()
+
+    def _quantizer(self, step: Pass) -> Quantizer:
+        if (step := _in_float(step)) not in self._latest:
+            self._latest = {step: Quantizer(self._classifier(step), self._images_for(step))}
+        return self._latest[step]
+
+    def _images_for(self, step: Pass) -> Tensor:
+        resize = Resize.of(self._modules.image_shape, step)
+        return self._images if resize is None else resize(self._images)
+
+    def _classifier(self, step: Pass) -> onnx.ModelProto:
         """Exporting is slow, and a CNN's graph for one size usually holds for any other."""
-        key = (step.exit, step.size)
-        if key not in self._exported:
-            module = self._modules.classifier(replace(step, precision="float32"))
-            graph = next((g for (exit, _), g in self._exported.items() if exit == step.exit), None)
+        step, images = _in_float(step), self._images_for(step)
+        if step not in self._exported:
+            module = self._modules.classifier(step)
+            alike = (g for other, g in self._exported.items() if other.exit == step.exit)
+            graph = None if step.taught else next(alike, None)
             with probing(module):
                 if graph is None or not reproduces(_sized_for(graph, images), module, [images]):
                     graph = export_module(module, [images])
-            self._exported[key] = graph
-        return _sized_for(self._exported[key], images)
+            self._exported[step] = graph
+        return _sized_for(self._exported[step], images)
+
+
+def _in_float(step: Pass) -> Pass:
+    return replace(step, precision="float32", float_layers=0)
 
 
 def _sized_for(graph: onnx.ModelProto, images: Tensor) -> onnx.ModelProto:

@@ -124,7 +124,8 @@ def _cascade_steps(cascade: Cascade, shape: Shape | None) -> Steps:
     graphs = dict(contents.graphs)
     if contents.model is not None:
         in_torch = {i: step for i, step in enumerate(cascade.steps) if i not in graphs}
-        exported = _pass_graphs(_on_cpu(contents.model), in_torch.values(), shape, num_classes)
+        modules = PassModules(_on_cpu(contents.model), shape, contents.taught)
+        exported = _pass_graphs(modules, in_torch.values(), num_classes)
         graphs.update(zip(in_torch, exported, strict=True))
     passes = {
         i: tempered(onnx.load_from_string(graphs[i]), step.temperature)
@@ -140,14 +141,13 @@ def _plain_steps(model: nn.Module, example_input: Tensor | None) -> Steps:
     with probing(model):
         num_classes = Classifier(model)(noise(model, shape)).shape[1]
     whole = Pass(min(shape[1:]), "float32", ONNX_RUNTIME)
-    (graph,) = _pass_graphs(model, [whole], shape, num_classes)
+    (graph,) = _pass_graphs(PassModules(model, shape), [whole], num_classes)
     return Steps({0: onnx.load_from_string(graph)}, [0.0], shape, num_classes, True, {})
 
 
-def _pass_graphs(
-    model: nn.Module, steps: Iterable[Pass], shape: Shape, num_classes: int
-) -> list[bytes]:
-    graphs = PassGraphs(PassModules(model, shape), noise(model, shape, rows=3), num_classes)
+def _pass_graphs(modules: PassModules, steps: Iterable[Pass], num_classes: int) -> list[bytes]:
+    model = modules.model
+    graphs = PassGraphs(modules, noise(model, modules.image_shape, rows=3), num_classes)
     try:
         return [graphs.graph(step) for step in steps]
     except NotExportableError as error:

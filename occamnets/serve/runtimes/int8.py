@@ -1,113 +1,179 @@
-"""Quantise a classifier's graph to int8, from a few images. Needs the `onnx` extra."""
+"""Quantise a classifier's graph to int8, from a few images. Needs the `onnx` extra.
+
+A rounded tensor goes through `QuantizeLinear` and `DequantizeLinear`. A runtime computes in
+integers whatever reads only such tensors.
+"""
 
 from __future__ import annotations
 
-import copy
-import tempfile
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
-from onnxruntime import quantization
-from onnxruntime.quantization.quant_utils import add_pre_process_metadata
+import torch
+from onnx import NodeProto, helper, numpy_helper
 from torch import Tensor
 
 from occamnets.serve.runtimes.onnx import Session
+from occamnets.serve.runtimes.rounding import Grid, Layer, measure
 
-# Weights have 7 bits, from -64 to 64. With 8, sums saturate on an x86 CPU that has no VNNI, and a
-# saved cascade may be served on one.
-_WEIGHT_LEVELS = 64
-_CORRECTION_IMAGES = 32
-_ROWS_AT_ONCE = 4
+_JOINS = ("Add", "AveragePool", "Concat", "MaxPool")  # stay in int8 between two convolutions
+_CLAMPS = ("Relu", "Clip")  # rounding does their work
+_TRIED_IMAGES = 16
+_SENSITIVE = 0.15  # the share of the logits' squared error that goes if such a layer stays in float
+_NEGLIGIBLE = 1e-3  # a squared error, as a share of the logits' variance
 
 
-def quantize(graph: onnx.ModelProto, images: Tensor) -> onnx.ModelProto:
-    """Ranges are fixed, so that an image's logits do not depend on the rest of its batch."""
-    graph = _with_corrected_biases(graph, images[:_CORRECTION_IMAGES])
-    add_pre_process_metadata(graph)  # the exporter has already optimised it
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(graph, source := Path(folder, "float.onnx"))
-        quantization.quantize_static(
-            source,
-            target := Path(folder, "int8.onnx"),
-            _Images(graph.graph.input[0].name, images),
-            nodes_to_quantize=_nodes_to_quantize(graph.graph),
-            per_channel=True,
-            reduce_range=True,
-            activation_type=quantization.QuantType.QUInt8,  # twice as fast as signed, on x86
-            # Rounded logits would leave the gate only a few values.
-            extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
+class Quantizer:
+    """Ranges are fixed, so that an image's logits do not depend on the rest of its batch.
+
+    The last layer stays in float: rounded logits would leave the gate only a few values.
+    """
+
+    def __init__(self, model: onnx.ModelProto, images: Tensor) -> None:
+        self._model, self._images = model, images
+        graph, self._readers = model.graph, defaultdict(list)
+        for node in graph.node:
+            for name in node.input:
+                self._readers[name].append(node)
+        weights = {weight.name: weight for weight in graph.initializer}
+        nodes = [node for node in graph.node if Layer.fits(node, weights)][:-1]
+        ends = (name for node in nodes for name in self._ends(node))
+        self._grids, means = measure(model, ends, images)
+        for node in graph.node:
+            if node.op_type == "MaxPool" and node.input[0] in self._grids:
+                self._grids[node.output[0]] = self._grids[node.input[0]]
+        self._layers = [
+            Layer(
+                node,
+                weights,
+                self._bias_reader(node, weights),
+                self._grids[node.input[0]],
+                means[node.input[0]],
+            )
+            for node in nodes
+        ]
+
+    def sensitive_layers(self) -> list[int]:
+        """The positions of the few layers, if any, that cause much of the error in the logits.
+
+        It tries a run of layers in float, and only if that helps, each half of the run.
+        """
+
+        def logits(model: onnx.ModelProto) -> Tensor:
+            session = Session(model.SerializeToString())
+            return torch.cat([session.run(each[None])[0] for each in self._images[-_TRIED_IMAGES:]])
+
+        @cache
+        def error(in_float: frozenset[int]) -> float:
+            errors = logits(self.quantized(in_float)) - exact
+            return float(errors.var(dim=1).mean() / exact.var(dim=1).mean())
+
+        def helps(run: range, found: frozenset[int]) -> bool:
+            worth_it = error(found) > _NEGLIGIBLE and len(found) < len(self._layers) // 4
+            return worth_it and error(found.union(run)) < (1 - _SENSITIVE) * error(found)
+
+        def search(run: range, found: frozenset[int]) -> frozenset[int]:
+            if len(run) > 1 and helps(run, found):
+                # They overlap, since a tensor between two layers is rounded unless both are float.
+                middle = len(run) // 2
+                found = search(run[middle:], search(run[: middle + (len(run) > 2)], found))
+            return found.union(run) if len(run) <= 2 and helps(run, found) else found
+
+        exact = logits(self._model)
+        return sorted(search(range(len(self._layers)), frozenset()))
+
+    def quantized(self, in_float: Collection[int] = ()) -> onnx.ModelProto:
+        """With the layers at those positions left as they were."""
+        graph = self._model.graph
+        layers = [layer for i, layer in enumerate(self._layers) if i not in in_float]
+        rounded = {name for layer in layers for name in self._ends(layer.node)}
+        from_integers = {name for layer in layers for name in self._ends(layer.node)[1:]}
+        added, changed = _Additions(), dict[str, list[str]]()
+        for layer in layers:
+            changed |= added.layer(layer)
+
+        def round_any(names: Iterable[str]) -> None:
+            for name in filter(rounded.__contains__, names):
+                added.rounding(name, self._grids[name])
+
+        round_any(each.name for each in graph.input)
+        for node in graph.node:
+            joins = node.op_type in _JOINS and rounded >= {*node.input, self._result(node)}
+            from_integers.update([self._result(node)] * joins)
+            added.nodes.append(twin := NodeProto())
+            twin.CopyFrom(node)
+            twin.input[:] = changed.get(node.output[0]) or [
+                _rounded(name) if joins or name in from_integers else name for name in node.input
+            ]
+            round_any(node.output)
+
+        unread = self._readers.keys() - {name for node in added.nodes for name in node.input}
+        weights = [each for each in graph.initializer if each.name not in unread] + added.weights
+        return helper.make_model(
+            helper.make_graph(added.nodes, graph.name, graph.input, graph.output, weights),
+            ir_version=self._model.ir_version,
+            opset_imports=self._model.opset_import,
         )
-        return onnx.load(target)
+
+    def _ends(self, node: NodeProto) -> list[str]:
+        """The tensors to round for it. Only a convolution must also write integers."""
+        return [node.input[0], *[self._result(node)] * (node.op_type == "Conv")]
+
+    def _result(self, node: NodeProto) -> str:
+        return (self._only_reader(node, _CLAMPS) or node).output[0]
+
+    def _bias_reader(self, node: NodeProto, weights: dict[str, Any]) -> NodeProto:
+        """A `MatMul` has its bias in the `Add` after it."""
+        add = self._only_reader(node, ("Add",)) if node.op_type == "MatMul" else None
+        return add if add and add.input[1] in weights else node
+
+    def _only_reader(self, node: NodeProto, operators: Sequence[str]) -> NodeProto | None:
+        readers = self._readers[node.output[0]]
+        return readers[0] if len(readers) == 1 and readers[0].op_type in operators else None
 
 
-def _nodes_to_quantize(graph: onnx.GraphProto) -> list[str]:
-    """All of a CNN. Where tokens pass through linear layers, only the layers with weights.
-
-    The sums that join a transformer's blocks have outliers that 8 bits cannot hold.
-    """
-    weights = {weight.name for weight in graph.initializer}
-    layers = [
-        node
-        for node in graph.node
-        if node.op_type in ("Conv", "Gemm", "MatMul") and node.input[1] in weights
-    ]
-    has_tokens = any(layer.op_type == "MatMul" for layer in layers)
-    nodes = layers if has_tokens else graph.node
-    return [node.name for node in nodes if node.op_type != "Softmax"]
+def _rounded(name: str) -> str:
+    return f"{name}/rounded"
 
 
-def _with_corrected_biases(graph: onnx.ModelProto, images: Tensor) -> onnx.ModelProto:
-    """Add to each convolution's bias what the rounding of its weights takes away on average.
+class _Additions:
+    def __init__(self) -> None:
+        self.nodes: list[NodeProto] = []
+        self.weights: list[onnx.TensorProto] = []
 
-    After a ReLU no input is negative, so rounding errors shift a channel and do not cancel.
-    """
-    graph = copy.deepcopy(graph)
-    weights = {weight.name: weight for weight in graph.graph.initializer}
-    convolutions = [
-        node
-        for node in graph.graph.node
-        if node.op_type == "Conv" and weights.keys() >= set(node.input[1:])
-    ]
-    if not convolutions:
-        return graph
-    shifts = _mean_shifts(graph, convolutions, images)
-    for node, shift in zip(convolutions, shifts, strict=True):
-        bias = numpy_helper.to_array(weights[node.input[2]]) if len(node.input) > 2 else 0
-        node.input[2:] = [name := f"{node.output[0]}/corrected_bias"]  # layers may share a bias
-        graph.graph.initializer.append(numpy_helper.from_array(bias + shift, name))
-    for unused in weights.keys() - {name for node in graph.graph.node for name in node.input}:
-        graph.graph.initializer.remove(weights[unused])
-    return graph
+    def rounding(self, name: str, grid: Grid) -> None:
+        scale = self._store(f"{name}/grid", np.float32(grid.step), np.uint8(grid.zero))
+        self._add("QuantizeLinear", [name, *scale], integers := f"{name}/integers")
+        self._add("DequantizeLinear", [integers, *scale], _rounded(name))
 
+    def layer(self, layer: Layer) -> dict[str, list[str]]:
+        """Returns the new inputs of the nodes that it changes, by each one's first output."""
+        name, summed = layer.node.output[0], layer.bias_reader.output[0]
+        inputs = [
+            _rounded(layer.node.input[0]),
+            self._integers(f"{name}/weight", layer.weight, layer.steps, layer.axis),
+        ]
+        if layer.node.op_type != "MatMul":
+            steps = layer.steps * np.float32(layer.input_step)
+            bias = (layer.bias / steps).round().astype(np.int32)
+            return {name: [*inputs, self._integers(f"{name}/bias", bias, steps, 0)]}
+        if summed == name:
+            return {name: inputs}
+        return {name: inputs, summed: [name, *self._store(f"{name}/bias", layer.bias)]}
 
-def _mean_shifts(
-    graph: onnx.ModelProto, convolutions: list[onnx.NodeProto], images: Tensor
-) -> list[np.ndarray]:
-    """Convolves each layer's input with its weights' rounding errors, and averages each channel."""
-    probe = copy.deepcopy(graph)
-    weights = {weight.name: weight for weight in graph.graph.initializer}
-    del probe.graph.output[:]
-    for node in convolutions:
-        weight = numpy_helper.to_array(weights[node.input[1]])
-        largest = np.abs(weight).max(axis=tuple(range(1, weight.ndim)), keepdims=True)
-        step = np.maximum(largest / _WEIGHT_LEVELS, np.finfo(np.float32).tiny)
-        error, shift, mean = (f"{node.output[0]}/{name}" for name in ("error", "shift", "mean"))
-        rounding = weight - (weight / step).round() * step
-        probe.graph.initializer.append(numpy_helper.from_array(rounding, error))
-        twin = helper.make_node("Conv", [node.input[0], error], [shift])
-        twin.attribute.extend(node.attribute)
-        probe.graph.node.extend([twin, helper.make_node("GlobalAveragePool", [shift], [mean])])
-        probe.graph.output.append(helper.make_empty_tensor_value_info(mean))
-    session = Session(probe.SerializeToString())
-    by_layer = zip(*map(session.run, images.split(_ROWS_AT_ONCE)), strict=True)
-    return [np.concatenate([m.numpy() for m in means]).mean(axis=0).ravel() for means in by_layer]
+    def _integers(self, name: str, values: np.ndarray, steps: np.ndarray, axis: int) -> str:
+        stored = self._store(name, values, steps, np.zeros_like(steps, values.dtype))
+        self._add("DequantizeLinear", stored, name, axis=axis)
+        return name
 
+    def _add(self, operator: str, inputs: list[str], output: str, **attributes: Any) -> None:
+        self.nodes.append(helper.make_node(operator, inputs, [output], output, **attributes))
 
-class _Images(quantization.CalibrationDataReader):
-    def __init__(self, name: str, images: Tensor) -> None:
-        self._feeds = ({name: rows.numpy()} for rows in images.split(_ROWS_AT_ONCE))
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        return next(self._feeds, None)
+    def _store(self, stem: str, *arrays: Any) -> list[str]:
+        names = [f"{stem}/{i}" for i in range(len(arrays))]
+        self.weights += map(numpy_helper.from_array, map(np.asarray, arrays), names)
+        return names

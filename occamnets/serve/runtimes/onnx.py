@@ -18,7 +18,7 @@ from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.probe import agree
 from occamnets.serve.batch import Batch, Readings
 
-OPSET = 18
+OPSET = 20  # the first with Gelu, which ONNX Runtime then fuses
 _SILENT = 4  # whatever it would log as an error, it also raises
 
 

@@ -1,0 +1,110 @@
+"""With made-up times for the passes."""
+
+import copy
+import pickle
+from functools import partial
+from itertools import count
+
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import occamnets
+from occamnets.tune import teacher
+from occamnets.tune.observations import checksums
+from tests.helpers import tiny_occamnet
+from tests.serve.patterns import PatternNet, Tinted, colours, patterns
+
+pytestmark = pytest.mark.usefixtures("times")
+IMAGES, OTHERS, UNSEEN = colours(500), colours(96, seed=1), colours(200, seed=2)
+in_torch = partial(occamnets.speed_up, runtimes=["torch"], precisions=["float32"], sizes=[16])
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """Each look at it takes a tenth of a second."""
+    monkeypatch.setattr(teacher, "perf_counter", partial(next, count(step=0.1)))
+
+
+def taught(model, **options):
+    return in_torch(model, IMAGES.split(32), teach_minutes=1, teach_on=OTHERS.split(32), **options)
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
+def test_a_taught_pass_answers_more_and_the_original_is_as_it_was(runtime):
+    model = Tinted()
+    state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    with torch.inference_mode():
+        fast = taught(model, runtimes=[runtime])
+    assert fast.steps[0].taught
+    assert fast.steps[0].share > 0.9 > in_torch(model, IMAGES.split(32)).steps[0].share
+    expected = model(UNSEEN).detach()
+    assert (fast(UNSEEN).logits.argmax(dim=1) == expected.argmax(dim=1)).double().mean() >= 0.98
+    assert_close(fast.original()(UNSEEN).logits, expected, atol=1e-3, rtol=0)
+    assert_close(model.state_dict(), state)
+    assert torch.get_rng_state().equal(random_state)
+    assert fast.report.search_images + fast.report.held_out_images == 500
+    assert "Teaching took 0.2 min, on 96 other images." in str(fast.report)
+
+
+def test_taught_steps_in_torch_are_saved_pickled_and_exported(tmp_path):
+    fast = taught(Tinted())
+    expected = fast(UNSEEN)
+    with pytest.warns(UserWarning, match="not a stock"):
+        fast.save(tmp_path)
+    assert_close(occamnets.Cascade.load(tmp_path, model=Tinted())(UNSEEN), expected)
+    assert_close(pickle.loads(pickle.dumps(fast))(UNSEEN), expected)
+    occamnets.export_onnx(fast, tmp_path / "fast.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "fast.onnx")
+    logits = torch.from_numpy(session.run(None, {"images": UNSEEN.numpy()})[0])
+    assert_close(logits, expected.logits, atol=1e-2, rtol=1e-3)
+    next(tmp_path.glob("taught-16-*")).write_bytes(b"cut short")
+    with pytest.raises(ValueError, match=r"taught-16.* is damaged"):
+        occamnets.Cascade.load(tmp_path, model=Tinted())
+
+
+@pytest.mark.parametrize(
+    ("teach_on", "teaching", "left"), [(None, 150, 350), ([IMAGES[:99], OTHERS], 96, 500)]
+)
+def test_no_image_both_teaches_and_tests(teach_on, teaching, left, monkeypatch):
+    lessons = []
+    monkeypatch.setattr(teacher.Teacher, "teach", lambda self, *_: lessons.append(self.images))
+    fast = in_torch(Tinted(), IMAGES.split(32), teach_minutes=1, teach_on=teach_on)
+    observed = IMAGES[fast.evidence.seen.positions]
+    assert (fast.report.teaching_images, len(observed)) == (teaching, left)
+    assert not set(checksums(lessons[0])) & set(checksums(observed))
+
+
+def test_the_time_is_kept_however_many_images_and_sizes_there_are():
+    fast = in_torch(Tinted(), IMAGES.split(32), teach_minutes=0.04, sizes=[8, 16, 24])
+    assert 0 < fast.report.teaching_seconds < 2.4 + 0.35  # the last step may end late
+    assert fast.report.teaching_images < 150
+
+
+def test_a_pass_that_teaching_spoils_stays_untaught(monkeypatch):
+    def spoil(self, student, *_):
+        nn.init.zeros_(student.model.fc.weight)
+
+    monkeypatch.setattr(teacher.Teacher, "teach", spoil)
+    fast = in_torch(PatternNet(), patterns(500)[0].split(32), teach_minutes=1)
+    assert [(step.size, step.taught) for step in fast.steps] == [(16, False), (32, False)]
+    assert "no nearer" in fast.report.left_out["teaching at 16 px"]
+
+
+@pytest.mark.parametrize(
+    ("model", "images", "options", "message"),
+    [
+        (Tinted, 500, {"teach_minutes": -1}, "a number of minutes"),
+        (Tinted, 500, {"teach_on": [OTHERS]}, "Add teach_minutes"),
+        (Tinted, 500, {"teach_minutes": 1, "teach_on": [OTHERS[..., :8]]}, "one shape"),
+        (Tinted, 500, {"teach_minutes": 1, "teach_on": [IMAGES]}, "at least 32 images.* has 0"),
+        (Tinted, 500, {"teach_minutes": 1, "teach_on": []}, "at least 32 images.* has 0"),
+        (Tinted, 330, {"teach_minutes": 1}, "at least 32 images.* has 13"),
+        (tiny_occamnet, 500, {"teach_minutes": 1}, "distill"),
+    ],
+)
+def test_bad_input(model, images, options, message):
+    with pytest.raises(ValueError, match=message):
+        in_torch(model(), IMAGES[:images].split(32), **options)
