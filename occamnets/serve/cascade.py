@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # The largest activation of a typical classifier, for each pixel that it is given. ONNX Runtime does
 # not tell, and keeps the memory of the largest chunk that it has run.
-_BYTES_PER_PIXEL = 64
+_BYTES_PER_PIXEL = 32
 
 
 class Cascade(Router):
@@ -267,7 +267,7 @@ def _check_device(graphs: Mapping[int, bytes], device: torch.device) -> None:
 
 def _onnx_runner(graph: bytes, size: int, image_shape: Shape, num_classes: int) -> Runner:
     require_onnx("This cascade")
-    from occamnets.serve.runtimes.onnx import Session
+    from occamnets.serve.runtimes.onnx import Session, SessionRunner
 
     remedy = "Restore the cascade's folder from a copy, or run speed_up again."
     try:
@@ -280,4 +280,4 @@ def _onnx_runner(graph: bytes, size: int, image_shape: Shape, num_classes: int) 
         raise ValueError(f"A step does not give this cascade's {num_classes} classes. {remedy}")
     if session.input_shapes[0][1:] != list(image_shape):
         raise ValueError(f"A step does not take this cascade's {image_shape} images. {remedy}")
-    return Runner(session, _BYTES_PER_PIXEL * (size / min(image_shape[1:])) ** 2)
+    return SessionRunner(session, _BYTES_PER_PIXEL * (size / min(image_shape[1:])) ** 2)

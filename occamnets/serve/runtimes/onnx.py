@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from occamnets.backbone.dataflow import tensors_in
 from occamnets.backbone.probe import agree
 from occamnets.serve.batch import Batch, Readings
+from occamnets.serve.runtimes.runner import Runner
 
 OPSET = 20  # the first with Gelu, which ONNX Runtime then fuses
 _SILENT = 4  # whatever it would log as an error, it also raises
@@ -45,6 +46,15 @@ class Session:
     def __call__(self, batch: Batch) -> tuple[Readings, Batch]:
         """For the graph of a pass."""
         return self.run(batch.carried[0].float()), batch.emptied()
+
+
+class SessionRunner(Runner):
+    """Picks rows with NumPy. After a copy, torch's threads would spin on the session's cores."""
+
+    def _run(self, batch: Batch, rows: Tensor | None) -> tuple[Readings, Batch]:
+        if rows is not None:
+            batch = Batch.of(torch.from_numpy(batch.carried[0].float().numpy()[rows.numpy()]))
+        return self.work(batch)
 
 
 _SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
