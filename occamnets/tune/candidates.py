@@ -39,8 +39,8 @@ from occamnets.tune.timer import time_in_turn
 _SCALES = (2 / 7, 3 / 7, 4 / 7, 5 / 7)  # 64, 96, 128 and 160 px, of 224
 # A model has learned its objects at one scale, which a small image comes nearer to when cropped.
 _CROPS = (0.85, 0.7)
-_LESSON = 0.4  # of the teaching time that is left, for the smallest size that is
-_LEAST_LEARNED = 0.95  # of the distance from the original
+_LESSON = 0.4  # the least share of the remaining time that a size is taught for
+_LEAST_LEARNED = 0.95  # teaching must cut the distance from the original to this share
 _LEAST_GAIN = 1.1  # in speed, over every pass that is closer to the original
 
 

@@ -128,7 +128,7 @@ def speed_up(
     notes = _warned(promise.too_few(len(sample.keys)))
 
     teacher = None
-    if teach_minutes:
+    if teach_minutes and not promise.too_few(len(sample.keys)):
         images = teaching_images(sample, batches, teach_on, promise)
         teacher = Teacher(candidates.modules.model, images, 60 * teach_minutes, progress)
     passes = candidates.shortlist(space, teacher, progress)

@@ -66,7 +66,9 @@ def routed_graph(
         rows_of("exit", kind=TensorProto.INT64),
         rows_of("gate_probability"),
     ]
-    return scope.model([rows_of("images", *image_shape)], results, outputs, steps[min(steps)])
+    # Steps that were saved as graphs may be older than those that are exported now.
+    newest = max(steps.values(), key=lambda step: max(each.version for each in step.opset_import))
+    return scope.model([rows_of("images", *image_shape)], results, outputs, newest)
 
 
 def step_graphs(
