@@ -14,9 +14,10 @@ test: $(VENV)/.dev-installed
 pytest: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-# The tests again, with each package but torch and torchvision at the lowest version in setup.cfg.
+# The tests again, with each package at the lowest version in setup.cfg. Not torch and torchvision,
+# which are too large, nor safetensors, of which the tests' transformers needs a newer one.
 # Their own dependencies stay new, and call the old code deprecated.
-FLOORS = $(shell sed -n '/^ *torch\(vision\)\{0,1\}>=/d; s/^  *\([a-z0-9-]*\)>=/\1==/p' setup.cfg)
+FLOORS = $(shell sed -n '/^ *torch\(vision\)\{0,1\}>=/d; /safetensors/d; s/^  *\([a-z0-9-]*\)>=/\1==/p' setup.cfg)
 
 floors: $(VENV)/.dev-installed
 	rm -rf $(VENV)/floors

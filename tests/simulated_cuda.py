@@ -176,6 +176,7 @@ def pytest_configure():
         **dict.fromkeys(("is_available", "is_bf16_supported"), lambda *_, **__: True),
         CUDAGraph=Graph,
         graph=Graph.capturing,
+        is_current_stream_capturing=lambda: False,  # which torch 2.11's optimisers ask
         get_device_name=lambda *_: "a simulated GPU",
         get_device_capability=lambda *_: (9, 0),
         get_sync_debug_mode=lambda: state.sync_mode,

@@ -65,7 +65,7 @@ def mobilenet(photos: Path) -> Job:
 
 
 def vit(photos: Path) -> Job:
-    return Job(*_fitted("google/vit-base-patch16-224", photos), {"int8": 2}, 6, tokens=True)
+    return Job(*_fitted("google/vit-base-patch16-224", photos), {"int8": 2}, tokens=True)
 
 
 def dinov2(photos: Path) -> Job:

@@ -14,7 +14,7 @@ _PEERS = {
 
 def draw(cases: dict[str, Any], file: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for axes, title in zip(figure.subplots(1, 2), ("ResNet-50", "ViT-B/16"), strict=True):
+    for axes, title in zip(figure.subplots(1, 2), ("ResNet-50", "DINOv2-small"), strict=True):
         own = {n: case["test"] for n, case in cases.items() if n.split(", taught")[0] == title}
         peers = next(iter(own.values()))
         smaller = [peers[name] for name in peers if name.startswith("int8 at")]

@@ -45,6 +45,8 @@ class Pass:
     """Whether it has weights of its own, trained to answer as the original does."""
     central_positions: bool = False
     """Whether a transformer's tokens get the middle of its position embeddings, unsqueezed."""
+    patch: int = 1
+    """The longer side is rounded to a multiple of this."""
 
     def __str__(self) -> str:
         parts = [f"{self.precision} at {self.size} px"]
@@ -84,7 +86,7 @@ class Resize(NamedTuple):
     @classmethod
     def of(cls, image_shape: Shape, step: Pass) -> Resize | None:
         """None if the pass takes the image as it is."""
-        sides, new_sides = image_shape[1:], resized_shape(image_shape, step.size)[1:]
+        sides, new_sides = image_shape[1:], resized_shape(image_shape, step)[1:]
         if step.crop == 1 and new_sides == sides:
             return None
         top, left = (round(side * (1 - step.crop) / 2) for side in sides)
@@ -103,9 +105,10 @@ class Resize(NamedTuple):
         return self.rows @ (images[(..., *self.window)] @ self.columns)
 
 
-def resized_shape(image_shape: Shape, size: int) -> Shape:
+def resized_shape(image_shape: Shape, step: Pass) -> Shape:
     channels, *sides = image_shape
-    return (channels, *(round(side * size / min(sides)) for side in sides))
+    longer = step.patch * round(max(sides) * step.size / min(sides) / step.patch)
+    return (channels, *(step.size if side == min(sides) else longer for side in sides))
 
 
 def _weights(length: int, new_length: int) -> Tensor:
@@ -119,11 +122,10 @@ class Classifier(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self.keywords: dict[str, Any] = {}
         self.training = False
 
     def forward(self, images: Tensor) -> Tensor:
-        output = logits_of(self.model(images, **self.keywords))
+        output = logits_of(self.model(images))
         if isinstance(output, Tensor) and output.ndim == 1 and images.shape[0] == 1:
             return output[None]  # the model's `squeeze()` took the batch axis
         if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:
@@ -137,9 +139,9 @@ class Classifier(nn.Module):
 
     def expect(self, full_shape: Shape, step: Pass) -> None:
         """Tell a transformer that its images will be those of `step`."""
-        shape = resized_shape(full_shape, step.size)
+        shape = resized_shape(full_shape, step)
         tables = central_positions(self, full_shape, shape) if step.central_positions else {}
-        self.keywords = set_image_shape(self.model, shape)
+        set_image_shape(self.model, shape)
         for path, table in tables.items():
             owner, _, name = path.rpartition(".")
             setattr(self.get_submodule(owner), name, nn.Parameter(table, requires_grad=False))
@@ -205,7 +207,7 @@ class PassModules:
 
     def classifier(self, step: Pass) -> nn.Module:
         """The pass without its resizing and its gate."""
-        shape = resized_shape(self.image_shape, step.size)
+        shape = resized_shape(self.image_shape, step)
         if step.taught:
             (student := self.student(step)).load_state_dict(self.taught[step.size])
             return tuned_copy(student, getattr(torch, step.precision), shape).model

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from occamnets.backbone.probe import Shape
 
 _TABLES = ("pos_embed", "position_embeddings")  # as timm and Hugging Face name them
+_INTERPOLATE = "interpolate_pos_encoding"
 
 
 def patch_size(model: nn.Module) -> int | None:
@@ -23,15 +24,21 @@ def patch_size(model: nn.Module) -> int | None:
     return None
 
 
-def set_image_shape(model: Any, shape: Shape) -> dict[str, Any]:
-    """The model then squeezes its positions to fit. Returns the keywords to call it with."""
-    for each in model.modules():
-        if hasattr(each, "set_input_size"):  # timm, where the outermost tells those within
+def set_image_shape(model: nn.Module, shape: Shape) -> None:
+    """The transformer in `model` then squeezes its position embeddings to fit."""
+    each: Any
+    for each in model.modules():  # from the outermost, which tells those within it
+        if hasattr(each, "set_input_size"):  # timm
             each.set_input_size(img_size=shape[1:])
             model.eval()
-            return {}
-    keyword = "interpolate_pos_encoding"  # Hugging Face
-    return {keyword: True} if _takes(model, keyword) else {}
+            return
+        if _takes(each, _INTERPOLATE):  # Hugging Face
+            each.register_forward_pre_hook(_interpolating, with_kwargs=True)
+            return
+
+
+def _interpolating(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, kwargs | {_INTERPOLATE: True}
 
 
 def central_positions(model: nn.Module, full_shape: Shape, shape: Shape) -> dict[str, Tensor]:

@@ -88,6 +88,9 @@ class Candidates:
                 for step in (replace(view, exit=exit) for exit in self._exits()):
                     trials[step] = trials.get(step) or self._try(step)
 
+        if teacher is not None and not teacher.spent:
+            self.left_out["teaching"] = "There is no smaller size to teach."
+
         whole = replace(original, exit=self._exits()[-1])
         shapes = dict.fromkeys([whole, *(prune(trials) if whole.exit else trials)])
         kinds = self._kinds(space, runtimes, whole)
@@ -201,7 +204,8 @@ class Candidates:
         best = Pass(size, precision_name(self._dtype), TORCH)
         if size == self._side:
             return best
-        if central_positions(self._model, self.image_shape, resized_shape(self.image_shape, size)):
+        best = replace(best, patch=min(size, patch_size(self._model) or 1))
+        if central_positions(self._model, self.image_shape, resized_shape(self.image_shape, best)):
             with self._leaving_out(f"central positions at {size} px"):
                 best = min(best, replace(best, central_positions=True), key=distance)
         for crop in (crop for crop in _CROPS if crops and crop * self._side >= size - 4):
@@ -220,7 +224,7 @@ class Candidates:
             student, resize = self.modules.student(step), Resize.of(self.image_shape, step)
             assert resize is not None
             start = copy.deepcopy(student).cpu().state_dict()
-            teacher.teach(student, resize, share)
+            steps = teacher.teach(student, resize, share)
             end = student.to("cpu", self._dtype).state_dict()
             halfway = {k: v if v.equal(end[k]) else (v + end[k]) / 2 for k, v in start.items()}
             for weights in (halfway, end):
@@ -230,7 +234,8 @@ class Candidates:
                     best, least, kept = taught, distance, weights
             if not kept:
                 raise ValueError(
-                    "It brought the answers no nearer to the original's, so it stopped."
+                    f"{steps} step(s) brought the answers no nearer to the original's, so it "
+                    "stopped. More minutes or more images may help."
                 )
         self.modules.taught[step.size] = kept
         return best

@@ -77,4 +77,6 @@ def teaching_images(
             f"promise, and has {len(images)}. Give others to teach on, such as those that the "
             "model was trained on."
         )
+    if not all(image.isfinite().all() for image in images):
+        raise ValueError("An image to teach on has a NaN or infinite pixel. Leave it out.")
     return images

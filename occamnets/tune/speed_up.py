@@ -133,7 +133,7 @@ def speed_up(
         teacher = Teacher(candidates.modules.model, images, 60 * teach_minutes, progress)
     passes = candidates.shortlist(space, teacher, progress)
     engine = candidates.engine(passes, options)
-    taught = set(checksums(teacher.images) if teacher else ())
+    taught = set(checksums(teacher.used) if teacher else ())
     seen, _ = observe(engine, with_progress(batches, "Running", progress), without=taught)
     (served,) = Batch.of(sample.images).resized(batch_size).carried
     costs = pass_costs(engine, served, progress)

@@ -14,7 +14,7 @@ from occamnets._common.progress import with_progress
 from occamnets.backbone.probe import placement, probing
 from occamnets.serve.passes import Classifier, Resize
 
-ROWS = 16
+_ROWS = 16
 _ANSWERING_SHARE = 1 / 3  # of the time, at most
 _MOST_EPOCHS = 20
 _RATE = 1e-3  # Adam's at its peak, as a share of each tensor's typical weight
@@ -23,29 +23,26 @@ _SHIFT = 1 / 16  # of the side. Any flip or crop could change what the original 
 
 
 class Teacher:
-    """Holds `model`'s answers for as many of `images` as a third of the `seconds` allows.
+    """Teaches on as many of `images` as `model` answers in a third of the `seconds`.
 
     Attributes:
-        images: those that it answered.
+        used: those images, once it has taught.
         spent: seconds, on answering and teaching.
     """
 
     def __init__(self, model: nn.Module, images: Tensor, seconds: float, progress: bool) -> None:
-        self._seconds, self._progress = seconds, progress
-        start, answers = perf_counter(), []
-        with probing(model):
-            for rows in with_progress(images.split(ROWS), "Asking the original", progress):
-                found = _answer(Classifier(model), rows.to(*placement(model), copy=True))
-                answers.append([each.float().cpu() for each in found])
-                if perf_counter() - start > _ANSWERING_SHARE * seconds:
-                    break
-        self._answers = [torch.cat(each) for each in zip(*answers, strict=True)]
-        self.images = images[: len(self._answers[0])]
-        self.spent = perf_counter() - start
+        self._model, self._images, self._seconds, self._progress = model, images, seconds, progress
+        self._answers: list[Tensor] = []
+        self.used, self.spent = images[:0], 0.0
 
     @torch.inference_mode(False)
-    def teach(self, student: nn.Module, resize: Resize, share: float) -> None:
-        """For that share of the time that is left, or less. `student` ends in float32."""
+    def teach(self, student: nn.Module, resize: Resize, share: float) -> int:
+        """For that share of the time that is left, or less. Returns the number of steps taken.
+
+        `student` ends in float32.
+        """
+        if not self._answers:
+            self._ask()
         start, seconds = perf_counter(), share * (self._seconds - self.spent)
         device = placement(student)[0]
         resize = resize.to(device, torch.float32)
@@ -53,21 +50,35 @@ class Teacher:
         peaks = [_RATE * float(each.detach().square().mean().sqrt()) for each in weights]
         optimizer = torch.optim.Adam([{"params": each} for each in weights], fused=True)
         generator = torch.Generator().manual_seed(0)
-        steps = _MOST_EPOCHS * math.ceil(len(self.images) / ROWS)
+        steps = _MOST_EPOCHS * math.ceil(len(self.used) / _ROWS)
         title = f"Teaching for up to {max(seconds, 0):.0f} s"
         with torch.enable_grad(), torch.autocast(device.type, enabled=False):
             for step in with_progress(range(steps), title, self._progress):
                 done = max((step + 0.5) / steps, (perf_counter() - start) / max(seconds, 1e-9))
                 if done >= 1:
+                    steps = step
                     break
                 for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                     group["lr"] = peak * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
-                rows = torch.randperm(len(self.images), generator=generator, device="cpu")[:ROWS]
-                images = resize(_shifted(self.images[rows].to(device).float(), generator))
+                rows = torch.randperm(len(self.used), generator=generator, device="cpu")[:_ROWS]
+                images = resize(_shifted(self.used[rows].to(device).float(), generator))
                 self._loss(_answer(student, images), rows).backward()
                 optimizer.step()
                 optimizer.zero_grad()
         self.spent += perf_counter() - start
+        return steps
+
+    def _ask(self) -> None:
+        start, answers, model = perf_counter(), [], self._model
+        batches = with_progress(self._images.split(_ROWS), "Asking the original", self._progress)
+        with probing(model):
+            for rows in batches:
+                found = _answer(Classifier(model), rows.to(*placement(model), copy=True))
+                answers.append([each.float().cpu() for each in found])
+                if perf_counter() - start > _ANSWERING_SHARE * self._seconds:
+                    break
+        self._answers = [torch.cat(each) for each in zip(*answers, strict=True)]
+        self.used, self.spent = self._images[: len(self._answers[0])], perf_counter() - start
 
     def _loss(self, answers: Sequence[Tensor], rows: Tensor) -> Tensor:
         """Directions alone count. Under a squared error or a cross-entropy, a CNN learns first to

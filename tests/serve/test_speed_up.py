@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import warnings
 from functools import partial
 from types import MethodType
 
@@ -199,6 +200,15 @@ class HandsOnKeywords(nn.Module):
         return self.inner(pixel_values, **kwargs)
 
 
+class Around(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, images):
+        return self.inner(images)[0]
+
+
 class RemembersSmallImages(PatternNet):
     smallest = SIDE
 
@@ -220,13 +230,25 @@ def test_a_torchscript_model():
 
 
 def test_transformers_are_told_the_size():
-    for model in (HuggingFaceLike(), HandsOnKeywords()):
+    for model in (HuggingFaceLike(), HandsOnKeywords(), Around(HuggingFaceLike())):
         assert in_torch(model, IMAGES.split(32)).steps[0].size == 16
     vit = timm.create_model("test_vit", img_size=64, num_classes=3).eval()
     small = PassModules(vit, (3, 64, 64)).classifier(Pass(32, "float32", "torch"))
     assert vit.patch_embed.img_size == (64, 64)
     vit.set_input_size(32)
     assert_close(small(images(2, 32)), vit(images(2, 32)))
+
+
+def test_a_transformer_takes_oblong_images_at_small_sizes_and_is_saved_so(tmp_path):
+    vit = timm.create_model("test_vit", img_size=(48, 64), num_classes=3, depth=1)
+    vit.head.bias.data[0] = 100  # so that all sizes agree
+    oblong = images(60, 48, 64)
+    fast = in_torch(vit, oblong.split(32), max_accuracy_drop=0.2, sizes=[32])
+    assert (fast.steps[0].size, fast.report.left_out) == (32, {})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it is no stock model
+        fast.save(tmp_path)
+    assert_close(occamnets.Cascade.load(tmp_path, model=vit)(oblong), fast(oblong))
 
 
 @pytest.mark.parametrize("library", ["timm", "Hugging Face"])
@@ -257,7 +279,7 @@ class ReadsPositions(nn.Module):
         return images.mean(dim=(2, 3)) * (1 - 2 * (self.pos_embed.mean() - self.expected).abs())
 
 
-def test_central_positions_are_taken_only_if_they_help():
+def test_central_positions_are_taken_only_if_they_help(tmp_path):
     class Squeezing(ReadsPositions):
         def set_input_size(self, img_size):
             self.pos_embed = nn.Parameter(self.pos_embed[:, [0, 3, 12, 15]])
@@ -266,8 +288,12 @@ def test_central_positions_are_taken_only_if_they_help():
     easy = patterns(300, hard_share=0)[0].split(32)
     assert not in_torch(ReadsPositions(rim, 0.75), easy).steps[0].central_positions
     corners = torch.zeros(16).index_fill(0, torch.tensor([0, 3, 12, 15]), 1)
-    (step,) = in_torch(Squeezing(corners, 0.2), easy).steps
-    assert (step.size, step.central_positions) == (16, True)
+    fast = in_torch(Squeezing(corners, 0.2), easy)
+    assert [(step.size, step.central_positions) for step in fast.steps] == [(16, True)]
+    with pytest.warns(UserWarning, match="not a stock"):
+        fast.save(tmp_path)
+    loaded = occamnets.Cascade.load(tmp_path, model=Squeezing(torch.zeros(16), 0.2))
+    assert_close(loaded(easy[0]), fast(easy[0]))
 
 
 def test_a_copy_that_differs_from_the_model_on_the_users_images_is_refused():

@@ -70,17 +70,23 @@ def test_taught_steps_in_torch_are_saved_pickled_and_exported(tmp_path):
 )
 def test_no_image_both_teaches_and_tests(teach_on, teaching, left, monkeypatch):
     lessons = []
-    monkeypatch.setattr(teacher.Teacher, "teach", lambda self, *_: lessons.append(self.images))
+    monkeypatch.setattr(teacher, "_shifted", lambda images, _: lessons.append(images) or images)
     fast = in_torch(Tinted(), IMAGES.split(32), teach_minutes=1, teach_on=teach_on)
     observed = IMAGES[fast.evidence.seen.positions]
     assert (fast.report.teaching_images, len(observed)) == (teaching, left)
-    assert not set(checksums(lessons[0])) & set(checksums(observed))
+    assert not set(checksums(torch.cat(lessons))) & set(checksums(observed))
 
 
 def test_the_time_is_kept_however_many_images_and_sizes_there_are():
     fast = in_torch(Tinted(), IMAGES.split(32), teach_minutes=0.04, sizes=[8, 16, 24])
     assert 0 < fast.report.teaching_seconds < 2.4 + 0.35  # the last step may end late
     assert fast.report.teaching_images < 150
+
+
+def test_with_no_small_size_every_image_tests():
+    report = in_torch(Tinted(), IMAGES.split(32), teach_minutes=1, sizes=[]).report
+    assert (report.teaching_images, report.search_images + report.held_out_images) == (0, 500)
+    assert "no smaller size" in report.left_out["teaching"]
 
 
 def test_a_pass_that_teaching_spoils_stays_untaught(monkeypatch):
@@ -101,6 +107,7 @@ def test_a_pass_that_teaching_spoils_stays_untaught(monkeypatch):
         (Tinted, 500, {"teach_minutes": 1, "teach_on": [OTHERS[..., :8]]}, "one shape"),
         (Tinted, 500, {"teach_minutes": 1, "teach_on": [IMAGES]}, "at least 32 images.* has 0"),
         (Tinted, 500, {"teach_minutes": 1, "teach_on": []}, "at least 32 images.* has 0"),
+        (Tinted, 500, {"teach_minutes": 1, "teach_on": [OTHERS / 0]}, "infinite pixel"),
         (Tinted, 330, {"teach_minutes": 1}, "at least 32 images.* has 13"),
         (tiny_occamnet, 500, {"teach_minutes": 1}, "distill"),
     ],

@@ -54,21 +54,21 @@ def prepared(scope: Scope, preprocessing: Preprocessing) -> str:
     sides = op("Cast", op("Shape", "images", start=1, end=3), to=TensorProto.DOUBLE)
     pixels = op("Cast", op("Transpose", "images", perm=[0, 3, 1, 2]), to=TensorProto.DOUBLE)
     for axis in (1, 0):
-        side = op("Gather", sides, scope.constant(axis))
-        weights, inside = _weights(scope, preprocessing, side, sides)
-        if axis:
-            pixels, inside = op("MatMul", pixels, op("Transpose", weights)), op("Transpose", inside)
-        else:
-            pixels = op("MatMul", weights, pixels)
+        weights, inside = _weights(scope, preprocessing, sides, axis)
+        pixels = op("MatMul", pixels, weights) if axis else op("MatMul", weights, pixels)
         pixels = op("Clip", op("Floor", op("Add", pixels, 0.5)), 0, 255)
         pixels = op("Where", inside, pixels, (255 * mean).round())
     op, pixels = partial(_operate, scope, np.float32), op("Cast", pixels, to=TensorProto.FLOAT)
     return op("Div", op("Sub", op("Div", pixels, 255), mean), std)
 
 
-def _weights(scope: Scope, preprocessing: Preprocessing, side: str, sides: str) -> tuple[str, str]:
-    """For one axis: `(size, side)` weights, and `(size, 1)` whether a new pixel is no padding."""
+def _weights(scope: Scope, preprocessing: Preprocessing, sides: str, axis: int) -> tuple[str, str]:
+    """A matrix with the new pixels along `axis`, and whether each of those is no padding.
+
+    It is built so, since ONNX Runtime up to 1.24 cannot multiply by transposed doubles.
+    """
     op, size = partial(_operate, scope, np.float64), preprocessing.size
+    side = op("Gather", sides, scope.constant(axis))
 
     def single(number: str) -> str:
         """Pillow holds its box in float32."""
@@ -86,16 +86,17 @@ def _weights(scope: Scope, preprocessing: Preprocessing, side: str, sides: str) 
         padding = op("Floor", op("Div", op("Sub", square, resized), 2))
         step = op("Div", side, resized)
         start = op("Mul", op("Sub", round((square - size) / 2), padding), step)
-    centres = op("Add", start, op("Mul", step, np.arange(size)[:, None] + 0.5))
+    centres = op("Add", start, op("Mul", step, np.expand_dims(np.arange(size), 1 - axis) + 0.5))
     inside = op("And", op("Greater", centres, 0), op("Less", centres, side))
-    offsets = op("Sub", op("Range", 0.5, side, 1), op("Clip", centres, 0, side))
+    old_centres = op("Unsqueeze", op("Range", 0.5, side, 1), scope.constant([axis]))
+    offsets = op("Sub", old_centres, op("Clip", centres, 0, side))
     distances = op("Div", op("Abs", offsets), op("Max", step, 1))
     terms = (
         op("Mul", weight, op("Pow", op("Max", op("Sub", reach, distances), 0), power))
         for weight, reach, power in _FILTERS[preprocessing.interpolation]
     )
     weights = op("Sum", *terms)
-    weights = op("Div", weights, op("ReduceSum", weights, scope.constant([1])))
+    weights = op("Div", weights, op("ReduceSum", weights, scope.constant([1 - axis])))
     return op("Div", op("Round", op("Mul", weights, _ONE)), _ONE), inside
 
 

@@ -147,6 +147,10 @@ def _plain_steps(model: nn.Module, example_input: Tensor | None) -> Steps:
 
 def _pass_graphs(modules: PassModules, steps: Iterable[Pass], num_classes: int) -> list[bytes]:
     model = modules.model
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ValueError(
+            "A TorchScript model cannot be exported. Use the one that it was made from."
+        )
     graphs = PassGraphs(modules, noise(model, modules.image_shape, rows=3), num_classes)
     try:
         return [graphs.graph(step) for step in steps]
