@@ -107,7 +107,7 @@ def test_a_pass_that_teaching_spoils_stays_untaught(monkeypatch):
         (Tinted, 500, {"teach_minutes": 1, "teach_on": [OTHERS[..., :8]]}, "one shape"),
         (Tinted, 500, {"teach_minutes": 1, "teach_on": [IMAGES]}, "at least 32 images.* has 0"),
         (Tinted, 500, {"teach_minutes": 1, "teach_on": []}, "at least 32 images.* has 0"),
-        (Tinted, 500, {"teach_minutes": 1, "teach_on": [OTHERS / 0]}, "infinite pixel"),
+        (Tinted, 500, {"teach_minutes": 1, "teach_on": [(OTHERS - 0.1).log()]}, "infinite pixel"),
         (Tinted, 330, {"teach_minutes": 1}, "at least 32 images.* has 13"),
         (tiny_occamnet, 500, {"teach_minutes": 1}, "distill"),
     ],
