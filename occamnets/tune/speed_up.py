@@ -96,7 +96,7 @@ def speed_up(
             installed and can run the model, and otherwise torch.
         crop: let a small pass see only the centre of the image, if it then answers better.
         teach_minutes: the most time to spend on training the small passes to answer as the model
-            does. It needs no labels, and pays most for a transformer.
+            does. It needs no labels.
         teach_on: batches of other images to teach on, such as the training images. Without them,
             30% of `batches` teach, and so test nothing.
         compile, cuda_graphs: for steps in torch, as in `EarlyExit`.
