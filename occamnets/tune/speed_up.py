@@ -125,10 +125,11 @@ def speed_up(
     for labels, rows in sample.labels:  # now, and not after minutes of work
         read_classes(labels, rows, candidates.num_classes)
     grouping.check_classes(candidates.num_classes)
-    notes = _warned(promise.too_few(len(sample.keys)))
+    too_few = promise.too_few(len(sample.keys))
+    notes = _warned(too_few)
 
     teacher = None
-    if teach_minutes and not promise.too_few(len(sample.keys)):
+    if teach_minutes and not too_few:
         images = teaching_images(sample, batches, teach_on, promise)
         teacher = Teacher(candidates.modules.model, images, 60 * teach_minutes, progress)
     passes = candidates.shortlist(space, teacher, progress)
