@@ -12,11 +12,9 @@ from torch import Tensor, nn
 
 from occamnets._common.labels import Labels, check_probabilities, read_labels
 from occamnets._common.precision import full_precision
-from occamnets.loss.bookkeeping import enter_batch
 from occamnets.loss.gate_record import GateRecord
 from occamnets.loss.terms import balanced_gate_loss, exit_weights, quantile_targets, suppression
-from occamnets.model.kept_head import KeptHead
-from occamnets.model.output import NamedOutput, OccamOutput
+from occamnets.model.output import NO_AUXILIARY, NamedOutput, OccamOutput
 
 _PAPER_TAU_0 = 0.5
 _LEARNED_THRESHOLD = 0.5
@@ -39,8 +37,11 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
     mode, it is cross-entropy.
 
     Args:
-        weight, ignore_index, label_smoothing: as in `nn.CrossEntropyLoss`.
-        criterion: `(logits, target) -> (B,)` losses, in place of each exit's cross-entropy.
+        weight, size_average, ignore_index, reduce, reduction, label_smoothing: as in
+            `nn.CrossEntropyLoss`.
+        criterion: a loss on `(logits, target)` to use at each exit in place of cross-entropy. It
+            must not reduce over the batch: `(B,)` losses are taken as they are, and `(B, C)` ones,
+            as from `nn.BCEWithLogitsLoss(reduction="none")`, are averaged over the classes.
         gamma: exit 0 weights a sample by its label's softmax score to this power.
         weight_offset: added to every sample's weight, so that none is zero.
         weight_eps: added to the batch's largest weight before dividing by it.
@@ -52,15 +53,18 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         beta: the power of the ratio by which a learned gate's rarer target is weighted up.
     """
 
-    reduction = "mean"  # or "sum" or "none", which fastai sets for a while
+    reduction = "mean"  # older pickles have none
     _has_read_probabilities = False
 
     def __init__(
         self,
-        *,
         weight: Tensor | None = None,
+        size_average: bool | None = None,
         ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
         label_smoothing: float = 0.0,
+        *,
         criterion: Callable[[Tensor, Tensor], Tensor] | None = None,
         gamma: float = 3.0,
         weight_offset: float = 0.1,
@@ -72,7 +76,10 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         tau_step: float = 0.1,
         tau_max: float = 0.99,
     ) -> None:
-        super().__init__()
+        weight = None if weight is None else torch.as_tensor(weight)
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        if self.reduction not in ("mean", "sum", "none"):
+            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
         for name, value in {
             "label_smoothing": label_smoothing,
             "tau_0": tau_0,
@@ -85,9 +92,6 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
                 "criterion= replaces the cross-entropy that weight= and label_smoothing= "
                 "configure. Give those to the criterion."
             )
-        self.weight = None if weight is None else torch.as_tensor(weight)
-        self.ignore_index = ignore_index
-        self.label_smoothing = label_smoothing
         self.criterion = criterion
         self.gamma = gamma
         self.weight_offset = weight_offset
@@ -103,23 +107,23 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
 
     def forward(  # type: ignore[override]
         self,
-        output: OccamOutput | Tensor,
+        input: OccamOutput | Tensor,
         target: Tensor,
         *,
         index: Tensor | Sequence[int] | None = None,
         sample_weight: Tensor | None = None,
     ) -> Tensor:
-        """The mean loss of a batch.
+        """The loss of a batch: by default its mean.
 
         Args:
-            output: what the model returned.
+            input: what the model returned.
             target: `(B,)` classes or `(B, C)` probabilities. Multi-hot and regression targets
                 are refused, unless there is a `criterion`.
             index: each sample's position in the data set. Selects the paper's learned gates,
                 whose targets are remembered for each sample.
             sample_weight: `(B,)` factors on each sample's classification loss.
         """
-        terms = self.terms(output, target, index=index, sample_weight=sample_weight)
+        terms = self.terms(input, target, index=index, sample_weight=sample_weight)
         return terms["output"] + terms["cam"] + terms["gate"]
 
     def activation(self, logits: Tensor) -> Tensor:
@@ -142,15 +146,15 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         output = output.logits if isinstance(output, NamedOutput) else output
         if isinstance(output, Tensor) and output.requires_grad and output.ndim == 2:
             self._warn_of_plain_logits()
-        return self.adjusted_terms(output, target, index, sample_weight, adjust=None)
+        return self.adjusted_terms(output, target, index, sample_weight)
 
     def adjusted_terms(
         self,
         output: OccamOutput | Tensor,
         target: Tensor,
-        index: Tensor | Sequence[int] | None,
-        sample_weight: Tensor | None,
-        adjust: Adjust | None,
+        index: Tensor | Sequence[int] | None = None,
+        sample_weight: Tensor | None = None,
+        adjust: Adjust | None = None,
     ) -> dict[str, Tensor]:
         if isinstance(output, Tensor):
             return self._plain_terms(full_precision(output), target, sample_weight, adjust)
@@ -176,13 +180,13 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
     ) -> _Terms:
         """The gates learn nothing: they read the margin, against the ledger's thresholds."""
         losses, num_exits = self._exit_losses(logits, labels, adjust), logits.shape[1]
-        for model, ranks in self._learners(output):
-            if (
-                isinstance(last := model.exits[-1], KeptHead)
-                and not output.features[-1].requires_grad
-            ):
-                last.focus_if_untrained(model.ledger.steps == 0)  # since the backbone is frozen
-            enter_batch(model, logits, labels, *ranks)
+        for model, process_groups in self._learners(output):
+            ledger, kept = model.ledger, model.cut.keeps_classifier
+            if kept and not output.features[-1].requires_grad:  # the backbone is frozen
+                model.exits[-1].focus_if_untrained(ledger.steps == 0)
+            judged = _without_dropout(output, logits) if model.head_options.dropout else logits
+            ledger.record(judged, labels, model.thresholds, kept, process_groups)
+            model.set_gates(ledger.thresholds(kept)[1:-1], read_margin=True)
         # In the graph all the same, since DistributedDataParallel waits for every gradient.
         gate = output.gate_logits[:, :0].to(logits)
         if any(model.cut.keeps_classifier for model in output.learners):
@@ -250,7 +254,9 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         self, logits: Tensor, target: Tensor, sample_weight: Tensor | None, adjust: Adjust | None
     ) -> dict[str, Tensor]:
         if logits.ndim != 2:
-            raise ValueError(f"Expected logits of shape (B, C), not {tuple(logits.shape)}.")
+            raise ValueError(
+                f"Expected logits of shape (B, C), not {tuple(logits.shape)}. {NO_AUXILIARY}"
+            )
         labels = self._labels(target, logits)
         losses = self._exit_losses(logits[:, None], labels, adjust)[:, 0]
         loss = self._weighted_mean(losses, labels, sample_weight)
@@ -273,11 +279,12 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
     def _losses(self, logits: Tensor, labels: Labels) -> Tensor:
         if self.criterion is not None:
             losses = self.criterion(logits, labels.target)
-            if losses.shape != labels.counted.shape:
+            if losses.shape[:1] != labels.counted.shape:
                 raise ValueError(
-                    "criterion must give one loss for each sample. Build it with reduction='none'."
+                    "criterion must give one loss for each sample, or for each sample and class, "
+                    f"not the shape {tuple(losses.shape)}. Build it with reduction='none'."
                 )
-            return losses
+            return losses if losses.ndim == 1 else losses.flatten(1).mean(dim=1)
         if self.weight is not None and self.weight.shape != logits.shape[1:]:
             raise ValueError(
                 f"weight must have one entry for each of the {logits.shape[1]} classes, "
@@ -312,6 +319,16 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
             return labels.mean(losses)
         losses = labels.only_counted(losses)
         return losses if self.reduction == "none" else losses.sum()
+
+
+def _without_dropout(output: OccamOutput, logits: Tensor) -> Tensor:
+    """Dropout makes the last exit look worse than it is, and so would flatter the others."""
+    weight, bias = output.class_weights[-1][0], output.class_biases[-1][0]
+    if weight.shape[0] == 0:  # it has no class maps to take the logits from
+        return logits
+    pooled = output.features[-1].detach().mean(dim=(2, 3))
+    last = F.linear(*(each.detach().to(logits) for each in (pooled, weight, bias)))
+    return torch.cat([logits[:, :-1], last[:, None].to(logits)], dim=1)
 
 
 def _label_scores(logits: Tensor, labels: Labels) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,7 @@ class HeadOptions:
     max_width: int | None = None
     linear: bool = False
     deviations: bool = False  # whether the last linear head reads them; not in older saved files
+    dropout: float = 0.0  # before the last head's classifier, as the wrapped model had it
 
 
 class HeadOutput(NamedTuple):
@@ -96,8 +97,9 @@ class PooledHead(nn.Module):
     gate_reads_margin: Tensor
     """1 once the default loss has trained it: the gate's logit is then the log of `margin_of`."""
 
-    def __init__(self) -> None:
+    def __init__(self, dropout: float) -> None:
         super().__init__()
+        self.dropout = nn.Dropout(dropout)
         # A float, so that an EMA of the model turns over with the thresholds that it averages.
         self.register_buffer("gate_reads_margin", torch.zeros(()))
 
@@ -118,6 +120,11 @@ class PooledHead(nn.Module):
         logits, learned = self._decide(features)
         return logits, margin_logit(logits).to(learned).where(self.gate_reads_margin > 0.5, learned)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "dropout" not in self._modules:  # an older pickle
+            self._modules = {"dropout": nn.Dropout(0.0).train(self.training), **self._modules}
+
     def _features(self, feature_map: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -128,8 +135,10 @@ class PooledHead(nn.Module):
 class ExitHead(PooledHead):
     """Two 3x3 convolutions give the features, which the gate reads too."""
 
-    def __init__(self, channels: int, num_classes: int, options: HeadOptions) -> None:
-        super().__init__()
+    def __init__(
+        self, channels: int, num_classes: int, options: HeadOptions, dropout: float = 0.0
+    ) -> None:
+        super().__init__(dropout)
         hidden = max(channels // 4, options.min_width)
         hidden = min(hidden, options.max_width or hidden)
         width = channels if options.wide else hidden
@@ -148,15 +157,22 @@ class ExitHead(PooledHead):
         return F.relu(self.conv2(hidden))
 
     def _normalize(self, hidden: Tensor) -> Tensor:
-        norm = self.norm
-        if type(norm) is nn.BatchNorm2d and norm.training and hidden.numel() == hidden.shape[1]:
+        norm: Any = self.norm
+        if not (norm.training and isinstance(norm, _BatchNorm) and norm.track_running_stats):
+            return norm(hidden)
+        if type(norm) is nn.BatchNorm2d and hidden.numel() == hidden.shape[1]:
             # One cell of one image has no batch statistics.
             return F.batch_norm(hidden, norm.running_mean, norm.running_var, norm.weight, norm.bias)
-        return norm(hidden)
+        # A loop skips the step of a batch that overflows, so the statistics must skip it too.
+        before, normalized = (norm.running_mean.clone(), norm.running_var.clone()), norm(hidden)
+        is_finite = (norm.running_mean + norm.running_var).isfinite().all()
+        for now, earlier in zip((norm.running_mean, norm.running_var), before, strict=True):
+            now.data.copy_(now.where(is_finite, earlier))
+        return normalized
 
     def _decide(self, features: Tensor) -> tuple[Tensor, Tensor]:
         pooled = features.mean(dim=(2, 3))
-        return self.classifier(pooled), self.gate(pooled).squeeze(1)
+        return self.classifier(self.dropout(pooled)), self.gate(pooled).squeeze(1)
 
 
 class LinearHead(PooledHead):
@@ -165,8 +181,8 @@ class LinearHead(PooledHead):
     It has too few weights to memorise the rare images that go against a shortcut.
     """
 
-    def __init__(self, channels: int, num_classes: int) -> None:
-        super().__init__()
+    def __init__(self, channels: int, num_classes: int, dropout: float = 0.0) -> None:
+        super().__init__(dropout)
         self.classifier = nn.Linear(channels, num_classes)
         self.gate = nn.Linear(1, 1)
 
@@ -178,15 +194,15 @@ class LinearHead(PooledHead):
         return feature_map
 
     def _decide(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.classifier(features.mean(dim=(2, 3)))
+        logits = self.classifier(self.dropout(features.mean(dim=(2, 3))))
         return logits, self.gate(margin_of(logits)[:, None]).squeeze(1)
 
 
 class DeviationHead(LinearHead, Focusing):
     """Reads each channel's deviation over the image too, which tells a peak from an even glow."""
 
-    def __init__(self, channels: int, num_classes: int) -> None:
-        super().__init__(2 * channels, num_classes)
+    def __init__(self, channels: int, num_classes: int, dropout: float = 0.0) -> None:
+        super().__init__(2 * channels, num_classes, dropout)
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -205,10 +221,11 @@ class DeviationHead(LinearHead, Focusing):
 
 
 def make_head(channels: int, num_classes: int, options: HeadOptions, is_last: bool) -> PooledHead:
+    dropout = options.dropout if is_last else 0.0
     if options.linear:
         kind = DeviationHead if is_last and options.deviations else LinearHead
-        return kind(channels, num_classes)
-    return ExitHead(channels, num_classes, options)
+        return kind(channels, num_classes, dropout)
+    return ExitHead(channels, num_classes, options, dropout)
 
 
 def margin_logit(logits: Tensor) -> Tensor:

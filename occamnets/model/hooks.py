@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+_IN_EVAL_MODEL = "_occamnets_in_eval_model"
+
 
 def stop_gradient(module: nn.Module) -> RemovableHandle:
     """Detach every input of `module`, so that its loss trains nothing before it.
@@ -20,7 +22,8 @@ def stop_gradient(module: nn.Module) -> RemovableHandle:
     >>> features.grad is None
     True
 
-    `handle.remove()` lets gradients through again.
+    `handle.remove()` lets gradients through again. So does an OccamNet that holds the module, while
+    it is in eval mode: saliency maps and adversarial attacks need the true gradient.
     """
     return module.register_forward_pre_hook(_detach_inputs, with_kwargs=True)
 
@@ -37,17 +40,19 @@ class StopGradientHandle(RemovableHandle):
         for module in self._model.get_submodule(self._name).modules():
             for key in _hook_keys(module):
                 del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
-        set_missing_hooks(self._model, self._stops)
+        update_hooks(self._model, self._stops)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StopGradientHandle, (self._model, self._stops, self._name)
 
 
-def set_missing_hooks(model: nn.Module, stops: Mapping[str, bool]) -> None:
-    """On each submodule whose name is marked True, such as a gate that has been replaced."""
+def update_hooks(model: nn.Module, stops: Mapping[str, bool]) -> None:
+    """Hook each submodule that `stops` marks True, and tell every hook the model's mode."""
     for name, stopped in stops.items():
         if stopped and not _hook_keys(module := model.get_submodule(name)):
-            stop_gradient(module)
+            stop_gradient(module)  # it is new, or has been replaced
+    for module in filter(_hook_keys, model.modules()):
+        vars(module)[_IN_EVAL_MODEL] = not model.training
 
 
 def _hook_keys(module: nn.Module) -> list[int]:
@@ -55,4 +60,7 @@ def _hook_keys(module: nn.Module) -> list[int]:
 
 
 def _detach_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    # The module's own mode is not enough: a frozen part of a model in training is in eval mode.
+    if not module.training and getattr(module, _IN_EVAL_MODEL, False):
+        return None
     return tree_map_only(Tensor, lambda tensor: tensor.detach(), (args, kwargs))

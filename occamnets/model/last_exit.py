@@ -10,8 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from occamnets._common.modules import classifier_of, logits_of
 from occamnets.backbone.cut import cut
@@ -65,11 +67,33 @@ def cut_keeping_classifier(survey: Survey, sites: Sequence[Site]) -> Cut | None:
     return None
 
 
+def classifier_dropout(survey: Survey, last: Site) -> float:
+    """The rate of the model's last dropout, if that comes after the last exit, or else 0."""
+    model, calls = survey.model, _DropoutCalls()
+    endpoint = model.get_submodule(last.endpoint.name)
+    with probing(model), endpoint.register_forward_hook(lambda *_: calls.rates.clear()), calls:
+        model(noise(model, survey.recording.image_shape, rows=1))
+    return calls.rates[-1] if calls.rates else 0.0
+
+
+class _DropoutCalls(TorchFunctionMode):
+    """Sees dropout layers and bare calls alike, and in eval mode too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rates: list[float] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.dropout, F.dropout2d):
+            self.rates.append(float(kwargs["p"]))
+        return func(*args, **(kwargs or {}))
+
+
 def last_head(
     survey: Survey, site: Site, stages: Cut, num_classes: int, options: HeadOptions
 ) -> nn.Module:
     if not stages.keeps_classifier:
-        return ExitHead(site.endpoint.channels, num_classes, options)
+        return ExitHead(site.endpoint.channels, num_classes, options, options.dropout)
     if class_count(survey) != num_classes:
         resize_classifier(survey.model, num_classes)
     return KeptHead(site.endpoint.channels, options, find_linear_layer(survey.model, stages))

@@ -1,33 +1,44 @@
-"""What leaving at each exit would have cost during training, and the thresholds that follow."""
+"""The rule that opens exits: what leaving at each would have cost during training."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from occamnets.model.routing import NEVER
+from occamnets._common.labels import Labels
+from occamnets.model.class_counts import RANKS, ClassCounts
+from occamnets.model.head import margin_logit
+from occamnets.model.routing import NEVER, exits_taken, gate_probability
 
 _BINS = 256
 _BUDGET = 0.008  # of accuracy, in equal parts for the early exits
+_CLASS_ALLOWANCE = 5  # one class may lose this many times the budget
+_CLASS_SLACK = 2  # answers, or among many small classes one would always fail by chance
 _RECENT_ROWS = 512
 _FADING = 4  # a visit weighs as the exit's mistakes up to then, to this power
 _LEAST_ERROR = 0.025  # an exit that errs less may know its images by heart, so they count less
 _LEAST_STEPS = 20  # before which a head's BatchNorm answers otherwise in eval mode
 _LEAST_SHARE = 0.1  # below which a head costs more time than it saves
 _OUTLIERS = 0.002
+_COMMON_ERROR, _MOST_RARITY = 0.25, 30
+_NAMED_CLASSES = 5
 
 
 class Ledger(nn.Module):
-    """For each exit, the answers that it lost against the last exit, by how sure it was.
+    """Counts the answers that each exit loses against the last exit, and sets thresholds by them.
 
-    Training cannot tell a memorised image from an understood one, so two things keep this honest.
-    Its clock is the exit's own mistakes: once those stop, nothing fades and no budget accrues.
-    And it goes by a visit's rank among recent ones: memorising raises the threshold of a rank,
-    so fewer unseen images meet it.
+    Training batches cannot tell a memorised image from an understood one, so two things keep the
+    counts honest. They decay with each of the exit's errors, and not with each step: once the
+    errors stop, nothing fades and no budget accrues. And they are kept by the rank of an image's
+    margin among recent ones: memorising raises the margin at each rank, so fewer unseen images
+    meet the threshold.
+
+    `pretrained` says, wherever it is asked, that the last exit is the model's own classifier. That
+    may know classes that this training never shows.
     """
 
     recent: Tensor  # (3, E, bins): visits, mistakes and rows that left, by gate probability
@@ -36,24 +47,54 @@ class Ledger(nn.Module):
     mistakes: Tensor  # (E,) in all of training
     steps: Tensor
 
-    def __init__(self, num_exits: int) -> None:
+    def __init__(self, num_exits: int, num_classes: int) -> None:
         super().__init__()
         shapes = {"recent": (3, num_exits, _BINS), "lost": (num_exits, _BINS), "steps": ()}
         for name, shape in (shapes | dict.fromkeys(("visits", "mistakes"), (num_exits,))).items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float32))
+        self.classes = ClassCounts(num_exits, num_classes)
 
-    def record(self, probability: Tensor, amounts: Tensor, ranks: Any = None) -> None:
-        """Enter a batch, and those of the process group `ranks`. Nothing is read from the device.
+    @torch.no_grad()
+    def record(
+        self,
+        logits: Tensor,
+        labels: Labels,
+        thresholds: Tensor,
+        pretrained: bool,
+        process_groups: Iterable[Any] = (),
+    ) -> None:
+        """Count a batch's `(B, E, C)` logits, and those of the other ranks.
 
-        Args:
-            probability: `(B, E)`, of each gate.
-            amounts: `(4, B, E)`: whether a row counts, is a mistake, left here, and is lost.
+        With mixed labels, an answer is worth its share of the label. Nothing is read from the
+        device.
         """
+        _, num_exits, num_classes = logits.shape
+        answers, probability = logits.argmax(dim=2), gate_probability(margin_logit(logits))
+        if labels.soft:
+            mistaken = labels.target.amax(dim=1, keepdim=True) - labels.target.gather(1, answers)
+        else:
+            mistaken = (answers != labels.target[:, None]).float()
+        lost = weighted = mistaken - mistaken[:, -1:]
+        if pretrained:
+            # A new head can memorise faster than that classifier, so its corrections prove nothing.
+            lost = lost.clamp(min=0)
+            weighted = lost * (1 + mistaken[:, :1] * (self._rarity() - 1))
+        weights = self.classes.weights()[labels.classes, None]
+        weighted = weighted.where(weighted < 0, weighted * weights)
+        exits = torch.arange(num_exits, device=logits.device)
+        left = exits_taken(probability, thresholds)[:, None] == exits
+        counted = (labels.counted & logits.sum(dim=(1, 2)).isfinite())[:, None]
+        amounts = torch.stack([lost, torch.ones_like(lost), mistaken, left, weighted])
+        amounts = amounts.where(counted, 0).float().transpose(1, 2)
+
         bins = (probability.T * _BINS).nan_to_num().long().clamp(0, _BINS - 1)
-        values = amounts.float().transpose(1, 2)
-        tally = values.new_zeros(4, *self.lost.shape).scatter_add(2, bins.expand_as(values), values)
-        if ranks is not None:
-            dist.all_reduce(tally, group=ranks)
+        cells = labels.classes * RANKS + self._ranks().gather(1, bins) // (_BINS // RANKS)
+        tallies = (
+            _summed(amounts[1:], bins, _BINS),
+            _summed(amounts[:3], cells, num_classes * RANKS),
+        )
+        tally, by_class = _with_other_ranks(tallies, process_groups)
+
         rows, mistakes = tally[:2].sum(dim=2)
         self.recent.mul_((-rows[:, None] / _RECENT_ROWS).exp()).add_(tally[:3])
         recent_rows, recent_mistakes = self.recent[:2].sum(dim=2)
@@ -63,30 +104,73 @@ class Ledger(nn.Module):
         self.visits.mul_(kept).add_(rows * (error / _LEAST_ERROR).clamp(max=1))
         self.mistakes.add_(mistakes)
         self.steps.add_(1)
+        self.classes.record(by_class.unflatten(2, (num_classes, RANKS)), kept)
 
-    def thresholds(self) -> Tensor:
-        """The lowest that keep each exit within its budget, with one more lost answer assumed."""
-        budget = _BUDGET / max(len(self.lost) - 2, 1) * self.visits[:, None]
-        over = self._lost_from_rank() + 1 > budget
-        first_rank = (over * torch.arange(1, _BINS + 1, device=over.device)).amax(dim=1)
+    def thresholds(self, pretrained: bool) -> Tensor:
+        """The lowest that keep each exit within its budget, in all and for every class."""
+        first_rank = self._first_safe_rank(self.lost, self._budget()[:, None] - 1)
+        first_rank = first_rank.maximum(self._first_safe_rank_by_class().amax(dim=1))
         stays = (self._ranks() < first_rank[:, None]) | (self._shares().cumsum(dim=1) < _OUTLIERS)
-        is_open = (first_rank <= (1 - _LEAST_SHARE) * _BINS) & (self.steps >= _LEAST_STEPS)
+        is_open = (first_rank <= (1 - _LEAST_SHARE) * _BINS) & ~self.classes.rare(pretrained).any(1)
+        is_open &= self.classes.mixed_steps >= _LEAST_STEPS
         return (stays.sum(dim=1) / _BINS).where(is_open, NEVER).float()
+
+    def why_shut(self, exit: int, pretrained: bool) -> str | None:
+        """The reason, as the end of a sentence. None if the counts would open the exit."""
+        if self.thresholds(pretrained)[exit] <= 1:
+            return None
+        classes, too_high = self.classes, (1 - _LEAST_SHARE) * _BINS
+        if not classes.shown.any():
+            return "neither training with OccamLoss() nor calibrate has shown that it loses little"
+        if (rare := classes.rare(pretrained)[exit]).any():
+            return f"training seldom or never showed {_named(rare)}, which it may not know"
+        if classes.mixed_steps < self.steps.clamp(max=_LEAST_STEPS):
+            missing = _named(classes.overdue()) if classes.overdue().any() else "some classes"
+            return f"recent batches lacked {missing}. Shuffle them, and train on every class"
+        if self.steps < _LEAST_STEPS:
+            return f"it has trained for fewer than {_LEAST_STEPS} steps"
+        if self._budget()[exit] < 1:
+            return "it has seen too few images, or knew them all by heart"
+        if self._first_safe_rank(self.lost, self._budget()[:, None] - 1)[exit] > too_high:
+            return "it loses too many answers, even where it is surest"
+        harmed = self._first_safe_rank_by_class()[exit] > too_high
+        return f"it loses too many answers in {_named(harmed)}"
 
     def exit_rates(self) -> Tensor:
         """Of recent training images."""
         left = self.recent[2].sum(dim=1)
         return left / left.sum().clamp(min=1)
 
-    def costs(self) -> Tensor:
+    def costs(self, thresholds: Tensor) -> Tensor:
         """The accuracy that each exit is estimated to lose at its threshold."""
-        first_bin = (self.thresholds() * _BINS).long()[:, None]
+        first_bin = (thresholds * _BINS).long()[:, None]
         first_rank = self._ranks().gather(1, first_bin.clamp(max=_BINS - 1))
-        lost = self._lost_from_rank().gather(1, first_rank).where(first_bin < _BINS, 0)
+        lost = _from_each_rank_up(self.lost).gather(1, first_rank).where(first_bin < _BINS, 0)
         return lost[:, 0] / self.visits.clamp(min=1)
 
-    def _lost_from_rank(self) -> Tensor:
-        return self.lost.flip(1).cumsum(dim=1).flip(1)
+    def _budget(self) -> Tensor:
+        """`(E,)`: the answers that each exit may lose."""
+        return _BUDGET / max(len(self.lost) - 2, 1) * self.visits
+
+    def _first_safe_rank_by_class(self) -> Tensor:
+        budget = _CLASS_ALLOWANCE * self._budget()[:, None] * self.classes.shares() + _CLASS_SLACK
+        return self._first_safe_rank(self.classes.lost, budget[..., None])
+
+    @staticmethod
+    def _first_safe_rank(lost: Tensor, allowed: Tensor) -> Tensor:
+        """From 0 to `_BINS`: from here up, the images may leave. Ranks are on the last axis."""
+        step = _BINS // lost.shape[-1]
+        ends = torch.arange(step, _BINS + 1, step, device=lost.device)
+        return ((_from_each_rank_up(lost) > allowed) * ends).amax(dim=-1)
+
+    def _rarity(self) -> Tensor:
+        """How many answers one counts for, if it is lost on an image that exit 0 gets wrong.
+
+        Where so shallow an exit seldom errs, the data has a shortcut. Early exits then lose the few
+        images that go against it, and a budget for all images would give those away.
+        """
+        visits, mistakes = self.recent[:2, 0].sum(dim=1)
+        return (_COMMON_ERROR * (visits + 1) / (mistakes + 1)).square().clamp(1, _MOST_RARITY)
 
     def _shares(self) -> Tensor:
         return self.recent[0] / self.recent[0].sum(dim=1, keepdim=True).clamp(min=1e-6)
@@ -98,6 +182,38 @@ class Ledger(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Counts stay in float32, whatever the model is cast to."""
-        return super()._apply(
-            lambda old: new if (new := fn(old)).dtype == old.dtype else old.to(new.device), recurse
-        )
+        for module in self.modules():
+            for name, old in module.named_buffers(recurse=False):
+                setattr(module, name, in_float32(fn, old))
+        return self
+
+
+def in_float32(fn: Callable[[Tensor], Tensor], old: Tensor) -> Tensor:
+    """`fn(old)`, without any change of dtype."""
+    return new if (new := fn(old)).dtype == old.dtype else old.to(new.device)
+
+
+def _summed(amounts: Tensor, cells: Tensor, size: int) -> Tensor:
+    """`(K, E, size)`, from `(K, E, B)` amounts and the `(E, B)` cells that they go to."""
+    sums = amounts.new_zeros(*amounts.shape[:2], size)
+    return sums.scatter_add(2, cells.expand_as(amounts), amounts)
+
+
+def _with_other_ranks(tallies: Sequence[Tensor], process_groups: Iterable[Any]) -> Sequence[Tensor]:
+    for group in process_groups:
+        dist.all_reduce(joined := torch.cat([each.flatten() for each in tallies]), group=group)
+        parts = joined.split([tally.numel() for tally in tallies])
+        tallies = [part.view_as(tally) for part, tally in zip(parts, tallies, strict=True)]
+    return tallies
+
+
+def _from_each_rank_up(lost: Tensor) -> Tensor:
+    return lost.flip(-1).cumsum(dim=-1).flip(-1)
+
+
+def _named(is_listed: Tensor) -> str:
+    numbers = is_listed.nonzero()[:, 0].tolist()
+    listed = ", ".join(map(str, numbers[:_NAMED_CLASSES]))
+    if len(numbers) > _NAMED_CLASSES:
+        return f"{len(numbers):,} classes ({listed}, ...)"
+    return f"class{'es' * (len(numbers) > 1)} {listed}"

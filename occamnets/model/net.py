@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from inspect import isfunction
 from typing import Any, NoReturn
 
@@ -16,16 +16,19 @@ from occamnets._common.batches import check_images, given_images
 from occamnets.backbone.probe import evaluating, noise, placement, probing
 from occamnets.backbone.pruning import EDIT_FIRST, NEW_CLASSIFIERS
 from occamnets.backbone.stage import Carried, Cut
+from occamnets.model import migration
+from occamnets.model.averaging import correct_average, history_of
 from occamnets.model.edits import NO_TRACE, Exits, check_exits, check_keys, check_layers
-from occamnets.model.focus import Focusing
 from occamnets.model.head import HeadOptions, HeadOutput
-from occamnets.model.hooks import StopGradientHandle, set_missing_hooks
+from occamnets.model.hooks import StopGradientHandle, update_hooks
 from occamnets.model.kept_head import KeptHead
-from occamnets.model.ledger import Ledger
+from occamnets.model.ledger import Ledger, in_float32
 from occamnets.model.output import NamedOutput, OccamOutput
 from occamnets.model.routing import NEVER, choose_exits
 from occamnets.model.summary import summary
 from occamnets.model.timm_interface import TimmInterface
+
+_ALWAYS_FLOAT32 = ("thresholds", "threshold_history", "image_size")
 
 
 class OccamNet(TimmInterface, nn.Module):
@@ -48,17 +51,17 @@ class OccamNet(TimmInterface, nn.Module):
             is calibrated. `calibrate` sets them, and training puts them back to 1.
         ledger: what leaving at each exit would have cost in training. `summary()` reads it.
         gradient_stops: for each module that `wrap` hooked, whether its inputs are still detached.
-        served_shape: of the images that `calibrate` or `distill` last had, which `export_onnx`
-            then takes.
     """
 
     backbone: nn.Module
     thresholds: Tensor
     threshold_floors: Tensor
     temperatures: Tensor
-    served_shape: tuple[int, ...] | None = None
+    threshold_history: Tensor  # see averaging.py
+    image_size: Tensor  # height, width and 1, so that an EMA with earlier zeros keeps their ratios
     backbone_frozen = False
     _original: OccamNet | None = None  # of a DataParallel replica
+    _corrected_history: tuple[int, int] | None = None  # its id and version
 
     def __init__(
         self,
@@ -72,17 +75,33 @@ class OccamNet(TimmInterface, nn.Module):
         self.exits = Exits(exits.values())
         self.exit_names = list(exits)
         self.gradient_stops: dict[str, bool] = {}
-        thresholds = torch.full((len(exits),), NEVER, dtype=torch.float32)
-        self.register_buffer("thresholds", thresholds.to(placement(self.exits)[0]))
-        self.register_buffer("threshold_floors", torch.zeros_like(self.thresholds))
-        self.register_buffer("temperatures", torch.ones_like(self.thresholds))
-        self.ledger = Ledger(len(exits)).to(self.thresholds.device)
+        device = placement(self.exits)[0]
+        thresholds = torch.full((len(exits),), NEVER, dtype=torch.float32, device=device)
+        self.register_buffer("thresholds", thresholds)
+        self.register_buffer("threshold_floors", torch.zeros_like(thresholds))
+        self.register_buffer("temperatures", torch.ones_like(thresholds))
+        self.register_buffer("threshold_history", history_of(thresholds))
+        self.register_buffer("image_size", thresholds.new_zeros(3))
+        self.ledger = Ledger(len(exits), self.num_classes).to(device)
         self.cut = cut
         self._head_options = head_options
 
     @property
     def head_options(self) -> HeadOptions:
         return self._head_options
+
+    @property
+    def served_shape(self) -> tuple[int, ...] | None:
+        """The shape of the images that it was last trained or calibrated on, for `export_onnx`."""
+        height, width, weight = self.image_size.tolist()
+        if not weight:
+            return None
+        return self.cut.image_shape[0], round(height / weight), round(width / weight)
+
+    @served_shape.setter
+    def served_shape(self, shape: Sequence[int]) -> None:
+        with torch.inference_mode(False):
+            self.image_size = self.image_size.new_tensor([*shape[1:], 1])
 
     @property
     def moved_layer(self) -> nn.Linear | None:
@@ -113,7 +132,8 @@ class OccamNet(TimmInterface, nn.Module):
         if labels is not None:
             from occamnets.loss.occam_loss import OccamLoss  # which imports this module
 
-            loss = OccamLoss()(output if self.training else output.logits.detach(), labels)
+            result = output if self.training else output.logits
+            loss = sum(OccamLoss().adjusted_terms(result, labels).values())
             return NamedOutput(loss=loss, logits=output.logits)
         if self.training:
             return output
@@ -123,6 +143,9 @@ class OccamNet(TimmInterface, nn.Module):
         """Every exit's result, in either mode."""
         check_images(images)
         self._follow_edits()
+        if self.training and torch.is_grad_enabled():
+            for i, value in enumerate((*images.shape[2:], 1)):
+                self.image_size.data[i].fill_(value)  # a copy from the host would wait for a GPU
         heads = self._run_exits(images) if images.shape[0] else self._run_on_nothing(images)
         return self.routed(heads)
 
@@ -142,29 +165,34 @@ class OccamNet(TimmInterface, nn.Module):
             tuple(head.features for head in heads),
             tuple(head.class_weight for head in heads),
             tuple(head.class_bias for head in heads),
-            {self._original or self: _ranks_in_step()} if self.training else {},
+            {self._original or self: _process_groups(self)} if self.training else {},
         )
 
     def summary(self) -> str:
-        """A table of the exits: their thresholds, and what training saw leave and lose at each."""
-        return summary(self.exit_names, self.thresholds, self.threshold_floors, self.ledger)
+        """A table of the exits: their thresholds, shares and costs, and why any is shut."""
+        kept = self.cut.keeps_classifier
+        return summary(self.exit_names, self.thresholds, self.threshold_floors, self.ledger, kept)
 
     def set_gates(self, thresholds: Tensor | float, *, read_margin: bool) -> None:
         """Have the gates read the top logit's margin or their own layers, against these."""
-        # Through `data`, or compiled code that has kept them for its backward pass would raise.
-        self.thresholds.data[1:-1] = thresholds
-        self.threshold_floors.data.zero_()
-        self.temperatures.data.fill_(1)
-        for head in self.exits[1:-1]:
-            head.get_buffer("gate_reads_margin").data.fill_(read_margin)
+        self._set_thresholds(thresholds)
+        for j in range(1, len(self.exits) - 1):
+            head: Any = self.exits[j]  # or a wrapper that passes its attributes on, as PEFT's does
+            head.gate_reads_margin.data.fill_(read_margin)
 
     def shut_exits(self) -> None:
         """Send every image to the last exit, and forget what the others had earned."""
-        for buffer in self.ledger.buffers():
-            buffer.zero_()
-        self.thresholds.fill_(NEVER)
-        self.threshold_floors.zero_()
-        self.temperatures.fill_(1)
+        with torch.inference_mode(False):
+            ledger = Ledger(len(self.exits), self.num_classes).to(self.thresholds.device)
+        self.ledger = ledger.train(self.training)
+        self._set_thresholds(NEVER)
+
+    def _set_thresholds(self, thresholds: Tensor | float) -> None:
+        # Through `data`, or compiled code that has kept them for its backward pass would raise.
+        self.thresholds.data[1:-1] = thresholds
+        self.threshold_history.data.copy_(history_of(self.thresholds))
+        self.threshold_floors.data.zero_()
+        self.temperatures.data.fill_(1)
 
     def freeze_backbone(self, freeze: bool = True) -> OccamNet:
         """Train only the exits: the backbone takes no gradients, and stays in eval mode.
@@ -189,14 +217,18 @@ class OccamNet(TimmInterface, nn.Module):
                 self.gradient_stops[name] = True
             elif name in self.gradient_stops:
                 self.stop_gradient_hooks[name].remove()
-        set_missing_hooks(self, self.gradient_stops)
+        update_hooks(self, self.gradient_stops)
 
     def train(self, mode: bool = True) -> OccamNet:
         check_exits(self)
         super().train(mode)
         if self.backbone_frozen:
             self.backbone.eval()
-        set_missing_hooks(self, self.gradient_stops)  # for compiled code, which cannot
+        # For compiled code, which cannot do these itself.
+        update_hooks(self, self.gradient_stops)
+        self._follow_class_count()
+        self._corrected_history = None
+        self._follow_averaging()
         return self
 
     def _follow_edits(self) -> None:
@@ -204,12 +236,31 @@ class OccamNet(TimmInterface, nn.Module):
         check_exits(self)
         check_layers(self)
         if not torch.compiler.is_compiling():
-            set_missing_hooks(self, self.gradient_stops)
+            update_hooks(self, self.gradient_stops)
+            self._follow_class_count()
+        if self.image_size.dtype != torch.float32:  # FSDP's mixed precision goes past `_apply`
+            for buffer in (*map(self.get_buffer, _ALWAYS_FLOAT32), *self.ledger.buffers()):
+                buffer.data = buffer.float()
         if self.backbone_frozen and self.training:
             for norm in _batch_norms(self.backbone):
                 # Lightning's SWA blanks the statistics by hand, for an epoch to refill.
                 if norm.momentum is None and norm.num_batches_tracked == 0:
                     norm.train()
+
+    def _follow_class_count(self) -> None:
+        if len(self.ledger.classes.shown) != self.num_classes:  # the classifiers were replaced
+            self.shut_exits()
+
+    def _follow_averaging(self) -> None:
+        """Correct the thresholds of an EMA copy. That reads the device, once after each update."""
+        if self.training or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return
+        thresholds, history = map(self._buffers.get, ("thresholds", "threshold_history"))
+        if thresholds is None or history is None or history.is_meta or history.is_inference():
+            return
+        if self._corrected_history != (state := (id(history), history._version)):
+            self._corrected_history = state
+            correct_average(thresholds, history)
 
     def _run_exits(self, images: Tensor) -> list[HeadOutput]:
         asked = self.grad_checkpointing or self.cut.wants_checkpointing(self.backbone)
@@ -236,10 +287,9 @@ class OccamNet(TimmInterface, nn.Module):
         ]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        thresholds = self.thresholds
+        exact = {name: in_float32(fn, getattr(self, name)) for name in _ALWAYS_FLOAT32}
         super()._apply(fn, recurse)
-        if self.thresholds.dtype != torch.float32:
-            self.thresholds = thresholds.to(self.thresholds.device)
+        self._buffers.update(exact)
         return self
 
     def _replicate_for_data_parallel(self) -> Any:
@@ -253,6 +303,8 @@ class OccamNet(TimmInterface, nn.Module):
     # A layer of the model that was wrapped is no longer where its owner is used to finding it.
 
     def __getattr__(self, name: str) -> Any:
+        if name == "thresholds":
+            self._follow_averaging()
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -288,50 +340,26 @@ class OccamNet(TimmInterface, nn.Module):
         return None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "stop_gradient_hooks" in state:  # from version 0.1.0
-            renamed = {"_cut": "cut", "_backbone_frozen": "backbone_frozen"}
-            state = {renamed.get(k, k): v for k, v in state.items() if k != "num_classes"}
-            state["gradient_stops"] = {
-                name: handle.id in (handle.hooks_dict_ref() or ())
-                for name, handle in state.pop("stop_gradient_hooks").items()
-            }
-        super().__setstate__(state)
-        if "ledger" not in self._modules:  # its gates are the learned ones, and stay so
-            self.ledger = Ledger(len(self.exits)).to(self.thresholds.device).train(self.training)
-            for head in self.exits[: len(self.exits) - self.cut.keeps_classifier]:
-                head.register_buffer("gate_reads_margin", self.thresholds.new_zeros(()))
-        if "threshold_floors" not in self._buffers:
-            self.register_buffer("threshold_floors", self._floors_of_old_refit(self.thresholds))
-        if "temperatures" not in self._buffers:
-            self.register_buffer("temperatures", torch.ones_like(self.thresholds))
-
-    def _floors_of_old_refit(self, thresholds: Tensor) -> Tensor:
-        """It did not record whether it found a shortcut, so whatever it shut stays shut."""
-        floors = thresholds.where((thresholds >= NEVER) & self._head_options.linear, 0)
-        floors[0] = floors[-1] = 0
-        return floors
+        super().__setstate__(migration.renamed_attributes(state))
+        migration.complete_model(self)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         check_keys(self.backbone, state, prefix)
-        if (thresholds := state.get(f"{prefix}thresholds")) is not None:
-            state.setdefault(f"{prefix}threshold_floors", self._floors_of_old_refit(thresholds))
-            state.setdefault(f"{prefix}temperatures", torch.ones_like(thresholds))
+        self._follow_class_count()
+        migration.complete_state_dict(self, state, prefix)
         super()._load_from_state_dict(state, prefix, *args)
-        if thresholds is not None and isinstance(self.exits[-1], Focusing):
-            state.setdefault(f"{prefix}exits.{len(self.exits) - 1}.focus", thresholds.new_zeros(()))
-        if f"{prefix}thresholds" in state and f"{prefix}ledger.steps" not in state:  # the same
-            for name, buffer in self.named_buffers():
-                if name.startswith("ledger.") or name.endswith(".gate_reads_margin"):
-                    state.setdefault(prefix + name, torch.zeros_like(buffer))
 
     def extra_repr(self) -> str:
         return f"exit_names={self.exit_names}\n{self.summary()}"
 
 
-def _ranks_in_step() -> dict[Any, tuple[()]]:
-    """The process group of the DistributedDataParallel that calls, unless a rank may stop early."""
-    ddp = DistributedDataParallel._active_ddp_module
-    return {} if ddp is None or ddp._join_config.enable else {ddp.process_group: ()}
+def _process_groups(model: nn.Module) -> dict[Any, tuple[()]]:
+    """Those of the ranks that take each step together, under DistributedDataParallel or FSDP."""
+    if (ddp := DistributedDataParallel._active_ddp_module) is not None:
+        return {} if ddp._join_config.enable else {ddp.process_group: ()}  # a rank may stop early
+    if any(hasattr(module, "_is_fsdp_managed_module") for module in model.modules()):
+        return {None: ()}  # all ranks
+    return {}
 
 
 def _batch_norms(model: nn.Module) -> list[_BatchNorm]:

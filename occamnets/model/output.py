@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from opcode import opname
 from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
@@ -21,6 +23,11 @@ _REMEDY = (
     "In training mode an OccamNet returns every exit's result, and only occamnets.OccamLoss trains "
     "them all. For another loss at each exit, pass OccamLoss(criterion=...). To compute anything "
     "else from the logits, take output.logits."
+)
+NO_AUXILIARY = (
+    "The exits take the place of any auxiliary classifiers, such as GoogLeNet's and Inception's, "
+    "and OccamLoss trains them all. Pass it the whole output: loss = criterion(model(images), "
+    "labels)."
 )
 
 
@@ -67,7 +74,20 @@ class OccamOutput(NamedTuple):
         weight, bias = weight[classes].to(features.dtype), bias[classes].to(features.dtype)
         return torch.einsum("bkhw,bk->bhw", features, weight) + bias[:, None, None]
 
+    def __iter__(self) -> Iterator[Any]:
+        if not torch.compiler.is_compiling():
+            # Python would only say "too many values to unpack", so see what the caller is doing.
+            caller = sys._getframe(1)
+            operation, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+            if opname[operation] == "UNPACK_SEQUENCE" and count != len(self):
+                raise ValueError(
+                    f"An OccamOutput does not unpack into {count} parts. {NO_AUXILIARY}"
+                )
+        return iter(self[:])
+
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("aux"):
+            raise AttributeError(f"OccamOutput has no attribute {name!r}. {NO_AUXILIARY}")
         if name not in _READS:
             raise AttributeError(f"OccamOutput has no attribute {name!r}. {_REMEDY}")
         return getattr(_for_reading(self), name)

@@ -16,7 +16,7 @@ from occamnets.backbone.survey import Survey
 from occamnets.backbone.trained import is_trained
 from occamnets.model import last_exit
 from occamnets.model.head import ExitHead, HeadOptions, check_class_count, make_head
-from occamnets.model.hooks import set_missing_hooks
+from occamnets.model.hooks import update_hooks
 from occamnets.model.net import OccamNet
 
 
@@ -71,11 +71,12 @@ def wrap(
     check_class_count(num_classes)
     last_exit.check_ending(survey, sites[-1], bool(keep_head))
 
+    dropout = last_exit.classifier_dropout(survey, sites[-1])
+    options = HeadOptions(min_head_width, wide_heads, gate_width, max_head_width, dropout=dropout)
     trained, stages = is_trained(backbone), None
     if keep_head is None and trained:
         stages = last_exit.cut_keeping_classifier(survey, sites)
     stages = stages or cut(backbone, sites, survey.recording, bool(keep_head))
-    options = HeadOptions(min_head_width, wide_heads, gate_width, max_head_width)
     heads: dict[str, nn.Module] = {
         site.endpoint.name: ExitHead(site.endpoint.channels, num_classes, options)
         for site in sites[:-1]
@@ -109,6 +110,6 @@ def use_linear_heads(model: OccamNet, deviations: bool = True) -> list[Any]:
         head = make_head(old.widths[0], num_classes, options, is_last=j == len(model.exits) - 1)
         model.exits[j] = head.to(*placement(old)).train(old.training)
         heads.append(head)
-    set_missing_hooks(model, model.gradient_stops)
+    update_hooks(model, model.gradient_stops)
     model.shut_exits()
     return heads

@@ -3,6 +3,9 @@ import copy
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms import Join
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import MixedPrecision, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -44,6 +47,20 @@ def with_the_default_loss(rank):
     return shared
 
 
+def sharded(rank):
+    """With FSDP, old and new. Each rank has other images, and the ledger must count them all."""
+    in_16_bits = MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16)
+    first, second, results = tiny_occamnet(), tiny_occamnet(), []
+    for model, wrapped in (
+        (first, fully_shard(first, mesh=init_device_mesh("cpu", (2,)))),
+        (second, FSDP(second, device_id=torch.device("cpu"), mixed_precision=in_16_bits)),
+    ):
+        for step in range(3):
+            OccamLoss()(wrapped(images(seed=2 * step + rank)), labels(seed=rank)).backward()
+        results.append(copy.deepcopy(dict(model.ledger.named_buffers())))
+    return results
+
+
 def train_on_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     dataset = TensorDataset(images(SAMPLES), labels(SAMPLES), torch.arange(SAMPLES))
@@ -64,6 +81,7 @@ def train_on_rank(rank, folder):
         change = torch.nn.utils.parameters_to_vector(model.parameters()).detach() - before
         results[variant] = {"change": change, **criterion.state_dict()}
     results["default"] = with_the_default_loss(rank)
+    results["sharded"] = sharded(rank)
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -72,6 +90,7 @@ def test_two_ranks_keep_the_same_weights_and_share_the_record(tmp_path):
     torch.multiprocessing.spawn(train_on_rank, (tmp_path,), nprocs=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second, rtol=0, atol=0)
+    assert [ledger["classes.shown"].sum() for ledger in first.pop("sharded")] == [48, 48]
     assert all(result["change"].any() for result in first.values())
     assert torch.equal(first["index"]["record.classes"], labels(SAMPLES))
     assert_close(first["loss inside"], first["index"])

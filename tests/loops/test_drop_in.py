@@ -66,6 +66,16 @@ def test_the_output_is_still_a_tuple(output):
     assert type(copy.copy(output)) is occamnets.OccamOutput
 
 
+def test_code_that_looks_for_auxiliary_logits_is_told_where_they_went(output):
+    told = r"auxiliary classifiers.*criterion\(model\(images\)"
+    with pytest.raises(ValueError, match=told):
+        _logits, _aux2, _aux1 = output
+    with pytest.raises(AttributeError, match=told):
+        output.aux_logits1  # noqa: B018
+    with pytest.raises(ValueError, match=told):
+        OccamLoss()(output[1], labels())
+
+
 def in_float32(value):
     """Rebuilds every container, and takes all else for a tensor, as fastai's `to_fp16` does."""
     if isinstance(value, dict):
@@ -108,6 +118,23 @@ def test_a_reduction_that_is_set_on_the_loss_is_followed(output, reduction):
     assert_close(weighted(logits, target), expected)
     assert learned(output, target).shape == expected.shape
     assert_close(learned(output, target).sum() / 7, mean)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_the_loss_takes_cross_entropys_arguments_as_they_are(output, reduction):
+    arguments, logits = (torch.rand(CLASSES), None, 2, None, reduction, 0.1), output.logits.detach()
+    expected = nn.CrossEntropyLoss(*arguments)(input=logits, target=labels())
+    assert_close(OccamLoss(*arguments)(input=logits, target=labels()), expected)
+    assert OccamLoss(*arguments).eval()(output, labels()).shape == expected.shape
+    with pytest.raises(ValueError, match="reduction must be"):
+        OccamLoss(reduction="average")
+
+
+def test_a_criterions_losses_for_each_class_are_averaged(output):
+    criterion = OccamLoss(criterion=nn.BCEWithLogitsLoss(reduction="none")).eval()
+    target, logits = F.one_hot(labels(), CLASSES).float(), output.logits.detach()
+    assert_close(criterion(logits, target), nn.BCEWithLogitsLoss()(logits, target))
+    assert criterion(output, target).isfinite()
 
 
 def test_torchvisions_transfer_learning_loop(model):

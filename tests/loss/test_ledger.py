@@ -37,10 +37,14 @@ def answers(rows, skills, memorised=False):
     return logits
 
 
-def enter(model, logits, target=None, criterion=None):
+def enter(model, logits, target=None, shares=(1,) * CLASSES):
+    """Without a `target`, the logits are for class 0, and are dealt to classes by `shares`."""
+    if target is None:
+        target = torch.tensor(shares).float().multinomial(len(logits), replacement=True)
+        columns = (torch.arange(CLASSES) - target[:, None, None]) % CLASSES
+        logits = logits.take_along_dim(columns, dim=2)
     output = output_of(logits.requires_grad_()[..., None, None].unbind(1), logits[..., 0])
-    target = torch.zeros(len(logits), dtype=torch.long) if target is None else target
-    (criterion or OccamLoss(cam_weight=0))(output._replace(learners={model: ()}), target)
+    OccamLoss(cam_weight=0)(output._replace(learners={model: ()}), target)
 
 
 def on_unseen(model, skills):
@@ -81,6 +85,54 @@ def test_an_exit_that_guesses_stays_shut(model):
     for _ in range(100):
         enter(model, answers(64, [0, 0, 4, 6]))
     assert model.thresholds[1] == 2 > model.thresholds[2]
+    assert model.summary().endswith("layer2: it loses too many answers, even where it is surest.")
+
+
+@pytest.mark.parametrize(
+    ("keep_head", "last_share", "is_open"),
+    [(True, 0, False), (True, 0.02, False), (True, 0.5, True), (False, 0, True)],
+)
+def test_exits_stay_shut_for_a_class_that_the_model_may_know_and_training_hides(
+    keep_head, last_share, is_open
+):
+    model = tiny_occamnet(keep_head=keep_head)
+    for _ in range(80):
+        enter(model, answers(64, [1, 2.5, 4, 6]), shares=(1, 1, 1, 1, last_share))
+    assert (model.thresholds[2] < 1) == is_open
+    assert ("seldom or never showed class 4," in model.summary()) != is_open
+
+
+def test_a_rare_class_with_many_images_is_judged_by_them(model):
+    for _ in range(60):
+        enter(model, answers(512, [1, 2.5, 4, 6]), shares=(1, 1, 1, 1, 0.15))
+    assert model.thresholds[1] < 1
+
+
+def test_exits_shut_again_when_training_moves_on_to_some_classes(model):
+    for _ in range(80):
+        enter(model, answers(64, [1, 2.5, 4, 6]))
+    assert model.thresholds[2] < 1
+    for _ in range(3):
+        enter(model, answers(64, [1, 2.5, 4, 6], memorised=True), shares=(1, 1, 1, 0, 0))
+    assert model.thresholds[1:3].tolist() == SHUT
+    assert "recent batches lacked classes 3, 4." in model.summary()
+
+
+def test_batches_that_are_sorted_by_class_never_open_an_exit(model):
+    for step in range(100):
+        enter(model, answers(32, [1, 2.5, 4, 6]), shares=torch.eye(CLASSES)[step % 5].tolist())
+        assert model.thresholds[1:3].tolist() == SHUT
+    assert "Shuffle" in model.summary()
+
+
+def test_an_exit_does_not_trade_one_class_for_the_others(model):
+    for _ in range(80):
+        target, logits = torch.randint(CLASSES, (64,)), torch.randn(64, 4, CLASSES)
+        early, last = target.clamp(max=3), target.where(torch.rand(64) < 0.7, (target + 1) % 5)
+        logits += 9 * F.one_hot(torch.stack([early, early, early, last], dim=1), CLASSES)
+        enter(model, logits, target)
+    assert model.thresholds[1:3].tolist() == SHUT
+    assert model.summary().endswith("too many answers in class 4.")
 
 
 @pytest.mark.parametrize(("keep_head", "takes_all"), [(False, True), (True, False)])
@@ -172,6 +224,46 @@ def test_averaged_copies_route_safely(model):
         assert (exits < 3).float().mean() > 0.3
 
 
+def averaged_with_timm(model):
+    ema = timm.utils.ModelEmaV3(model, decay=0.9)
+    return ema.module, ema.update
+
+
+def averaged_with_torch(model):
+    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True).eval()
+    return ema.module, ema.update_parameters
+
+
+@pytest.mark.parametrize("averaged", [averaged_with_timm, averaged_with_torch])
+def test_an_average_leaves_out_the_steps_at_which_an_exit_was_shut(model, averaged):
+    average, update = averaged(model)
+    update(model)
+    for step in range(12):
+        model.set_gates(
+            torch.tensor([2 if step == 8 else 0.8, 0.6 if step > 9 else 2]), read_margin=True
+        )
+        update(model)
+        if step % 3 == 0:
+            average(images())  # reading them in between changes nothing
+    resumed = tiny_occamnet()
+    resumed.load_state_dict(average.state_dict())
+    for each in (resumed.eval(), average):
+        assert each.thresholds[1:3].tolist() == pytest.approx([0.8, 2], abs=1e-5)
+    average.thresholds[1] = 0.9
+    assert average.eval().thresholds[1] == pytest.approx(0.9)
+
+
+def test_dropout_in_the_last_exit_does_not_flatter_the_others():
+    original = tiny_resnet()
+    original.fc = torch.nn.Sequential(torch.nn.Dropout(0.9), original.fc)
+    model, (batch, _) = occamnets.wrap(original, LAYERS, example_input=images(1)), tinted(64)
+    output = model(batch)
+    clean = output.cam(3).mean(dim=(2, 3)).argmax(1)
+    assert (output.exit_logits[:, 3].argmax(1) != clean).any()
+    OccamLoss()(output, clean)
+    assert model.ledger.mistakes[3] == 0
+
+
 def test_a_cast_leaves_the_counts_exact(trained):
     before = copy.deepcopy(trained.ledger.state_dict())
     assert_close(trained.bfloat16().ledger.state_dict(), before, rtol=0, atol=0)
@@ -186,10 +278,24 @@ def test_a_step_reads_nothing_back(trained):
     assert reads.operators == []
 
 
-def test_new_classifiers_shut_the_exits(trained):
-    trained.reset_classifier(3)
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_new_classifiers_shut_the_exits(trained, by_hand):
+    if by_hand:
+        for head in trained.exits:
+            head.classifier = torch.nn.Linear(head.classifier.in_features, 3)
+        trained(images())
+    else:
+        trained.reset_classifier(3)
     assert trained.thresholds[1:3].tolist() == SHUT
     assert not any(buffer.any() for buffer in trained.ledger.buffers())
+
+
+def test_a_checkpoint_for_other_classes_loads_without_its_classifiers(trained):
+    model = tiny_occamnet(num_classes=3)
+    state = {key: value for key, value in trained.state_dict().items() if "classifier" not in key}
+    model.load_state_dict(state, strict=False)
+    OccamLoss()(model(images()), labels() % 3)
+    assert model.thresholds[1:3].tolist() == SHUT
 
 
 @pytest.mark.parametrize(("options", "index"), [({"tau_0": 0.5}, None), ({}, range(8))])

@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 
 import occamnets
 from tests.helpers import gradient_holders, images, labels, tiny_occamnet
@@ -58,6 +59,32 @@ def test_a_copys_handle_removes_only_the_copys_hook(model, duplicate):
     twin.stop_gradient_hooks["exits.2.gate"].remove()
     assert "exits.2.conv1.weight" in reached_by(gate_loss(twin), twin)
     assert "exits.2.conv1.weight" not in reached_by(gate_loss(model), model)
+
+
+@pytest.mark.parametrize("exit", [1, 2, 3])
+def test_in_eval_mode_the_gradient_by_the_pixels_is_the_true_one(exit):
+    model = tiny_occamnet(keep_head=True)
+    model.detach_early_exits(True)
+    occamnets.stop_gradient(model.backbone.layer1)
+    unhooked = tiny_occamnet(keep_head=True, detach_gates=False, detach_first_exit=False)
+    model.thresholds[exit] = 0
+    unhooked.load_state_dict(model.state_dict())
+    batch = images().requires_grad_()
+
+    def gradient(loss):
+        return torch.autograd.grad(loss, batch)[0]
+
+    expected = gradient(nn.functional.cross_entropy(unhooked.eval()(batch), labels()))
+    assert expected.flatten(1).any(dim=1).all()
+    assert_close(gradient(nn.functional.cross_entropy(model.eval()(batch), labels())), expected)
+    assert_close(gradient(model(pixel_values=batch, labels=labels()).loss), expected)
+    functional = torch.func.grad(lambda x: nn.functional.cross_entropy(model(x), labels()))
+    assert_close(functional(images()), expected)
+
+
+def test_a_part_that_is_in_eval_mode_while_the_model_trains_stays_detached(model):
+    model.eval().train().exits.eval()
+    assert "backbone.conv1.weight" not in reached_by(gate_loss(model), model)
 
 
 def test_keyword_inputs_are_detached_too():

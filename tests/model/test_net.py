@@ -1,6 +1,8 @@
+import copy
 import re
 
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +11,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets.model.routing import choose_exits
-from tests.helpers import CLASSES, images, labels, spread_over_exits, stock
+from tests.helpers import CLASSES, images, labels, spread_over_exits, stock, tiny_occamnet
 
 
 def test_training_gives_every_exit_and_eval_gives_the_routed_logits(model):
@@ -80,6 +82,55 @@ def test_batches_of_zero_and_one(name, rows):
         assert all(p.grad.isfinite().all() for p in model.parameters())
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_batch_that_overflows_and_is_skipped_leaves_no_trace_in_the_heads(frozen):
+    model = occamnets.wrap(stock("test_convnext"), example_input=images(1, 64))
+    model.freeze_backbone(frozen)(images(8, 64))
+    before, batch = copy.deepcopy(model.exits.state_dict()), images(8, 64)
+    batch[0, :, 5, 5] = torch.inf
+    assert occamnets.OccamLoss()(model(batch), labels()).isnan()
+    statistics = [key for key in before if "running" in key]
+    assert_close(
+        [model.exits.state_dict()[key] for key in statistics], [*map(before.get, statistics)]
+    )
+    assert before["1.norm.running_mean"].any()
+    assert all(buffer.isfinite().all() for buffer in model.buffers())
+
+
+def test_it_knows_the_size_that_it_was_trained_at_and_so_do_its_copies(model):
+    ema = timm.utils.ModelEmaV3(model, decay=0.9)
+    assert model.served_shape is None
+    occamnets.OccamLoss()(model(images(8, 40, 56)), labels()).backward()
+    ema.update(model)
+    with torch.no_grad():
+        model(images(2, 64))
+    model.eval()(images(2, 64))
+    resumed = tiny_occamnet()
+    resumed.load_state_dict(model.state_dict())
+    for each in (model, resumed, ema.module, copy.deepcopy(model).bfloat16()):
+        assert each.served_shape == (3, 40, 56)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "rate"),
+    [
+        ("test_resnet", {"drop_rate": 0.5}, 0.5),
+        ("test_resnet", {}, 0),
+        ("test_convnext", {"drop_rate": 0.3}, 0.3),
+        ("test_vit", {"drop_rate": 0.1, "img_size": 64}, 0.1),
+        ("torchvision/squeezenet1_1", {}, 0.5),
+    ],
+)
+def test_a_new_last_head_has_the_classifiers_dropout(name, arguments, rate, tmp_path):
+    model = occamnets.wrap(stock(name, **arguments), example_input=images(1, 64))
+    occamnets.save(model, tmp_path)
+    for each in (model, occamnets.load(tmp_path)):
+        assert [head.dropout.p for head in each.exits] == [0, 0, 0, rate]
+        each.eval().exits.train()
+        first, second = (each.forward_exits(images(4, 64)).exit_logits[:, -1] for _ in range(2))
+        assert first.equal(second) == (rate == 0)
+
+
 def test_bad_images(model):
     with pytest.raises(ValueError, match=r"pass image\[None\]"):
         model(images()[0])
@@ -94,7 +145,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics_until_it_is_freed(mo
         torch.optim.SGD(model.parameters(), 0.1).step()
         return {key for key in weights if not model.state_dict()[key].equal(before[key])}
 
-    routing = "ledger|threshold|margin|temperatures"
+    routing = "ledger|threshold|margin|temperatures|image_size"
     weights = {key for key in model.state_dict() if not re.search(routing, key)}
     of_exits = {key for key in weights if key.startswith("exits.")}
     assert model.freeze_backbone() is model

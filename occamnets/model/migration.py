@@ -1,0 +1,74 @@
+"""Fill in what the pickles and state dicts of earlier releases lack."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from occamnets.model.averaging import history_of
+from occamnets.model.ledger import Ledger
+from occamnets.model.routing import NEVER
+
+if TYPE_CHECKING:
+    from occamnets.model.net import OccamNet
+
+
+def renamed_attributes(state: dict[str, Any]) -> dict[str, Any]:
+    """A pickled OccamNet's attributes, under today's names."""
+    if "stop_gradient_hooks" not in state:  # which only version 0.1.0 stored
+        return state
+    renamed = {"_cut": "cut", "_backbone_frozen": "backbone_frozen"}
+    state = {renamed.get(k, k): v for k, v in state.items() if k != "num_classes"}
+    state["gradient_stops"] = {
+        name: handle.id in (handle.hooks_dict_ref() or ())
+        for name, handle in state.pop("stop_gradient_hooks").items()
+    }
+    return state
+
+
+def complete_model(model: OccamNet) -> None:
+    """Give an unpickled model the buffers that it lacks."""
+    thresholds, earlier = model._buffers["thresholds"], model._modules.get("ledger")
+    assert thresholds is not None
+    if earlier is None:  # its gates are the learned ones, and stay so
+        for head in model.exits[: len(model.exits) - model.cut.keeps_classifier]:
+            head.register_buffer("gate_reads_margin", thresholds.new_zeros(()))
+    if not hasattr(earlier, "classes"):
+        ledger = Ledger(len(model.exits), model.num_classes).to(thresholds.device)
+        ledger.load_state_dict(earlier.state_dict() if earlier else {}, strict=False)
+        model.ledger = ledger.train(model.training)
+    for name, buffer in _routing_buffers(model, thresholds).items():
+        if name not in model._buffers:
+            model.register_buffer(name, buffer)
+    if shape := vars(model).pop("served_shape", None):
+        model.served_shape = shape
+
+
+def complete_state_dict(model: OccamNet, state: dict[str, Tensor], prefix: str) -> None:
+    """Add the buffers that it lacks, unless it is only a part of a model's."""
+    if (thresholds := state.get(f"{prefix}thresholds")) is None:
+        return
+    for name, buffer in _routing_buffers(model, thresholds).items():
+        state.setdefault(prefix + name, buffer)
+    for name, buffer in model.named_buffers():
+        is_of_a_head = name.startswith("exits.") and name.endswith((".focus", ".gate_reads_margin"))
+        if is_of_a_head or name.startswith("ledger."):
+            state.setdefault(prefix + name, torch.zeros_like(buffer))
+    # A checkpoint for other classes, with its classifiers left out, has earned nothing for these.
+    if state[f"{prefix}ledger.classes.shown"].shape != model.ledger.classes.shown.shape:
+        for name, buffer in model.ledger.named_buffers(prefix=f"{prefix}ledger"):
+            state[name] = torch.zeros_like(buffer)
+
+
+def _routing_buffers(model: OccamNet, thresholds: Tensor) -> dict[str, Tensor]:
+    # An early refit did not record whether it found a shortcut, so whatever it shut stays shut.
+    floors = thresholds.where((thresholds >= NEVER) & model.head_options.linear, 0)
+    floors[0] = floors[-1] = 0
+    return {
+        "threshold_floors": floors,
+        "temperatures": torch.ones_like(thresholds),
+        "threshold_history": history_of(thresholds),
+        "image_size": thresholds.new_zeros(3),
+    }
