@@ -60,6 +60,12 @@ def check_layers(model: OccamNet) -> None:
             )
 
 
+def adapters_are_disabled(model: OccamNet) -> bool:
+    """Whether PEFT has, for now, put back the exits as they were before it trained them."""
+    layers = [layer for head in model.exits for layer in (head, *head.children())]
+    return any(getattr(layer, "disable_adapters", False) for layer in layers)
+
+
 def remove_strays(model: OccamNet) -> None:
     """Take out again whatever has been put where `wrap` took a layer out."""
     for path in model.cut.lost:

@@ -18,7 +18,14 @@ from occamnets.backbone.pruning import EDIT_FIRST, NEW_CLASSIFIERS
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.model import migration
 from occamnets.model.averaging import correct_average, history_of
-from occamnets.model.edits import NO_TRACE, Exits, check_exits, check_keys, check_layers
+from occamnets.model.edits import (
+    NO_TRACE,
+    Exits,
+    adapters_are_disabled,
+    check_exits,
+    check_keys,
+    check_layers,
+)
 from occamnets.model.head import HeadOptions, HeadOutput
 from occamnets.model.hooks import StopGradientHandle, update_hooks
 from occamnets.model.kept_head import KeptHead
@@ -156,7 +163,10 @@ class OccamNet(TimmInterface, nn.Module):
             raise ValueError(f"The exits give {counts} classes, and must agree. {NEW_CLASSIFIERS}")
         exit_logits = torch.stack([head.logits for head in heads], dim=1)
         gate_logits = torch.stack([head.gate_logit for head in heads], dim=1)
-        chosen = choose_exits(gate_logits, self.thresholds)
+        thresholds = self.thresholds
+        if adapters_are_disabled(self):  # then these are not the exits that earned them
+            thresholds = torch.full_like(thresholds, NEVER)
+        chosen = choose_exits(gate_logits, thresholds)
         logits = exit_logits.gather(1, chosen[:, None, None].expand(-1, 1, counts[0]))[:, 0]
         return OccamOutput(
             logits / self.temperatures.to(logits)[chosen, None],
