@@ -16,8 +16,8 @@ from occamnets.serve.early_exit import EarlyExit
 from occamnets.serve.engine import Prediction
 from occamnets.serve.export.export import export_onnx
 from occamnets.store.loading import load
-from occamnets.store.occamnet import save
 from occamnets.store.run import Run, load_run
+from occamnets.store.saving import save
 from occamnets.tune.benchmark import Benchmark, benchmark
 from occamnets.tune.calibrate import calibrate
 from occamnets.tune.distill import distill

@@ -72,7 +72,8 @@ def writing(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
 
     Args:
         folder: its other files are left alone.
-        outdated: patterns for those of its files that are deleted in the same step.
+        outdated: patterns for those of its files that are deleted in the same step. They are
+            read when the block ends.
     """
     draft = folder / _DRAFT
     with claiming(folder, wait=_SECONDS_FOR_ANOTHER_SAVE), reporting_no_room(folder):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import warnings
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 
 from occamnets._common.files import reporting_damage
 from occamnets._common.folders import read_whole, writing
+from occamnets.backbone.copying import is_plain, plain_copy
 from occamnets.backbone.probe import Shape, agree, model_name, placement, probing
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.guess import matching_blueprints
@@ -21,18 +24,18 @@ from occamnets.model.net import OccamNet
 from occamnets.serve.cascade import Contents
 from occamnets.serve.passes import ONNX_RUNTIME, Classifier, bare_copy
 from occamnets.store import occamnet
-from occamnets.store.formats import CASCADE, CONFIG, WEIGHTS_FILE
+from occamnets.store.formats import (
+    CASCADE,
+    CONFIG,
+    LARGE_FILES,
+    TRAINED_ON_FILE,
+    WEIGHTS_FILE,
+    check_can_hold,
+)
 from occamnets.store.model import read_model
+from occamnets.store.round_trip import check_round_trip
 from occamnets.store.weights import checksum, read_weights, write_weights
 from occamnets.tune.report import Report
-
-_CHECKSUM = "[0-9a-f]" * 8
-LARGE_FILES = (
-    f"step-*-{_CHECKSUM}.onnx",
-    f"original-{_CHECKSUM}.onnx",
-    f"model-{_CHECKSUM}",
-    f"taught-*-{_CHECKSUM}.safetensors",
-)
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class _Index:
 
 
 def write(contents: Contents, folder: Path) -> None:
-    with writing(folder, outdated=LARGE_FILES) as draft:
+    with writing(folder, saved_files(folder)) as draft:
+        check_can_hold(folder, "cascade")
         names = [_write_graph(f"step-{i}", graph, draft) for i, graph in contents.graphs.items()]
         original = (
             None
@@ -68,6 +72,14 @@ def write(contents: Contents, folder: Path) -> None:
         taught = {size: _write_taught(size, each, draft) for size, each in contents.taught.items()}
         index = _Index(names, model, contents.metadata, contents.report, original, taught)
         CASCADE.write(draft, index)
+
+
+def saved_files(folder: Path) -> Iterator[str]:
+    """The files of the cascade in `folder`, and no lookalike such as a user's model-20250101."""
+    index = (folder / CASCADE.name).read_bytes() if (folder / CASCADE.name).is_file() else b""
+    names = (path.name for pattern in LARGE_FILES for path in folder.glob(pattern))
+    yield from (name for name in names if os.fsencode(name) in index)
+    yield TRAINED_ON_FILE
 
 
 def read(folder: Path, given: nn.Module | None) -> Contents:
@@ -136,6 +148,9 @@ def _write_taught(size: int, state: dict[str, Tensor], folder: Path) -> str:
 
 def _write_model(model: nn.Module, report: Report, folder: Path) -> _ModelEntry:
     """The model that the steps in torch are made from."""
+    if isinstance(model, OccamNet):
+        model = model if is_plain(model) else plain_copy(model)
+        check_round_trip(model, is_called=False)
     state = {key: value.cpu() for key, value in model.state_dict().items()}
     inner, shape = folder / f"model-{checksum(state)}", report.image_shape
     inner.mkdir()
@@ -190,12 +205,17 @@ def _read_model(
         remedy = f"If {CASCADE.name} was edited, restore it. {remedy}"
     with torch.random.fork_rng([]):
         model = bare_copy(cast(Blueprint, blueprint).build() if given is None else given).to(dtype)
+    if has_exits and not dict(model.named_parameters()).keys() <= state.keys():
+        model = plain_copy(model)  # as it was written
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
         raise ValueError(f"The weights in {folder} do not fit. {remedy}\n{error}") from error
-    # In this order, since the tolerance goes by the second one's dtype.
-    if signature is not None and not agree(signature, _signature(model, report.image_shape)):
+    if isinstance(model, OccamNet):
+        is_same = occamnet.gives_saved_signatures(model, folder)
+    else:  # in this order, since the tolerance goes by the second one's dtype
+        is_same = signature is None or agree(signature, _signature(model, report.image_shape))
+    if not is_same:
         raise ValueError(f"This model computes something else with the saved weights. {remedy}")
     return model
 
@@ -207,7 +227,5 @@ def _check_classes(folder: Path, stated: int, saved: int) -> None:
 
 
 def _signature(model: nn.Module, shape: Shape) -> Tensor:
-    if isinstance(model, OccamNet):
-        return occamnet.signature_of(model)
     with probing(model):
         return Classifier(model)(occamnet.fixed_pattern(model, shape))[0]

@@ -11,7 +11,7 @@ import torch
 
 from occamnets._common.files import reporting_damage
 from occamnets._common.folders import settle
-from occamnets.store.formats import CHECKPOINT, Kind, check_free
+from occamnets.store.formats import CHECKPOINT, Kind, check_can_hold, check_free
 
 Checkpoint = dict[str, Any]
 
@@ -44,6 +44,7 @@ def checkpoint_to_resume(
     settle(out)
     can_resume = (out / CHECKPOINT.name).exists()
     if resume and can_resume:
+        check_can_hold(out, kind)
         checkpoint = read_checkpoint(out)
         found = "trained model" if "history" in checkpoint else "pretrained backbone"
         if found != kind:

@@ -12,6 +12,7 @@ import msgspec
 
 from occamnets._common.files import reporting_damage, write_json
 from occamnets._common.folders import settle
+from occamnets._common.ownership import check_replaces_only_ours, is_ours
 
 Record = TypeVar("Record")
 
@@ -72,37 +73,67 @@ CASCADE_PLOT = "speed-up.png"
 ONNX_FILE = "model.onnx"
 REPORT_FILE = "report.html"
 
-Kind = Literal["trained model", "pretrained backbone", "cascade"]
+_CHECKSUM = "[0-9a-f]" * 8
+LARGE_FILES = (  # of a cascade
+    f"step-*-{_CHECKSUM}.onnx",
+    f"original-{_CHECKSUM}.onnx",
+    f"model-{_CHECKSUM}",
+    f"taught-*-{_CHECKSUM}.safetensors",
+)
 
-# In this order, since a backbone has a run's weights and checkpoint too.
-_MARKS: dict[Kind, tuple[str, ...]] = {
-    "pretrained backbone": (BACKBONE.name,),
-    "trained model": (RUN.name, CONFIG.name, WEIGHTS_FILE, CHECKPOINT.name),
-    "cascade": (CASCADE.name,),
+Kind = Literal["pretrained backbone", "trained model", "saved model", "cascade"]
+
+_MODEL = (CONFIG.name, WEIGHTS_FILE)
+_TRAINING = (*_MODEL, CHECKPOINT.name, TRAINED_ON_FILE)
+# The file that marks each kind of folder, and then the others that writing one replaces. Earlier
+# releases could leave two kinds in a folder, which then opens as the first.
+_FILES: dict[Kind, tuple[str, ...]] = {
+    "pretrained backbone": (BACKBONE.name, *_TRAINING),
+    "trained model": (RUN.name, *_TRAINING, COMMITTEE.name, FEATURES_FILE, CURVE_FILE),
+    "saved model": _MODEL,
+    "cascade": (CASCADE.name, TRAINED_ON_FILE, *LARGE_FILES),
 }
 
 
-def kind_of(folder: Path) -> Kind | None:
+def _kinds_in(folder: Path) -> list[Kind]:
     settle(folder)
-    kinds = (kind for kind, names in _MARKS.items() if any((folder / n).exists() for n in names))
-    return next(kinds, None)
+    kinds = [kind for kind, files in _FILES.items() if is_ours(folder / files[0]) is not False]
+    return kinds[:1] if "trained model" in kinds else kinds
+
+
+def kind_of(folder: Path) -> Kind | None:
+    """Which of our kinds of folder this is, even if it is damaged."""
+    return next(iter(_kinds_in(folder)), None)
 
 
 def holds_cascade(folder: Path) -> bool:
     """Even beside the model that it was made from, unless that is a whole run."""
-    settle(folder)
-    return (folder / CASCADE.name).is_file() and not (folder / RUN.name).is_file()
+    return "cascade" in _kinds_in(folder)
+
+
+def check_can_hold(folder: Path, kind: Kind) -> None:
+    """Raise FileExistsError unless `kind` can be written there. Every writer asks this first.
+
+    A folder holds one model, which only another of its kind replaces. No one else's file is lost.
+    """
+    for found in _kinds_in(folder):
+        if found != kind and (found, kind) != ("saved model", "trained model"):
+            raise FileExistsError(
+                f"{folder} holds a {found} ({_FILES[found][0]}), which a {kind} cannot replace. "
+                "Choose another folder. Nothing was written."
+            )
+    check_replaces_only_ours(folder, _FILES[kind])
 
 
 def check_free(out: Path, kind: Kind, overwrite: bool, other_way: str = "") -> None:
-    """`overwrite` lets a command replace only the kind of folder that it writes."""
+    """The same for a command, which replaces even its own kind only with `overwrite`."""
+    check_can_hold(out, kind)
+    weights = {WEIGHTS_FILE, CHECKPOINT.name}.intersection(_FILES[kind])
     found = kind_of(out)
-    if found not in (None, kind):
-        raise FileExistsError(f"{out} holds a {found}. Choose another --out.")
-    if found and not overwrite:
+    if (found or any((out / name).exists() for name in weights)) and not overwrite:
         raise FileExistsError(
-            f"{out} already holds a {found}. Choose another --out, or replace it with --overwrite."
-            f"{other_way}"
+            f"{out} already holds a {found or kind}. Choose another --out, or replace it with "
+            f"--overwrite.{other_way}"
         )
 
 

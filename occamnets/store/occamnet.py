@@ -1,9 +1,8 @@
-"""Save an OccamNet as JSON and safetensors, and load it again."""
+"""Write an OccamNet as JSON and safetensors, and read it again."""
 
 from __future__ import annotations
 
 import math
-import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,20 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from occamnets._common.files import reporting_damage
-from occamnets._common.folders import writing
 from occamnets.backbone.copying import is_plain, plain_copy
-from occamnets.backbone.probe import agree, noise, placement, probing
-from occamnets.backbone.stage import Carried
+from occamnets.backbone.probe import agree, placement, probing
 from occamnets.model.blueprint import Blueprint
-from occamnets.model.guess import layer_type, matching_blueprints
-from occamnets.model.head import DeviationHead, ExitHead, HeadOptions, LinearHead, make_head
-from occamnets.model.kept_head import KeptHead
+from occamnets.model.guess import matching_blueprints
+from occamnets.model.head import HeadOptions
 from occamnets.model.last_exit import move_last_layer
-from occamnets.model.net import OccamNet, check_occamnet
+from occamnets.model.net import OccamNet
 from occamnets.model.wrap import use_linear_heads, wrap
-from occamnets.serve.cascade import Cascade
 from occamnets.store.formats import CONFIG, WEIGHTS_FILE
-from occamnets.store.weights import read_weights, write_weights
+from occamnets.store.weights import read_signatures, read_weights, write_weights
 
 
 @dataclass(frozen=True)
@@ -43,46 +38,9 @@ class _Config:
     moved_layer: bool = False
 
 
-def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
-    """Write `config.json` and `model.safetensors` to `folder`, in place of any there, in one step.
-
-    A stock timm or torchvision backbone then loads from the folder alone, offline. For any
-    other this warns, and `load` needs `backbone=`. A cascade is written as by its own `save`.
-    Pruned and parametrised weights are written as the plain ones that they come to.
-    """
-    if isinstance(model, Cascade):
-        model.save(folder)
-        return
-    check_occamnet(model, "save")
-    if not is_plain(model):
-        model = plain_copy(model)
-    if strays := _keys_that_load_would_miss(model):
-        raise ValueError(
-            f"load could not open this model, since wrap does not build {strays[0]} as it is now. "
-            "Undo that edit or merge it into the weights, as PEFT's merge_and_unload does, or else "
-            "keep the model with torch.save(model.state_dict(), FILE). Nothing was written."
-        )
-    blueprint = find_blueprint(model)
-    with writing(Path(folder)) as draft:
-        write_occamnet(model, draft, blueprint)
-    if not _has_stock_exits(model):
-        warnings.warn(
-            "The exits have been edited, and load builds stock ones. To keep the edit, wrap and "
-            "edit a model again, then load model.safetensors into it.",
-            stacklevel=2,
-        )
-    if blueprint is None:
-        warnings.warn(
-            f"{type(model.backbone).__name__} is not a stock timm or torchvision model, so the "
-            "folder cannot rebuild it. Load it with occamnets.load(folder, backbone=...), giving "
-            "a model built as this one was.",
-            stacklevel=2,
-        )
-
-
 def read_occamnet(folder: Path, backbone: nn.Module | None = None) -> tuple[OccamNet, Any]:
     """In eval mode, and with its blueprint if it has one."""
-    config, state, signature = _read(folder)
+    config, state = _read(folder)
     with torch.random.fork_rng([]):
         model = _rebuild(config, _stock_backbone(config, folder) if backbone is None else backbone)
     if not is_plain(model) and not dict(model.named_parameters()).keys() <= state.keys():
@@ -94,7 +52,7 @@ def read_occamnet(folder: Path, backbone: nn.Module | None = None) -> tuple[Occa
             f"The weights in {folder} do not fit the backbone. Pass backbone=, built exactly as "
             f"the saved one was.\n{error}"
         ) from error
-    if backbone is not None and signature is not None and not agree(signature, signature_of(model)):
+    if backbone is not None and not gives_saved_signatures(model, folder):
         raise ValueError(
             f"This backbone takes the weights in {folder}, but computes something else with them. "
             "Build it exactly as the saved one was, with every edit and hook."
@@ -121,7 +79,8 @@ def find_blueprint(model: OccamNet) -> Blueprint | None:
 
 def write_occamnet(model: OccamNet, folder: Path, blueprint: Blueprint | None) -> None:
     """Into a folder from `writing`."""
-    write_weights(folder / WEIGHTS_FILE, model.state_dict(), signature_of(model))
+    signature, *of_exits = _signatures(model)
+    write_weights(folder / WEIGHTS_FILE, model.state_dict(), signature, of_exits)
     CONFIG.write(folder, _describe(model, blueprint))
 
 
@@ -168,7 +127,9 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
 
 
 def _same_behaviour(rebuilt: OccamNet, model: OccamNet) -> bool:
-    return _code(rebuilt) == _code(model) and agree(signature_of(rebuilt), signature_of(model))
+    return _code(rebuilt) == _code(model) and all(
+        map(agree, _signatures(rebuilt), _signatures(model))
+    )
 
 
 def _code(model: OccamNet) -> list[str]:
@@ -176,58 +137,25 @@ def _code(model: OccamNet) -> list[str]:
     return [stage.code.source for stage in (*stages, stages[-1].classifier) if stage]
 
 
-def signature_of(model: OccamNet) -> Tensor:
-    """What the last exit makes of the fixed pattern."""
+def gives_saved_signatures(model: OccamNet, folder: Path) -> bool:
+    """Whether the model computes what the one saved in `folder` did."""
+    # In this order, since the tolerance goes by the second one's dtype.
+    return all(map(agree, read_signatures(folder / WEIGHTS_FILE), _signatures(model)))
+
+
+def _signatures(model: OccamNet) -> list[Tensor]:
+    """The outputs on the fixed pattern: of the last exit, then each exit's features and logits."""
     with probing(model):
         output = model.forward_exits(fixed_pattern(model, model.cut.image_shape))
-    pooled = output.features[-1].mean(dim=(0, 2, 3))
-    return torch.cat([pooled, output.exit_logits[0, -1]]) if model.cut.keeps_classifier else pooled
+    pooled, logits = [each.mean(dim=(0, 2, 3)) for each in output.features], output.exit_logits[0]
+    last = torch.cat([pooled[-1], logits[-1]]) if model.cut.keeps_classifier else pooled[-1]
+    return [last, *pooled, *logits]
 
 
 def fixed_pattern(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
     """One image for the model, which no change to a random generator can alter."""
     pattern = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu").square().sin()
     return pattern.reshape(1, *shape).to(*placement(model))
-
-
-def _keys_that_load_would_miss(model: OccamNet) -> list[str]:
-    """Those that `load(backbone=...)` cannot match, whatever backbone it is given."""
-    cut, options = model.cut, model.head_options
-    built = dict(model.named_buffers(recurse=False)) | model.ledger.state_dict(prefix="ledger.")
-    carried: Carried = (noise(model, cut.image_shape),)
-    for j, stage in enumerate(cut.eval):
-        with probing(model):
-            feature_map, carried = stage(model.backbone, carried, cut.image_shape[1:])
-        is_last = j == len(model.exits) - 1
-        with torch.device("meta"):
-            head = (
-                KeptHead(feature_map.shape[1], options, None)
-                if stage.classifier
-                else make_head(feature_map.shape[1], model.num_classes, options, is_last)
-            )
-            if stage.classifier and (moved := model.moved_layer):
-                head.classifier = nn.Linear(
-                    carried[0].shape[1], model.num_classes, moved.bias is not None
-                )
-        built |= head.state_dict(prefix=f"exits.{j}.")
-    attached = set(model.backbone._modules) - set(cut.kept or model.backbone._modules)
-    state = model.state_dict()
-    if packed := [key for key, value in state.items() if not isinstance(value, Tensor)]:
-        return packed  # as a quantised layer's are
-    for key, value in model.backbone.state_dict().items():
-        if key.split(".")[0] not in attached:
-            built[f"backbone.{key}"] = value
-    shapes = [{(key, value.shape) for key, value in each.items()} for each in (state, built)]
-    return sorted(key for key, _ in shapes[0] ^ shapes[1])
-
-
-def _has_stock_exits(model: OccamNet) -> bool:
-    with torch.device("meta"):
-        heads = [ExitHead(1, 2, HeadOptions()), KeptHead(1, HeadOptions(), None)]
-        heads += [LinearHead(1, 2), DeviationHead(1, 2), KeptHead(1, HeadOptions(), None)]
-        heads[-1].classifier = nn.Linear(1, 2)
-    stock = [[type(layer) for layer in head.modules()] for head in heads]
-    return all([layer_type(layer) for layer in head.modules()] in stock for head in model.exits)
 
 
 def _stock_backbone(config: _Config, folder: Path) -> nn.Module:
@@ -240,11 +168,11 @@ def _stock_backbone(config: _Config, folder: Path) -> nn.Module:
         raise ValueError(f"The backbone in {folder} cannot be built: {error}. {remedy}") from error
 
 
-def _read(folder: Path) -> tuple[_Config, dict[str, Tensor], Tensor | None]:
+def _read(folder: Path) -> tuple[_Config, dict[str, Tensor]]:
     config = CONFIG.read(folder, _Config)
     with reporting_damage(folder / CONFIG.name):
         if not getattr(torch, config.dtype).is_floating_point:
             raise ValueError(f"{config.dtype} is no dtype for a model")
         if len(config.image_shape) != 3 or min(config.image_shape) < 1:
             raise ValueError(f"{config.image_shape} is no shape of an image")
-    return config, *read_weights(folder / WEIGHTS_FILE)
+    return config, read_weights(folder / WEIGHTS_FILE)[0]

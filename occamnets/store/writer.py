@@ -15,7 +15,7 @@ from occamnets._common.folders import writing
 from occamnets.model.blueprint import Blueprint
 from occamnets.serve.cascade import Cascade
 from occamnets.store.backbone import Backbone, write_backbone
-from occamnets.store.cascade import LARGE_FILES
+from occamnets.store.cascade import saved_files
 from occamnets.store.checkpoint import Checkpoint, write_checkpoint
 from occamnets.store.findings import write_findings
 from occamnets.store.formats import (
@@ -27,8 +27,8 @@ from occamnets.store.formats import (
     warn_of_stale_files,
 )
 from occamnets.store.model import write_model
-from occamnets.store.occamnet import save
 from occamnets.store.run import Run, cascade_metadata, load_run, write_description
+from occamnets.store.saving import save
 from occamnets.store.trained_on import write_trained_on
 from occamnets.tune.operating_point import OperatingPoint
 
@@ -143,7 +143,7 @@ def save_calibration(run: Run, point: OperatingPoint, folder: Path) -> None:
 
 def save_cascade(cascade: Cascade, source: Run, out: Path) -> None:
     cascade.metadata = cascade_metadata(source)
-    with writing(out, LARGE_FILES) as draft:
+    with writing(out, saved_files(out)) as draft:
         cascade.save(draft)
         cascade.report.plot(draft / CASCADE_PLOT)
     warn_of_stale_files(out)

@@ -13,6 +13,7 @@ import occamnets
 from occamnets.store.formats import CONFIG
 from occamnets.store.weights import read_weights
 from tests.helpers import (
+    LAYERS,
     as_if_trained,
     images,
     left_by_each_kill,
@@ -105,11 +106,75 @@ def test_a_backbone_that_fits_but_computes_something_else_is_refused(edit, folde
         occamnets.load(folder, backbone=backbone)
 
 
-def test_edited_exits_are_reported(tmp_path):
-    model = occamnets.wrap(stock("test_resnet"))
-    model.exits[1].gate[1] = nn.Tanh()
-    with pytest.warns(UserWarning, match="exits have been edited"):
-        occamnets.save(model, tmp_path)
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Negating(occamnets.OccamNet):
+    def forward(self, images):
+        return -super().forward(images)
+
+
+def assign(path, **values):
+    def edit(model):
+        for name, value in values.items():
+            setattr(model.get_submodule(path), name, value)
+
+    return edit
+
+
+def hook(path, change):
+    return lambda model: model.get_submodule(path).register_forward_hook(lambda *c: change(c[2]))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        assign("exits.1.gate", **{"1": nn.ReLU6()}),
+        assign("exits.1.norm", eps=2e-5),
+        assign("exits.0.conv1", padding_mode="replicate"),
+        assign("exits.3.conv2", padding=(2, 2), dilation=(2, 2)),  # alike on the probe's 1x1 map
+        assign("exits.2.classifier", __class__=Doubling),
+        assign("exits.2.gate", forward=lambda pooled: pooled[:, :1]),
+        assign("", __class__=Negating),
+        hook("exits.1.gate", lambda logit: logit + 1e-3),
+        hook("exits.1.conv1", lambda hidden: hidden.clamp(max=6)),
+        hook("", lambda logits: logits.softmax(dim=1)),
+    ],
+)
+def test_an_edit_that_load_would_lose_is_refused(edit, tmp_path):
+    model = as_if_trained(occamnets.wrap(tiny_resnet(), example_input=images(1, 32)), images())
+    model.set_gates(0.5, read_margin=False)
+    edit(model)
+    with pytest.raises(ValueError, match=r"load could not open.*state_dict"):
+        occamnets.save(model, tmp_path / "saved")
+    assert not any(tmp_path.iterdir())
+
+
+def test_what_changes_no_output_is_no_edit(tmp_path):
+    model = occamnets.occam_resnet18(3, width=8).eval()
+    model.exits[1].register_forward_hook(lambda *_: None)
+    model.exits[1].norm.momentum = None
+    model.exits[2].compile(backend="eager")
+    occamnets.save(model, tmp_path)
+    with torch.compiler.set_stance("force_eager"):
+        assert_close(occamnets.load(tmp_path)(images()), model(images()))
+
+
+@pytest.mark.filterwarnings("ignore:.*not a stock")
+def test_a_backbone_that_differs_only_at_an_early_exit_is_refused(tmp_path):
+    def build(scale):
+        backbone = tiny_resnet().eval()
+        backbone.layer2.register_forward_hook(lambda *call: call[2] * scale)
+        backbone.layer3.register_forward_pre_hook(lambda _, args: args[0] / scale)
+        return backbone
+
+    model = occamnets.wrap(build(2), LAYERS, example_input=images(1))
+    occamnets.save(model, tmp_path)
+    assert_close(occamnets.load(tmp_path, backbone=build(2))(images()), model(images()))
+    with pytest.raises(ValueError, match="computes something else"):
+        occamnets.load(tmp_path, backbone=build(1))
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet"])
