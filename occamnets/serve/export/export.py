@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from occamnets._common.batches import check_images
 from occamnets._common.files import replacing, write_json
 from occamnets._common.folders import writing
+from occamnets._common.ownership import check_replaces_only_ours
 from occamnets.serve.runtimes import require_onnx
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _MANIFEST_FILE = "manifest.json"
 _MANIFEST_VERSION = 1
+_STEP_FILES = ("step-[0-9].onnx", "step-[0-9][0-9].onnx")
 
 
 def export_onnx(
@@ -71,7 +73,7 @@ def export_onnx(
             partial.write_bytes(steps.as_one_file(metadata or {}, preprocessing))
         return
     graphs, manifest = steps.as_files(metadata or {})
-    with writing(path, outdated=["step-?.onnx", "step-??.onnx"]) as draft:
+    with writing(path, outdated=_STEP_FILES) as draft:
         for name, graph in graphs.items():
             (draft / name).write_bytes(graph)
         write_json(draft / _MANIFEST_FILE, manifest, _MANIFEST_VERSION)
@@ -80,5 +82,4 @@ def export_onnx(
 def _check_is_for_steps(folder: Path) -> None:
     if folder.is_file() or folder.suffix.lower() == ".onnx":
         raise ValueError(f"Separate steps go into a folder, such as steps/, not into {folder}.")
-    if (folder / _MANIFEST_FILE).exists() and not any(folder.glob("step-?.onnx")):
-        raise FileExistsError(f"{folder} has another {_MANIFEST_FILE}. Choose another folder.")
+    check_replaces_only_ours(folder, [_MANIFEST_FILE, *_STEP_FILES])
