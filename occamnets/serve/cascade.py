@@ -51,6 +51,7 @@ class Cascade(Router):
             It is not saved, and its layout may change.
     """
 
+    trained_on: frozenset[int] = frozenset()  # the hashes of its run's training files
     # For pickles that lack them.
     _original: bytes | None = None
     _taught: Taught | None = None
@@ -174,14 +175,16 @@ class Cascade(Router):
         """
         from occamnets.store.cascade import read
 
-        report, graphs, model, metadata, original, taught = read(Path(folder), model)
+        report, graphs, model, metadata, original, taught, trained_on = read(Path(folder), model)
         options = Options(compile, cuda_graphs)
         _check_device(graphs, torch.device(device or "cpu"))
         if model is not None:
             options.check(placement(model.to(device))[0])
-        return cls(
+        cascade = cls(
             report, graphs, model, options, metadata, audit, original=original, taught=taught
         )
+        cascade.trained_on = trained_on
+        return cascade
 
     def extra_repr(self) -> str:
         return "\n".join(map(str, self.steps))
@@ -215,6 +218,7 @@ class Contents(NamedTuple):
     metadata: dict[str, Any]
     original: bytes | None
     taught: Taught
+    trained_on: frozenset[int]
 
 
 def contents_of(cascade: Cascade) -> Contents:
@@ -225,6 +229,7 @@ def contents_of(cascade: Cascade) -> Contents:
         cascade.metadata,
         cascade._original,
         cascade._taught or {},
+        cascade.trained_on,
     )
 
 
