@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from occamnets._common.progress import with_progress
 from occamnets.commands import common
 from occamnets.commands.opening import open_run
-from occamnets.commands.splits import choose_split, labelled_batches, own_splits, unlabelled_batches
+from occamnets.commands.provenance import with_hashes
+from occamnets.commands.splits import Photos, labelled_batches, samples_to_score, unlabelled_batches
 from occamnets.data.dataset import read_splits, usable_images
 from occamnets.data.groups import CueCounts, bias_conflicting, count_cues, in_majority
 from occamnets.data.samples import (
@@ -70,10 +71,10 @@ def evaluate(
 
     A cascade is set beside its original: in speed, accuracy, changed answers and each class.
     """
-    run = open_run(run_folder, device)
     training = common.read_like(data, train_data)
-    scored = score_split(run, data, split, anomalies, batch_size, workers, training)
-    if scored.split in ("all", "train"):
+    run = with_hashes(open_run(run_folder, device), run_folder, training, data)
+    scored = score_split({run_folder: run}, data, split, anomalies, batch_size, workers, training)
+    if scored.split in ("all", "train") and (split or not run.data_fingerprint):
         common.note("Any of these images that the run was trained on will flatter the scores.")
     if isinstance(run.model, Cascade) and not scored.evaluation.original:
         common.note(f"{run_folder} lacks its original. To compare with that, run speed-up again.")
@@ -84,7 +85,7 @@ def evaluate(
 
 
 def score_split(
-    run: Run,
+    runs: dict[Path, Run],
     data: DataSource,
     split: str | None,
     anomalies: Path | None,
@@ -92,7 +93,9 @@ def score_split(
     workers: int,
     train_data: DataSource | None = None,
 ) -> Scored:
-    split, samples = choose_split(run, data, split)
+    """Score the first of the `runs`, on images that none of them was trained on."""
+    run = next(iter(runs.values()))
+    split, samples = samples_to_score(runs, data, split)
     samples = _spelled_as_classes(run, samples)
     cues = _training_cues(run, data, train_data, samples)
     odd = None if anomalies is None else usable_images([anomalies], data.skip_bad_files)
@@ -122,11 +125,19 @@ def score(
     )
 
 
+def learned_samples(run: Run, data: DataSource) -> list[Sample]:
+    """Those of DATA's images, outside its test split, that the run was trained on."""
+    samples = [sample for each in read_splits(data, with_test=False).values() for sample in each]
+    seen, _ = Photos.labelled(UNSPLIT, samples).divided(run.hashes.train)
+    return _spelled_as_classes(run, seen.samples or [])
+
+
 def training_samples(run: Run, data: DataSource, unsplit_too: bool = False) -> list[Sample]:
     """Those that the run was trained on, if DATA has them; else its train split, if it has one."""
+    if learned := learned_samples(run, data):
+        return learned
     splits = read_splits(data, with_test=False)
-    samples = (own_splits(run, splits) or splits).get("train", [])
-    return _spelled_as_classes(run, samples or splits.get(UNSPLIT, []) * unsplit_too)
+    return _spelled_as_classes(run, splits.get("train") or splits.get(UNSPLIT, []) * unsplit_too)
 
 
 def _training_cues(

@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from torch.utils.data import StackDataset
 
 from occamnets.commands import common
+from occamnets.commands.provenance import inherited_hashes
 from occamnets.commands.splits import check_hides_no_images, training_images
 from occamnets.commands.train.job import claiming_together, run_preprocessing
 from occamnets.data.dataset import ImageFiles, check_images_open
@@ -18,11 +19,12 @@ from occamnets.data.samples import DataSource, names_checksum
 from occamnets.serve.runtimes.tuning import takes_channels_last
 from occamnets.store.backbone import Backbone
 from occamnets.store.checkpoint import Checkpoint, checkpoint_to_resume
+from occamnets.store.trained_on import SplitHashes
 from occamnets.store.writer import check_room_to_train, save_backbone
 from occamnets.training.batches import LoadedBatches
 from occamnets.training.devices import default_workers, make_accelerator
 from occamnets.training.loop import Trainer
-from occamnets.training.models import open_backbone
+from occamnets.training.models import names_a_folder, open_backbone
 from occamnets.training.options import PretrainOptions, check_resumes
 from occamnets.training.schedule import Schedule
 
@@ -63,6 +65,7 @@ def pretrain(
     paths = training_images(data)
     check_hides_no_images(out, data, paths)
     state = {"options": asdict(options), "data": names_checksum([path.name for path in paths])}
+    inherited = inherited_hashes(Path(model), data) if names_a_folder(model) else SplitHashes()
     with claiming_together(out, accelerator):
         kind: Final = "pretrained backbone"
         checkpoint = checkpoint_to_resume(out, kind, resume=resume, overwrite=overwrite)
@@ -76,14 +79,14 @@ def pretrain(
             trainer.load_state_dict(checkpoint["trainer"])
             losses = checkpoint["losses"]
             if accelerator.is_main_process:  # which mends a missing or damaged file
-                save_backbone(backbone, checkpoint, out)
+                save_backbone(backbone, checkpoint, inherited, out)
         while trainer.epochs_done < options.epochs:
             losses.append(trainer.train_epoch())
             if not math.isfinite(losses[-1]):
                 raise ValueError(f"The loss became {losses[-1]}. Start again with a lower --lr.")
             if accelerator.is_main_process:
                 latest = {"losses": losses, "trainer": trainer.state_dict()}
-                save_backbone(backbone, state | latest, out)
+                save_backbone(backbone, state | latest, inherited, out)
                 common.note(f"Epoch {trainer.epochs_done}: loss {losses[-1]:.3f}")
     if accelerator.is_main_process:
         text = f"{out} holds a backbone trained on {len(paths):,} images"

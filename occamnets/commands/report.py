@@ -13,6 +13,7 @@ from occamnets._common.files import check_writable
 from occamnets.commands import common
 from occamnets.commands.evaluate import Scored, score, score_split
 from occamnets.commands.opening import open_run
+from occamnets.commands.provenance import with_hashes
 from occamnets.commands.shortcuts import Suspects, find_training, next_steps
 from occamnets.data.samples import DataSource, abridged
 from occamnets.evaluation.report import charts, gallery
@@ -58,13 +59,17 @@ def report(
         raise ValueError(
             f"{run_folder} holds a cascade. Evaluate it, or report on its model's run."
         )
-    run, second = open_run(run_folder, device), compare and open_run(compare, device)
+    runs = {
+        folder: with_hashes(open_run(folder, device), folder, trained_on, data)
+        for folder in filter(None, (run_folder, compare))
+    }
+    run, second = runs[run_folder], compare and runs[compare]
     if second and set(second.classes) != set(run.classes):
         raise ValueError(
             f"{compare} has the classes {abridged(second.classes)}, and {run_folder} has "
             f"{abridged(run.classes)}. Compare runs with the same classes."
         )
-    scored = score_split(run, data, split, anomalies, batch_size, workers, trained_on)
+    scored = score_split(runs, data, split, anomalies, batch_size, workers, trained_on)
     training = find_training(run, run_folder, data, trained_on)
     suspects = Suspects.of(run, scored, training, batch_size, workers)
 

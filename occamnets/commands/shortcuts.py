@@ -6,12 +6,13 @@ import random
 import shlex
 import warnings
 from collections import Counter, defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from occamnets._common.progress import with_progress
-from occamnets.commands.evaluate import Scored, training_samples
-from occamnets.commands.splits import labelled_batches, own_training
+from occamnets.commands.evaluate import Scored, learned_samples, training_samples
+from occamnets.commands.splits import labelled_batches
 from occamnets.data.groups import count_cues
 from occamnets.data.samples import DataSource, Sample
 from occamnets.debias import find_groups
@@ -19,7 +20,7 @@ from occamnets.evaluation.outcomes import Outcomes
 from occamnets.evaluation.report.gallery import Example, TieGallery, tie_galleries
 from occamnets.evaluation.shortcuts import Cue, judge
 from occamnets.evaluation.verdict import Verdict
-from occamnets.store.run import Run
+from occamnets.store.run import Run, recorded_data
 
 # Training images in which to find groups: in all, and for a class at least.
 _SEARCHED, _SEARCHED_OF_A_CLASS = 4000, 20
@@ -36,10 +37,13 @@ def find_training(
     """`train_data`; else the run's own images, in DATA or where they were; else DATA's."""
     if train_data is not None:
         return Training(train_data, training_samples(run, train_data, unsplit_too=True))
-    if own := own_training(run, folder, data):
-        return Training(own[0], training_samples(run, own[0]))
-    samples = training_samples(run, data)
-    return Training(data, samples) if samples else None
+    own, recorded = Training(data, learned_samples(run, data)), recorded_data(run, folder)
+    if recorded and len(own.samples) < len(run.hashes.train):  # DATA may have only a few copies
+        with suppress(OSError, ValueError):
+            if len(samples := learned_samples(run, recorded)) > len(own.samples):
+                own = Training(recorded, samples)
+    samples = own.samples or training_samples(run, data)
+    return Training(own.data, samples) if samples else None
 
 
 class Suspects(NamedTuple):

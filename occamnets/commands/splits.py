@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from occamnets.commands import common
+from occamnets.commands.provenance import check_hashes, hashes_by_path, with_hashes
 from occamnets.data.checks import warn_of_copies
 from occamnets.data.dataset import (
     ImageFiles,
@@ -21,18 +21,8 @@ from occamnets.data.dataset import (
     read_splits,
 )
 from occamnets.data.folders import has_labels
-from occamnets.data.images import image_hashes
-from occamnets.data.samples import (
-    UNSPLIT,
-    DataSource,
-    Sample,
-    Splits,
-    class_names,
-    fingerprint,
-    with_validation,
-)
-from occamnets.store.run import Run, recorded_data
-from occamnets.store.trained_on import read_trained_on
+from occamnets.data.samples import UNSPLIT, DataSource, Sample
+from occamnets.store.run import Run
 
 
 class Photos(NamedTuple):
@@ -45,44 +35,24 @@ class Photos(NamedTuple):
         groups = [sample.group for sample in self.samples or ()]
         return groups if any(groups) else None
 
-    def without(self, trained_on: set[int]) -> Photos:
-        """Those whose hashes are not among these."""
-        unseen = [key not in trained_on for key in image_hashes(self.paths)]
-        if not any(unseen):
-            raise ValueError(
-                "The run was trained on all of these images, so they say nothing of new ones. Give "
-                "images that it has not seen."
-            )
-        if count := unseen.count(False):
-            warnings.warn(
-                f"Leaving out {count:,} image(s) that the run was trained on.", stacklevel=2
-            )
-        samples = self.samples and list(compress(self.samples, unseen))
-        return Photos(self.split, list(compress(self.paths, unseen)), samples)
+    @classmethod
+    def labelled(cls, split: str, samples: list[Sample]) -> Photos:
+        return cls(split, [sample.path for sample in samples], samples)
+
+    def divided(self, trained_on: Collection[int]) -> tuple[Photos, Photos]:
+        """Those whose hashes are among `trained_on`, and the rest."""
+        hashes = hashes_by_path(self.paths) if trained_on else {}
+        seen = [hashes.get(path) in trained_on for path in self.paths]
+        return self._only(seen), self._only([not each for each in seen])
+
+    def _only(self, mask: list[bool]) -> Photos:
+        samples = self.samples and list(compress(self.samples, mask))
+        return Photos(self.split, list(compress(self.paths, mask)), samples)
 
     def batches(self, run: Run, batch_size: int, workers: int) -> DataLoader[Any]:
         if self.samples:
             return labelled_batches(run, self.samples, batch_size, workers)
         return unlabelled_batches(run, self.paths, batch_size, workers)
-
-
-def training_splits(data: DataSource, seed: int, out: Path) -> Splits:
-    splits = with_validation(read_splits(data, with_test=False), seed)
-    check_hides_no_images(out, data, (s.path for each in splits.values() for s in each))
-    if "train" not in splits:
-        raise ValueError(f"{data} has no train split. Add one.")
-    # A checkpoint knows images by position, and a list may be sorted anew before a resume.
-    splits["train"].sort(key=lambda sample: sample.path)
-    trained = class_names({"train": splits["train"]})
-    if len(trained) < 2:
-        raise ValueError(
-            f"{data} has only one class to train on, {trained[0]!r}. Training needs at least "
-            "two classes: give the folder that holds all the class folders."
-        )
-    if untrained := sorted(set(class_names(splits)) - set(trained)):
-        warnings.warn(f"These classes have no training images: {untrained}.", stacklevel=2)
-    warn_of_copies(splits, "val")
-    return splits
 
 
 def check_hides_no_images(out: Path, data: DataSource, paths: Iterable[Path]) -> None:
@@ -102,84 +72,80 @@ def training_images(data: DataSource) -> list[Path]:
     return sorted(paths)
 
 
-def choose_split(run: Run, data: DataSource, name: str | None) -> tuple[str, list[Sample]]:
-    """By default the test split, else the validation or held-out images, else everything."""
+def samples_to_score(
+    runs: dict[Path, Run], data: DataSource, name: str | None
+) -> tuple[str, list[Sample]]:
+    """The test split, else the validation split, else everything, less what any run learned.
+
+    Only the splits `train` and `all`, asked for by name, keep training images.
+    """
     splits = read_splits(data, with_test=name not in ("train", "val"))
-    undivided = splits.keys() in ({"train"}, {UNSPLIT})
-    if undivided and name != UNSPLIT and (divided := own_splits(run, splits)):
-        splits = divided
-    elif undivided and name in ("train", "val"):
-        raise ValueError(
-            f"{data} has no val split, and does not hold just the images that this run was "
-            "trained on, so those held out cannot be told. Use --split all, or that data."
-        )
-    name = name or next((n for n in ("test", "val", UNSPLIT, "train") if n in splits), UNSPLIT)
-    if name == UNSPLIT:
-        splits = {name: [sample for samples in splits.values() for sample in samples]}
-    if not splits.get(name):
-        others = ", ".join(splits) or "test"
-        raise ValueError(f"{data} has no {name} split. Choose with --split from: {others}.")
-    warn_of_copies({n: splits[n] for n in ("train", name) if n in splits}, name)
-    return name, splits[name]
-
-
-def own_splits(run: Run, splits: Splits) -> Splits | None:
-    """As training divided them, if these are the very images that the run was given."""
-    try:
-        divided = with_validation(splits, run.options["seed"])
-    except ValueError:  # too few to have trained on
-        return None
-    return divided if "train" in divided and fingerprint(divided) == run.data_fingerprint else None
-
-
-def _calibration_split(run: Run, data: DataSource, name: str | None) -> tuple[str, list[Sample]]:
-    """By default the validation split, or all of an unsplit set that training did not use."""
-    if name is None:
-        splits = read_splits(data, with_test=False)
-        other_images = splits.keys() == {UNSPLIT} and not own_splits(run, splits)
-        name = UNSPLIT if other_images else "val"
-    return choose_split(run, data, name)
-
-
-def _unlabelled_split(run: Run, data: DataSource, name: str | None) -> tuple[str, list[Path]]:
-    """The same choice, of image files, where there need be no labels."""
-    found = image_files(data, with_test=False) if name is None and is_only_folders(data) else {}
-    if whole := next((n for n in ("val", UNSPLIT) if n in found), None):
-        return whole, found[whole]
-    name, samples = _calibration_split(run, data, name)
-    return name, [sample.path for sample in samples]
+    found = {each: Photos.labelled(each, samples) for each, samples in splits.items()}
+    keep_trained = name in ("train", UNSPLIT)
+    for folder, run in runs.items():
+        check_hashes(run, folder, data, not keep_trained and "test" not in found)
+    trained_on = frozenset[int]().union(*(run.hashes.train for run in runs.values()))
+    photos = _choose(found, data, name, trained_on, keep_trained)
+    return photos.split, photos.samples or []
 
 
 def photos_for_run(
     run: Run, folder: Path, data: DataSource, split: str | None, labels: bool
 ) -> Photos:
-    """For choosing thresholds, and so without any that the run in `folder` was trained on."""
+    """For choosing thresholds: by default the validation images, and never training images."""
+    with_test, run = split not in (None, "train", "val"), with_hashes(run, folder, data)
     if labels and not _is_unlabelled(data):
-        split, samples = _calibration_split(run, data, split)
-        photos = Photos(split, [sample.path for sample in samples], samples)
+        found = {n: Photos.labelled(n, each) for n, each in read_splits(data, with_test).items()}
     else:
-        photos = Photos(*_unlabelled_split(run, data, split), None)
+        found = {n: Photos(n, each, None) for n, each in image_files(data, with_test).items()}
+    check_hashes(run, folder, data, split != "test")
+    name = split or (None if UNSPLIT in found else "val")
+    photos = _choose(found, data, name, run.hashes.train, keep_trained=False)
     check_images_open(photos.paths, progress=True)
-    if trained_on := read_trained_on(folder):
-        return photos.without(trained_on)
-    if own := own_training(run, folder, data):
-        return photos.without(set(image_hashes([sample.path for sample in own[1]])))
-    warnings.warn(
-        f"{folder} does not record its training images. Any among these flatter the result.",
-        stacklevel=2,
-    )
     return photos
 
 
-def own_training(
-    run: Run, folder: Path, data: DataSource
-) -> tuple[DataSource, list[Sample]] | None:
-    """The very images that the run was trained on, if they are in `data` or where they were."""
-    for source in filter(None, (data, recorded_data(run, folder))):
-        with suppress(OSError, ValueError):
-            if splits := own_splits(run, read_splits(source, with_test=False)):
-                return source, splits["train"]
-    return None
+def _choose(
+    found: dict[str, Photos],
+    data: DataSource,
+    name: str | None,
+    trained_on: Collection[int],
+    keep_trained: bool,
+) -> Photos:
+    """The split of that name, or by default the first of test, val and train, or else all."""
+    if name in (None, "train", "val") and found.keys() in ({"train"}, {UNSPLIT}):
+        (whole,) = found.values()
+        seen, unseen = whole.divided(trained_on)
+        if seen.paths:  # as in the run's own data, of which it held out the rest
+            if name != "train":
+                _say_left_out(seen)
+            found = {"train": seen._replace(split="train"), "val": unseen._replace(split="val")}
+    name = name or next((each for each in ("test", "val", "train") if each in found), UNSPLIT)
+    if name == UNSPLIT:
+        samples = [sample for each in found.values() for sample in each.samples or ()]
+        photos = Photos(name, [p for each in found.values() for p in each.paths], samples or None)
+    elif name in found:
+        photos = found[name]
+    else:
+        others = ", ".join(found) or "test"
+        raise ValueError(f"{data} has no {name} split. Choose with --split from: {others}.")
+    if not keep_trained:
+        seen, photos = photos.divided(trained_on)
+        if not photos.paths:
+            raise ValueError(
+                "The run was trained on all of these images, so they say nothing of new ones. Give "
+                "images that it has not seen."
+            )
+        _say_left_out(seen)
+    # Without hashes, copies of training images can only be looked for in DATA.
+    guessed = None if trained_on or name == UNSPLIT else found.get("train")
+    warn_of_copies({each.split: each.samples or [] for each in (guessed, photos) if each}, name)
+    return photos
+
+
+def _say_left_out(seen: Photos) -> None:
+    if seen.paths:
+        common.note(f"Leaving out {len(seen.paths):,} image(s) that the run was trained on.")
 
 
 def photos_for_name(data: DataSource, split: str | None, labels: bool, pretrained: bool) -> Photos:

@@ -25,6 +25,11 @@ SPLIT_NAMES = {
     "testing": "test",
 }
 
+ALL_LEARNED = (
+    "The run that this one starts from was trained on every image that could validate it. Add "
+    "images that it has not seen, such as those that it held out."
+)
+
 _SHOWN = 80  # characters of a name, in a list of them
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
@@ -148,8 +153,17 @@ def abridged(names: Sequence[str]) -> str:
     return ", ".join(shown) + (", ..." if len(names) > 10 else "")
 
 
-def with_validation(splits: Splits, seed: int) -> Splits:
-    """If there is no validation split, hold out a tenth of each class of the training images."""
+def with_validation(
+    splits: Splits, seed: int, learned: Collection[Path] = (), held_before: Collection[Path] = ()
+) -> Splits:
+    """If there is no validation split, hold out a tenth of each class of the training images.
+
+    Args:
+        splits: returned as they are if they have a validation split.
+        seed: chooses the images.
+        learned: files that are never held out, since an earlier run was trained on them.
+        held_before: files that it held out. They stay so, unless they are most of their class.
+    """
     training = splits.get("train") or splits.get(UNSPLIT)
     if not training or "val" in splits:
         return splits
@@ -161,7 +175,13 @@ def with_validation(splits: Splits, seed: int) -> Splits:
     for label in sorted(by_class):
         paths = list(dict.fromkeys(by_class[label]))  # a file listed twice stays on one side
         count = min(max(1, round(VALIDATION_SHARE * len(paths))), len(paths) - 1)
-        held_out.update(rng.sample(paths, count))
+        if len(kept := [path for path in paths if path in held_before]) <= len(paths) / 2:
+            held_out.update(kept)
+            count -= len(kept)
+        free = [path for path in paths if path not in learned and path not in held_out]
+        held_out.update(rng.sample(free, min(max(count, 0), len(free))))
+    if not held_out and learned:
+        raise ValueError(ALL_LEARNED)
     if not held_out:
         raise ValueError(
             "No class has a second training image to hold out for validation. Add images, or "

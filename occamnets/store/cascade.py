@@ -34,6 +34,7 @@ from occamnets.store.formats import (
 )
 from occamnets.store.model import read_model
 from occamnets.store.round_trip import check_round_trip
+from occamnets.store.trained_on import SplitHashes, read_hashes, write_hashes
 from occamnets.store.weights import checksum, read_weights, write_weights
 from occamnets.tune.report import Report
 
@@ -72,6 +73,8 @@ def write(contents: Contents, folder: Path) -> None:
         taught = {size: _write_taught(size, each, draft) for size, each in contents.taught.items()}
         index = _Index(names, model, contents.metadata, contents.report, original, taught)
         CASCADE.write(draft, index)
+        if contents.trained_on:
+            write_hashes(SplitHashes(contents.trained_on), draft)
 
 
 def saved_files(folder: Path) -> Iterator[str]:
@@ -113,7 +116,8 @@ def _read(folder: Path, given: nn.Module | None) -> Contents:
     if isinstance(model, OccamNet):
         _check_classes(folder, index.report.num_classes, model.num_classes)
     taught = {size: read_weights(file)[0] for size, file in taught_files.items()}
-    return Contents(index.report, graphs, model, index.metadata, original, taught)
+    trained_on = read_hashes(folder).train
+    return Contents(index.report, graphs, model, index.metadata, original, taught, trained_on)
 
 
 def _inside(folder: Path, name: str) -> Path:

@@ -21,6 +21,7 @@ from occamnets.model.last_exit import move_last_layer
 from occamnets.model.net import OccamNet
 from occamnets.model.wrap import use_linear_heads, wrap
 from occamnets.store.formats import CONFIG, WEIGHTS_FILE
+from occamnets.store.round_trip import changed_output
 from occamnets.store.weights import read_signatures, read_weights, write_weights
 
 
@@ -69,7 +70,7 @@ def find_blueprint(model: OccamNet) -> Blueprint | None:
         for blueprint in matching_blueprints(model.backbone, model.cut.image_shape, known):
             try:
                 rebuilt = _rebuild(config, blueprint.build()).to(placement(model)[0])
-                rebuilt.load_state_dict(model.state_dict())
+                rebuilt.load_state_dict(model.state_dict(), assign=True)
             except (ValueError, RuntimeError):
                 continue
             if _same_behaviour(rebuilt, model):
@@ -127,9 +128,11 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
 
 
 def _same_behaviour(rebuilt: OccamNet, model: OccamNet) -> bool:
-    return _code(rebuilt) == _code(model) and all(
-        map(agree, _signatures(rebuilt), _signatures(model))
-    )
+    if _code(rebuilt) != _code(model):
+        return False
+    if any(each._forward_hooks or each._forward_pre_hooks for each in model.backbone.modules()):
+        return changed_output(model, rebuilt) is None  # a hook may change little, or seldom
+    return all(map(agree, _signatures(rebuilt), _signatures(model)))
 
 
 def _code(model: OccamNet) -> list[str]:

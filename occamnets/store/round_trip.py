@@ -25,7 +25,7 @@ def check_round_trip(model: OccamNet, *, is_called: bool = True) -> None:
         model: has no pruned or parametrised weights. Its backbone is not checked.
         is_called: False if only its stages are run, so that its own `forward` does not matter.
     """
-    with torch.random.fork_rng([]), probing(model), torch.compiler.set_stance("force_eager"):
+    with torch.random.fork_rng([]), probing(model):
         edit = next(_edits(model, is_called), None)
     if edit is not None:
         raise ValueError(
@@ -66,14 +66,20 @@ def _edits(model: OccamNet, is_called: bool) -> Iterator[str]:
 
     # Accelerate's wrapper changes only the precision.
     is_called = is_called and "_original_forward" not in vars(model)
-    outputs, expected = _outputs(model, is_called), _outputs(stock, is_called)
-    for name in outputs:
+    if changed := changed_output(model, stock, is_called):
+        yield f"the hook, subclass or assigned method that changes {changed}"
+
+
+def changed_output(model: OccamNet, other: OccamNet, is_called: bool = False) -> str | None:
+    """The first output in which two models that share their weights differ at all, if any."""
+    with torch.compiler.set_stance("force_eager"):
+        outputs, expected = _outputs(model, is_called), _outputs(other, is_called)
+    for name, output in outputs.items():
         try:
-            torch.testing.assert_close(
-                outputs[name], expected[name], rtol=0, atol=0, equal_nan=True
-            )
+            torch.testing.assert_close(output, expected[name], rtol=0, atol=0, equal_nan=True)
         except (AssertionError, TypeError):
-            yield f"the hook, subclass or assigned method that changes {name}"
+            return name
+    return None
 
 
 def _with_stock_exits(model: OccamNet) -> OccamNet:

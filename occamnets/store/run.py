@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -25,6 +25,7 @@ from occamnets.store.backbone import Backbone, read_backbone
 from occamnets.store.findings import Findings, read_findings
 from occamnets.store.formats import CASCADE, RUN, as_record, holds_cascade, kind_of
 from occamnets.store.model import read_model
+from occamnets.store.trained_on import SplitHashes, read_hashes
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Run:
     """With `--method lwbc`: the `Consensus` on the training images, with their `paths`."""
     data: dict[str, Any] | None = None
     """Where the training data was, and `cues`: its images by group or factor, class and value."""
+    hashes: SplitHashes = field(default=SplitHashes(), repr=False)
+    """The hashes of its `train` and `val` files, by which commands leave the first out."""
 
     @property
     def occamnet(self) -> OccamNet:
@@ -158,7 +161,7 @@ def cascade_run(cascade: Cascade, folder: Path) -> Run:
     with reporting_damage(folder / CASCADE.name):
         description = _checked(defaults | given | {"validation": {"exit_rates": []}})
         _check_classes(description, cascade.num_classes)
-    return Run(cascade, **description)
+    return Run(cascade, **description, hashes=SplitHashes(cascade.trained_on))
 
 
 def cascade_metadata(source: Run) -> dict[str, Any]:
@@ -166,7 +169,7 @@ def cascade_metadata(source: Run) -> dict[str, Any]:
     return {
         "classes": source.classes,
         "preprocessing": asdict(source.preprocessing),
-        # With these, the images that training held out can still be told.
+        # For a run without hashes, whose splits these can draw again.
         "options": {name: source.options[name] for name in ("model", "seed")},
         "data_fingerprint": source.data_fingerprint,
         # For its `cues`, which tell the majorities.
@@ -212,7 +215,7 @@ def _read_run(folder: Path) -> Run:
     with reporting_damage(folder / RUN.name):
         _check_classes(description, count)
     committee = read_findings(folder) if isinstance(model, OnFeatures) else None
-    return Run(model, **description, committee=committee)
+    return Run(model, **description, committee=committee, hashes=read_hashes(folder))
 
 
 def _read_description(folder: Path) -> dict[str, Any]:

@@ -1,9 +1,9 @@
-"""The hashes of the image files that a run was trained on, by which they are told anywhere."""
+"""The hashes of the image files that a model was trained on, which identify them anywhere."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -12,14 +12,27 @@ from occamnets.store.formats import TRAINED_ON_FILE
 from occamnets.store.weights import read_weights, write_weights
 
 
-def write_trained_on(hashes: Collection[int], draft: Path) -> None:
-    write_weights(draft / TRAINED_ON_FILE, {"hashes": torch.tensor(sorted(hashes))})
+class SplitHashes(NamedTuple):
+    """The `image_hash` of each file in a run's splits. Empty where they were not recorded."""
+
+    train: frozenset[int] = frozenset()
+    """With those of every run that it was made from."""
+    val: frozenset[int] = frozenset()
+
+    def union(self, other: SplitHashes) -> SplitHashes:
+        train = self.train | other.train
+        return SplitHashes(train, (self.val | other.val) - train)
 
 
-def read_trained_on(folder: Path) -> set[int]:
-    """Empty for a run that did not record them."""
+def write_hashes(hashes: SplitHashes, draft: Path) -> None:
+    train, val = (torch.tensor(sorted(each), dtype=torch.int64) for each in hashes)
+    write_weights(draft / TRAINED_ON_FILE, {"hashes": train} | ({"val": val} if len(val) else {}))
+
+
+def read_hashes(folder: Path) -> SplitHashes:
     if not (file := folder / TRAINED_ON_FILE).is_file():
-        return set()
+        return SplitHashes()
     state, _ = read_weights(file)
     with reporting_damage(file):
-        return set(state["hashes"].tolist())
+        val = state["val"].tolist() if "val" in state else ()
+        return SplitHashes(frozenset(state["hashes"].tolist()), frozenset(val))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,12 +24,13 @@ from occamnets.store.formats import (
     COMMITTEE,
     CURVE_FILE,
     FEATURES_FILE,
+    TRAINED_ON_FILE,
     warn_of_stale_files,
 )
 from occamnets.store.model import write_model
 from occamnets.store.run import Run, cascade_metadata, load_run, write_description
 from occamnets.store.saving import save
-from occamnets.store.trained_on import write_trained_on
+from occamnets.store.trained_on import SplitHashes, write_hashes
 from occamnets.tune.operating_point import OperatingPoint
 
 
@@ -69,8 +70,6 @@ class RunWriter:
     run: Run
     blueprint: Blueprint
     out: Path
-    trained_on: Collection[int]
-    """The `image_hash` of each file that it learns from."""
     cache: Path | None = None
     """This run's feature cache. Any other in `out` was that of a run which it replaces."""
 
@@ -85,6 +84,7 @@ class RunWriter:
         else:
             with writing(self.out) as draft:
                 write_checkpoint(draft, checkpoint)
+                write_hashes(self.run.hashes, draft)  # a resumed run may have new files
 
     def keep(self, epoch: Epoch, checkpoint: Checkpoint | None = None) -> None:
         """The model as it is now, in place of everything that went with an earlier one."""
@@ -95,7 +95,7 @@ class RunWriter:
         with writing(self.out, outdated) as draft:
             write_model(self.run.model, draft, self.blueprint)
             write_description(replace(self.run, validation=epoch.to_dict()), draft)
-            write_trained_on(self.trained_on, draft)
+            write_hashes(self.run.hashes, draft)
             if self.run.committee:
                 write_findings(self.run.committee, draft)
             if checkpoint:
@@ -142,14 +142,19 @@ def save_calibration(run: Run, point: OperatingPoint, folder: Path) -> None:
 
 
 def save_cascade(cascade: Cascade, source: Run, out: Path) -> None:
-    cascade.metadata = cascade_metadata(source)
+    cascade.metadata, cascade.trained_on = cascade_metadata(source), source.hashes.train
     with writing(out, saved_files(out)) as draft:
         cascade.save(draft)
         cascade.report.plot(draft / CASCADE_PLOT)
     warn_of_stale_files(out)
 
 
-def save_backbone(backbone: Backbone, checkpoint: Checkpoint, out: Path) -> None:
-    with writing(out) as draft:
+def save_backbone(
+    backbone: Backbone, checkpoint: Checkpoint, inherited: SplitHashes, out: Path
+) -> None:
+    """`inherited` are the hashes of the run that it started from, which learned their labels."""
+    with writing(out, [TRAINED_ON_FILE]) as draft:
         write_backbone(backbone, draft, checkpoint["options"])
         write_checkpoint(draft, checkpoint)
+        if inherited.train:
+            write_hashes(inherited, draft)

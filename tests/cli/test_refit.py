@@ -60,13 +60,10 @@ def test_refit_takes_the_datas_groups_and_a_balanced_set_and_shares_features(tmp
     assert "The balanced set" in invoke(*arguments, "--strength", 0.5).stdout
 
 
-@pytest.mark.filterwarnings("default::UserWarning")
-def test_refit_starts_from_a_run_and_says_what_could_undo_it(run, data, tmp_path):
-    refit = ["train", data, "--out", tmp_path, "--model", run, "--method", "refit"]
-    printed = invoke(*refit, "--seed", 1).stderr
-    assert "was trained with --seed 0" in printed
+def test_refit_starts_from_a_run(run, data, tmp_path):
+    figures("train", data, "--out", tmp_path, "--model", run, "--method", "refit", "--seed", 1)
     assert occamnets.load_run(tmp_path).groups["source"] == "shallow"
-    assert "trained on all of these" in error("calibrate", tmp_path, data)  # by the first run
+    assert occamnets.load_run(tmp_path).hashes == occamnets.load_run(run).hashes
     before, after = (occamnets.load(each).backbone.state_dict() for each in (run, tmp_path))
     assert all(after[key].equal(value) for key, value in before.items())
 

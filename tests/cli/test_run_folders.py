@@ -59,7 +59,7 @@ def test_overwriting_a_committee_run_leaves_it_or_the_new_run_whole(copy, tmp_pa
     )
 
 
-@pytest.mark.filterwarnings("ignore:Leaving out 12", "ignore:3 different images are too few")
+@pytest.mark.filterwarnings("ignore:3 different images are too few")
 def test_thresholds_and_their_record_change_together(copy):
     def read(folder):
         run = occamnets.load_run(folder)

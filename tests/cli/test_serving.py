@@ -46,7 +46,6 @@ def new_photos(folder):
     return folder
 
 
-@pytest.mark.filterwarnings("default:Leaving out")
 @pytest.mark.parametrize("recorded", [True, False])
 def test_images_that_the_run_was_trained_on_are_left_out(run, data, tmp_path, recorded):
     if not recorded:  # as in an older run, which knows only where they were

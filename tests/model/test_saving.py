@@ -83,8 +83,12 @@ def hook_changes_output(model):
     model.layer1.register_forward_hook(lambda module, args, output: output + 1)
 
 
+def hook_clips(model):
+    model.layer1.register_forward_hook(lambda module, args, output: output.clamp(max=6))
+
+
 @pytest.mark.parametrize(
-    "edit", [swap_activation, change_stride, change_momentum, patch_forward, hook_changes_output]
+    "edit", [swap_activation, change_stride, change_momentum, patch_forward, hook_clips]
 )
 def test_an_edited_backbone_must_be_given(edit, tmp_path):
     def build():
@@ -153,7 +157,8 @@ def test_an_edit_that_load_would_lose_is_refused(edit, tmp_path):
 
 
 def test_what_changes_no_output_is_no_edit(tmp_path):
-    model = occamnets.occam_resnet18(3, width=8).eval()
+    model = occamnets.wrap(stock("test_resnet"), example_input=images(1)).eval()
+    model.backbone.layer1.register_forward_hook(lambda *_: None)
     model.exits[1].register_forward_hook(lambda *_: None)
     model.exits[1].norm.momentum = None
     model.exits[2].compile(backend="eager")

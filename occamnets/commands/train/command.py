@@ -5,15 +5,18 @@ from typing import Annotated, Any, cast
 import typer
 
 from occamnets.commands import common
-from occamnets.commands.splits import training_splits
+from occamnets.commands.provenance import inherited_hashes
 from occamnets.commands.train.job import Job, claiming_together
 from occamnets.commands.train.loop import train_in_a_loop
 from occamnets.commands.train.lwbc import train_lwbc
-from occamnets.commands.train.refit import train_refit
+from occamnets.commands.train.refit import balanced_samples, train_refit
+from occamnets.commands.train.splits import training_splits
 from occamnets.commands.train.text import describe_result
 from occamnets.store.checkpoint import checkpoint_to_resume
 from occamnets.store.run import recorded_options
+from occamnets.store.trained_on import SplitHashes
 from occamnets.training.devices import default_workers, make_accelerator
+from occamnets.training.models import names_a_folder
 from occamnets.training.options import (
     LwbcOptions,
     Method,
@@ -214,8 +217,14 @@ def train(
         raise ValueError(f"--method {method} has no use for --features. Drop it.")
     if features and (features.is_dir() or out.resolve().is_relative_to(features.resolve())):
         raise ValueError("--features names a file, such as features.safetensors, not a folder.")
-    splits = training_splits(data, seed, out)
-    job: Job[Any] = Job(data, splits, out, cast(Any, options), accelerator, workers, features)
+    inherited = inherited_hashes(Path(model), data) if names_a_folder(model) else SplitHashes()
+    if committee:
+        inherited = inherited.union(inherited_hashes(committee, data))
+    more = balanced_samples(data, balanced) if balanced else []
+    divided = training_splits(data, seed, out, inherited, [sample.path for sample in more])
+    job: Job[Any] = Job(
+        data, *divided, more, out, cast(Any, options), accelerator, workers, features
+    )
     with claiming_together(out, accelerator):
         job.checkpoint = checkpoint_to_resume(
             out, "trained model", resume=resume, overwrite=overwrite

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -14,14 +14,14 @@ from torch.utils.data import DataLoader
 
 from occamnets._common.folders import claiming
 from occamnets.data.dataset import check_images_open, labelled_images
-from occamnets.data.images import image_hashes
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import DataSource, Sample, Splits, class_names, fingerprint
+from occamnets.data.samples import DataSource, Sample, Splits, class_names
 from occamnets.debias import Refitted
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.net import OccamNet
 from occamnets.store.checkpoint import Checkpoint
 from occamnets.store.run import Run, describe_data
+from occamnets.store.trained_on import SplitHashes
 from occamnets.store.writer import Epoch, RunWriter, best_epoch, check_room_to_train
 from occamnets.training.models import names_a_folder
 from occamnets.training.options import LwbcOptions, PretrainOptions, RefitOptions, TrainOptions
@@ -46,6 +46,9 @@ class Job(Generic[Options]):
 
     data: DataSource
     splits: Splits
+    hashes: SplitHashes
+    fingerprint: int
+    balanced: list[Sample]
     out: Path
     options: Options
     accelerator: Accelerator
@@ -62,13 +65,13 @@ class Job(Generic[Options]):
         self.classes = class_names(self.splits)
         self.selector = Selector(self.options.select, self.splits)
 
-    def start(
-        self, model: nn.Module, preprocessing: Preprocessing, more: Sequence[Sample] = ()
-    ) -> None:
-        """Checks the disk and every image, `more` included, and sets `run`."""
+    def start(self, model: nn.Module, preprocessing: Preprocessing) -> None:
+        """Checks the disk and every image, and sets `run`."""
         if self.accelerator.is_main_process:
             check_room_to_train(model, self.out)
-        paths = [sample.path for sample in (*self.splits["train"], *self.splits["val"], *more)]
+        paths = [
+            sample.path for sample in (*self.splits["train"], *self.splits["val"], *self.balanced)
+        ]
         check_images_open(paths, progress=self.accelerator.is_local_main_process)
         self.run = Run(
             model,
@@ -76,8 +79,9 @@ class Job(Generic[Options]):
             run_preprocessing(preprocessing, self.options, paths, self.checkpoint),
             asdict(self.options),
             validation={},
-            data_fingerprint=fingerprint(self.splits),
+            data_fingerprint=self.fingerprint,
             data=describe_data(self.data, self.splits, self.out),
+            hashes=self.hashes,
         )
 
     def in_order(self, samples: list[Sample]) -> DataLoader[Any]:
@@ -91,10 +95,8 @@ class Job(Generic[Options]):
         outcomes = self.selector.validate(self.run, size, self.workers, self.accelerator)
         self.history.append(self.selector.score(epoch, outcomes, loss))
 
-    def writer(self, blueprint: Blueprint, also_trained_on: Collection[int] = ()) -> RunWriter:
-        samples: list[Sample] = self.splits["train"] if self.accelerator.is_main_process else []
-        hashes = {*image_hashes([sample.path for sample in samples]), *also_trained_on}
-        return RunWriter(self.run, blueprint, self.out, hashes, self.cache)
+    def writer(self, blueprint: Blueprint) -> RunWriter:
+        return RunWriter(self.run, blueprint, self.out, self.cache)
 
     @property
     def exits(self) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from occamnets.commands.train.text import say_epoch, say_start
 from occamnets.data.dataset import labelled_images
 from occamnets.data.groups import groups_of
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import DataSource, Sample, fingerprint
+from occamnets.data.samples import DataSource, Sample
 from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.blueprint import Blueprint
 from occamnets.serve.runtimes.tuning import takes_channels_last
@@ -26,6 +27,7 @@ from occamnets.store.checkpoint import Checkpoint
 from occamnets.store.findings import consensus_on
 from occamnets.store.occamnet import find_blueprint
 from occamnets.store.run import load_run
+from occamnets.store.trained_on import read_hashes
 from occamnets.store.writer import Epoch, RunWriter
 from occamnets.training.batches import LoadedBatches
 from occamnets.training.hard_groups import infer_groups
@@ -69,7 +71,12 @@ def _prepare(job: Job[TrainOptions]) -> tuple[Trainer, RunWriter, Checkpoint]:
     state: Checkpoint = {"groups": None if emphasis is None else emphasis.tolist()}
     if checkpoint:
         started_on = checkpoint["data"], checkpoint.get("groups")
-        same_data = started_on == (fingerprint(job.splits), state["groups"])
+        same_data = started_on == (job.fingerprint, state["groups"])
+        with suppress(ValueError):  # a damaged record is written again
+            # Files may have changed under the same names, which the fingerprint does not show.
+            before = read_hashes(job.out).train
+            same_data &= not before & job.hashes.val
+            job.hashes = job.hashes._replace(train=job.hashes.train | before)
         check_resumes(options, checkpoint, job.out, same_data)
     model, preprocessing, blueprint = _build_model(job, options.plain)
     if checkpoint:  # before it is parallelised, since that may change its last exit

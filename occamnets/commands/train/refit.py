@@ -17,9 +17,8 @@ from occamnets.commands import common
 from occamnets.commands.train.job import Job
 from occamnets.commands.train.text import say_start
 from occamnets.data.dataset import read_splits
-from occamnets.data.images import image_hashes
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import DataSource, Sample, Splits, abridged
+from occamnets.data.samples import DataSource, Sample, abridged
 from occamnets.debias import FrozenFeatures, Refitted, refit
 from occamnets.debias.committee.heads import OnFeatures
 from occamnets.debias.refitting.frozen import Source
@@ -32,19 +31,17 @@ from occamnets.store.backbone import Backbone
 from occamnets.store.feature_cache import cached_features
 from occamnets.store.model import read_model
 from occamnets.store.run import load_run
-from occamnets.store.trained_on import read_trained_on
 from occamnets.training.models import build_plain, ends_in_linear, names_a_folder
 from occamnets.training.options import RefitOptions
 
 
 def train_refit(job: Job[RefitOptions]) -> None:
     """Held-out folds choose everything, so the validation images only give a score."""
-    options = job.options
-    balanced = _balanced_samples(job.data, options.balanced, job.splits) if options.balanced else []
+    options, balanced = job.options, job.balanced
     training = _without(balanced, job.splits["train"])
     groups = _groups_of(training)
     model, preprocessing, blueprint = _open(options, job.classes)
-    job.start(model.requires_grad_(False).to(job.accelerator.device), preprocessing, balanced)
+    job.start(model.requires_grad_(False).to(job.accelerator.device), preprocessing)
     say_start(job)
 
     read = partial(_features, job, blueprint)
@@ -59,10 +56,7 @@ def train_refit(job: Job[RefitOptions]) -> None:
     )
     job.validate(epoch=1)
     job.run = replace(job.run, groups=_describe_groups(job.refitted, groups))
-    others = set(image_hashes([sample.path for sample in balanced]))
-    if names_a_folder(options.model):
-        others |= read_trained_on(Path(options.model))
-    job.writer(blueprint, others).keep(job.history[0])
+    job.writer(blueprint).keep(job.history[0])
 
 
 def _open(options: RefitOptions, classes: list[str]) -> tuple[nn.Module, Preprocessing, Blueprint]:
@@ -110,12 +104,6 @@ def _trained(
         )
     if isinstance(run.model, OnFeatures | Cascade):
         raise ValueError(f"{folder} has no last layer to refit. Give the model it was made from.")
-    if options.seed != run.options["seed"]:
-        warnings.warn(
-            f"{folder} was trained with --seed {run.options['seed']}. With another, validation "
-            "images may be ones that it learned.",
-            stacklevel=2,
-        )
     has_exits = isinstance(run.model, OccamNet)
     if has_exits and (options.plain or options.exits):
         raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")
@@ -143,18 +131,11 @@ def _features(
     return FrozenFeatures.read_by(reader, rows, labels, source)
 
 
-def _balanced_samples(data: DataSource, path: str, splits: Splits) -> list[Sample]:
+def balanced_samples(data: DataSource, path: Path) -> list[Sample]:
     """All of its images but a test split. A table is read with DATA's columns and image folder."""
-    found = read_splits(cast(DataSource, common.read_like(data, Path(path))), with_test=False)
+    found = read_splits(cast(DataSource, common.read_like(data, path)), with_test=False)
     if not (samples := [sample for each in found.values() for sample in each]):
         raise ValueError(f"{path} has only a test split, which is never trained on. Give others.")
-    own = {sample.path.resolve() for sample in samples}
-    if both := [sample.path for sample in splits["val"] if sample.path.resolve() in own]:
-        warnings.warn(
-            f"{len(both):,} of the balanced images, such as {both[0]}, are validation images too, "
-            "so validation accuracy will be too high.",
-            stacklevel=2,
-        )
     return samples
 
 
