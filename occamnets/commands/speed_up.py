@@ -7,6 +7,7 @@ import typer
 
 from occamnets._common.folders import claiming
 from occamnets.commands import common, opening
+from occamnets.commands.provenance import with_hashes
 from occamnets.commands.splits import (
     Photos,
     check_hides_no_images,
@@ -242,6 +243,7 @@ def _open(
                 f"{source.model} holds a cascade. Give the model that it was made from."
             )
         run = opening.open_run(Path(source.model), device)
+        run = with_hashes(run, Path(source.model), data)  # for the cascade to keep
         return run, photos_for_run(run, Path(source.model), data, split, labels)
     given = source.pretrained + (source.weights is not None)
     if not given and Path(source.model).is_file():
