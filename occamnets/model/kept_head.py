@@ -34,6 +34,7 @@ class KeptHead(Focusing):
 
     classifier: nn.Linear
     moved_from: str | None = None
+    moved_type: type | None = None
 
     def __init__(self, channels: int, options: HeadOptions, linear_layer: str | None) -> None:
         super().__init__()
@@ -81,7 +82,7 @@ class KeptHead(Focusing):
     def take_last_layer(self, backbone: nn.Module) -> None:
         self.moved_from, layer = classifier_of(backbone)
         assert isinstance(layer, nn.Linear)
-        self.classifier = layer.requires_grad_()
+        self.classifier, self.moved_type = layer.requires_grad_(), type(layer)
         backbone.set_submodule(self.moved_from, MovedLayer().train(layer.training))
 
 
