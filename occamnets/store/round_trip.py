@@ -57,8 +57,9 @@ def _edits(model: OccamNet, is_called: bool) -> Iterator[str]:
         if not name.startswith("backbone."):
             owner, _, attribute = name.rpartition(".")
             setattr(stock.get_submodule(owner), attribute, tensor)
-    if isinstance(moved := model.moved_layer, nn.Linear) and type(moved) is not nn.Linear:
-        stock.exits[-1].classifier = moved  # `load` takes its class from the backbone
+    moved = model.moved_layer
+    if moved is not None and type(moved) is model.exits[-1].moved_type is not nn.Linear:
+        stock.exits[-1].classifier = moved  # `load` takes this subclass from the backbone
     built = dict(stock.exits.named_modules(prefix="exits"))
     for name, layer in model.exits.named_modules(prefix="exits"):
         if not _is_built_as(layer, built.get(name)):

@@ -156,6 +156,17 @@ def test_an_edit_that_load_would_lose_is_refused(edit, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.filterwarnings("ignore:.*not a stock")
+def test_a_kept_classifiers_class_comes_from_the_backbone(tmp_path):
+    backbone = as_if_trained(stock("test_resnet"), images())
+    edited = occamnets.wrap(backbone, example_input=images(1))
+    backbone.fc.__class__ = edited.exits[-1].classifier.__class__ = Doubling
+    with pytest.raises(ValueError, match=r"exits\.3\.classifier"):
+        occamnets.save(edited, tmp_path)
+    occamnets.save(occamnets.wrap(backbone, example_input=images(1)), tmp_path)
+    assert_close(occamnets.load(tmp_path, backbone=backbone)(images()), backbone(images()))
+
+
 def test_what_changes_no_output_is_no_edit(tmp_path):
     model = occamnets.wrap(stock("test_resnet"), example_input=images(1)).eval()
     model.backbone.layer1.register_forward_hook(lambda *_: None)
