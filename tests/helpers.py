@@ -155,8 +155,9 @@ def write_coco_on_places(root, rows=18):
     root.mkdir(parents=True, exist_ok=True)
     y = np.arange(rows, dtype=np.int32) // 2 % 9
     for name in ("train", "valsgtest", "sgtest", "idtest", "oodtest", "anotest"):
+        seed = int(name == "train")  # no command scores a training image
         with h5py.File(root / f"{name}.h5py", "w") as file:
-            pixels = np.random.default_rng(0).random((rows, 3, 64, 64), dtype=np.float32)
+            pixels = np.random.default_rng(seed).random((rows, 3, 64, 64), dtype=np.float32)
             pixels[:, 0] = y[:, None, None] / 8
             file["images"] = pixels
             if name != "anotest":

@@ -29,7 +29,8 @@ def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
     It replaces a model that was saved there, and updates the thresholds of a run's own model.
 
     Raises:
-        FileExistsError: the folder holds a cascade, another run or another library's model.
+        FileExistsError: the folder holds a cascade, a backbone, another run or others' files of
+            these names.
         ValueError: the exits were edited, so `load` would build a different model.
     """
     if isinstance(model, Cascade):
@@ -38,7 +39,8 @@ def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
     check_occamnet(model, "save")
     model, path = model if is_plain(model) else plain_copy(model), Path(folder)
     check_round_trip(model)
-    blueprint, outdated = find_blueprint(model), []
+    blueprint = find_blueprint(model)
+    outdated: list[str] = []
     with writing(path, outdated) as draft:
         if kind_of(path) == "trained model" and blueprint and (run := _own_run(model, path)):
             if not _equal(dict(model.named_buffers()), dict(run.model.named_buffers())):

@@ -60,7 +60,7 @@ def test_a_killed_run_resumes_to_the_unbroken_result(data, tmp_path, monkeypatch
     assert_close(*states, rtol=0, atol=0)
 
 
-def test_the_test_split_is_not_read_and_a_changed_holdout_is_not_guessed(tmp_path):
+def test_the_test_split_is_not_read_and_a_new_photo_joins_those_held_out(tmp_path):
     write_class_folders(tmp_path / "train")
     write_photo(tmp_path / "test/unlabelled.png", (0, 0, 0))
     result = invoke("train", tmp_path, "--out", tmp_path / "run", "--epochs", 1, *QUICK)
@@ -68,7 +68,7 @@ def test_the_test_split_is_not_read_and_a_changed_holdout_is_not_guessed(tmp_pat
     arguments = ["evaluate", tmp_path / "run", tmp_path, "--split", "val"]
     assert figures(*arguments)["images"] == 3
     write_photo(tmp_path / "train/red/new.png", (0, 0, 0))
-    assert "held out cannot be told" in error(*arguments)
+    assert figures(*arguments)["images"] == 4
 
 
 @pytest.mark.filterwarnings("default:.*both train and val")
