@@ -101,6 +101,12 @@ def wrap(
     return net
 
 
+def set_dropout(model: OccamNet, rate: float) -> None:
+    """Of a new last head. A backbone that is built again from its name may lack the rate."""
+    model._head_options = replace(model._head_options, dropout=rate)
+    model.exits[-1].dropout = nn.Dropout(rate).train(model.training)
+
+
 def use_linear_heads(model: OccamNet, deviations: bool = True) -> list[Any]:
     """Put fresh ones in place of the model's heads, but for a classifier that `wrap` kept."""
     options = model._head_options = replace(model._head_options, linear=True, deviations=deviations)
