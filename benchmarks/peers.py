@@ -1,6 +1,7 @@
 """What we are compared with, and our own export. Needs the `benchmarks` extra."""
 
 import copy
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -76,6 +77,8 @@ def onnx_int8(file: Path, photos: Tensor, transformer: bool = False) -> Classify
 
 
 def openvino_int8(file: Path, photos: Tensor, transformer: bool = False) -> Classify:
+    # Both report to their makers through this package, unless it cannot be imported.
+    sys.modules["openvino_telemetry"] = None
     import nncf
     import openvino
 

@@ -22,6 +22,7 @@ from occamnets.serve.export.pass_graphs import PassGraphs
 from occamnets.serve.export.photos import photo_graph
 from occamnets.serve.passes import ONNX_RUNTIME, Classifier, Pass, PassModules, bare_copy
 from occamnets.serve.runtimes.onnx import NotExportableError, export_module
+from occamnets.serve.runtimes.portable import portable
 from occamnets.serve.stages import Segment, open_exits
 
 if TYPE_CHECKING:
@@ -127,8 +128,8 @@ def _cascade_steps(cascade: Cascade, shape: Shape | None) -> Steps:
         modules = PassModules(_on_cpu(contents.model), shape, contents.taught)
         exported = _pass_graphs(modules, in_torch.values(), num_classes)
         graphs.update(zip(in_torch, exported, strict=True))
-    passes = {
-        i: tempered(onnx.load_from_string(graphs[i]), step.temperature)
+    passes = {  # steps that version 0.3.0 saved are not yet portable
+        i: tempered(portable(onnx.load_from_string(graphs[i])), step.temperature)
         for i, step in enumerate(cascade.steps)
     }
     steps = [asdict(step) for step in cascade.steps]

@@ -18,6 +18,7 @@ from onnx import NodeProto, helper, numpy_helper
 from torch import Tensor
 
 from occamnets.serve.runtimes.onnx import Session
+from occamnets.serve.runtimes.portable import portable
 from occamnets.serve.runtimes.rounding import Grid, Layer, measure
 
 _JOINS = ("Add", "AveragePool", "Concat", "MaxPool")  # stay in int8 between two convolutions
@@ -25,6 +26,9 @@ _CLAMPS = ("Relu", "Clip")  # rounding does their work
 _TRIED_IMAGES = 16
 _SENSITIVE = 0.15  # the share of the logits' squared error that goes if such a layer stays in float
 _NEGLIGIBLE = 1e-3  # a squared error, as a share of the logits' variance
+# With a mean of 0.5, every grey level would lie halfway between two steps of the image's grid, and
+# each runtime breaks such ties in its own way.
+_OFF_TIES = 1 - 2**-10
 
 
 class Quantizer:
@@ -43,6 +47,8 @@ class Quantizer:
         nodes = [node for node in graph.node if Layer.fits(node, weights)][:-1]
         ends = (name for node in nodes for name in self._ends(node))
         self._grids, means = measure(model, ends, images)
+        if grid := self._grids.get(graph.input[0].name):
+            self._grids[graph.input[0].name] = grid._replace(step=grid.step * _OFF_TIES)
         for node in graph.node:
             if node.op_type == "MaxPool" and node.input[0] in self._grids:
                 self._grids[node.output[0]] = self._grids[node.input[0]]
@@ -113,11 +119,12 @@ class Quantizer:
 
         unread = self._readers.keys() - {name for node in added.nodes for name in node.input}
         weights = [each for each in graph.initializer if each.name not in unread] + added.weights
-        return helper.make_model(
+        model = helper.make_model(
             helper.make_graph(added.nodes, graph.name, graph.input, graph.output, weights),
             ir_version=self._model.ir_version,
             opset_imports=self._model.opset_import,
         )
+        return portable(model)
 
     def _ends(self, node: NodeProto) -> list[str]:
         """The tensors to round for it. Only a convolution must also write integers."""
