@@ -6,31 +6,30 @@ import pickle
 import textwrap
 from argparse import Namespace
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
-import timm
 import torch
 from torch import Tensor, nn
 
 from occamnets._common.files import reporting_damage
 from occamnets._common.modules import classifier_of
+from occamnets.commands.timm_arguments import TimmArguments
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.published import from_timm
 from occamnets.data.samples import abridged
 from occamnets.training.models import build_plain
 
 # Where training scripts put the weights. timm's own loader also takes the averaged ones first.
 _NESTINGS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net")
-_TIMM_ARGUMENTS = {"model", "img_size", "input_size", "crop_pct", "mean", "std", "interpolation"}
 _IN_PYTHON = "build it in Python and call occamnets.speed_up"
 
 
 class Checkpoint(NamedTuple):
     file: Path
     state: dict[str, Tensor]
-    preprocessing: Preprocessing | None  # timm's train.py records it
+    arguments: TimmArguments | None  # if timm's train.py wrote it
 
 
 def read_checkpoint(file: Path) -> Checkpoint:
@@ -61,26 +60,33 @@ def read_checkpoint(file: Path) -> Checkpoint:
             f"{file} holds no state dict, bare or under one of {', '.join(_NESTINGS)}. Write "
             "torch.save(model.state_dict(), FILE), and give that."
         )
-    with reporting_damage(file):
-        return Checkpoint(file, state, _as_timm_trained(getattr(arguments, "__dict__", {})))
-
-
-def _as_timm_trained(arguments: dict[str, Any]) -> Preprocessing | None:
-    """Any that are None stand for the model's published values."""
-    if not (arguments.keys() >= _TIMM_ARGUMENTS and timm.is_model(arguments["model"])):
-        return None
-    published = vars(timm.get_pretrained_cfg(arguments["model"]))
-    return from_timm(timm.data.resolve_data_config(arguments, published))
+    return Checkpoint(file, state, TimmArguments.find(file, arguments))
 
 
 def load_model(
     name: str, checkpoint: Checkpoint, size: int | None
 ) -> tuple[nn.Module, Preprocessing]:
-    """With as many classes as the weights have, and the preprocessing published for `name`."""
-    file = checkpoint.file
-    if name == "inception_v3" and any("AuxLogits." in key for key in checkpoint.state):
+    """The model that was trained, and the preprocessing that was published for it.
+
+    It has as many classes as the weights have, and any options that the checkpoint records.
+    """
+    file, recorded = checkpoint.file, checkpoint.arguments
+    if recorded:
+        recorded.check_supported()
+        name, size = recorded.model_name(name), size or recorded.size
+    elif name == "inception_v3" and any("AuxLogits." in key for key in checkpoint.state):
         name = f"torchvision/{name}"  # timm's has the same keys, but for those
     stock, published, blueprint = build_plain(name, 2, size=size, bare_logits=False)
+    if recorded and recorded.options:
+        blueprint = replace(blueprint, arguments=blueprint.arguments | recorded.options)
+        try:
+            stock = blueprint.build()
+        except Exception as error:  # each model checks its arguments in its own way
+            raise ValueError(
+                f"{recorded.describe()}, and that cannot be built here: {error!r:.300}. Instead, "
+                f"{_IN_PYTHON}."
+            ) from error
+        name = f"{name} ({recorded.describe()})"  # for the errors below
     state, head = _own_state(name, stock, checkpoint), classifier_of(stock)[0]
     own, key = stock.state_dict(), f"{head}.weight"
     missing = [each for each in own if each not in state]

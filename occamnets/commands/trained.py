@@ -17,7 +17,7 @@ from occamnets.data.preprocessing import Fit, Preprocessing
 from occamnets.data.samples import abridged, spelled_as
 from occamnets.store.run import Run
 from occamnets.training.devices import parse_device
-from occamnets.training.hub import holds_a_hub_model, open_hub_model
+from occamnets.training.hub import check_single_label_files, holds_a_hub_model, open_hub_model
 from occamnets.training.models import build_backbone, is_from_hub
 
 _FOLDERS_OWN_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -57,7 +57,7 @@ class Source(NamedTuple):
 
 def named_run(source: Source, photos: Photos, device: str | None = None) -> Run:
     """With what a run knows of its own model: the classes and the preprocessing."""
-    model, preprocessing, own_names = open_trained(source)
+    model, preprocessing, own_names = open_trained(source, labelled=bool(photos.samples))
     count = len(classifier_of(model.to(parse_device(device)))[1].weight)
     labels = sorted({sample.label for sample in photos.samples or ()})
     if source.classes is None:
@@ -86,17 +86,19 @@ def named_run(source: Source, photos: Photos, device: str | None = None) -> Run:
     return replace(run, classes=labels)
 
 
-def open_trained(source: Source) -> tuple[nn.Module, Preprocessing, list[str] | None]:
-    """In eval mode, with the class names that its files hold."""
+def open_trained(
+    source: Source, labelled: bool = False
+) -> tuple[nn.Module, Preprocessing, list[str] | None]:
+    """In eval mode, with the class names that its files hold.
+
+    Args:
+        labelled: whether its logits will be matched with the labels of photos.
+    """
     name, weights, names = source.model, source.weights, None
     if weights and weights.name in _FOLDERS_OWN_WEIGHTS and holds_a_hub_model(weights.parent):
         name, weights = str(weights.parent.absolute()), None
     if weights is not None:
-        checkpoint = read_checkpoint(weights)
-        own = checkpoint.preprocessing
-        model, published = load_model(name, checkpoint, source.size or (own.size if own else None))
-        own = published if source.as_published else own
-        is_trained = True
+        (model, own), is_trained = _open_checkpoint(source, weights, labelled), True
     elif is_from_hub(name):
         model, own, names, is_trained = open_hub_model(name, True, source.size)
     else:
@@ -107,8 +109,27 @@ def open_trained(source: Source) -> tuple[nn.Module, Preprocessing, list[str] | 
             f"{name} has no trained classifier, so there are no answers to keep. Give a model "
             "that was trained on your classes, as by `occamnets train --pretrained`."
         )
+    if is_from_hub(name):
+        check_single_label_files(name, len(classifier_of(model)[1].weight))
     _set_transform_input(model, source)
     return model.eval(), _preprocessing(source, own), names
+
+
+def _open_checkpoint(
+    source: Source, file: Path, labelled: bool
+) -> tuple[nn.Module, Preprocessing | None]:
+    checkpoint = read_checkpoint(file)
+    model, published = load_model(source.model, checkpoint, source.size)
+    if (recorded := checkpoint.arguments) is None:
+        return model, published if source.as_published else None
+    if recorded.class_map and labelled and source.classes is None:
+        raise ValueError(
+            f"{recorded.describe('class_map')}, which set the order of the classes. List them in "
+            "that order with --classes FILE."
+        )
+    if source.as_published:  # for MODEL, whose tag may not be the one that was trained
+        return model, build_backbone(source.model, size=source.size or recorded.size)[1]
+    return model, recorded.preprocessing(published)
 
 
 def _preprocessing(source: Source, own: Preprocessing | None) -> Preprocessing:

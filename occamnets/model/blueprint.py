@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,16 +22,6 @@ _OWN: dict[str, Callable[..., nn.Module]] = {
 }
 # A blueprint comes from a file, so it may not pass arguments that read or download anything.
 _ARGUMENTS = {
-    "timm": {
-        "act_layer",
-        "drop_path_rate",
-        "drop_rate",
-        "dynamic_img_size",
-        "img_size",
-        "in_chans",
-        "num_classes",
-        "output_stride",
-    },
     "torchvision": {
         "aux_logits",
         "dropout",
@@ -43,6 +35,12 @@ _ARGUMENTS = {
     "transformers": {"config", "num_classes"},
     "occamnets": {"blocks", "num_classes", "stem", "width"},
 }
+# timm's layers read nothing, so its models may have any argument but those of its two loaders.
+_TIMM_LOADER_ARGUMENTS = {
+    *inspect.signature(timm.create_model).parameters,
+    *inspect.signature(timm.models.build_model_with_cfg).parameters,
+    *("device", "dtype", "feature_cls", "features_only", "pruned"),
+} - {"exportable", "no_jit", "scriptable"}
 
 
 @dataclass(frozen=True)
@@ -53,12 +51,12 @@ class Blueprint:
 
     def build(self) -> nn.Module:
         """With fresh weights, and nothing downloaded."""
-        if unknown := set(self.arguments) - _ARGUMENTS.get(self.library, set()):
-            raise ValueError(f"{sorted(unknown)} are not arguments that a blueprint may pass")
+        if self.library != "timm":
+            _refuse(set(self.arguments) - _ARGUMENTS.get(self.library, set()))
         if (count := self.arguments.get("num_classes", 0)) > MAX_CLASSES:
             raise ValueError(f"num_classes is {count:,}, and the limit is {MAX_CLASSES:,}")
-        if self.library == "timm" and timm.is_model(self.name) and ":" not in self.name:
-            return timm.create_model(self.name, **self.arguments)
+        if self.library == "timm" and is_timm_name(self.name):
+            return create_timm_model(self.name, self.arguments)
         if self.library == "torchvision" and self.name in torchvision_names():
             return torchvision.models.get_model(self.name, **self.arguments)
         if self.library == "transformers" and self.name in _transformers_classifiers():
@@ -71,6 +69,25 @@ class Blueprint:
 
     def for_classes(self, num_classes: int) -> Blueprint:
         return replace(self, arguments=self.arguments | {"num_classes": num_classes})
+
+
+def is_timm_name(name: str) -> bool:
+    """Whether timm's registry has it. timm would take `resnet18.v2/best` for a name and a tag."""
+    return timm.is_model(name) and not set(name) & set(":/")
+
+
+def create_timm_model(name: str, arguments: dict[str, Any], pretrained: bool = False) -> nn.Module:
+    """`timm.create_model`, with arguments from a file. The model keeps them, to be saved."""
+    _refuse(arguments.keys() & _TIMM_LOADER_ARGUMENTS)
+    model = timm.create_model(name, pretrained=pretrained, **arguments)
+    options = {key: value for key, value in arguments.items() if key != "num_classes"}
+    vars(model)["_occamnets_arguments"] = json.loads(json.dumps(options))
+    return model
+
+
+def _refuse(arguments: set[str]) -> None:
+    if arguments:
+        raise ValueError(f"{sorted(arguments)} are not arguments that a file may pass")
 
 
 def import_transformers() -> Any:

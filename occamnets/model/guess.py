@@ -57,7 +57,10 @@ def _candidates(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[B
         yield Blueprint("transformers", kind.__name__, arguments)
     elif config := getattr(backbone, "pretrained_cfg", None):
         name = ".".join(filter(None, [config.get("architecture"), config.get("tag")]))
-        for arguments in _combinations(_timm_guesses(backbone, image_shape)):
+        # Those that we built it with come first, and may no longer hold if it was edited since.
+        recorded = getattr(backbone, "_occamnets_arguments", None)
+        guessed = list(_combinations(_timm_guesses(backbone, image_shape)))
+        for arguments in [recorded | each for each in guessed if recorded] + guessed:
             if image_shape[0] != config.get("input_size", (3,))[0]:
                 arguments["in_chans"] = image_shape[0]
             yield Blueprint("timm", name, arguments)

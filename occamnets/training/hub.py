@@ -12,9 +12,10 @@ import timm
 from huggingface_hub import hf_hub_download
 from torch import nn
 
+from occamnets._common.modules import MULTI_LABEL, check_problem_type
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.published import from_processor, from_timm
-from occamnets.model.blueprint import import_transformers
+from occamnets.model.blueprint import create_timm_model, import_transformers
 
 _HUB, _FOLDER = "hf-hub:", "local-dir:"
 _CONFIG = "config.json"
@@ -46,29 +47,63 @@ def holds_a_hub_model(folder: Path) -> bool:
         return False
 
 
+class _Place(NamedTuple):
+    path: str  # a folder, or an id with any revision
+    is_local: bool
+
+    @classmethod
+    def of(cls, name: str) -> _Place:
+        path = name.removeprefix(_HUB).removeprefix(_FOLDER)
+        return cls(path, name.startswith(_FOLDER) or Path(name).is_dir())
+
+    @property
+    def source_and_revision(self) -> tuple[str, str | None]:
+        source, _, revision = (self.path, "", "") if self.is_local else self.path.partition("@")
+        return source, revision or None
+
+    def read_config(self) -> dict[str, Any]:
+        source, revision = self.source_and_revision
+        try:
+            if self.is_local:
+                file = Path(source) / _CONFIG
+            else:
+                file = Path(hf_hub_download(source, _CONFIG, revision=revision))
+            return json.loads(file.read_bytes())
+        except Exception as error:  # any of the ways in which a download fails
+            where = "" if self.is_local else ", here or on Hugging Face's hub"
+            network = "" if self.is_local else " and the network"
+            raise ValueError(
+                f"There is no folder {self.path} with a {_CONFIG} that can be read{where} "
+                f"({_first_line(error)}). Check the name{network}."
+            ) from error
+
+
 def open_hub_model(name: str, pretrained: bool, size: int | None) -> HubModel:
     """No code that comes with the model is run."""
-    place = name.removeprefix(_HUB).removeprefix(_FOLDER)
-    is_local = name.startswith(_FOLDER) or Path(name).is_dir()
-    source, _, revision = (place, "", "") if is_local else place.partition("@")
-    try:
-        if is_local:
-            file = Path(place) / _CONFIG
-        else:
-            file = Path(hf_hub_download(source, _CONFIG, revision=revision or None))
-        config = json.loads(file.read_bytes())
-    except Exception as error:  # any of the ways in which a download fails
-        where = "" if is_local else ", here or on Hugging Face's hub"
-        raise ValueError(
-            f"There is no folder {place} with a {_CONFIG} that can be read{where} "
-            f"({_first_line(error)}). Check the name{'' if is_local else ' and the network'}."
-        ) from error
+    place = _Place.of(name)
+    config = place.read_config()
     try:
         if "architecture" in config:
-            return _from_timm((_FOLDER if is_local else _HUB) + place, config, pretrained, size)
-        return _from_transformers(source, revision or None, pretrained, is_local)
+            name_in_timm = (_FOLDER if place.is_local else _HUB) + place.path
+            return _from_timm(name_in_timm, config, pretrained, size)
+        return _from_transformers(*place.source_and_revision, pretrained, place.is_local)
     except Exception as error:  # each library has its own
         raise ValueError(f"Cannot open {name}: {_first_line(error)}.") from error
+
+
+def check_single_label_files(name: str, num_classes: int) -> None:
+    """Refuse a multi-label or regression model, by its config.
+
+    If that has another number of classes, the weights are of a new head, of which it says nothing.
+    """
+    config = _Place.of(name).read_config()
+    if num_classes == config.get("num_classes", len(config.get("id2label") or range(2))):
+        check_problem_type(name, "regression" if num_classes == 1 else problem_type(config))
+
+
+def problem_type(settings: Mapping[str, Any]) -> str | None:
+    """transformers' name for what a model was trained for, from its settings or from timm's."""
+    return MULTI_LABEL if settings.get("task") == "multilabel" else settings.get("problem_type")
 
 
 def _first_line(error: Exception) -> str:
@@ -77,8 +112,12 @@ def _first_line(error: Exception) -> str:
 
 def _from_timm(name: str, config: dict[str, Any], pretrained: bool, size: int | None) -> HubModel:
     saved = config.get("pretrained_cfg", config)
-    sized: dict[str, Any] = {"img_size": size} if size and saved.get("fixed_input_size") else {}
-    model: Any = timm.create_model(name, pretrained=pretrained, **sized)
+    # timm writes the pooling beside `model_args`, and does not read it from there itself.
+    arguments = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
+    arguments |= config.get("model_args") or {}
+    if size and saved.get("fixed_input_size"):
+        arguments["img_size"] = size
+    model: Any = create_timm_model(name, arguments, pretrained)
     data = timm.data.resolve_model_data_config(model)
     channels, height, width = data["input_size"]
     if (channels, height) != (3, width):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -20,7 +20,7 @@ from occamnets.data.published import from_timm
 from occamnets.debias import without_classifier
 from occamnets.debias.refitting.reader import LayerReader
 from occamnets.model import presets
-from occamnets.model.blueprint import Blueprint, torchvision_names
+from occamnets.model.blueprint import Blueprint, is_timm_name, torchvision_names
 from occamnets.model.guess import matching_blueprints
 from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
@@ -60,19 +60,14 @@ def is_from_hub(name: str) -> bool:
 
 
 def _is_registered(name: str) -> bool:
-    return name in PRESETS or _is_timms(name) or name in torchvision_names()
-
-
-def _is_timms(name: str) -> bool:
-    """timm itself would take `resnet18.v2/best` for a name and a tag."""
-    return timm.is_model(name) and not set(name) & set(":/")
+    return name in PRESETS or is_timm_name(name) or name in torchvision_names()
 
 
 def takes_one_size(name: str) -> bool:
     """Whether the model is built for one size of image, as a transformer is."""
     if is_from_hub(name):
         return True  # it may be, and its own size is always right
-    if _is_timms(name):
+    if is_timm_name(name):
         config = timm.get_pretrained_cfg(name.partition(".")[0])
         return getattr(config, "fixed_input_size", False)
     return name.removeprefix(_TORCHVISION).startswith(("vit_", "maxvit_"))
@@ -138,7 +133,7 @@ def build_plain(
                 f"{name} is a model of transformers, which --plain, lwbc and pretrain do not take. "
                 "Train it with exits, as by --recipe finetune, or name its version in timm."
             )
-    elif _is_timms(name):
+    elif is_timm_name(name):
         blueprint = Blueprint("timm", name, arguments | _size_argument(name, size))
     else:
         if hasattr(stock, "transform_input"):  # GoogLeNet and Inception
@@ -201,8 +196,10 @@ def build_backbone(
                 f"{name} does not say how its images are prepared. Save its image processor there "
                 "with save_pretrained or, for timm, write the folder with save_for_hf."
             )
+        if hasattr(model, "config"):  # we train it for one class an image, whatever it was for
+            cast(Any, model).config.problem_type = None
         return model, replace(own, size=size or own.size)
-    if _is_timms(name):
+    if is_timm_name(name):
         build = _timm_model
     elif name.removeprefix(_TORCHVISION) in torchvision_names():
         build = _torchvision_model
@@ -213,7 +210,7 @@ def build_backbone(
     else:
         known = [*timm.list_models(), *(_TORCHVISION + n for n in torchvision_names()), *PRESETS]
         close = difflib.get_close_matches(name, known, n=1)
-        if _is_timms(bare := name.removeprefix("timm/")):
+        if is_timm_name(bare := name.removeprefix("timm/")):
             close = [bare]
         nor = f", and no folder {name}" if "/" in name.removeprefix(_TORCHVISION) else ""
         raise ValueError(

@@ -17,6 +17,7 @@ from occamnets.commands.trained import Source, open_trained
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.published import from_processor
 from occamnets.model.blueprint import Blueprint
+from occamnets.training.models import build_occamnet
 from tests.cli import error, figures
 from tests.helpers import images
 
@@ -119,6 +120,47 @@ def test_a_model_of_transformers_is_trained_only_with_exits(method, tmp_path, da
     save_transformers(tmp_path / "mine")
     options = ["--model", tmp_path / "mine", "--pretrained", "--out", tmp_path / "run"]
     assert "name its version in timm" in error("train", data, *method, *options)
+
+
+def edit_config(folder, **fields):
+    config = json.loads((folder / "config.json").read_text()) | fields
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.filterwarnings("ignore:.*too few")
+@pytest.mark.parametrize("fields", [{"model_args": {"global_pool": "max"}}, {"model_args": {}}])
+def test_timms_pooling_is_kept_wherever_its_config_has_it(fields, tmp_path):
+    original, batch = save_timm(folder := tmp_path / "mine"), images(4, 32)
+    original.global_pool = timm.layers.SelectAdaptivePool2d(pool_type="max", flatten=True)
+    edit_config(folder, global_pool="max", **fields)
+    torch.save(original.state_dict(), weights := tmp_path / "best.pt")
+    later = open_trained(Source(str(folder), weights=weights, as_published=True))[0]
+    assert_close(later(batch), original(batch))
+    model = open_trained(Source(str(folder)))[0]
+    occamnets.speed_up(model, [batch], sizes=[], runtimes=["torch"]).save(tmp_path / "fast")
+    assert_close(occamnets.load(tmp_path / "fast")(batch).logits, original(batch))
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind"),
+    [
+        ({"problem_type": "multi_label_classification"}, "multi-label"),
+        ({"problem_type": "regression"}, "regression"),
+        ({"task": "multilabel"}, "multi-label"),
+    ],
+)
+def test_other_tasks_are_refused_however_the_weights_come(fields, kind, original):
+    torch.save(open_trained(Source("mine"))[0].state_dict(), "best.pt")
+    edit_config(Path("mine"), **fields)
+    for weights in (None, Path("mine/model.safetensors"), Path("best.pt")):
+        with pytest.raises(ValueError, match=f"mine is a {kind} model"):
+            open_trained(Source("mine", weights=weights, as_published=True))
+
+
+def test_a_multi_label_model_is_a_backbone_for_as_many_new_classes(tmp_path):
+    save_transformers(tmp_path)
+    edit_config(tmp_path, problem_type="multi_label_classification")
+    assert build_occamnet(str(tmp_path), 3, pretrained=True, keep_head=True)[0].num_classes == 3
 
 
 def test_a_backbone_has_no_answers_to_keep(tmp_path):

@@ -10,6 +10,7 @@ import safetensors.torch
 import timm
 import torch
 import torchvision
+import yaml
 from torch import nn
 from torch.testing import assert_close
 
@@ -111,12 +112,80 @@ def test_the_preprocessing_is_as_stated(state, opened):
     assert opened(state, as_published=True, size=32)[1] == replace(published, size=32)
 
 
-def test_timms_training_script_records_its_preprocessing(opened):
-    unset = dict.fromkeys(("input_size", "crop_pct", "std"))
-    arguments = Namespace(model="test_vit", img_size=32, mean=[0.3], interpolation="", **unset)
+def recorded(model="test_resnet", **changed):
+    """The arguments of timm's train.py."""
+    unset = dict.fromkeys(("img_size", "input_size", "crop_pct", "mean", "std", "gp", "bn_eps"))
+    return unset | {"model": model, "interpolation": "", "model_kwargs": {}, "lr": 0.1} | changed
+
+
+@pytest.mark.parametrize(
+    "size", [{"img_size": 32}, {"input_size": [3, 32, 32]}, {"model_kwargs": {"img_size": 32}}]
+)
+def test_timms_training_script_records_its_preprocessing(size, opened):
+    arguments = Namespace(**recorded("test_vit", mean=[0.3], **size))
     state = timm.create_model("test_vit", img_size=32).state_dict()
     _, found, _ = opened({"state_dict": state, "args": arguments}, "test_vit")
     assert found == Preprocessing(32, (0.3,) * 3, (0.5,) * 3, 0.95, "bicubic")
+
+
+@pytest.mark.filterwarnings("ignore:.*too few")
+@pytest.mark.parametrize(
+    ("name", "changed", "built"),
+    [
+        ("test_resnet", {"gp": "catavgmax", "bce_loss": True}, {"global_pool": "catavgmax"}),
+        ("test_efficientnet", {"bn_eps": 0.1}, {"bn_eps": 0.1}),
+        ("test_vit", {"model_kwargs": {"num_heads": 1, "depth": 1}}, {"num_heads": 1, "depth": 1}),
+    ],
+)
+def test_its_options_are_built_and_survive_saving(name, changed, built, opened, tmp_path):
+    size = {"img_size": 32} if name == "test_vit" else {}
+    original, batch = timm.create_model(name, num_classes=3, **built, **size).eval(), images(4, 32)
+    arguments = Namespace(**recorded(name, img_size=32, **changed))
+    model = opened({"state_dict": original.state_dict(), "args": arguments}, name)[0]
+    assert torch.equal(model(batch), original(batch))
+    occamnets.speed_up(model, [batch], sizes=[], runtimes=["torch"]).save(tmp_path / "fast")
+    assert_close(occamnets.load(tmp_path / "fast")(batch).logits, original(batch))
+
+
+def test_its_arguments_as_a_dict_or_beside_stripped_weights(state, opened, tmp_path):
+    arguments = recorded("hf-hub:timm/test_resnet.r160_in1k", gp="max")
+    assert opened({"state_dict": state, "args": arguments})[0].global_pool.pool_type == "max"
+    (tmp_path / "args.yaml").write_text(yaml.safe_dump(arguments))
+    assert opened(state, file="averaged.safetensors")[0].global_pool.pool_type == "max"
+    (tmp_path / "args.yaml").write_text("model: of another script")
+    assert opened(state, **STATED)[0].global_pool.pool_type == "avg"
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        {"input_size": [3, 64, 192]},
+        {"input_size": [1, 64, 64]},
+        {"in_chans": 1},
+        {"input_img_mode": "YCbCr"},
+        {"crop_pct": 1.2},
+        {"naflex_loader": True},
+        {"split_bn": True},
+        {"task": "multilabel"},
+        {"model": "resnet10t"},
+        {"model": "one_of_the_users_own"},
+        {"model": "hf-hub:someone/model"},
+        {"gp": "of_a_later_version"},
+        {"model_kwargs": {"img_size": [64, 192]}},
+        {"model_kwargs": {"pretrained": True}},
+        {"model_kwargs": {"checkpoint_path": "other.pt"}},
+        {"model_kwargs": {"pretrained_cfg_overlay": {"file": "other.pt"}}},
+    ],
+)
+def test_what_cannot_be_reproduced_is_refused_by_name(changed, state, opened):
+    with pytest.raises(ValueError, match=f"model.pt records .*{next(iter(changed))}="):
+        opened({"state_dict": state, "args": Namespace(**recorded(**changed))})
+
+
+def test_a_class_map_must_be_restated_to_match_labels(state, opened, tmp_path):
+    opened({"state_dict": state, "args": Namespace(**recorded(class_map="map.txt"))})
+    with pytest.raises(ValueError, match=r"class_map='map.txt'.* --classes FILE"):
+        open_trained(Source("test_resnet", weights=tmp_path / "model.pt"), labelled=True)
 
 
 @pytest.mark.filterwarnings("ignore:The default weight initialization", "ignore:.*too few")

@@ -12,6 +12,7 @@ import torch
 from onnx import ModelProto
 from torch import Tensor, nn
 
+from occamnets._common.modules import check_single_label
 from occamnets.backbone.probe import Shape, model_name, noise, probing, record_example
 from occamnets.model.net import OccamNet
 from occamnets.serve.batch import Batch, Flat
@@ -138,6 +139,7 @@ def _cascade_steps(cascade: Cascade, shape: Shape | None) -> Steps:
 
 
 def _plain_steps(model: nn.Module, example_input: Tensor | None) -> Steps:
+    check_single_label(model)
     shape = record_example(model, example_input).image_shape
     with probing(model):
         num_classes = Classifier(model)(noise(model, shape)).shape[1]
