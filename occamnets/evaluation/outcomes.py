@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from occamnets._common.batches import images_and_labels
 from occamnets._common.labels import read_classes
-from occamnets._common.modules import logits_of
+from occamnets._common.modules import check_single_label, logits_of
 from occamnets.backbone.probe import evaluating, placement
 from occamnets.model.net import OccamNet
 from occamnets.model.routing import exit_rates, exits_taken, first_met, gate_probability
@@ -58,6 +58,7 @@ class Outcomes(NamedTuple):
 
 def outcomes_of(model: nn.Module, batches: Iterable[Any]) -> Outcomes:
     """Run every exit on batches of `(images, labels)`, or of images alone."""
+    check_single_label(model)
     with evaluating(model), torch.no_grad():
         parts = [
             _of_batch(model, images, labels)

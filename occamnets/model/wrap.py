@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from occamnets._common.modules import check_single_label
 from occamnets.backbone.copying import private_copy
 from occamnets.backbone.cut import cut
 from occamnets.backbone.defaults import default_sites
@@ -63,6 +64,8 @@ def wrap(
     backbone = private_copy(model)
     if min(min_head_width, gate_width) < 1 or (max_head_width is not None and max_head_width < 1):
         raise ValueError("min_head_width, max_head_width and gate_width must be at least 1.")
+    if keep_head is not False:
+        check_single_label(backbone, num_classes)
     survey = Survey(backbone, example_input)
     sites = default_sites(survey) if exits is None else survey.named(exits)
     if keep_head:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from occamnets._common.batches import check_batches, cloned
 from occamnets._common.groups import Column
 from occamnets._common.labels import read_classes
+from occamnets._common.modules import check_single_label
 from occamnets._common.progress import with_progress
 from occamnets.backbone.probe import placement
 from occamnets.model.net import OccamNet
@@ -113,6 +114,7 @@ def speed_up(
     if isinstance(model, Router):
         raise TypeError(f"speed_up takes the model itself, not its {type(model).__name__}.")
     model = unwrapped(model)
+    check_single_label(model)
     _check_teaching(model, teach_minutes, teach_on)
     options = Options(compile, cuda_graphs).check(placement(model)[0])
     if isinstance(batches, Iterator):

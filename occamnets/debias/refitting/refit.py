@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from occamnets._common.batches import check_in_order
 from occamnets._common.groups import Column
+from occamnets._common.modules import check_single_label
 from occamnets.debias.refitting.adjustment import adjusted_for, cue_of, is_unrelated
 from occamnets.debias.refitting.fits import Fits, Plan
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, labelled
@@ -68,6 +69,7 @@ def refit(
     """
     if not 0 <= strength < math.inf:
         raise ValueError(f"strength must be 0 or more, not {strength}.")
+    check_single_label(model)
     if groups is not None:
         check_in_order(batches)
     features = labelled(model, batches)
