@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test pytest floors lint gpu gpu-paper
+.PHONY: demo test pytest floors lint gpu gpu-paper msgspec
 
 demo: $(VENV)/.cli-installed
 	$(BIN)/occamnets demo $(ARGS)
@@ -31,21 +31,30 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/lint-imports --no-cache
 
 # docs/gpu.md describes these two. They use the Python at hand, so that nothing is downloaded.
-AT_HAND = PYTHONPATH=.:$$PYTHONPATH PYTHONUNBUFFERED=1 timeout --foreground 535 $(PYTHON)
-OUT ?= benchmarks/results
 KIT ?= runs/gpu-kit
-REHEARSAL := runs/rehearsal
+MSGSPEC := runs/msgspec
+AT_HAND = PYTHONPATH=.:$(MSGSPEC):$$PYTHONPATH PYTHONUNBUFFERED=1 timeout --foreground 535 $(PYTHON)
+# All that they need to go on is kept here. A rehearsal has its own part, so that it counts for nothing.
+OUT ?= $(if $(REHEARSE),runs,benchmarks/results)
+KEPT = $(OUT)$(if $(REHEARSE),/rehearsal)
 
-gpu:
-	$(AT_HAND) benchmarks/gpu.py --kit "$(KIT)" \
-		$(if $(REHEARSE),--rehearse --work $(REHEARSAL),--out "$(OUT)") $(ARGS)
+gpu: msgspec
+	$(AT_HAND) benchmarks/gpu.py --kit "$(KIT)" --out "$(KEPT)" $(if $(REHEARSE),--rehearse) $(ARGS)
 
-gpu-paper:
+gpu-paper: msgspec
 	$(if $(MNIST),,$(error Give the folder of MNIST's four files, as in make gpu-paper MNIST=MNIST/raw))
 	$(if $(REHEARSE),,$(PYTHON) -c "import torch; exit(0 if torch.cuda.is_available() else 'No GPU here.')")
 	$(AT_HAND) benchmarks/reproduce.py headline --mnist "$(MNIST)" --compile --minutes 8 \
-		$(if $(REHEARSE),--scale tiny --work $(REHEARSAL) --results $(REHEARSAL),--scale paper --results "$(OUT)") \
-		--only-missing $(ARGS)
+		--scale $(if $(REHEARSE),tiny,paper) --results "$(KEPT)" --work "$(KEPT)/work" --only-missing $(ARGS)
+
+# The one requirement that a stock PyTorch image lacks. If need be, it is unpacked from the kit.
+PYTHON_TAG = $(shell $(PYTHON) -c "import sys; print('cp%d%d' % sys.version_info[:2])")
+
+msgspec:
+	@rm -rf $(MSGSPEC)
+	@$(PYTHON) -c "import msgspec" 2>/dev/null \
+		|| $(PYTHON) -m zipfile -e "$(KIT)"/wheels/msgspec-*-$(PYTHON_TAG)-*.whl $(MSGSPEC) 2>/dev/null \
+		|| { echo "$(PYTHON) lacks msgspec, and $(KIT)/wheels has none for it. Make the kit with benchmarks/gpu_kit.py." >&2; exit 1; }
 
 $(VENV)/.%-installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

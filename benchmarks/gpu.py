@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -30,42 +31,39 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--kit", type=Path, default=Path("runs/gpu-kit"), metavar="DIR", help="from gpu_kit.py")
-    add("--out", type=Path, default=RESULTS, metavar="DIR", help="for the JSON")
-    add("--work", type=Path, default=Path("runs/gpu"), metavar="DIR", help="for what is done")
+    add("--out", type=Path, metavar="DIR", help="for gpu.json, from which it also goes on")
     add("--minutes", type=float, default=8.25, help="stop after")
     add("--rehearse", action="store_true", help="on the CPU at a tiny scale, judging no target")
     add("--case", help="run only this one, in this process")
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    arguments.out = arguments.out or (Path("runs/rehearsal") if arguments.rehearse else RESULTS)
+    return arguments
 
 
 def work_through(
     names: Sequence[str],
     run: Callable[[str, float], Figures],
-    folders: Sequence[Path],
+    folder: Path,
     deadline: float,
 ) -> dict[str, Figures]:
-    """Goes on from the first folder's gpu.json. Cases that failed before are tried last."""
-    file = folders[0] / "gpu.json"
+    """Goes on from the folder's gpu.json. Cases that failed before are tried last."""
+    file = folder / "gpu.json"
     results = json.loads(file.read_bytes())["results"] if file.exists() else {}
-
-    def write() -> None:
-        for folder in folders:
-            write_results("gpu", results, folder)
-
-    write()
+    write_results("gpu", results, folder)
     untried = [name for name in names if name not in results]
     for name in untried + [name for name in results if "error" in results[name] and name in names]:
         if (seconds := deadline - time.monotonic()) < LEAST_SECONDS:
             break
         results.pop(name, None)
         results[name] = run(name, seconds)
-        write()
+        write_results("gpu", results, folder)
     return results
 
 
 def in_own_process(argv: Sequence[str], work: Path, name: str, seconds: float) -> Figures:
     print(f"\n== {name}", flush=True)
-    command, start = [sys.executable, __file__, *argv, "--case", name], time.monotonic()
+    command = [sys.executable, __file__, *argv, "--case", name, "--out", str(work)]
+    start = time.monotonic()
     if name == "tests":
         command = [sys.executable, "-m", "pytest", "-q", *map(str, TESTS)]
     # Warnings are errors in the tests, and this Python may have any plugins.
@@ -109,12 +107,12 @@ def main(argv: Sequence[str]) -> int:
     known = cases(REHEARSAL if arguments.rehearse else FULL, arguments.kit)
     if arguments.case:
         torch.backends.cudnn.benchmark = True
-        write_results("case", known[arguments.case](), arguments.work)
+        write_results("case", known[arguments.case](), arguments.out)
         return 0
-    folders = [arguments.work] if arguments.rehearse else [arguments.work, arguments.out]
-    run = partial(in_own_process, argv, arguments.work)
     names = ["tests", *known]
-    results = work_through(names, run, folders, deadline)
+    with tempfile.TemporaryDirectory() as work:
+        run = partial(in_own_process, argv, Path(work))
+        results = work_through(names, run, arguments.out, deadline)
     return report(names, results, judge=not arguments.rehearse)
 
 

@@ -4,9 +4,11 @@
 
 The model keeps the photos' 20 classes, and its convolutions are stored in 8 bits for each channel.
 The photos are those of benchmarks/speed_up.py: 500 to calibrate on, and 500 to test on.
+It also holds msgspec's wheels for Linux on x86-64, since that machine's Python may lack it.
 """
 
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from torchvision.datasets import ImageFolder
 
 MODEL = "resnet50.a1_in1k"
 _WEIGHTS = "weights.safetensors"
+_PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
 
 
 def pack(photos: Path, kit: Path) -> None:
@@ -31,6 +34,16 @@ def pack(photos: Path, kit: Path) -> None:
     names = timm.data.ImageNetInfo().label_names()
     model = keep_rows(timm.create_model(MODEL, pretrained=True), [*map(names.index, val.classes)])
     save_file(in_8_bits(model.state_dict()), kit / _WEIGHTS)
+    download_wheels(kit / "wheels")
+
+
+def download_wheels(folder: Path) -> None:
+    """One for each Python, since the GPU's may not be this one."""
+    shutil.rmtree(folder, ignore_errors=True)
+    pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+    pip += ["--platform=manylinux2014_x86_64", "--platform=manylinux_2_28_x86_64"]
+    for python in _PYTHONS:
+        subprocess.run([*pip, f"--python-version={python}", "-d", folder, "msgspec"], check=True)
 
 
 def in_8_bits(state: dict[str, Tensor]) -> dict[str, Tensor]:

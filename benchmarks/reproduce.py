@@ -55,7 +55,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seeds", type=int, help="by default 5 at paper scale, and 3 at small")
     add("--minutes", type=float, default=float("inf"), help="stop at the first epoch's end after")
     add("--compile", action="store_true", help="the model and its loss; on a GPU with CUDA graphs")
-    add("--only-missing", action="store_true", help="leave out runs that benchmarks/results has")
+    add("--only-missing", action="store_true", help="skip runs in --results or benchmarks/results")
     add("--work", type=Path, default=Path("runs/reproduce"), metavar="DIR", help="for checkpoints")
     add("--results", type=Path, default=RESULTS, metavar="DIR", help="for the JSON")
     arguments = parser.parse_args(argv)
@@ -80,7 +80,8 @@ def plan(arguments: argparse.Namespace) -> list[Job]:
         for experiment, count in seeds.items()
         for seed in range(count)
     ]
-    jobs = [job for job in jobs if not (arguments.only_missing and is_recorded(job, RESULTS))]
+    recorded_in = {RESULTS, arguments.results} if arguments.only_missing else ()
+    jobs = [job for job in jobs if not any(is_recorded(job, each) for each in recorded_in)]
     jobs.sort(key=lambda job: (job.seed, *_priority(job.experiment)))
     return list({each.folder: each for job in jobs for each in (*job.prerequisites, job)}.values())
 

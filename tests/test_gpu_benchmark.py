@@ -15,7 +15,7 @@ NAMES = ["a", "b", "c"]
 
 
 def test_it_goes_on_where_it_stopped_and_tries_failures_last(tmp_path, monkeypatch):
-    clock, ran, folders = [0.0], [], [tmp_path / "work", tmp_path / "out"]
+    clock, ran, out = [0.0], [], tmp_path / "out"
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
 
     def run(name, seconds):
@@ -23,12 +23,12 @@ def test_it_goes_on_where_it_stopped_and_tries_failures_last(tmp_path, monkeypat
         clock[0] += 100
         return {"error": "stopped"} if ran == ["a"] else {"seconds": seconds}
 
-    results = gpu.work_through(NAMES, run, folders, deadline=250)
+    results = gpu.work_through(NAMES, run, out, deadline=250)
     assert results == {"a": {"error": "stopped"}, "b": {"seconds": 150}}
     assert gpu.report(NAMES, results, judge=True) == UNFINISHED
-    assert json.loads((tmp_path / "out/gpu.json").read_bytes())["results"] == results
+    assert json.loads((out / "gpu.json").read_bytes())["results"] == results
     for _ in range(2):
-        results = gpu.work_through(NAMES, run, folders, deadline=clock[0] + 1000)
+        results = gpu.work_through(NAMES, run, out, deadline=clock[0] + 1000)
     assert ran == ["a", "b", "c", "a"]
     assert gpu.report(NAMES, results, judge=True) == 0
 

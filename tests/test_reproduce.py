@@ -1,6 +1,7 @@
 """benchmarks/reproduce.py, on a few images."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -56,6 +57,8 @@ def test_a_run_cut_into_pieces_equals_an_unbroken_one(run, archive, capsys, tmp_
     assert first | {"seconds": 0} == second | {"seconds": 0}
     leaving = 100 * first["scores"]["test"]["exit_rates"][1]
     assert f"| Exit 1, leaving | {leaving:.1f} (n=1) [59.8] |" in capsys.readouterr().out
+    shutil.rmtree(tmp_path / "whole/small")  # its checkpoints, as if only the JSON had been kept
+    assert run(*options, "--only-missing", "--minutes", 0, folder="whole") == (0, whole)
 
     recipes = SCALES["small"].recipes
     recipes["biased_mnist"] = replace(recipes["biased_mnist"], batch_size=4)
