@@ -34,7 +34,7 @@ class TimmArguments:
     split_bn: bool | None = None
     model_kwargs: dict[str, Any] | None = None
     task: str | None = None
-    class_map: str | None = None
+    class_map: Any = None
     img_size: int | None = None
     input_size: tuple[int, int, int] | None = None
     in_chans: int | None = None
