@@ -12,6 +12,7 @@ import torch
 from onnx import ModelProto
 from torch import Tensor, nn
 
+from occamnets._common.modules import check_single_label
 from occamnets.backbone.probe import Shape, model_name, noise, probing, record_example
 from occamnets.model.net import OccamNet
 from occamnets.serve.batch import Batch, Flat
@@ -22,6 +23,7 @@ from occamnets.serve.export.pass_graphs import PassGraphs
 from occamnets.serve.export.photos import photo_graph
 from occamnets.serve.passes import ONNX_RUNTIME, Classifier, Pass, PassModules, bare_copy
 from occamnets.serve.runtimes.onnx import NotExportableError, export_module
+from occamnets.serve.runtimes.portable import portable
 from occamnets.serve.stages import Segment, open_exits
 
 if TYPE_CHECKING:
@@ -127,8 +129,8 @@ def _cascade_steps(cascade: Cascade, shape: Shape | None) -> Steps:
         modules = PassModules(_on_cpu(contents.model), shape, contents.taught)
         exported = _pass_graphs(modules, in_torch.values(), num_classes)
         graphs.update(zip(in_torch, exported, strict=True))
-    passes = {
-        i: tempered(onnx.load_from_string(graphs[i]), step.temperature)
+    passes = {  # steps that version 0.3.0 saved are not yet portable
+        i: tempered(portable(onnx.load_from_string(graphs[i])), step.temperature)
         for i, step in enumerate(cascade.steps)
     }
     steps = [asdict(step) for step in cascade.steps]
@@ -137,6 +139,7 @@ def _cascade_steps(cascade: Cascade, shape: Shape | None) -> Steps:
 
 
 def _plain_steps(model: nn.Module, example_input: Tensor | None) -> Steps:
+    check_single_label(model)
     shape = record_example(model, example_input).image_shape
     with probing(model):
         num_classes = Classifier(model)(noise(model, shape)).shape[1]
