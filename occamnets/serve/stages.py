@@ -75,7 +75,9 @@ def staged_engine(
             runners.append(runner)
             start = end + 1
             if end in heads:
-                steps.append(Step(end, runners, temperature=float(model.temperatures[end])))
+                # A bare cut, or a head that stands in for the exit's, has no logits to calibrate.
+                temperature = model.temperatures[end] if heads[end] is model.exits[end] else 1
+                steps.append(Step(end, runners, temperature=float(temperature)))
                 runners = []
     return Engine(steps, runtime, dtype, model.num_classes)
 
