@@ -91,6 +91,7 @@ def calibrate(
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
     options = Options(compile, cuda_graphs).check(placement(model)[0])
     tuned = tuned_copy(model, dtype)
+    tuned.model.temperatures.fill_(1)  # so that an earlier calibration has no say in this one
     engine = routed_engine(tuned, range(1, len(model.exits)), options)
     batches = grouping.checking(with_progress(batches, "Calibrating", show=progress))
     by_step, first_batch = observe(engine, batches)
@@ -112,9 +113,9 @@ def calibrate(
     if too_few and (model.thresholds[1:-1] <= 1).any():
         earlier = [round(each, 4) for each in model.thresholds.tolist()]
         too_few += f" Its thresholds were {earlier}, with no promise."
-    temperatures = fit_temperatures(by_step, exits - 1)  # on top of those that the engine had
+    temperatures = fit_temperatures(by_step, exits - 1)
     with torch.inference_mode(model.thresholds.is_inference()):
-        model.temperatures[1:] *= model.temperatures.new_tensor(temperatures)
+        model.temperatures[1:] = model.temperatures.new_tensor(temperatures)
         model.thresholds.copy_(torch.tensor(chosen.thresholds))
     model.served_shape = tuple(first_batch.shape[1:])
     floors = controller.floors_note()

@@ -89,7 +89,8 @@ def _count(batches: Any) -> int:
 @contextmanager
 def _only_exits_learning(model: OccamNet) -> Iterator[None]:
     flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    before, thresholds = copy.deepcopy(model.exits.state_dict()), model.thresholds.clone()
+    before = copy.deepcopy(model.exits.state_dict())
+    routing = {buffer: buffer.clone() for buffer in model.buffers(recurse=False)}
     model.set_gates(NEVER, read_margin=False)
     model.backbone.requires_grad_(False)
     model.exits.requires_grad_().zero_grad()
@@ -101,7 +102,8 @@ def _only_exits_learning(model: OccamNet) -> Iterator[None]:
             yield
     except Exception:
         model.exits.load_state_dict(before)
-        model.thresholds.copy_(thresholds)
+        for buffer, value in routing.items():
+            buffer.copy_(value)
         raise
     finally:
         for parameter, flag in flags.items():

@@ -63,6 +63,20 @@ def test_the_fastest_within_a_drop(model, truth):
     assert [each.label for each in point.classes] == ["3", "1"]  # the worst first
 
 
+@pytest.mark.filterwarnings("ignore:.*slower than the plain one", "ignore:No number of images")
+def test_an_earlier_calibration_leaves_no_trace(model, truth, monkeypatch):
+    monkeypatch.setattr(calibration, "stage_costs", costs.stage_costs)
+
+    def calibrated(drop):
+        occamnets.calibrate(model, [(PHOTOS, truth)], max_accuracy_drop=drop, shallowest=True)
+        return model.thresholds.tolist(), model.temperatures.tolist()
+
+    first = calibrated(0.15)
+    assert first[1][1] != 1
+    assert calibrated(0.15) == first
+    assert calibrated(0) == ([2] * 4, [1] * 4)
+
+
 def test_too_few_images_shut_every_exit_and_copies_count_once(model, truth):
     with pytest.warns(UserWarning, match="60 different images are too few.*269.*thresholds were"):
         point = occamnets.calibrate(model, [(PHOTOS, truth)] * 5)
