@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from occamnets._common.copies import Links, first_of_family, nearest_earlier
+
 FOLDS = 5
 FEW = 30  # images, below which an accuracy is mostly noise
 CHUNK = 4096  # rows, so that features on disk are never all in memory
@@ -75,20 +77,15 @@ def originals_of(features: Tensor, labels: Tensor) -> Tensor:
         centred = features[rows] - features[rows].mean(dim=0)
         points = centred / spread(centred.square().mean(dim=0)).sqrt()
         usual = torch.cdist(points[:: 1 + len(rows) // 256], points).median()
-        near = _first_within(points, nearness * usual)
+        links = nearest_earlier(points)
+        near = _first_within(links, float(nearness * usual))
         # A crowd is no family: images that share a strong cue, such as a blur, are near too.
         sizes = near.bincount()[near]
         if (in_crowd := sizes > min(_CROWD * int(sizes.median()), len(rows) // 2)).any():
-            near = _first_within(points, _SAME * usual).where(in_crowd, near)
+            near = _first_within(links, float(_SAME * usual)).where(in_crowd, near)
         first[rows] = rows[near]
     return first
 
 
-def _first_within(points: Tensor, distance: Tensor) -> Tensor:
-    """For each point, where a chain of steps shorter than this to earlier points ends."""
-    near = [(torch.cdist(some, points) < distance).max(dim=1) for some in points.split(256)]
-    is_near, first = map(torch.cat, zip(*near, strict=True))
-    first = first.where(is_near, torch.arange(len(points)))
-    while not first[first].equal(first):
-        first = first[first]
-    return first
+def _first_within(links: Links, distance: float) -> Tensor:
+    return first_of_family(links, lambda _rows, inner, _outer: inner < distance)
