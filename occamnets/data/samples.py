@@ -37,7 +37,7 @@ class DataSource:
 
     path: Path
     columns: Mapping[str, str] = field(default_factory=dict)
-    """The table's own name for any of "path", "label", "group" and "split"."""
+    """The table's own name for any of "path", "label", "group", "split" and "source"."""
     image_folder: Path | None = None
     """Where the table's paths start, if not beside it."""
     skip_bad_files: bool = False
@@ -61,6 +61,7 @@ class Sample(NamedTuple):
     group: str | None = None
     factors: tuple[tuple[str, str], ...] = ()  # names and values
     conflicting: bool | None = None  # with the bias, where the data says so outright
+    source: str | None = None  # such as its video or its patient
 
     @property
     def cues(self) -> dict[str, str]:
