@@ -71,11 +71,11 @@ def repeatable(batches: Iterable[Any]) -> Iterable[Any]:
     return DataLoader(batches.dataset, size, sampler=distinct, **options)
 
 
-def check_in_order(batches: object) -> None:
+def check_in_order(batches: object, name: str = "groups") -> None:
     if not is_in_order(batches):
         raise ValueError(
-            "Groups go by the order of the batches, so those must hold every sample in order. Use "
-            "a DataLoader with no shuffle, sampler or drop_last."
+            f"{name.capitalize()} go by the order of the batches, so those must hold every sample "
+            "in order. Use a DataLoader with no shuffle, sampler or drop_last."
         )
 
 

@@ -30,13 +30,21 @@ class Groups(NamedTuple):
         return {"count": len(self.counts), "minority_images": int(self.minority.sum())}
 
 
-def group_names(groups: Column) -> list[str | None]:
+def group_names(groups: Column, name: str = "groups") -> list[str | None]:
     """`None` where a group is unknown, which pandas writes as NaN."""
     values = groups.tolist() if hasattr(groups, "tolist") else groups
     if not isinstance(values, Sequence) or isinstance(values, str):
-        raise TypeError(f"groups is a list with each image's group, not {groups!r:.40}.")
+        raise TypeError(f"{name} is a list with each image's {name[:-1]}, not {groups!r:.40}.")
     values = [value.item() if isinstance(value, Tensor) else value for value in values]
     return [None if value is None or value != value else str(value) for value in values]
+
+
+def check_one_each(column: Sequence[Any] | None, name: str, images: int) -> None:
+    if column is not None and len(column) != images:
+        raise ValueError(
+            f"{name} has {len(column):,} entries. Give one for each of the {images:,} images, in "
+            "their order."
+        )
 
 
 def numbered(keys: Sequence[Hashable | None]) -> tuple[Tensor, list[Any]]:

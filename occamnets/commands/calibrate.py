@@ -38,6 +38,7 @@ def calibrate(
         ),
     ] = None,
     max_group_drop: common.MaxGroupDrop = None,
+    source_column: common.SourceColumn = None,
     confidence: common.Confidence = DEFAULT_CONFIDENCE,
     shallowest: Annotated[
         bool,
@@ -65,6 +66,7 @@ def calibrate(
     if plot is not None:
         common.check_picture(plot, "--plot")
         check_writable(plot.parent)
+    data, sources_of = common.with_sources(data, source_column, split)
     with nullcontext() if dry_run else claiming(run_folder):
         run = open_run(run_folder, device)
         model = run.occamnet
@@ -82,6 +84,7 @@ def calibrate(
             confidence=confidence,
             shallowest=shallowest,
             groups=photos.groups,
+            sources=sources_of(photos.paths),
             classes=run.classes,
             batch_size=batch_size,
             compile=compile,

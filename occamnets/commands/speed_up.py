@@ -73,6 +73,7 @@ def speed_up(
         float | None, typer.Option(help="Such as 0.99: the share of answers that must not change.")
     ] = None,
     max_group_drop: common.MaxGroupDrop = None,
+    source_column: common.SourceColumn = None,
     confidence: common.Confidence = DEFAULT_CONFIDENCE,
     labels: common.Labels = True,
     classes: Annotated[
@@ -176,13 +177,17 @@ def speed_up(
         as_published,
         transform_input,
     )
+    data, sources_of = common.with_sources(data, source_column, split)
     run, photos = _open(source, data, split, labels, device)
+    sources = sources_of(photos.paths)
     check_hides_no_images(out, data, photos.paths)
     lessons = None
     if teach_on is not None:
         paths = usable_images([teach_on], data.skip_bad_files)
         check_hides_no_images(out, DataSource(teach_on), paths)
-        lessons = unlabelled_batches(run, paths, batch_size, workers)
+        lessons = unlabelled_batches(
+            run, _apart(paths, sources_of(paths), sources), batch_size, workers
+        )
     with claiming(out):
         check_free(out, "cascade", overwrite)  # another may have finished meanwhile
         _say_start(run, photos)
@@ -194,6 +199,7 @@ def speed_up(
             max_group_drop=max_group_drop,
             confidence=confidence,
             groups=photos.groups,
+            sources=sources,
             classes=run.classes,
             batch_size=batch_size,
             sizes=sides,
@@ -205,6 +211,17 @@ def speed_up(
         save_cascade(cascade, run, out)
     result = {"out": str(out), "split": photos.split, **cascade.report.to_dict()}
     common.show(result, f"{cascade.report}\n\nWrote {out}, with a plot in {CASCADE_PLOT}.", as_json)
+
+
+def _apart(paths: list[Path], sources: list[str | None], tested: list[str | None]) -> list[Path]:
+    """The photos to teach on whose sources do not test."""
+    taken = set(tested) - {None}
+    if apart := [path for path, source in zip(paths, sources, strict=True) if source not in taken]:
+        return apart
+    raise ValueError(
+        "Every photo of --teach-on shares its source with one of PHOTOS, which test the promise. "
+        "Teach on photos from other sources, or leave out --teach-on."
+    )
 
 
 def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:

@@ -177,7 +177,9 @@ def _sample(row: dict[str, str], path: Path | None, where: str) -> Sample:
         if column.startswith(_FACTOR) and value
     )
     group = clean_name(row.get("group", "")) or None
-    return Sample(path, clean_name(row["label"]), group, factors, _ANSWERS[conflicting])
+    # Only by --source-column: a column that happens to be called source may mean a website.
+    source = plain_spelling(clean_name(row.get("source", ""))) or None
+    return Sample(path, clean_name(row["label"]), group, factors, _ANSWERS[conflicting], source)
 
 
 def _image_folder(source: DataSource) -> Path:

@@ -23,10 +23,11 @@ from occamnets.serve.stages import routed_engine
 from occamnets.tune.controller import Controller
 from occamnets.tune.costs import Costs, stage_costs
 from occamnets.tune.frontier import Search
-from occamnets.tune.groups import Grouping, too_small_note
+from occamnets.tune.groups import Grouping, coverage, too_small_note
 from occamnets.tune.observations import Observations, observe
 from occamnets.tune.operating_point import CurvePoint, OperatingPoint, points
 from occamnets.tune.promise import DEFAULT_CONFIDENCE, Promise
+from occamnets.tune.sources import Sources, drawn_once
 from occamnets.tune.temperatures import fit_temperatures
 from occamnets.tune.timer import describe_device
 
@@ -41,6 +42,7 @@ def calibrate(
     shallowest: bool = False,
     groups: Column | None = None,
     max_group_drop: float | None = None,
+    sources: Column | None = None,
     classes: Sequence[str] | None = None,
     batch_size: int | None = None,
     compile: bool = False,
@@ -76,6 +78,9 @@ def calibrate(
         max_group_drop: the accuracy that any one of those may lose or, without `groups`, any one
             class. Alone, it is also the `max_accuracy_drop`. A warning names any that has too
             few images for that to hold.
+        sources: each image's source, such as its video or its patient, or `None` where it is
+            unknown. The batches must then be unshuffled. The drops hold for independent
+            images, so those of one source count once, as do near copies.
         classes: the name of each column of the logits, for printing.
         batch_size: that you will serve. By default, the first batch's.
         compile, dtype, cuda_graphs: as you will give them to `EarlyExit`.
@@ -85,7 +90,7 @@ def calibrate(
     check_batches(batches)
     promise = Promise(max_accuracy_drop, None, max_group_drop, confidence)
     _check_speedup(speedup, max_accuracy_drop, shallowest)
-    grouping = Grouping(groups, classes, batches)
+    grouping, by_source = Grouping(groups, classes, batches), Sources(sources, batches)
     grouping.check_classes(model.num_classes)
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
@@ -93,8 +98,10 @@ def calibrate(
     tuned = tuned_copy(model, dtype)
     tuned.model.temperatures.fill_(1)  # so that an earlier calibration has no say in this one
     engine = routed_engine(tuned, range(1, len(model.exits)), options)
-    batches = grouping.checking(with_progress(batches, "Calibrating", show=progress))
+    batches = by_source.reading(with_progress(drawn_once(batches), "Calibrating", show=progress))
     by_step, first_batch = observe(engine, batches)
+    grouping.check_images(by_source.images)
+    by_step = by_source.assign(by_step)
     seen = with_exit_0(grouping.assign(by_step))
     batch_size = batch_size or len(first_batch)
     (served,) = Batch.of(first_batch.to(engine.device, engine.dtype)).resized(batch_size).carried
@@ -109,7 +116,7 @@ def calibrate(
     exits = first_met(seen.probability, torch.tensor(chosen.thresholds, device="cpu"))
     losses = grouping.losses(seen, exits, controller.too_small())
 
-    too_few = promise.too_few(len(exits)) if speedup is None else None
+    too_few = controller.too_few if speedup is None else None
     if too_few and (model.thresholds[1:-1] <= 1).any():
         earlier = [round(each, 4) for each in model.thresholds.tolist()]
         too_few += f" Its thresholds were {earlier}, with no promise."
@@ -127,7 +134,7 @@ def calibrate(
         curve=tuple(points(search, search.best_of(controller.path))),
         last_exit_accuracy=int(seen.right[:, -1].sum()) / len(seen.right),
         labelled=seen.labels is not None,
-        images=len(seen.right),
+        images=len(seen.source_numbers.unique()),
         drop_bound=promise.max_accuracy_drop if speedup is None else None,
         confidence=confidence,
         batch_size=batch_size,
@@ -135,6 +142,7 @@ def calibrate(
         device=describe_device(engine.device, options),
         max_group_drop=controller.promise.max_group_drop,
         **losses,
+        **coverage(seen, model.num_classes),
     )
 
 

@@ -20,38 +20,46 @@ from occamnets.tune.costs import Costs
 from occamnets.tune.observations import Observations, harmed_and_helped
 from occamnets.tune.path import cautious_to_bold
 from occamnets.tune.promise import Promise
+from occamnets.tune.tally import Tally, effective_size
 
 _FITTED_SHARE = 0.15
 SAMPLE_SIZE = 64  # images that fit, where there are enough
 # Without `max_group_drop`, a class may lose one right answer and this many times the budget.
 _CLASS_ALLOWANCE = 5
+# Small classes are tested together, and again without the larger of them, by steps of this factor.
+_POOL_STEP = 4
 
 
-def images_to_fit(promise: Promise, images: int) -> int:
-    """How many of the first images test nothing. They may set anything else, too."""
-    if promise.too_few(images):
-        return min(SAMPLE_SIZE, images // 2)
-    return min(max(SAMPLE_SIZE, int(_FITTED_SHARE * images)), images - int(promise.images_to_test))
+def sources_to_fit(promise: Promise, sources: Tensor) -> int:
+    """How many of the first sources test nothing. They may set anything else, too."""
+    count, size = len(sources.unique()), effective_size(sources)
+    if promise.too_few(size):
+        return min(SAMPLE_SIZE, count // 2)
+    fitted = min(max(SAMPLE_SIZE, int(_FITTED_SHARE * size)), size - int(promise.images_to_test))
+    return fitted * count // size
 
 
 class _Limit(NamedTuple):
     right: Tensor  # (N, E)
     most: float
-    parts: Tensor | None = None  # (N,), from 0: then it holds for each part, but not for -1
+    whole: Tally  # of all the images
+    tested: Tally
+    by_part: bool  # then a part that is too small to test must lose nothing
 
 
 class Controller:
-    """For `seen`, which must be in a random order.
+    """For `seen`, which must be in a random order, with the images of a source together.
 
     Args:
         floors: `(E,)`: for each step, the threshold below which it may take a shortcut. They hold
             unless `seen` has groups that can show otherwise.
-        used: how many of the first images have set something else already, and so test nothing.
+        used: the sources numbered below this have set something else, and so test nothing.
 
     Attributes:
         path: `(K, E)` thresholds, from the slowest to the fastest. The first answers nothing early.
         promise: as given, and for each group too if those lifted the floors.
         tested: the rows of `seen` that fitted nothing.
+        too_few: what to tell the user, if the images are too few for any early answer.
     """
 
     def __init__(
@@ -63,7 +71,10 @@ class Controller:
         used: int = 0,
     ) -> None:
         self._seen, self.promise = seen, promise
-        fitted = max(images_to_fit(promise, len(seen.answers)), min(used, len(seen.answers) - 1))
+        sources = seen.source_numbers
+        self.too_few = promise.too_few_sources(sources)
+        first_tested = max(int(sources.unique()[sources_to_fit(promise, sources)]), used)
+        fitted = int((sources < min(first_tested, int(sources.max()))).sum())
         self.tested = slice(fitted, None)
         self.floors = torch.zeros_like(seen.probability[0]) if floors is None else floors
         if self.floors.any() and (for_each_group := self._for_each_group()):
@@ -72,7 +83,7 @@ class Controller:
         self.path = cautious_to_bold(seen, fitted, costs, self.floors, parts)
 
         self._limits = [
-            _Limit(right, most)
+            self._limit(right, most)
             for right, most in (
                 (seen.right, promise.max_accuracy_drop),
                 (seen.agrees, promise.max_changed),
@@ -80,7 +91,9 @@ class Controller:
             if most is not None
         ]
         if self.promise.max_group_drop is not None:
-            self._limits.append(_Limit(seen.right, self.promise.max_group_drop, parts))
+            self._limits.append(self._limit(seen.right, self.promise.max_group_drop, parts))
+        self._classes = Tally(sources, seen.class_numbers)
+        self._pools = self._pools_of_small_classes()
 
     def kept(self) -> Tensor:
         """The start of the path that keeps the promise. Its last set is the choice."""
@@ -88,13 +101,13 @@ class Controller:
 
     def kept_for_groups(self) -> Tensor:
         """The same for `max_group_drop` alone, whatever is lost in all."""
-        limits = [limit for limit in self._limits if limit.parts is not None]
+        limits = [limit for limit in self._limits if limit.by_part]
         passing = takewhile(lambda each: self._within(each, limits), self.path[1:])
         return self.path[: 1 + sum(1 for _ in passing)]
 
     def keeps(self, thresholds: Tensor) -> bool:
         return (
-            not self.promise.too_few(len(self._seen.answers))
+            not self.too_few
             and bool((thresholds >= self.floors).all())
             and self._within(thresholds, self._limits)
             and (self.promise.max_group_drop is not None or self._spares_classes(thresholds))
@@ -127,31 +140,48 @@ class Controller:
         return 0 if most is None else bound.images_needed(most, self.promise.confidence)
 
     def _sizes(self) -> Tensor:
-        return _count(torch.ones_like(self._seen.parts), self._seen.parts, self.tested)
+        return Tally(self._seen.source_numbers, self._seen.parts, self.tested).sizes
+
+    def _limit(self, right: Tensor, most: float, parts: Tensor | None = None) -> _Limit:
+        sources = self._seen.source_numbers
+        tallies = Tally(sources, parts), Tally(sources, parts, self.tested)
+        return _Limit(right, most, *tallies, by_part=parts is not None)
 
     def _within(self, thresholds: Tensor, limits: list[_Limit]) -> bool:
         exits = first_met(self._seen.probability, thresholds)
-        for right, most, given in limits:
-            parts = torch.zeros_like(exits) if given is None else given
-            kinds = (*harmed_and_helped(right, exits), torch.ones_like(exits))
-            harmed, helped, images = (_count(each, parts) for each in kinds)
-            tested = (_count(each, parts, self.tested) for each in kinds)
-            passes = bound.shows_within(most, self.promise.confidence, *tested)
-            passes &= harmed - helped <= most * images  # nor may the fitted images contradict it
-            if given is not None:
-                passes = (harmed == 0).where(self.too_small(), passes)
+        for right, most, whole, tested, by_part in limits:
+            harmed, helped = harmed_and_helped(right, exits)
+            counts = tested(harmed), tested(helped), tested.sizes
+            passes = bound.shows_within(most, self.promise.confidence, *counts)
+            # Nor may the fitted images contradict it.
+            passes &= whole.plain(harmed) - whole.plain(helped) <= most * whole.images
+            if by_part:
+                passes = (whole(harmed) == 0).where(tested.sizes < self._needed(most), passes)
             if not passes.all():
                 return False
         return True
 
+    @property
+    def _class_drop(self) -> float:
+        return min(_CLASS_ALLOWANCE * self.promise.budget, 0.99)
+
+    def _pools_of_small_classes(self) -> list[_Limit]:
+        """One answer is much of a small class, and so is one answer in each of many."""
+        seen, pools = self._seen, []
+        sizes = self._classes.sizes[seen.class_numbers]
+        below = min(self._needed(self._class_drop), float(sizes.median()) / 2)
+        while (small := sizes < below).any():
+            tally = Tally(seen.source_numbers, small.long() - 1)
+            pools.append(_Limit(seen.right, self._class_drop, tally, tally, by_part=True))
+            below /= _POOL_STEP
+        return pools
+
     def _spares_classes(self, thresholds: Tensor) -> bool:
-        seen = self._seen
+        seen, count = self._seen, self._classes
         harmed, helped = harmed_and_helped(seen.right, first_met(seen.probability, thresholds))
-        lost, right = (
-            _count(each, seen.classes)
-            for each in (harmed.long() - helped.long(), seen.right[:, -1])
-        )
-        return bool((lost <= 1 + _CLASS_ALLOWANCE * self.promise.budget * right).all())
+        allowed = 1 + self._class_drop * count(seen.right[:, -1])
+        each_spared = bool((count(harmed.long() - helped.long()) <= allowed).all())
+        return each_spared and self._within(thresholds, self._pools)
 
     def _for_each_group(self) -> Promise | None:
         """If every class is in two groups or more, and has enough images in each to test."""
@@ -163,7 +193,3 @@ class Controller:
         if (groups_of_class[seen.classes] < 2).any():
             return None
         return replace(self.promise, max_group_drop=most)
-
-
-def _count(amounts: Tensor, parts: Tensor, rows: slice = slice(None)) -> Tensor:
-    return (parts[rows] + 1).bincount(amounts[rows].double(), int(parts.max()) + 2)[1:]

@@ -19,6 +19,7 @@ from occamnets.tune.frontier import Search
 from occamnets.tune.groups import Grouping
 from occamnets.tune.observations import Observations, at_exits, harmed_and_helped
 from occamnets.tune.report import Score
+from occamnets.tune.tally import Tally
 from occamnets.tune.temperatures import fit_temperatures
 
 _CURVE_POINTS = 60
@@ -82,8 +83,8 @@ class Evidence:
             "best_single": min([*safe, tried[-1]], key=lambda each: each.seconds),
             "tried": tuple(tried),
             "curve": tuple(score("", each) for each in path[spread]),
-            "search_images": tested.start,
-            "held_out_images": len(exits[tested]),
+            "search_images": len(self.seen.source_numbers[: tested.start].unique()),
+            "held_out_images": len(self.seen.source_numbers[tested].unique()),
             "early_answers": int(early.sum()),
             "early_agreeing": int((early & agreeing).sum()),
             **self._losses(exits, tested, exact),
@@ -115,12 +116,16 @@ class Evidence:
         if exact:  # the original loses nothing against itself, on any number of images
             return {"loss": 0.0, "loss_interval": (0.0, 0.0), "agreement_interval": (1.0, 1.0)}
         held, exits = self.seen.take(tested), exits[tested]
-        harmed, helped = (int(each.sum()) for each in harmed_and_helped(held.right, exits))
-        total = len(exits)
+        tally = Tally(held.source_numbers)
+        kinds = (*harmed_and_helped(held.right, exits), at_exits(held.agrees, exits))
+        (harmed, helped, agreeing), total = (
+            (float(tally(each)) for each in kinds),
+            float(tally.sizes),
+        )
         return {
             "loss": (harmed - helped) / total,
             "loss_interval": share_interval(harmed, total)
             if held.labels is None
             else difference_interval(harmed, helped, total),
-            "agreement_interval": share_interval(int(at_exits(held.agrees, exits).sum()), total),
+            "agreement_interval": share_interval(agreeing, total),
         }

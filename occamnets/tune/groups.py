@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from occamnets._common.batches import check_in_order, images_and_labels
-from occamnets._common.groups import Column, group_names, numbered
+from occamnets._common.batches import check_in_order
+from occamnets._common.groups import Column, check_one_each, group_names, numbered
 from occamnets._common.intervals import difference_interval
-from occamnets.tune.observations import Observations, harmed_and_helped
+from occamnets.tune.observations import Observations, at_exits, harmed_and_helped
 from occamnets.tune.result import GroupLoss, worst_first
+from occamnets.tune.tally import Tally, effective_size
 
 _NAMED = 4
 
@@ -34,17 +34,8 @@ class Grouping:
         if self._groups is not None:
             check_in_order(batches)
 
-    def checking(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """The batches, and then an error unless each image had a group."""
-        images = 0
-        for batch in batches:
-            images += len(images_and_labels(batch)[0])
-            yield batch
-        if self._groups is not None and images and len(self._groups) != images:
-            raise ValueError(
-                f"groups has {len(self._groups):,} entries. Give one for each of the {images:,} "
-                "images, in their order."
-            )
+    def check_images(self, images: int) -> None:
+        check_one_each(self._groups, "groups", images)
 
     def check_classes(self, num_classes: int) -> None:
         if self._classes is not None and len(self._classes) != num_classes:
@@ -80,24 +71,40 @@ class Grouping:
     def _losses(
         self, seen: Observations, exits: Tensor, names: list[tuple[int, str]], small: list[bool]
     ) -> tuple[GroupLoss, ...]:
-        was_right, parts = seen.right[:, -1], seen.parts + 1
-        kinds = (torch.ones_like(was_right), was_right, *harmed_and_helped(seen.right, exits))
-        counts = (parts[kind].bincount(minlength=len(names) + 1)[1:].tolist() for kind in kinds)
+        tally, (harmed, helped) = (
+            Tally(seen.source_numbers, seen.parts),
+            harmed_and_helped(seen.right, exits),
+        )
+        shares = (
+            tally.plain(each) / tally.images
+            for each in (seen.right[:, -1], at_exits(seen.right, exits))
+        )
+        columns = (tally.images.long(), *shares, tally(harmed), tally(helped), tally.sizes)
         losses = (
             GroupLoss(
                 str(label if self._classes is None else self._classes[label]),
                 group,
                 images,
-                before=right / images,
-                after=(right - harmed + helped) / images,
-                loss_interval=difference_interval(harmed, helped, images),
+                before,
+                after,
+                loss_interval=difference_interval(*counts),
                 too_small=is_small,
             )
-            for (label, group), is_small, images, right, harmed, helped in zip(
-                names, small, *counts, strict=True
+            for (label, group), is_small, images, before, after, *counts in zip(
+                names, small, *(column.tolist() for column in columns), strict=True
             )
         )
         return tuple(worst_first(losses))
+
+
+def coverage(seen: Observations, num_classes: int) -> dict[str, Any]:
+    """The fields of a result that tell how far its images fall short of a random sample."""
+    sources = seen.source_numbers
+    return {
+        "copies": len(sources) - len(sources.unique()),
+        "effective_images": effective_size(sources),
+        "missing_classes": num_classes - len(seen.classes.unique()),
+    }
 
 
 def too_small_note(groups: Sequence[GroupLoss], needed: float) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,7 @@ class Observations(NamedTuple):
     groups: Tensor | None = None  # (N,), from 0, of a class in a group; -1 where that is unknown
     confidences: Tensor | None = None  # (N, E, T): the answer's probability at each temperature
     backing: Tensor | None = None  # (N, E): the last step's probability for the answer
+    sources: Tensor | None = None  # (N,), ascending: images with one number are not independent
 
     @property
     def agrees(self) -> Tensor:
@@ -48,9 +49,26 @@ class Observations(NamedTuple):
         return self.answers[:, -1] if self.labels is None else self.labels
 
     @property
+    def class_numbers(self) -> Tensor:
+        """`(N,)`, from 0 and with no gaps."""
+        return self.classes.unique(return_inverse=True)[1]
+
+    @property
     def parts(self) -> Tensor:
         """`(N,)`, from 0: a number for each class or, with groups, each class in each group."""
-        return self.classes.unique(return_inverse=True)[1] if self.groups is None else self.groups
+        return self.class_numbers if self.groups is None else self.groups
+
+    @property
+    def source_numbers(self) -> Tensor:
+        """`(N,)`. Without sources, every image is its own."""
+        if self.sources is None:
+            return torch.arange(len(self.answers), device="cpu")
+        return self.sources
+
+    def by_source(self, sources: Tensor) -> Observations:
+        """With these `(N,)` sources, in their order, and without the images that have -1."""
+        order = sources.argsort(stable=True)
+        return self._replace(sources=sources).take(order[sources[order] >= 0])
 
     def take(self, rows: Tensor | slice) -> Observations:
         return Observations._make(None if field is None else field[rows] for field in self)
@@ -67,13 +85,11 @@ def harmed_and_helped(right: Tensor, exits: Tensor) -> tuple[Tensor, Tensor]:
     return was & ~now, ~was & now
 
 
-def observe(
-    engine: Engine, batches: Iterable[Any], without: Container[int] = ()
-) -> tuple[Observations, Tensor]:
-    """Each different image that is not labelled as ignored, in the order of their checksums.
+def observe(engine: Engine, batches: Iterable[Any]) -> tuple[Observations, Tensor]:
+    """Each different image that is not labelled as ignored, with its checksum as its source.
 
-    That order is random, and the same however the batches are shuffled. Images whose checksums
-    are in `without` are left out. Also returns the first batch's images.
+    Their order is thus random, and the same however the batches are shuffled. Also returns the
+    first batch's images.
     """
     parts, truths, keys, first_batch = [], [], [], None
     for images, labels in map(images_and_labels, batches):
@@ -98,8 +114,8 @@ def observe(
         raise ValueError(f"Every label is {IGNORED}, which means ignored. Give the images alone.")
     counted = positions if truth is None else positions[truth != IGNORED]
     first_copies = {keys[position]: position for position in reversed(counted.tolist())}
-    rows = [first_copies[key] for key in sorted(first_copies) if key not in without]
-    return seen.take(positions[rows]), first_batch
+    seen = seen.take(positions[list(first_copies.values())])
+    return seen.by_source(positions.new_tensor(list(first_copies))), first_batch
 
 
 def _summary(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:

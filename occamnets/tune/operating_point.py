@@ -51,6 +51,7 @@ class OperatingPoint(CurvePoint, Result):
     last_exit_accuracy: float
     labelled: bool
     images: int
+    """With each source, and each family of near copies, counted once."""
     drop_bound: float | None
     """The most that accuracy drops on images like these, with `confidence`. None for `speedup=`."""
     dtype: str
@@ -65,14 +66,15 @@ class OperatingPoint(CurvePoint, Result):
         for table in self._loss_tables():
             lines += ["", table]
         baseline = f"; the last exit alone has {self.last_exit_accuracy:.1%}" * self.labelled
+        images = self.images + self.copies
         lines += [
             "",
-            f"{self._measure}: {self.accuracy:.1%} of {self.images:,} images{baseline}",
+            f"{self._measure}: {self.accuracy:.1%} of {images:,} images{baseline}",
             f"Speed-up over the equally optimised plain model: {self.speedup:.2f}x",
             f"  for batches of {self.batch_size}, {self.dtype}, on {self.device}",
         ]
         if self.drop_bound is not None and self.confidence is not None:
-            lines.append(self._promise(self.images, self.drop_bound))
+            lines.append(self._promise(self.images, self.drop_bound).replace(". ", ".\n"))
         elif self.exit_rates[-1] < 1:
             lines.append("These images chose the thresholds, so expect a larger drop on others.")
         return "\n".join(lines)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from occamnets.tune import bound
+from occamnets.tune.tally import effective_size
 
 DEFAULT_DROP = 0.01
 DEFAULT_CONFIDENCE = 0.9
@@ -55,7 +58,7 @@ class Promise:
         return bound.images_needed(self.budget, self.confidence)
 
     def too_few(self, images: int) -> str | None:
-        """What to tell the user, if so."""
+        """What to tell the user, if so many independent images are too few."""
         if math.isinf(needed := self.images_to_test + FEWEST_TO_FIT):
             return "No number of images can show that nothing is lost, so none is answered early."
         if images >= needed:
@@ -64,4 +67,15 @@ class Promise:
             f"{images:,} different images are too few to keep this promise, so nothing is answered "
             f"early. Give at least {needed:,}, and several times that to gain much, or allow a "
             "larger loss."
+        )
+
+    def too_few_sources(self, sources: Tensor) -> str | None:
+        """The same for images with these `(N,)` sources."""
+        note = self.too_few(size := effective_size(sources))
+        if note is None or size == len(sources) or self.budget == 0:
+            return note
+        return (
+            f"{note} The {len(sources):,} given count as {size:,}, since near copies and images of "
+            "one source count once, and a few large sources outweigh the rest. Take a few images "
+            "from each of many. If they only share a backdrop, name each one's own source."
         )

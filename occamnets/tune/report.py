@@ -52,7 +52,7 @@ class Report(Result):
     max_accuracy_drop: float | None
     min_agreement: float | None
     search_images: int
-    """That fitted the passes and put the choices in order."""
+    """That fitted the passes and put the choices in order. Here each source counts once."""
     held_out_images: int
     """The others, which tested the promise."""
     early_answers: int

@@ -45,6 +45,12 @@ class Result:
     """What each class loses on all of the images, worst first."""
     groups: tuple[GroupLoss, ...] = ()
     """What each class loses in each group."""
+    copies: int = 0
+    """Further images, which share a source with those counted or are near copies of them."""
+    effective_images: int | None = None
+    """The number of independent images that all are worth. None in a result that did not count."""
+    missing_classes: int = 0
+    """How many of the model's classes no image has. Nothing is known of what they lose."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -61,9 +67,20 @@ class Result:
             what += "group" if self.groups else "class"
             what += " that is not too small" * any(each.too_small for each in parts)
         how = f"with {100 * self.confidence:g}% confidence" if self.confidence else "on average"
-        return (
-            f"Chosen on {images:,} images to {what}, {how}. That holds only for images like these."
-        )
+        sentences = [
+            f"Chosen on {images:,} images to {what}, {how}.",
+            "That holds only for images like these, and takes these to be independent.",
+        ]
+        if self.copies and self.effective_images is not None:
+            sentences.append(
+                f"With {self.copies:,} more that are near copies of them or share their sources, "
+                f"they count as {self.effective_images:,}."
+            )
+        if self.missing_classes:
+            sentences.append(
+                f"It says nothing of {self.missing_classes:,} class(es) that they lack."
+            )
+        return " ".join(sentences)
 
 
 def worst_first(losses: Iterable[GroupLoss]) -> list[GroupLoss]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.batches import check_batches, cloned
+from occamnets._common.batches import check_batches
 from occamnets._common.groups import Column
 from occamnets._common.labels import read_classes
 from occamnets._common.progress import with_progress
@@ -25,14 +25,15 @@ from occamnets.serve.passes import Pass, unwrapped
 from occamnets.serve.router import Router
 from occamnets.serve.runtimes.runner import Options
 from occamnets.tune.candidates import Candidates
-from occamnets.tune.controller import Controller, images_to_fit
+from occamnets.tune.controller import Controller, sources_to_fit
 from occamnets.tune.costs import pass_costs
 from occamnets.tune.evidence import Evidence, with_step_prices
-from occamnets.tune.groups import Grouping, too_small_note
+from occamnets.tune.groups import Grouping, coverage, too_small_note
 from occamnets.tune.observations import checksums, observe
 from occamnets.tune.promise import DEFAULT_CONFIDENCE, Promise
 from occamnets.tune.report import Report
-from occamnets.tune.sample import draw_sample, teaching_images
+from occamnets.tune.sample import read_sample, teaching_images
+from occamnets.tune.sources import Sources, drawn_once
 from occamnets.tune.space import Space
 from occamnets.tune.teacher import Teacher
 from occamnets.tune.timer import describe_device
@@ -47,6 +48,7 @@ def speed_up(
     confidence: float = DEFAULT_CONFIDENCE,
     groups: Column | None = None,
     max_group_drop: float | None = None,
+    sources: Column | None = None,
     classes: Sequence[str] | None = None,
     batch_size: int | None = None,
     sizes: Sequence[int] | None = None,
@@ -77,7 +79,8 @@ def speed_up(
             left as it is.
         batches: of images or of `(images, labels)`, prepared as the model takes them. Give a
             thousand or more like those that you will serve, and that the model was not trained on.
-            They are read twice; an iterator is first put into a list.
+            They are read three times. One pass of an iterator, or of a loader with random
+            transforms, is kept in memory or in a temporary file.
         max_accuracy_drop: the most accuracy that may be lost on unseen images like these; 0.01 is
             one point, and is the default. Without labels, every changed answer counts as lost.
         min_agreement: such as 0.99: the share of the model's answers that must stay as they are.
@@ -87,6 +90,9 @@ def speed_up(
         max_group_drop: the accuracy that any one of those may lose or, without `groups`, any one
             class. Alone, it is also the `max_accuracy_drop`. A warning names any that has too
             few images for that to hold.
+        sources: each image's source, such as its video or its patient, or `None` where it is
+            unknown. The batches must then be unshuffled. The targets hold for independent
+            images, so those of one source count once, as do near copies.
         classes: the name of each column of the logits, for printing.
         batch_size: that you will serve. By default, the first batch's.
         sizes: the shorter sides to try, beside the images' own. By default four, from 2/7 to 5/7.
@@ -106,7 +112,7 @@ def speed_up(
     promise = Promise(max_accuracy_drop, min_agreement, max_group_drop, confidence)
     space = Space(sizes, precisions, runtimes, crop)
     check_batches(batches)
-    grouping = Grouping(groups, classes, batches)
+    grouping, by_source = Grouping(groups, classes, batches), Sources(sources, batches)
     check_share(audit)
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
@@ -115,27 +121,26 @@ def speed_up(
     model = unwrapped(model)
     _check_teaching(model, teach_minutes, teach_on)
     options = Options(compile, cuda_graphs).check(placement(model)[0])
-    if isinstance(batches, Iterator):
-        batches = list(map(cloned, batches))
 
-    sample = draw_sample(grouping.checking(with_progress(batches, "Reading", show=progress)))
+    batches, sample = read_sample(drawn_once(batches), by_source, progress)
+    grouping.check_images(by_source.images)
     batch_size = batch_size or sample.first_rows
-    fitting = sample.images[: images_to_fit(promise, len(sample.keys))]
+    fitting = sample.images[: max(1, sources_to_fit(promise, by_source.of_images))]
     candidates = Candidates(model, fitting, batch_size)
     for labels, rows in sample.labels:  # now, and not after minutes of work
         read_classes(labels, rows, candidates.num_classes)
     grouping.check_classes(candidates.num_classes)
-    too_few = promise.too_few(len(sample.keys))
+    too_few = promise.too_few_sources(by_source.of_images)
     notes = _warned(too_few)
 
     teacher = None
     if teach_minutes and not too_few:
-        images = teaching_images(sample, batches, teach_on, promise)
+        images = teaching_images(sample, batches, teach_on, by_source, promise)
         teacher = Teacher(candidates.modules.model, images, 60 * teach_minutes, progress)
     passes = candidates.shortlist(space, teacher, progress)
     engine = candidates.engine(passes, options)
     taught = set(checksums(teacher.used) if teacher else ())
-    seen, _ = observe(engine, with_progress(batches, "Running", progress), without=taught)
+    seen = by_source.assign(observe(engine, with_progress(batches, "Running", progress))[0], taught)
     (served,) = Batch.of(sample.images).resized(batch_size).carried
     costs = pass_costs(engine, served, progress)
     device = describe_device(engine.device, engine.options)
@@ -158,9 +163,10 @@ def speed_up(
         teaching_seconds=teacher.spent if teacher else 0.0,
         batch_size=batch_size,
         device=device,
+        **coverage(seen, candidates.num_classes),
     )
     small = too_small_note(report.groups or report.classes, controller.images_for_a_part)
-    notes = notes or _warned(promise.too_few(len(seen.answers)))  # some may be labelled as ignored
+    notes = notes or _warned(controller.too_few)  # some may be labelled as ignored
     notes += _warned(_doubtful_labels(report), controller.floors_note(), small)
     if placement(model)[0].type not in ("cpu", "cuda"):  # as on a Mac, whose CPU may well win
         notes += _warned(_beaten_by_cpu(report, candidates.cpu_int8_seconds()))

@@ -59,6 +59,22 @@ def test_teaching_on_another_folder(plain_run, photos, tmp_path, monkeypatch):
     assert result["search_images"] + result["held_out_images"] == 30
 
 
+@pytest.mark.filterwarnings("ignore:.* are too few", "ignore:At these", "ignore:.*are not used")
+def test_a_column_of_sources(run, plain_run, photos, tmp_path, monkeypatch):
+    rows = [f"{p},{p.parent.name},{i // 2}" for i, p in enumerate(sorted(photos.glob("*/*")))]
+    (table := tmp_path / "photos.csv").write_text("\n".join(["path,label,source", *rows]))
+    named = [table, "--source-column", "source", "--workers", 0]
+    assert figures("calibrate", run, table, "--dry-run", "--workers", 0)["images"] == 30
+    result = figures("calibrate", run, *named, "--dry-run", "--no-labels")
+    assert (result["images"], result["copies"]) == (15, 15)
+    fix_times(monkeypatch)
+    command = ["speed-up", plain_run, *named, "--out", tmp_path / "fast", "--precisions", "float32"]
+    teaching = ["--teach-minutes", 1, "--teach-on", photos / "red"]
+    assert "shares its source" in error(*command, *teaching)
+    assert figures(*command, "--sizes", 32)["effective_images"] == 15
+    assert "no use for --source-column" in error("calibrate", run, photos, *named[1:])
+
+
 def test_the_other_commands_open_the_folder(fast, data, tmp_path):
     run = occamnets.load_run(fast)
     assert (run.classes, run.preprocessing.size) == (list(COLORS), 32)

@@ -42,6 +42,11 @@ def colours(count, seed=0):
     return torch.rand(count, 3, 1, 1, generator=generator).repeat(1, 1, SIDE, SIDE)
 
 
+def scenes(count, side=SIDE):
+    """Smooth random pictures."""
+    return nn.functional.interpolate(torch.rand(count, 3, 10, 10), side, mode="bicubic")
+
+
 class Tinted(nn.Module):
     """Finds the brightest channel. A small image looks redder to it, which teaching can undo."""
 

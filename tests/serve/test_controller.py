@@ -122,6 +122,55 @@ def test_no_class_is_sacrificed_to_corrections_in_the_others():
     assert lost(seen, choose(seen, max_accuracy_drop=0.01, max_group_drop=0.99))[rare].sum() > 3
 
 
+@pytest.mark.parametrize("labelled", [True, False])
+def test_small_classes_are_tested_together(labelled):
+    def draw(fooled):
+        """Beside two large classes, ten have three images each."""
+        seen = simulate(1530)
+        places = torch.randperm(1530)[:30]
+        seen.labels[places] = torch.arange(2, 12).repeat(3)
+        seen.answers[places] = seen.labels[places, None]
+        seen.answers[places[:fooled], :3] = 0  # in as many different classes
+        return seen if labelled else seen._replace(labels=None), places
+
+    for _ in range(3):
+        seen, places = draw(fooled=5)
+        assert lost(seen, choose(seen))[places].sum() == 0
+    seen, _ = draw(fooled=0)
+    assert seconds(seen, choose(seen)[None]) < 5
+
+
+def test_classes_that_are_all_small_keep_the_speed_of_large_ones():
+    seen = simulate(1000)
+    apart = 2 * torch.arange(1000)
+    single = seen._replace(labels=seen.labels + apart, answers=seen.answers + apart[:, None])
+    assert choose(single).equal(choose(seen))
+
+
+@pytest.mark.parametrize("sizes", [[10] * 400, [1] * 1500 + [20] * 20])
+def test_the_promise_holds_for_sources_whose_images_go_wrong_together(sizes):
+    pool, sizes = simulate(20_000)._replace(labels=None), torch.tensor(sizes)
+    sets = []
+    for _ in range(10):
+        sources = torch.repeat_interleave(sizes[torch.randperm(len(sizes))])
+        seen = simulate(len(sizes))._replace(labels=None).take(sources).by_source(sources)
+        controller = Controller(seen, COSTS, Promise())
+        assert sources[controller.tested.start - 1] < sources[controller.tested.start]
+        sets.append(controller.kept()[-1])
+    assert sum(lost(pool, each).mean() > 0.01 for each in sets) <= 1
+    assert seconds(pool, torch.stack(sets)).mean() < 7
+
+
+def test_a_large_source_weighs_as_much_as_its_images():
+    """Ten of 1,000 sources are harmed, within the 5 points, but they hold 17% of the images."""
+    seen, large = perfect(1000)._replace(labels=None), torch.arange(1000) % 100 == 99
+    seen = seen._replace(answers=seen.answers.clone())
+    seen.answers[large, :3] = 1 - seen.answers[large, :3]
+    sources = torch.repeat_interleave(1 + 19 * large)
+    seen = seen.take(sources).by_source(sources)
+    assert lost(seen, choose(seen, max_accuracy_drop=0.05)).mean() <= 0.05
+
+
 def test_max_group_drop_bounds_each_class():
     def draw(count):
         seen = simulate(count, classes=4)

@@ -2,20 +2,23 @@
 
 import copy
 import pickle
+import sys
 from functools import partial
 from itertools import count
+from unittest.mock import Mock
 
 import onnxruntime
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torchvision.transforms import RandomResizedCrop
 
 import occamnets
-from occamnets.tune import teacher
-from occamnets.tune.observations import checksums
+from occamnets.tune import sample, teacher
+from occamnets.tune.observations import checksums, observe
 from tests.helpers import tiny_occamnet
-from tests.serve.patterns import PatternNet, Tinted, colours, patterns
+from tests.serve.patterns import PatternNet, Tinted, colours, patterns, scenes
 
 pytestmark = pytest.mark.usefixtures("times")
 IMAGES, OTHERS, UNSEEN = colours(500), colours(96, seed=1), colours(200, seed=2)
@@ -75,6 +78,57 @@ def test_no_image_both_teaches_and_tests(teach_on, teaching, left, monkeypatch):
     observed = IMAGES[fast.evidence.seen.positions]
     assert (fast.report.teaching_images, len(observed)) == (teaching, left)
     assert not set(checksums(torch.cat(lessons))) & set(checksums(observed))
+
+
+class Jittered:
+    """Shuffles, and adds new noise at every pass. The first pixel tells which image it was."""
+
+    def __init__(self, images):
+        self.images = images.clone()
+        self.images[:, 0, 0, 0] = torch.arange(len(images)) / 1024
+
+    def __iter__(self):
+        images = self.images[torch.randperm(len(self.images))]
+        images[..., 1:] += 0.01 * torch.randn_like(images[..., 1:])
+        return iter(images.split(32))
+
+
+def test_a_loader_with_random_transforms_tests_no_image_that_taught_or_fitted(monkeypatch):
+    lessons, observed = [], []
+    monkeypatch.setattr(teacher, "_shifted", lambda images, _: lessons.append(images) or images)
+    monkeypatch.setattr(sample, "_BYTES_IN_MEMORY", 2**22)  # so that the recording goes to a file
+    module = sys.modules["occamnets.tune.speed_up"]
+    monkeypatch.setattr(
+        module, "observe", lambda engine, x: observed.extend(x) or observe(engine, observed)
+    )
+    fitting = Mock(wraps=module.Candidates)
+    monkeypatch.setattr(module, "Candidates", fitting)
+    fast = in_torch(Tinted(), Jittered(IMAGES), teach_minutes=1)
+    counted = torch.cat([images for images, _ in observed])[fast.evidence.seen.positions, 0, 0, 0]
+    assert (fast.report.teaching_images, len(counted.unique())) == (150, 350)
+    assert not torch.isin(torch.cat(lessons)[:, 0, 0, 0], counted).any()
+    assert fitting.call_args.args[1][:, 0, 0, 0].equal(counted[: fast.report.search_images])
+
+
+def test_no_source_both_teaches_and_tests(monkeypatch):
+    lessons, sources = [], torch.arange(500) // 2
+    monkeypatch.setattr(teacher, "_shifted", lambda images, _: lessons.append(images) or images)
+    options = {"teach_minutes": 1, "sources": sources, "max_accuracy_drop": 0.05}
+    fast = in_torch(Tinted(), IMAGES.split(32), **options)
+    assert (fast.report.teaching_images, fast.report.effective_images) == (150, 175)
+    counted = IMAGES[torch.isin(sources, sources[fast.evidence.seen.positions])]
+    assert not set(checksums(torch.cat(lessons))) & set(checksums(counted))
+
+
+def test_views_of_the_tested_images_do_not_teach():
+    images, others = scenes(160).split(120)
+    options = {"teach_minutes": 0.1, "max_accuracy_drop": 0.05}
+    views = images.flip(3).roll(2, dims=2)
+    report = in_torch(Tinted(), images.split(32), teach_on=[views, others], **options).report
+    assert report.teaching_images == 40
+    cropped = torch.stack([RandomResizedCrop(32, (0.4, 1))(image) for image in images])
+    with pytest.raises(ValueError, match="altered views"):
+        in_torch(Tinted(), images.split(32), teach_on=[cropped], **options)
 
 
 def test_the_time_is_kept_however_many_images_and_sizes_there_are():
