@@ -12,6 +12,7 @@ from occamnets.backbone.probe import agree, placement
 from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.linear import Fitted
 from occamnets.debias.refitting.reader import FOCUS, own_classifier, trained_heads
+from occamnets.debias.refitting.task import originals_of
 from occamnets.model.head import margin_logit, margin_of
 from occamnets.model.last_exit import change_last_exit
 from occamnets.model.net import OccamNet
@@ -52,7 +53,7 @@ class LastLayers(NamedTuple):
         if heads:
             margins = _as_open_as(cast(OccamNet, model), classifiers, features)
         elif not shortcut and len(classifiers) > 2:
-            margins = _as_open_as_is_safe(classifiers, len(features.labels))
+            margins = _as_open_as_is_safe(classifiers, features)
         return cls(classifiers, [*margins[:-1].tolist(), 0.0], shortcut and not heads)
 
     def _route(self, exit_logits: Sequence[Tensor]) -> Answers:
@@ -91,11 +92,16 @@ class LastLayers(NamedTuple):
             layer.bias.copy_(fitted.bias)
 
 
-def _as_open_as_is_safe(classifiers: Sequence[Fitted], images: int) -> Tensor:
+def _as_open_as_is_safe(classifiers: Sequence[Fitted], features: FrozenFeatures) -> Tensor:
+    images, originals = (
+        len(features.labels),
+        originals_of(features.classifier_input, features.labels),
+    )
     logits = torch.stack([each.held_out[:images] for each in classifiers], dim=1)
     gates = gate_probability(margin_logit(logits)).index_fill(1, torch.tensor(0), torch.nan)
-    order = torch.randperm(images, generator=torch.Generator().manual_seed(0))
-    seen = Observations(gates, logits.argmax(dim=2), None, torch.arange(images)).take(order)
+    places = torch.randperm(images, generator=torch.Generator().manual_seed(0)).argsort()
+    seen = Observations(gates, logits.argmax(dim=2), None, torch.arange(images))
+    seen = seen.by_source(places[originals])  # near copies count once
     chosen = Controller(seen, Costs.by_depth(len(classifiers)), Promise()).kept()[-1]
     return (chosen / (1 - chosen)).where(chosen < NEVER, torch.inf)
 
