@@ -185,9 +185,8 @@ def speed_up(
     if teach_on is not None:
         paths = usable_images([teach_on], data.skip_bad_files)
         check_hides_no_images(out, DataSource(teach_on), paths)
-        lessons = unlabelled_batches(
-            run, _apart(paths, sources_of(paths), sources), batch_size, workers
-        )
+        paths = _apart(paths, sources_of(paths), sources)
+        lessons = unlabelled_batches(run, paths, batch_size, workers)
     with claiming(out):
         check_free(out, "cascade", overwrite)  # another may have finished meanwhile
         _say_start(run, photos)

@@ -118,10 +118,8 @@ class Evidence:
         held, exits = self.seen.take(tested), exits[tested]
         tally = Tally(held.source_numbers)
         kinds = (*harmed_and_helped(held.right, exits), at_exits(held.agrees, exits))
-        (harmed, helped, agreeing), total = (
-            (float(tally(each)) for each in kinds),
-            float(tally.sizes),
-        )
+        harmed, helped, agreeing = (float(tally(each)) for each in kinds)
+        total = float(tally.sizes)
         return {
             "loss": (harmed - helped) / total,
             "loss_interval": share_interval(harmed, total)

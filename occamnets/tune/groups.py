@@ -71,14 +71,9 @@ class Grouping:
     def _losses(
         self, seen: Observations, exits: Tensor, names: list[tuple[int, str]], small: list[bool]
     ) -> tuple[GroupLoss, ...]:
-        tally, (harmed, helped) = (
-            Tally(seen.source_numbers, seen.parts),
-            harmed_and_helped(seen.right, exits),
-        )
-        shares = (
-            tally.plain(each) / tally.images
-            for each in (seen.right[:, -1], at_exits(seen.right, exits))
-        )
+        tally, right = Tally(seen.source_numbers, seen.parts), seen.right
+        harmed, helped = harmed_and_helped(right, exits)
+        shares = (tally.plain(r) / tally.images for r in (right[:, -1], at_exits(right, exits)))
         columns = (tally.images.long(), *shares, tally(harmed), tally(helped), tally.sizes)
         losses = (
             GroupLoss(

@@ -126,7 +126,7 @@ def _aligned_distances(detail: Tensor, neighbours: Tensor) -> Tensor:
         others = central @ detail[rows].float() @ central.T
         turned = [each.rot90(k, (2, 3)) for each in (others, others.mT) for k in range(4)]
         others = F.normalize(torch.cat(turned, dim=1).flatten(2), dim=2, eps=_LEAST_DETAIL)
-        best = []
+        best: list[Tensor] = []
         for windows in zoomed:
             views = torch.einsum("yih,nhw,xjw->nyxij", windows, some.float(), windows)
             views = F.normalize(views.flatten(3).flatten(1, 2), dim=2, eps=_LEAST_DETAIL)
