@@ -196,8 +196,9 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
             losses = torch.cat([(losses[:, :-1] + following) / 2, losses[:, -1:]], dim=1)
             return losses, self._suppression(output, labels, range(1, num_exits - 1)), gate
         scores = _label_scores(logits, labels)
-        weights = self._exit_weights(scores, 1 - scores, labels)
-        return weights * losses, self._suppression(output, labels, range(num_exits)), gate
+        # The last exit is what the others are judged by, so it gets the plain model's loss.
+        weights = F.pad(self._exit_weights(scores, 1 - scores, labels)[:, :-1], (0, 1), value=1.0)
+        return weights * losses, self._suppression(output, labels, range(num_exits - 1)), gate
 
     def _learned_gate_terms(
         self, output: OccamOutput, logits: Tensor, labels: Labels, adjust: Adjust | None, index: Any

@@ -11,6 +11,7 @@ RANKS = 16  # coarser than the ledger's, since there may be thousands of classes
 _RARE = 0.2  # of the share of a typical image's class
 _ENOUGH_MISTAKES = 200  # on a rare class, which then has too many images to learn by heart
 _PRIOR_IMAGES = 5  # of each class, so that chance in the first batches makes none small
+_NAMED_CLASSES = 5
 _OVERDUE = 12  # missed turns. In shuffled batches, that happens about once in e^12 steps.
 
 
@@ -68,3 +69,11 @@ class ClassCounts(nn.Module):
         The batches are then sorted by class, or training has moved on to some classes only.
         """
         return self.waited * self.shares() > _OVERDUE + math.log(len(self.shown))
+
+
+def named_classes(is_listed: Tensor) -> str:
+    numbers = is_listed.nonzero()[:, 0].tolist()
+    listed = ", ".join(map(str, numbers[:_NAMED_CLASSES]))
+    if len(numbers) > _NAMED_CLASSES:
+        return f"{len(numbers):,} classes ({listed}, ...)"
+    return f"class{'es' * (len(numbers) > 1)} {listed}"

@@ -23,6 +23,7 @@ class HeadOptions:
     linear: bool = False
     deviations: bool = False  # whether the last linear head reads them; not in older saved files
     dropout: float = 0.0  # before the last head's classifier, as the wrapped model had it
+    skip: bool = False  # whether the last head's classifier also reads the backbone's own map
 
 
 class HeadOutput(NamedTuple):
@@ -133,28 +134,36 @@ class PooledHead(nn.Module):
 
 
 class ExitHead(PooledHead):
-    """Two 3x3 convolutions give the features, which the gate reads too."""
+    """Two 3x3 convolutions give the features, which the gate reads too.
+
+    With a skip connection, the map that it reads is among the features as well. A last exit trains
+    more slowly than the model's own classifier without one.
+    """
+
+    skip = False
 
     def __init__(
-        self, channels: int, num_classes: int, options: HeadOptions, dropout: float = 0.0
+        self, channels: int, num_classes: int, options: HeadOptions, is_last: bool = False
     ) -> None:
-        super().__init__(dropout)
+        super().__init__(options.dropout if is_last else 0.0)
         hidden = max(channels // 4, options.min_width)
         hidden = min(hidden, options.max_width or hidden)
-        width = channels if options.wide else hidden
+        self.skip = is_last and options.skip
         self.conv1 = nn.Conv2d(channels, hidden, 3, padding=1, bias=False)
         self.norm = nn.BatchNorm2d(hidden)
-        self.conv2 = nn.Conv2d(hidden, width, 3, padding=1)
-        self.classifier = nn.Linear(width, num_classes)
-        self.gate = make_gate(width, options)
+        self.conv2 = nn.Conv2d(hidden, channels if options.wide else hidden, 3, padding=1)
+        self.classifier = nn.Linear(self.widths[1], num_classes)
+        self.gate = make_gate(self.widths[1], options)
 
     @property
     def widths(self) -> tuple[int, int]:
-        return self.conv1.in_channels, self.conv2.out_channels
+        channels = self.conv1.in_channels
+        return channels, self.conv2.out_channels + self.skip * channels
 
     def _features(self, feature_map: Tensor) -> Tensor:
         hidden = self._normalize(self.conv1(feature_map)).relu()
-        return F.relu(self.conv2(hidden))
+        features = F.relu(self.conv2(hidden))
+        return torch.cat([features, feature_map.to(features)], dim=1) if self.skip else features
 
     def _normalize(self, hidden: Tensor) -> Tensor:
         norm: Any = self.norm
@@ -221,11 +230,12 @@ class DeviationHead(LinearHead, Focusing):
 
 
 def make_head(channels: int, num_classes: int, options: HeadOptions, is_last: bool) -> PooledHead:
-    dropout = options.dropout if is_last else 0.0
-    if options.linear:
-        kind = DeviationHead if is_last and options.deviations else LinearHead
-        return kind(channels, num_classes, dropout)
-    return ExitHead(channels, num_classes, options, dropout)
+    if not options.linear:
+        return ExitHead(channels, num_classes, options, is_last)
+    if not is_last:
+        return LinearHead(channels, num_classes)
+    kind = DeviationHead if options.deviations else LinearHead
+    return kind(channels, num_classes, options.dropout)
 
 
 def margin_logit(logits: Tensor) -> Tensor:

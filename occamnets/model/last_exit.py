@@ -93,7 +93,7 @@ def last_head(
     survey: Survey, site: Site, stages: Cut, num_classes: int, options: HeadOptions
 ) -> nn.Module:
     if not stages.keeps_classifier:
-        return ExitHead(site.endpoint.channels, num_classes, options, options.dropout)
+        return ExitHead(site.endpoint.channels, num_classes, options, is_last=True)
     if class_count(survey) != num_classes:
         resize_classifier(survey.model, num_classes)
     return KeptHead(site.endpoint.channels, options, find_linear_layer(survey.model, stages))

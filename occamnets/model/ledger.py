@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from occamnets._common.labels import Labels
-from occamnets.model.class_counts import RANKS, ClassCounts
+from occamnets.model.class_counts import RANKS, ClassCounts, named_classes
 from occamnets.model.head import margin_logit
 from occamnets.model.routing import NEVER, exits_taken, gate_probability
 
@@ -25,7 +25,6 @@ _LEAST_STEPS = 20  # before which a head's BatchNorm answers otherwise in eval m
 _LEAST_SHARE = 0.1  # below which a head costs more time than it saves
 _OUTLIERS = 0.002
 _COMMON_ERROR, _MOST_RARITY = 0.25, 30
-_NAMED_CLASSES = 5
 
 
 class Ledger(nn.Module):
@@ -123,9 +122,11 @@ class Ledger(nn.Module):
         if not classes.shown.any():
             return "neither training with OccamLoss() nor calibrate has shown that it loses little"
         if (rare := classes.rare(pretrained)[exit]).any():
-            return f"training seldom or never showed {_named(rare)}, which it may not know"
+            return f"training seldom or never showed {named_classes(rare)}, which it may not know"
         if classes.mixed_steps < self.steps.clamp(max=_LEAST_STEPS):
-            missing = _named(classes.overdue()) if classes.overdue().any() else "some classes"
+            missing = (
+                named_classes(classes.overdue()) if classes.overdue().any() else "some classes"
+            )
             return f"recent batches lacked {missing}. Shuffle them, and train on every class"
         if self.steps < _LEAST_STEPS:
             return f"it has trained for fewer than {_LEAST_STEPS} steps"
@@ -134,7 +135,7 @@ class Ledger(nn.Module):
         if self._first_safe_rank(self.lost, self._budget()[:, None] - 1)[exit] > too_high:
             return "it loses too many answers, even where it is surest"
         harmed = self._first_safe_rank_by_class()[exit] > too_high
-        return f"it loses too many answers in {_named(harmed)}"
+        return f"it loses too many answers in {named_classes(harmed)}"
 
     def exit_rates(self) -> Tensor:
         """Of recent training images."""
@@ -209,11 +210,3 @@ def _with_other_ranks(tallies: Sequence[Tensor], process_groups: Iterable[Any]) 
 
 def _from_each_rank_up(lost: Tensor) -> Tensor:
     return lost.flip(-1).cumsum(dim=-1).flip(-1)
-
-
-def _named(is_listed: Tensor) -> str:
-    numbers = is_listed.nonzero()[:, 0].tolist()
-    listed = ", ".join(map(str, numbers[:_NAMED_CLASSES]))
-    if len(numbers) > _NAMED_CLASSES:
-        return f"{len(numbers):,} classes ({listed}, ...)"
-    return f"class{'es' * (len(numbers) > 1)} {listed}"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from occamnets.model.averaging import history_of
+from occamnets.model.head import ExitHead
 from occamnets.model.ledger import Ledger
 from occamnets.model.routing import NEVER
 
@@ -46,12 +48,17 @@ def complete_model(model: OccamNet) -> None:
         model.served_shape = shape
 
 
-def complete_state_dict(model: OccamNet, state: dict[str, Tensor], prefix: str) -> None:
-    """Add the buffers that it lacks, unless it is only a part of a model's."""
-    if (thresholds := state.get(f"{prefix}thresholds")) is None:
+def add_routing_buffers(model: OccamNet, state: dict[str, Tensor], prefix: str) -> None:
+    """Give a state dict the model's own buffers that it lacks, unless it is only a part of one."""
+    if (thresholds := state.get(f"{prefix}thresholds")) is not None:
+        for name, buffer in _routing_buffers(model, thresholds).items():
+            state.setdefault(prefix + name, buffer)
+
+
+def add_inner_buffers(model: OccamNet, state: dict[str, Tensor], prefix: str) -> None:
+    """The same for the buffers of its heads and its ledger."""
+    if f"{prefix}thresholds" not in state:
         return
-    for name, buffer in _routing_buffers(model, thresholds).items():
-        state.setdefault(prefix + name, buffer)
     for name, buffer in model.named_buffers():
         is_of_a_head = name.startswith("exits.") and name.endswith((".focus", ".gate_reads_margin"))
         if is_of_a_head or name.startswith("ledger."):
@@ -60,6 +67,24 @@ def complete_state_dict(model: OccamNet, state: dict[str, Tensor], prefix: str) 
     if state[f"{prefix}ledger.classes.shown"].shape != model.ledger.classes.shown.shape:
         for name, buffer in model.ledger.named_buffers(prefix=f"{prefix}ledger"):
             state[name] = torch.zeros_like(buffer)
+
+
+def match_skip_connection(model: OccamNet, state: dict[str, Tensor], prefix: str) -> None:
+    """Give the last head a skip connection, or none, as the state dict has it."""
+    head: Any = model.exits[-1]
+    gate = state.get(f"{prefix}exits.{len(model.exits) - 1}.gate.0.weight")
+    if not isinstance(head, ExitHead) or gate is None:
+        return
+    channels, width = head.widths
+    if gate.shape[1] == width + (-channels if head.skip else channels):
+        head.skip = not head.skip
+        model._head_options = replace(model.head_options, skip=head.skip)
+        layers: list[Any] = [head.classifier, head.get_submodule("gate.0")]
+        for layer in layers:
+            # The same parameters, which an optimiser may already hold.
+            layer.weight.data = layer.weight.new_zeros(len(layer.weight), gate.shape[1])
+            layer.weight.grad, layer.in_features = None, gate.shape[1]
+            nn.init.kaiming_uniform_(layer.weight, a=5**0.5)  # the state dict may leave it out
 
 
 def _routing_buffers(model: OccamNet, thresholds: Tensor) -> dict[str, Tensor]:

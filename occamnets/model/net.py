@@ -356,8 +356,10 @@ class OccamNet(TimmInterface, nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         check_keys(self.backbone, state, prefix)
         self._follow_class_count()
-        migration.complete_state_dict(self, state, prefix)
-        super()._load_from_state_dict(state, prefix, *args)
+        migration.add_routing_buffers(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *args)  # whose hook may change the last exit
+        migration.match_skip_connection(self, state, prefix)
+        migration.add_inner_buffers(self, state, prefix)
 
     def extra_repr(self) -> str:
         return f"exit_names={self.exit_names}\n{self.summary()}"

@@ -24,6 +24,7 @@ def occam_resnet18(
         Blueprint("occamnets", "narrow_resnet", {"width": width, "stem": stem}).build(),
         ["layer1", "layer2", "layer3", "layer4"],
         num_classes=num_classes,
+        keep_head=False,
         example_input=torch.empty(1, 3, size, size),
         wide_heads=wide_heads,
     )
@@ -35,6 +36,7 @@ def occam_efficientnet_b2(num_classes: int = 1000, *, wide_heads: bool = False) 
         Blueprint("occamnets", "narrow_efficientnet_b2").build(),
         ["features.2", "features.4", "features.6", "features.8"],
         num_classes=num_classes,
+        keep_head=False,
         min_head_width=16,
         wide_heads=wide_heads,
     )
@@ -46,5 +48,6 @@ def occam_mobilenet_v3(num_classes: int = 1000, *, wide_heads: bool = False) -> 
         Blueprint("occamnets", "narrow_mobilenet_v3").build(),
         ["features.1", "features.6", "features.12", "features.16"],
         num_classes=num_classes,
+        keep_head=False,
         wide_heads=wide_heads,
     )

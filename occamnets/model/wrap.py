@@ -52,8 +52,9 @@ def wrap(
         example_input: a batch that the model accepts, if its size cannot be guessed. Only its
             shape is used.
         keep_head: make the model's own classifier the last exit, in place of a new head. The
-            result then answers as `model` does. By default a trained model keeps it, and
-            `load_state_dict` gives the result whichever of the two the state dict has.
+            result then answers as `model` does. By default a trained model keeps it, a fresh one
+            gets a head with a skip connection, and `load_state_dict` gives the result whichever
+            the state dict has. `False` gives the paper's head, which has no skip connection.
         detach_gates: keep the gates' loss from training the features that they read.
         detach_first_exit: keep exit 0, which is trained to be biased, from training the backbone.
         min_head_width: a head on d channels is `max(d // 4, min_head_width)` wide.
@@ -75,7 +76,8 @@ def wrap(
     last_exit.check_ending(survey, sites[-1], bool(keep_head))
 
     dropout = last_exit.classifier_dropout(survey, sites[-1])
-    options = HeadOptions(min_head_width, wide_heads, gate_width, max_head_width, dropout=dropout)
+    widths = min_head_width, wide_heads, gate_width, max_head_width
+    options = HeadOptions(*widths, dropout=dropout, skip=keep_head is None)
     trained, stages = is_trained(backbone), None
     if keep_head is None and trained:
         stages = last_exit.cut_keeping_classifier(survey, sites)
@@ -104,10 +106,12 @@ def wrap(
     return net
 
 
-def set_dropout(model: OccamNet, rate: float) -> None:
-    """Of a new last head. A backbone that is built again from its name may lack the rate."""
-    model._head_options = replace(model._head_options, dropout=rate)
-    model.exits[-1].dropout = nn.Dropout(rate).train(model.training)
+def renew_last_head(model: OccamNet, options: HeadOptions) -> None:
+    """Build it with these options. A saved model's may not be those that `wrap` would choose."""
+    old: Any = model.exits[-1]
+    model._head_options = options
+    head = ExitHead(old.widths[0], model.num_classes, options, is_last=True)
+    model.exits[-1] = head.to(*placement(old)).train(old.training)
 
 
 def use_linear_heads(model: OccamNet, deviations: bool = True) -> list[Any]:

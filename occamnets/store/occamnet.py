@@ -19,7 +19,7 @@ from occamnets.model.guess import matching_blueprints
 from occamnets.model.head import HeadOptions
 from occamnets.model.last_exit import move_last_layer
 from occamnets.model.net import OccamNet
-from occamnets.model.wrap import set_dropout, use_linear_heads, wrap
+from occamnets.model.wrap import renew_last_head, use_linear_heads, wrap
 from occamnets.store.formats import CONFIG, WEIGHTS_FILE
 from occamnets.store.round_trip import changed_output
 from occamnets.store.weights import read_signatures, read_weights, write_weights
@@ -113,7 +113,7 @@ def _rebuild(config: _Config, backbone: nn.Module) -> OccamNet:
         gate_width=config.heads.gate_width,
     )
     if not config.keep_head:
-        set_dropout(model, config.heads.dropout)
+        renew_last_head(model, config.heads)
     if config.moved_layer:
         move_last_layer(model)
     if model.num_classes != config.num_classes:

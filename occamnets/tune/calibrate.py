@@ -30,6 +30,7 @@ from occamnets.tune.promise import DEFAULT_CONFIDENCE, Promise
 from occamnets.tune.sources import Sources, drawn_once
 from occamnets.tune.temperatures import fit_temperatures
 from occamnets.tune.timer import describe_device
+from occamnets.tune.unknown_classes import without_untested_exits
 
 
 def calibrate(
@@ -103,6 +104,7 @@ def calibrate(
     grouping.check_images(by_source.images)
     by_step = by_source.assign(by_step)
     seen = with_exit_0(grouping.assign(by_step))
+    seen, untested = without_untested_exits(seen, model, range(len(model.exits)))
     batch_size = batch_size or len(first_batch)
     (served,) = Batch.of(first_batch.to(engine.device, engine.dtype)).resized(batch_size).carried
     costs = stage_costs(tuned, options, served, progress)
@@ -125,7 +127,7 @@ def calibrate(
         model.temperatures[1:] = model.temperatures.new_tensor(temperatures)
         model.thresholds.copy_(torch.tensor(chosen.thresholds))
     model.served_shape = tuple(first_batch.shape[1:])
-    floors = controller.floors_note()
+    floors = untested or controller.floors_note()
     small = too_small_note(losses["groups"] or losses["classes"], controller.images_for_a_part)
     for note in filter(None, (too_few or (None if floors else _slower(chosen)), floors, small)):
         warnings.warn(note, stacklevel=2)

@@ -38,6 +38,7 @@ from occamnets.tune.sources import Sources, drawn_once
 from occamnets.tune.space import Space
 from occamnets.tune.teacher import Teacher
 from occamnets.tune.timer import describe_device
+from occamnets.tune.unknown_classes import without_untested_exits
 
 
 def speed_up(
@@ -148,6 +149,7 @@ def speed_up(
     device = describe_device(engine.device, engine.options)
     del engine
 
+    seen, untested = without_untested_exits(seen, model, [each.exit for each in passes])
     evidence = Evidence(passes, grouping.assign(seen), costs, batch_size)
     controller = Controller(
         evidence.seen, with_step_prices(costs), promise, _floors(model, passes), len(fitting)
@@ -169,7 +171,7 @@ def speed_up(
     )
     small = too_small_note(report.groups or report.classes, controller.images_for_a_part)
     notes = notes or _warned(controller.too_few)  # some may be labelled as ignored
-    notes += _warned(_doubtful_labels(report), controller.floors_note(), small)
+    notes += _warned(_doubtful_labels(report), untested, controller.floors_note(), small)
     if placement(model)[0].type not in ("cpu", "cuda"):  # as on a Mac, whose CPU may well win
         notes += _warned(_beaten_by_cpu(report, candidates.cpu_int8_seconds()))
     report = replace(report, notes=tuple(notes))

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import timm
@@ -100,6 +101,19 @@ def test_exits_stay_shut_for_a_class_that_the_model_may_know_and_training_hides(
         enter(model, answers(64, [1, 2.5, 4, 6]), shares=(1, 1, 1, 1, last_share))
     assert (model.thresholds[2] < 1) == is_open
     assert ("seldom or never showed class 4," in model.summary()) != is_open
+
+
+def test_calibration_opens_no_exit_for_a_class_that_neither_it_nor_training_showed():
+    model, (batch, target) = tiny_occamnet(keep_head=True), tinted(200)
+    enter(model, answers(64, [1, 1, 1, 1]), shares=(1, 1, 1, 1, 0))
+    options = {"max_accuracy_drop": 0.9, "shallowest": True}
+    with pytest.warns(UserWarning, match="seldom showed class 4, and these images never do"):
+        occamnets.calibrate(model, [(batch[target < 4], target[target < 4])], **options)
+    assert model.thresholds[1:3].tolist() == SHUT
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("always")  # so tiny a model may be slower with its exits
+        occamnets.calibrate(model, [(batch, target)], **options)
+    assert model.thresholds[1] < 1
 
 
 def test_a_rare_class_with_many_images_is_judged_by_them(model):
