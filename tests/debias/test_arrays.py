@@ -55,6 +55,44 @@ def test_mislabelled_images_are_not_learnt_as_a_minority(classes, count):
     assert (result.model(rows).argmax(dim=1) == truth).float().mean() > 0.99
 
 
+def objects_on_scenes(classes, following, lead, seed=0):
+    """Deep and shallow features, labels, and which images are on another class's scene.
+
+    The shallow features show only the scene, by `lead`, and so mistake some scenes for others.
+    """
+    draw, labels = torch.Generator().manual_seed(seed), torch.arange(1800) % classes
+    others = (labels + torch.randint(1, classes, labels.shape, generator=draw)) % classes
+    scenes = labels.where(torch.rand(1800, generator=draw) < following, others)
+    shallow = lead * F.one_hot(scenes) + torch.randn(1800, classes, generator=draw)
+    objects = 1.3 * F.one_hot(labels) + torch.randn(1800, classes, generator=draw)
+    clearer = shallow + 2 * F.one_hot(scenes) + torch.randn(1800, classes, generator=draw)
+    return torch.cat([objects, clearer], dim=1), shallow, labels, scenes != labels
+
+
+@pytest.mark.parametrize(("classes", "following", "lead"), [(6, 0.95, 2.4), (4, 0.9, 2.3)])
+def test_a_cue_that_the_shallow_layer_often_mistakes_is_found_and_removed(classes, following, lead):
+    deep, shallow, labels, conflicting = objects_on_scenes(classes, following, lead)
+    found = debias.find_groups_from_arrays(deep, labels, shallow)
+    result = debias.refit_from_arrays(deep, labels, found)
+    assert (found.likely, result.adjusted) == (True, True)
+    assert (found.groups != labels).sum() > 2 * conflicting.sum()
+    assert result.against_images == found.against.sum()
+    assert 0.7 < result.against_images / conflicting.sum() < 1.5
+    assert conflicting[found.against].float().mean() > 0.6
+    assert found.against[conflicting].float().mean() > 0.6
+    shifted, _, truth, _ = objects_on_scenes(classes, 1 / classes, lead, seed=1)
+    ordinary = debias.refit_from_arrays(deep, labels, found, strength=0)
+    before, after = ((each.answer(shifted).classes != truth).sum() for each in (ordinary, result))
+    assert after < 0.9 * before
+
+
+def test_a_fair_cue_that_is_mistaken_as_often_is_no_shortcut():
+    deep, shallow, labels, _ = objects_on_scenes(6, 1.0, 2.1)
+    found = debias.find_groups_from_arrays(deep, labels, shallow)
+    assert not found.likely
+    assert found.against.sum() < 0.1 * (found.groups != labels).sum()
+
+
 def test_one_class_that_colour_tells_fairly_well_is_no_shortcut_and_a_mark_is():
     labels = torch.arange(1500) % 5
     deep = 2.5 * F.one_hot(labels) + torch.randn(1500, 5)

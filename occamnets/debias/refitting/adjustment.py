@@ -18,7 +18,7 @@ def cue_of(given: Column | FoundGroups, features: FrozenFeatures) -> Groups | No
     if isinstance(given, FoundGroups):
         if not given.labels.equal(labels):
             raise ValueError("These groups were found on other images, or in another order.")
-        return Groups(given.groups, given.against) if given.likely else None
+        return Groups(given.groups, given.groups != labels) if given.likely else None
     numbers, names = numbered(group_names(given))
     if len(numbers) != len(labels) or (numbers < 0).any() or len(names) == len(labels) > 1:
         raise ValueError(

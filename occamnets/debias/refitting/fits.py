@@ -16,7 +16,7 @@ from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.layers import LastLayers, inputs_of
 from occamnets.debias.refitting.linear import Fitted, fit_linear
 from occamnets.debias.refitting.restyling import Copies
-from occamnets.debias.refitting.task import Task
+from occamnets.debias.refitting.task import FEW, Task
 from occamnets.debias.refitting.worst_group import WorstGroup, worth
 
 _MANY = 200  # images, without which the worst group tells decays apart less well than the loss
@@ -45,8 +45,12 @@ class Fits:
     decays: Sequence[float]
     _last_fits: dict[Plan, Fitted] = field(default_factory=dict)
 
-    def best(self, plan: Plan, cue: Groups | None) -> Plan:
-        """`plan`, less each part that held-out images do better without."""
+    def best(self, plan: Plan, cue: Groups | None, against: Tensor) -> Plan:
+        """`plan`, less each part that held-out images do better without.
+
+        Args:
+            against: `(N,)`, the bias-conflicting images among the cue's minority.
+        """
 
         def kept(without: Plan, score: Callable[[Tensor], float], lead: float) -> Plan:
             scores = [score(self._last(each).held_out) for each in (without, plan)]
@@ -54,10 +58,14 @@ class Fits:
 
         if cue and plan.adjusted and not self._shows_a_shortcut(cue):
             return Plan(balanced=plan.balanced)
-        if self.score:
+        score = self.score
+        if cue and score and against.sum() >= FEW:
+            # The rest of the minority have their own class's cue, so they favour the shortcut.
+            cue, score = cue._replace(minority=against), WorstGroup.of(score.labels, against)
+        if score:
             # A style covers the object too, so against one, focus must earn its place clearly.
-            lead = -_clear_lead(self.score.judges) * plan.restyled
-            plan = kept(plan._replace(focused=False), self.score, lead)
+            lead = -_clear_lead(score.judges) * plan.restyled
+            plan = kept(plan._replace(focused=False), score, lead)
         if cue and plan.adjusted and (judges := int(cue.minority.sum())):
             # These two gain on nearly every shortcut, so chance should not drop them.
             lead, overall = _clear_lead(judges), partial(worth, task=self.tasks[0], cue=cue)

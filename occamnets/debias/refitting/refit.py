@@ -76,24 +76,26 @@ def refit(
     find = partial(find_groups, model, replace(features, in_order=True), seed=seed)
     groups = find() if groups is None else groups
     found, cue = groups if isinstance(groups, FoundGroups) else None, cue_of(groups, features)
-    against = cue.minority if cue else cast(FoundGroups, found).against
+    # The fit gains from every image whose group is not its class, conflicting or only ambiguous.
+    minority = cue.minority if cue else cast(FoundGroups, found).groups != features.labels
+    against = found.against if found else minority
     real = [features] if balanced is None else [features, labelled(model, balanced)]
     tasks, labels = _tasks(real, seed), torch.cat([each.labels for each in real])
     has_balanced = balanced is not None
     cue = None if cue is None or is_unrelated(cue, tasks[0]) else cue
     shortcut = cue is not None or has_balanced
     adjusts, copies = bool(cue and strength), None
-    if restyle and adjusts and _is_a_style(against, found or find()):
-        copies = restyled(model, features, against, seed)
+    if restyle and adjusts and _is_a_style(minority, found or find()):
+        copies = restyled(model, features, minority, seed)
 
     adjusted = adjusted_for(cue, tasks[0], strength) if cue else tasks[0]
-    score = WorstGroup.of(labels, against) if cue or has_balanced else None
+    score = WorstGroup.of(labels, minority) if cue or has_balanced else None
     # Decay favours the plainest cue. With nothing against that, the folds do not show the cost.
     decays = DECAYS[-1:] if cue and not (strength or has_balanced) else DECAYS
     fits = Fits(model, real, tasks, adjusted, copies, _RESTYLED_SHARE * strength, score, decays)
     focuses = bool(score) and (adjusts or has_balanced)
     focuses &= all(can_focus(model, each) for each in real)
-    plan = fits.best(Plan(adjusts, has_balanced, copies is not None, focuses), cue)
+    plan = fits.best(Plan(adjusts, has_balanced, copies is not None, focuses), cue, against)
     layers = fits.layers(plan, shortcut)
     ordinary = fits.layers(Plan(), shortcut) if any(plan) else layers
     layers.write_to(model, features)
@@ -130,7 +132,7 @@ def _tasks(sets: list[FrozenFeatures], seed: int) -> list[Task]:
     return [Task(*each) for each in zip(*(part.split(sizes) for part in parts), strict=True)]
 
 
-def _is_a_style(against: Tensor, found: FoundGroups) -> bool:
+def _is_a_style(minority: Tensor, found: FoundGroups) -> bool:
     """Restyling costs where the cue is deeper, or where given groups are of something else."""
     is_shallow = found.likely and found.strength >= _STYLE
-    return is_shallow and bool(2 * found.against[against].sum() >= against.sum())
+    return is_shallow and bool(2 * (found.groups != found.labels)[minority].sum() >= minority.sum())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from occamnets._common.arrays import read_evidence
 from occamnets._common.batches import check_in_order
 from occamnets._common.intervals import share_interval
+from occamnets.debias.refitting.conflicts import estimate_conflicts
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, frozen, labelled
 from occamnets.debias.refitting.linear import Fitted, fit_linear
 from occamnets.debias.refitting.task import Task, originals_of
@@ -19,6 +21,10 @@ _SHALLOW_DECAY = 0.01
 _TIED = 0.85  # of the last layer's score for a class
 # Colour alone tells a few classes of many ordinary sets fairly well, such as ships.
 _LEAST_SCORE, _LEAST_SCORE_ALONE = 0.82, 0.9
+# Conflicting images lower the score, and ordinary sets have none, so with them less is enough.
+_LEAST_SCORE_WITH_CONFLICTS = 0.7
+# Under a half, since the shallow layer sees a little of the object, which hides some conflicts.
+_LEAST_CONFLICT_PROBABILITY = 0.25
 _LEAST_IMAGES, _LEAST_ORIGINALS = 10, 5
 
 
@@ -44,10 +50,14 @@ class FoundGroups:
         """`(N,)`: the class that each image looks like to the shallow layer."""
         return self.scores.argmax(dim=1)
 
-    @property
+    @cached_property
     def against(self) -> Tensor:
-        """`(N,)`: whether it looks like another class than its own. These are the minority."""
-        return self.groups != self.labels
+        """`(N,)`: whether it is bias-conflicting, by clearly looking like another class.
+
+        An image that the shallow layer gets wrong because it is unsure does not count.
+        """
+        probabilities = estimate_conflicts(self.scores, self.labels).probabilities
+        return (self.groups != self.labels) & (probabilities > _LEAST_CONFLICT_PROBABILITY)
 
     @property
     def counts(self) -> Tensor:
@@ -93,7 +103,7 @@ def find_groups(
     """Give each image a group: the class that a linear classifier on a shallow layer takes it for.
 
     A shallow layer sees colour, texture and style, but not objects. Where it tells the classes
-    all the same, those are tied to such a cue, and the images that it gets wrong go against it.
+    all the same, those are tied to such a cue, and its confident errors go against it.
 
     Args:
         model: an OccamNet or a plain classifier, best with pretrained weights. Only its backbone
@@ -123,16 +133,19 @@ def groups_in(shallow_rows: Tensor, features: FrozenFeatures, layer: str, seed: 
     (shallow_recall, shallow_score), (deep_recall, deep_score) = (
         _by_class(labels[judged[labels]], each.held_out[judged[labels]]) for each in (shallow, deep)
     )
-    tied = shallow_score >= (_TIED * deep_score).clamp(min=_LEAST_SCORE)
+    tied = shallow_score >= (_TIED * deep_score).clamp(min=_LEAST_SCORE_WITH_CONFLICTS)
     originals = labels[is_original].bincount(minlength=len(sizes))  # copies are no more evidence
     tied &= (sizes >= _LEAST_IMAGES) & (originals >= _LEAST_ORIGINALS)
     tied &= _beyond_chance(labels[is_original], shallow.held_out[is_original])
-    if 2 * tied.sum() <= judged.sum():
-        tied &= shallow_score >= _LEAST_SCORE_ALONE
+    scores = shallow.held_out.softmax(dim=1)
+    if tied.any() and not estimate_conflicts(scores[is_original], labels[is_original]).significant:
+        tied &= shallow_score >= _LEAST_SCORE
+        if 2 * tied.sum() <= judged.sum():
+            tied &= shallow_score >= _LEAST_SCORE_ALONE
     return FoundGroups(
         layer,
         labels,
-        shallow.held_out.softmax(dim=1),
+        scores,
         tied,
         float(shallow_recall[judged].mean()),
         float(deep_recall[judged].mean()),
