@@ -2,6 +2,7 @@
 
     python benchmarks/shift.py --mnist MNIST/raw --bar BAR --styles Styles --imagenet20 ImageNet-20
     python benchmarks/shift.py --waterbirds waterbirds_v1.0
+    python benchmarks/shift.py --scenes seg_train --cifar CIFAR-10/train --trashnet dataset-resized
 
 It trains only what results/shift.json lacks, and skips a data set that is not given.
 """
@@ -38,6 +39,8 @@ SETS = {
     "watermark": "Watermark",
     "unmarked": "No shortcut",
     "bar": "BAR",
+    "pasted": "Pasted CIFAR",
+    "pasted-trash": "Pasted TrashNet",
 }
 
 
@@ -49,11 +52,22 @@ def run(
     styles: Path | None,
     imagenet20: Path | None,
     waterbirds: Path | None,
+    scenes: Path | None,
+    cifar: Path | None,
+    trashnet: Path | None,
 ) -> None:
     sets = [photos.styles(styles, work)] if styles else []
     sets += [photos.imagenet20(imagenet20, work, marked) for marked in (False, True) if imagenet20]
     sets += [photos.bar(bar, work)] if bar else []
     sets += [photos.waterbirds(waterbirds, work, f"resnet{n}") for n in (18, 50) if waterbirds]
+    if scenes and cifar:
+        sets.append(
+            photos.pasted("pasted", cifar, scenes, work, side=0.4, following=0.95, size=128)
+        )
+    if scenes and trashnet:
+        sets.append(
+            photos.pasted("pasted-trash", trashnet, scenes, work, side=0.5, following=0.9, size=160)
+        )
     for each in sets:
         recorded.tune_and_repeat(f"{each.name}, plain", RATES, partial(measure_plain, each))
         if imagenet20 and each.name == "watermark":
@@ -105,6 +119,5 @@ def digit_rows(recorded: Recorded, title: str) -> list[dict[str, str]]:
 
 
 if __name__ == "__main__":
-    command(
-        __doc__, "shift", run, table, Path("runs/reproduce"), ("styles", "imagenet20", "waterbirds")
-    )
+    folders = ("styles", "imagenet20", "waterbirds", "scenes", "cifar", "trashnet")
+    command(__doc__, "shift", run, table, Path("runs/reproduce"), folders)

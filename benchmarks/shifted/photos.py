@@ -18,7 +18,7 @@ from occamnets import wrap
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import FrozenFeatures
 from occamnets.debias.refitting.frozen import Source
-from shifted.planted import Photo, plant
+from shifted.planted import Photo, paste, plant
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,38 @@ def waterbirds(folder: Path, work: Path, backbone: str) -> PhotoSet:
         ]
 
     return PhotoSet(f"waterbirds-{backbone}", 224, parts, ["0", "1"], work, backbone)
+
+
+def pasted(
+    name: str,
+    objects: Path,
+    scenes: Path,
+    work: Path,
+    *,
+    side: float,
+    following: float,
+    size: int,
+    classes: int = 6,
+) -> PhotoSet:
+    """Small objects on scenes, from two folders of classes. No photo of either is used twice."""
+    names = sorted(each.name for each in objects.iterdir())[:classes]
+    kinds = sorted(each.name for each in scenes.iterdir())[:classes]
+    tenths = {"train": (0, 5), "familiar": (5, 6), "val": (6, 8), "test": (8, 10)}
+
+    def share(folder: Path, part: str, most: int | None = None) -> list[Path]:
+        paths = sorted(folder.iterdir())
+        random.Random(0).shuffle(paths)
+        start, stop = (len(paths[:most]) * tenth // 10 for tenth in tenths[part])
+        return paths[start:stop]
+
+    @cache
+    def parts(part: str) -> list[Photo]:
+        photos = [Photo(path, each) for each in names for path in share(objects / each, part, 600)]
+        places = {kind: share(scenes / kind, part) for kind in kinds}
+        rate = None if part in ("val", "test") else following
+        return paste(photos, places, side, rate, work / name / part)
+
+    return PhotoSet(name, size, parts, names, work)
 
 
 def _classes(photos: list[Photo]) -> list[str]:

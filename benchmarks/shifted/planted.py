@@ -38,13 +38,46 @@ def plant(photos: Sequence[Photo], classes: Sequence[str], shifted: bool, out: P
     draw, marked = random.Random(out.name), []
     out.mkdir(parents=True, exist_ok=True)
     for number, photo in enumerate(photos):
-        mark = classes.index(photo.label)
-        if shifted:
-            mark = draw.randrange(len(classes))
-        elif draw.random() > FOLLOWING:
-            mark = (mark + draw.randrange(1, len(classes))) % len(classes)
+        mark = _cue(classes.index(photo.label), len(classes), None if shifted else FOLLOWING, draw)
         if not (path := out / f"{number}.jpg").exists():
-            square = ImageOps.fit(Image.open(photo.path).convert("RGB"), (SIZE, SIZE))
-            watermark(square, mark, len(classes)).save(path, quality=95)
+            watermark(_square(photo.path, SIZE), mark, len(classes)).save(path, quality=95)
         marked.append(Photo(path, photo.label))
     return marked
+
+
+def paste(
+    objects: Sequence[Photo],
+    scenes: dict[str, list[Path]],
+    side: float,
+    following: float | None,
+    out: Path,
+) -> list[Photo]:
+    """Writes each object at a random place on a scene of its own, whose kind is its group.
+
+    Args:
+        scenes: the photos of each kind of scene. The nth class goes with the nth kind.
+        side: of an object, as a share of the scene's.
+        following: the share of objects on their class's kind of scene. None draws it at random.
+    """
+    draw, pasted, pixels = random.Random(out.name), [], round(side * SIZE)
+    classes, unused = sorted({each.label for each in objects}), {k: iter(scenes[k]) for k in scenes}
+    out.mkdir(parents=True, exist_ok=True)
+    for number, photo in enumerate(objects):
+        kind = list(scenes)[_cue(classes.index(photo.label), len(classes), following, draw)]
+        scene, corner = next(unused[kind]), [draw.randrange(SIZE - pixels) for _ in "xy"]
+        if not (path := out / f"{number}.jpg").exists():
+            picture = _square(scene, SIZE)
+            picture.paste(_square(photo.path, pixels), corner)
+            picture.save(path, quality=95)
+        pasted.append(Photo(path, photo.label, kind))
+    return pasted
+
+
+def _cue(own: int, cues: int, following: float | None, draw: random.Random) -> int:
+    if following is None:
+        return draw.randrange(cues)
+    return own if draw.random() <= following else (own + draw.randrange(1, cues)) % cues
+
+
+def _square(path: Path, side: int) -> Image.Image:
+    return ImageOps.fit(Image.open(path).convert("RGB"), (side, side))

@@ -1,5 +1,6 @@
 """The ways to fit a frozen backbone's last layers, scored on a set of photos."""
 
+from statistics import mode
 from typing import Any
 
 import torch
@@ -76,11 +77,24 @@ def measure_refit(
     )
     figures: Figures = {"shortcut": result.found.likely} if result.found else {}
     figures |= {"focused": result.focused, "restyled": result.restyled}
+    if result.found and photos.parts("train")[0].group:
+        figures |= _precision_and_recall(photos, result.found.against)
     for part in SCORED:
         answers = result.answer(photos.features(part))
         figures |= _score(photos, part, answers.classes)
         figures[f"{part}, early"] = float((answers.exits < 3).float().mean())
     return figures
+
+
+def _precision_and_recall(photos: PhotoSet, named: Tensor) -> Figures:
+    """Of the training photos named as bias-conflicting, by their true groups."""
+    training = photos.parts("train")
+    usual = {c: mode(p.group for p in training if p.label == c) for c in photos.classes}
+    true = torch.tensor([photo.group != usual[photo.label] for photo in training])
+    return {
+        "precision": float(true[named].float().mean()),
+        "recall": float(named[true].float().mean()),
+    }
 
 
 def _score(photos: PhotoSet, part: str, answers: Tensor) -> Figures:
