@@ -51,6 +51,7 @@ def measure(mnist: Path, work: Path, join: Join, strength: float, seed: int) -> 
         digits.resnet(seed),
         ["layer1", "layer2", "layer3", "layer4"],
         example_input=torch.empty(1, 3, digits.SIZE, digits.SIZE),
+        keep_head=False,
         min_head_width=16,
     )
     objective = build_objective(

@@ -27,7 +27,7 @@ def build_network(experiment: Experiment, scale: Scale, classes: int, size: int)
         return (
             backbone
             if plain
-            else occamnets.wrap(backbone, example_input=example, min_head_width=16)
+            else occamnets.wrap(backbone, example_input=example, keep_head=False, min_head_width=16)
         )
     if "resnet" not in name:
         return build_plain(f"occam_{name}", classes)[0] if plain else PRESETS[name](classes)
@@ -43,7 +43,8 @@ def build_network(experiment: Experiment, scale: Scale, classes: int, size: int)
     if plain:
         return backbone
     exits = _ONE_EXIT if experiment.ablation == "one_exit" else _EXITS
-    return occamnets.wrap(backbone, exits, example_input=torch.empty(1, 3, size, size), **heads)
+    example = torch.empty(1, 3, size, size)
+    return occamnets.wrap(backbone, exits, example_input=example, keep_head=False, **heads)
 
 
 def _pretrained(experiment: Experiment, classes: int, size: int) -> nn.Module:

@@ -52,7 +52,7 @@ class Method(nn.Module):
     ) -> Tensor:
         """The mean loss of a batch. `groups` is `(B,)`; the rest is as for `OccamLoss`."""
         terms = self.terms(output, target, groups, index=index, sample_weight=sample_weight)
-        return torch.stack(list(terms.values())).sum()
+        return terms["output"] + terms["cam"] + terms["gate"] + terms["penalty"]
 
     def terms(
         self,

@@ -15,7 +15,7 @@ from occamnets.model.head import margin_logit
 from occamnets.model.routing import NEVER, exits_taken, gate_probability
 
 _BINS = 256
-_BUDGET = 0.008  # of accuracy, in equal parts for the early exits
+_BUDGET = 0.008  # of accuracy, for all early exits together
 _CLASS_ALLOWANCE = 5  # one class may lose this many times the budget
 _CLASS_SLACK = 2  # answers, or among many small classes one would always fail by chance
 _RECENT_ROWS = 512
@@ -77,6 +77,7 @@ class Ledger(nn.Module):
         if pretrained:
             # A new head can memorise faster than that classifier, so its corrections prove nothing.
             lost = lost.clamp(min=0)
+            # A budget for all images would give away the few that go against a shortcut.
             weighted = lost * (1 + mistaken[:, :1] * (self._rarity() - 1))
         weights = self.classes.weights()[labels.classes, None]
         weighted = weighted.where(weighted < 0, weighted * weights)
@@ -107,8 +108,8 @@ class Ledger(nn.Module):
 
     def thresholds(self, pretrained: bool) -> Tensor:
         """The lowest that keep each exit within its budget, in all and for every class."""
-        first_rank = self._first_safe_rank(self.lost, self._budget()[:, None] - 1)
-        first_rank = first_rank.maximum(self._first_safe_rank_by_class().amax(dim=1))
+        in_all, by_class = self._first_safe_ranks(pretrained)
+        first_rank = in_all.maximum(by_class.amax(dim=1))
         stays = (self._ranks() < first_rank[:, None]) | (self._shares().cumsum(dim=1) < _OUTLIERS)
         is_open = (first_rank <= (1 - _LEAST_SHARE) * _BINS) & ~self.classes.rare(pretrained).any(1)
         is_open &= self.classes.mixed_steps >= _LEAST_STEPS
@@ -130,12 +131,12 @@ class Ledger(nn.Module):
             return f"recent batches lacked {missing}. Shuffle them, and train on every class"
         if self.steps < _LEAST_STEPS:
             return f"it has trained for fewer than {_LEAST_STEPS} steps"
-        if self._budget()[exit] < 1:
+        if self._budget(pretrained)[exit] < 1:
             return "it has seen too few images, or knew them all by heart"
-        if self._first_safe_rank(self.lost, self._budget()[:, None] - 1)[exit] > too_high:
+        in_all, by_class = self._first_safe_ranks(pretrained)
+        if in_all[exit] > too_high:
             return "it loses too many answers, even where it is surest"
-        harmed = self._first_safe_rank_by_class()[exit] > too_high
-        return f"it loses too many answers in {named_classes(harmed)}"
+        return f"it loses too many answers in {named_classes(by_class[exit] > too_high)}"
 
     def exit_rates(self) -> Tensor:
         """Of recent training images."""
@@ -149,27 +150,32 @@ class Ledger(nn.Module):
         lost = _from_each_rank_up(self.lost).gather(1, first_rank).where(first_bin < _BINS, 0)
         return lost[:, 0] / self.visits.clamp(min=1)
 
-    def _budget(self) -> Tensor:
-        """`(E,)`: the answers that each exit may lose."""
-        return _BUDGET / max(len(self.lost) - 2, 1) * self.visits
+    def _budget(self, pretrained: bool) -> Tensor:
+        """`(E,)`: the answers that each exit may lose.
 
-    def _first_safe_rank_by_class(self) -> Tensor:
-        budget = _CLASS_ALLOWANCE * self._budget()[:, None] * self.classes.shares() + _CLASS_SLACK
-        return self._first_safe_rank(self.classes.lost, budget[..., None])
+        The early exits have equal parts. But where a model learns a shortcut from scratch, the
+        shallowest is the least biased, and so takes over the others' parts.
+        """
+        early = max(len(self.lost) - 2, 1)
+        parts = torch.full_like(self.visits, 1 / early)
+        if not pretrained:
+            parts = parts / self._rarity()
+            parts[1] += 1 - early * parts[0]
+        return _BUDGET * parts * self.visits
 
-    @staticmethod
-    def _first_safe_rank(lost: Tensor, allowed: Tensor) -> Tensor:
-        """From 0 to `_BINS`: from here up, the images may leave. Ranks are on the last axis."""
-        step = _BINS // lost.shape[-1]
-        ends = torch.arange(step, _BINS + 1, step, device=lost.device)
-        return ((_from_each_rank_up(lost) > allowed) * ends).amax(dim=-1)
+    def _first_safe_ranks(self, pretrained: bool) -> tuple[Tensor, Tensor]:
+        """`(E,)` for all images together, and `(E, C)` for each class."""
+        budget = self._budget(pretrained)[:, None]
+        # Room for chance: one more lost answer, or a standard error where corrections offset them.
+        in_all = budget - (1 if pretrained else budget.sqrt().clamp(min=1))
+        by_class = _CLASS_ALLOWANCE * budget * self.classes.shares() + _CLASS_SLACK
+        return (
+            _first_rank_within(in_all, self.lost),
+            _first_rank_within(by_class[..., None], self.classes.lost),
+        )
 
     def _rarity(self) -> Tensor:
-        """How many answers one counts for, if it is lost on an image that exit 0 gets wrong.
-
-        Where so shallow an exit seldom errs, the data has a shortcut. Early exits then lose the few
-        images that go against it, and a budget for all images would give those away.
-        """
+        """From 1 up: how seldom exit 0 errs. So shallow an exit is right by a shortcut."""
         visits, mistakes = self.recent[:2, 0].sum(dim=1)
         return (_COMMON_ERROR * (visits + 1) / (mistakes + 1)).square().clamp(1, _MOST_RARITY)
 
@@ -206,6 +212,13 @@ def _with_other_ranks(tallies: Sequence[Tensor], process_groups: Iterable[Any]) 
         parts = joined.split([tally.numel() for tally in tallies])
         tallies = [part.view_as(tally) for part, tally in zip(parts, tallies, strict=True)]
     return tallies
+
+
+def _first_rank_within(allowed: Tensor, lost: Tensor) -> Tensor:
+    """From 0 to `_BINS`: images may leave from here up. `lost` has the ranks on its last axis."""
+    step = _BINS // lost.shape[-1]
+    ends = torch.arange(step, _BINS + 1, step, device=lost.device)
+    return ((_from_each_rank_up(lost) > allowed) * ends).amax(dim=-1)
 
 
 def _from_each_rank_up(lost: Tensor) -> Tensor:

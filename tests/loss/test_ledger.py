@@ -195,7 +195,7 @@ def test_the_summary_gives_shares_and_costs_only_for_the_ledgers_own_thresholds(
     assert [row[0] for row in rows] == ["layer2", "layer3", "layer4"]
     assert float(rows[0][1]) == pytest.approx(float(trained.thresholds[1]), abs=1e-3)
     assert sum(int(row[2].rstrip("%")) for row in rows) == pytest.approx(100, abs=1)
-    assert float(rows[0][3]) <= 0.4
+    assert float(rows[0][3]) + float(rows[1][3]) <= 0.8
     assert "Points lost" in str(trained)
     trained.thresholds[1] = 0.1
     assert trained.summary().split("\n")[1].split() == ["layer2", "0.100"]
@@ -319,6 +319,15 @@ def test_learned_gates_take_over_at_one_half(trained, options, index):
         OccamLoss(**options)(trained.train()(images()), labels(), index=index).backward()
     assert trained.thresholds[1:3].tolist() == [0.5, 0.5]
     assert trained.exits[1].gate[-1].bias.grad.any()
+
+
+def test_from_scratch_with_a_shortcut_the_shallowest_exit_gets_the_whole_budget(model):
+    for _ in range(40):
+        logits = answers(512, [1, 1, 1, 1], memorised=True)
+        wrong = torch.rand(512, 1) < torch.tensor([0.05, 0.036, 0.036, 0.03])
+        enter(model, logits.roll(1, dims=2).where(wrong[..., None], logits))
+    assert (choose_exits(margin_logit(logits), model.thresholds) == 1).float().mean() > 0.8
+    assert model.thresholds[2] == 2
 
 
 def test_exits_do_not_give_away_the_few_images_that_go_against_a_shortcut():

@@ -120,7 +120,7 @@ def test_lightnings_swa_refills_a_frozen_backbones_statistics(model):
 
 def trained_by_the_gate_loss(model):
     model.zero_grad()
-    OccamLoss(tau_0=0.5).terms(model.forward_exits(images()), labels())["gate"].backward()
+    OccamLoss(tau_0=0.5).terms(model.train()(images()), labels())["gate"].backward()
     return {name for name in gradient_holders(model) if ".gate." not in name}
 
 

@@ -124,3 +124,17 @@ def test_a_model_without_a_classifier_needs_a_class_count():
 def test_not_a_plain_model(argument, message):
     with pytest.raises(TypeError, match=message):
         occamnets.wrap(argument)
+
+
+@pytest.mark.parametrize("has_skip", [False, True])
+def test_a_last_head_takes_the_skip_connection_of_the_state_dict(has_skip, tmp_path):
+    options = [{"keep_head": False}, {}]
+    source = occamnets.wrap(stock("test_resnet"), **options[has_skip]).eval()
+    model = occamnets.wrap(stock("test_resnet"), **options[not has_skip]).eval()
+    parameters = list(model.parameters())
+    model.load_state_dict(source.state_dict())
+    assert model.exits[-1].classifier.in_features == 32 + 96 * has_skip
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    occamnets.save(model, tmp_path)
+    for each in (model, occamnets.load(tmp_path)):
+        assert each(images()).equal(source(images()))

@@ -85,6 +85,8 @@ class LastLayers(NamedTuple):
             margins = torch.tensor(self.least_margins)[1:-1]
             model.set_gates((margins / (1 + margins)).nan_to_num(NEVER), read_margin=True)
             model.threshold_floors[1:-1] = NEVER * self.shut
+            if features.source is not None:
+                model.served_shape = features.source.image_shape
             if self.focused:
                 heads[-1].focus.fill_(FOCUS)
         for layer, fitted in zip(layers, self.classifiers, strict=True):
