@@ -35,7 +35,9 @@ OTHERS = {
 @cache
 def saved(kind):
     if kind == "model":
-        return occamnets.load(RELEASES[0] / "occamnet-run")
+        model = occamnets.load(RELEASES[0] / "occamnet-run")
+        model.exits[1].classifier.bias.data += 1  # or the run would take it back as its own
+        return model
     return occamnets.load(FROZEN / "cascade")
 
 
