@@ -48,7 +48,7 @@ def export_onnx(
         model: left as it is.
         file: replaced if it exists.
         example_input: a batch of the image size to serve. By default, the size of the images that
-            `speed_up`, `calibrate` or `distill` was given, and else the model's own.
+            the model was last trained, calibrated or sped up on, and else the model's own.
         metadata: to store in the file, each value as JSON.
         preprocessing: a run's, to put inside. The file then takes `(B, H, W, 3)` uint8 photos of
             any size, and gives `label` and `probabilities`. It needs `classes` in the metadata.
