@@ -53,7 +53,7 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         beta: the power of the ratio by which a learned gate's rarer target is weighted up.
     """
 
-    reduction = "mean"  # older pickles have none
+    reduction = "mean"  # for older pickles
     _has_read_probabilities = False
 
     def __init__(

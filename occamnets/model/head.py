@@ -166,16 +166,17 @@ class ExitHead(PooledHead):
         return torch.cat([features, feature_map.to(features)], dim=1) if self.skip else features
 
     def _normalize(self, hidden: Tensor) -> Tensor:
-        norm: Any = self.norm
+        norm = self.norm
         if not (norm.training and isinstance(norm, _BatchNorm) and norm.track_running_stats):
             return norm(hidden)
+        statistics: Any = norm.running_mean, norm.running_var
         if type(norm) is nn.BatchNorm2d and hidden.numel() == hidden.shape[1]:
             # One cell of one image has no batch statistics.
-            return F.batch_norm(hidden, norm.running_mean, norm.running_var, norm.weight, norm.bias)
+            return F.batch_norm(hidden, statistics[0], statistics[1], norm.weight, norm.bias)
         # A loop skips the step of a batch that overflows, so the statistics must skip it too.
-        before, normalized = (norm.running_mean.clone(), norm.running_var.clone()), norm(hidden)
-        is_finite = (norm.running_mean + norm.running_var).isfinite().all()
-        for now, earlier in zip((norm.running_mean, norm.running_var), before, strict=True):
+        before, normalized = torch.stack(statistics), norm(hidden)
+        is_finite = torch.stack(statistics).isfinite().all()
+        for now, earlier in zip(statistics, before, strict=True):
             now.data.copy_(now.where(is_finite, earlier))
         return normalized
 

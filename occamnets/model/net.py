@@ -139,8 +139,8 @@ class OccamNet(TimmInterface, nn.Module):
         if labels is not None:
             from occamnets.loss.occam_loss import OccamLoss  # which imports this module
 
-            result = output if self.training else output.logits
-            loss = sum(OccamLoss().adjusted_terms(result, labels).values())
+            terms = OccamLoss().adjusted_terms(output if self.training else output.logits, labels)
+            loss = terms["output"] + terms["cam"] + terms["gate"]
             return NamedOutput(loss=loss, logits=output.logits)
         if self.training:
             return output

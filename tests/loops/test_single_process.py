@@ -155,6 +155,7 @@ def kept_for_backward(model):
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
+    torch.manual_seed(0)  # for the classifier's dropout
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         loss = OccamLoss()(model(images(8, 96)), labels())
     loss.backward()

@@ -30,7 +30,7 @@ def fix_times(monkeypatch, heads=(0, 0.1, 0.1, 0)):
 @pytest.fixture
 def model(monkeypatch):
     fix_times(monkeypatch)
-    model = tiny_occamnet()
+    model = tiny_occamnet(keep_head=False)
     spread_over_exits(as_if_trained(model, PHOTOS), PHOTOS)
     spreads = model.forward_exits(PHOTOS).gate_logits.detach().std(dim=0)
     for head, spread in zip(model.exits, spreads, strict=True):  # so that no gate saturates
