@@ -8,7 +8,7 @@ from pathlib import Path
 import timm
 from timm.models import BasicBlock, ResNet, build_model_with_cfg
 
-RELEASES = [Path(__file__).with_name(name) for name in ("0.1.0", "c1da7d2")]
+RELEASES = [Path(__file__).with_name(name) for name in ("0.1.0", "c1da7d2", "a3e7392")]
 TRAINING = ["--size", "32", "--batch-size", "6", "--workers", "0"]
 # The command that made each folder, between DATA and --epochs 2.
 COMMANDS = {

@@ -143,19 +143,22 @@ def test_cascades_and_linear_heads_give_what_they_gave(tuned):
             assert_close(model(batch), saved["outputs"][name], rtol=1e-4, atol=1e-4)
     report = occamnets.Cascade.load(folder / "cascade").report
     assert report == saved["models"]["cascade"].report
-    assert "lose at most 5 point(s), on average" in str(report)
+    how = "on average" if folder.name == "c1da7d2" else "with 90% confidence"
+    assert f"lose at most 5 point(s), {how}" in str(report)
 
 
 def test_a_refit_loads_strictly_and_its_results_can_be_read(tuned):
     (_, saved), batch = tuned, patterns(400)[0][:8]
     model = occamnets.wrap(timm.create_model("frozen_resnet", num_classes=3), LAYERS).eval()
-    debias.refit(model, [(batch, torch.arange(8) % 3)], strength=0)
+    is_linear = saved["models"]["linear-heads"].head_options.linear  # 0.3.0 kept trained heads
+    if is_linear:
+        debias.refit(model, [(batch, torch.arange(8) % 3)], strength=0)
     model.load_state_dict(saved["state"])
     expected, results = saved["outputs"]["linear-heads"], saved["results"]
     assert_close(model(batch), expected)
     answers = results["Refitted"].answer(results["FrozenFeatures"])
     assert answers.classes[:8].equal(expected.argmax(dim=1))
     assert "points lost" in str(results["OperatingPoint"])
-    shut = model.thresholds[1:3] == 2
+    shut = (model.thresholds[1:3] == 2) & is_linear
     for each in (model, saved["models"]["linear-heads"]):
         assert each.threshold_floors.tolist() == [0, *(2.0 * shut).tolist(), 0]
