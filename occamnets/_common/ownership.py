@@ -41,18 +41,21 @@ def is_ours(path: Path) -> bool | None:
         except (ValueError, RecursionError):
             return start.split()[:2] == [b"{", b'"format_version":'] or None
         return isinstance(fields, dict) and "format_version" in fields and bool(_KEYS & {*fields})
-    if path.suffix == ".pt" and zipfile.is_zipfile(path):
-        return b"format_version" in start
-    return "crc32" in safetensors_metadata(path) or None
+    if path.suffix == ".pt":
+        if zipfile.is_zipfile(path):
+            return b"format_version" in start
+        return None if b"PK".startswith(start[:2]) else False
+    metadata = safetensors_metadata(path)
+    return None if metadata is None else "crc32" in metadata
 
 
-def safetensors_metadata(path: Path) -> dict[str, str]:
-    """The metadata in a safetensors file's header. Empty for any other file."""
+def safetensors_metadata(path: Path) -> dict[str, str] | None:
+    """The metadata in a safetensors file's header. None if it has no header that can be read."""
     # safetensors' own reader maps the file, and opens no path that is not UTF-8.
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = file.read(length) if length < path.stat().st_size else b""
     try:
-        return dict(json.loads(header)["__metadata__"])
-    except (ValueError, TypeError, KeyError):
-        return {}
+        return dict(dict(json.loads(header)).get("__metadata__") or {})
+    except (ValueError, TypeError):
+        return None

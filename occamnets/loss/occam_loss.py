@@ -165,6 +165,8 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
             )
         logits = full_precision(output.exit_logits)
         labels = self._labels(target, logits[:, 0])
+        for model, _ in self._learners(output):
+            model.note_training_size()
         if index is None and self.tau_0 is None:
             losses, cam, gate = self._ledger_terms(output, logits, labels, adjust)
         else:

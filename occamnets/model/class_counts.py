@@ -11,6 +11,7 @@ RANKS = 16  # coarser than the ledger's, since there may be thousands of classes
 _RARE = 0.2  # of the share of a typical image's class
 _ENOUGH_MISTAKES = 200  # on a rare class, which then has too many images to learn by heart
 _PRIOR_IMAGES = 5  # of each class, so that chance in the first batches makes none small
+_TRACE = 1e-6  # of an image, which is more than none and too little to move a share
 _NAMED_CLASSES = 5
 _OVERDUE = 12  # missed turns. In shuffled batches, that happens about once in e^12 steps.
 
@@ -45,6 +46,10 @@ class ClassCounts(nn.Module):
         self.mistakes.add_(mistakes)
         self.lost.mul_(kept[:, None, None]).add_(tally[0])
         self.mixed_steps.add_(1).mul_(~self.overdue().any())
+
+    def note_every_class(self) -> None:
+        """Say that the model has learnt them all, in training that was not counted here."""
+        self.shown.data.clamp_(min=_TRACE)
 
     def shares(self) -> Tensor:
         return self.shown / self.shown.sum().clamp(min=1)

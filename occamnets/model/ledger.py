@@ -120,7 +120,7 @@ class Ledger(nn.Module):
         if self.thresholds(pretrained)[exit] <= 1:
             return None
         classes, too_high = self.classes, (1 - _LEAST_SHARE) * _BINS
-        if not classes.shown.any():
+        if self.steps == 0 or classes.shown.sum() < 1:
             return "neither training with OccamLoss() nor calibrate has shown that it loses little"
         if (rare := classes.rare(pretrained)[exit]).any():
             return f"training seldom or never showed {named_classes(rare)}, which it may not know"

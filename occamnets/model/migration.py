@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from occamnets.model.averaging import history_of
+from occamnets.model.class_counts import ClassCounts
 from occamnets.model.head import ExitHead
 from occamnets.model.ledger import Ledger
 from occamnets.model.routing import NEVER
@@ -40,6 +41,7 @@ def complete_model(model: OccamNet) -> None:
     if not hasattr(earlier, "classes"):
         ledger = Ledger(len(model.exits), model.num_classes).to(thresholds.device)
         ledger.load_state_dict(earlier.state_dict() if earlier else {}, strict=False)
+        ledger.classes.note_every_class()
         model.ledger = ledger.train(model.training)
     for name, buffer in _routing_buffers(model, thresholds).items():
         if name not in model._buffers:
@@ -59,6 +61,12 @@ def add_inner_buffers(model: OccamNet, state: dict[str, Tensor], prefix: str) ->
     """The same for the buffers of its heads and its ledger."""
     if f"{prefix}thresholds" not in state:
         return
+    if f"{prefix}ledger.classes.shown" not in state:
+        counts = ClassCounts(len(model.exits), model.num_classes).to(
+            state[f"{prefix}thresholds"].device
+        )
+        counts.note_every_class()
+        state |= counts.state_dict(prefix=f"{prefix}ledger.classes.")
     for name, buffer in model.named_buffers():
         is_of_a_head = name.startswith("exits.") and name.endswith((".focus", ".gate_reads_margin"))
         if is_of_a_head or name.startswith("ledger."):

@@ -68,6 +68,7 @@ class OccamNet(TimmInterface, nn.Module):
     image_size: Tensor  # height, width and 1, so that an EMA with earlier zeros keeps their ratios
     backbone_frozen = False
     _original: OccamNet | None = None  # of a DataParallel replica
+    _latest_size: tuple[int, ...] = ()  # of the images of a call in training mode
     _corrected_history: tuple[int, int] | None = None  # its id and version
 
     def __init__(
@@ -150,9 +151,8 @@ class OccamNet(TimmInterface, nn.Module):
         """Every exit's result, in either mode."""
         check_images(images)
         self._follow_edits()
-        if self.training and torch.is_grad_enabled():
-            for i, value in enumerate((*images.shape[2:], 1)):
-                self.image_size.data[i].fill_(value)  # a copy from the host would wait for a GPU
+        if self.training:
+            (self._original or self)._latest_size = tuple(images.shape[2:])
         heads = self._run_exits(images) if images.shape[0] else self._run_on_nothing(images)
         return self.routed(heads)
 
@@ -189,6 +189,11 @@ class OccamNet(TimmInterface, nn.Module):
         for j in range(1, len(self.exits) - 1):
             head: Any = self.exits[j]  # or a wrapper that passes its attributes on, as PEFT's does
             head.gate_reads_margin.data.fill_(read_margin)
+
+    def note_training_size(self) -> None:
+        """Make the size of the latest images the `served_shape`, now that a loss trains on them."""
+        for i, value in enumerate((*self._latest_size, 1) if self._latest_size else ()):
+            self.image_size.data[i].fill_(value)  # a copy from the host would wait for a GPU
 
     def shut_exits(self) -> None:
         """Send every image to the last exit, and forget what the others had earned."""

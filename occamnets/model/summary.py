@@ -29,7 +29,7 @@ def summary(
         lines.append(f"{name:{width}}  {state:>9}" + is_current * f"{float(rates[j]):7.0%}{cost}")
         if state == "shut":
             reason = "refit found a shortcut that it may take" if floors[j] else None
-            reason = reason or ledger.why_shut(j, pretrained) or "it was set so after training"
+            reason = reason or ledger.why_shut(j, pretrained) or "calibrate or your code shut it"
             shut.setdefault(reason, []).append(name)
     if is_current:
         lines.append("Estimated on recent training images. A loss below 0 is a gain.")

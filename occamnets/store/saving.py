@@ -42,6 +42,7 @@ def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
     blueprint = find_blueprint(model)
     outdated: list[str] = []
     with writing(path, outdated) as draft:
+        replaces_model = kind_of(path) == "saved model"
         if kind_of(path) == "trained model" and blueprint and (run := _own_run(model, path)):
             if not _equal(dict(model.named_buffers()), dict(run.model.named_buffers())):
                 write_description(replace(run, calibration=None), draft)
@@ -49,7 +50,7 @@ def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
         else:
             check_can_hold(path, "saved model")
         write_occamnet(model, draft, blueprint)
-    if outdated:
+    if outdated or replaces_model:
         warn_of_stale_files(path)
     if blueprint is None:
         warnings.warn(

@@ -37,7 +37,8 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
         raise FileNotFoundError(f"{path.parent} has no {path.name}. Copy the whole folder.")
     with reporting_damage(path):
         # Not by its path: safetensors would map the file, and opens no path that is not UTF-8.
-        state, metadata = safetensors.torch.load(path.read_bytes()), safetensors_metadata(path)
+        state = safetensors.torch.load(path.read_bytes())
+        metadata = safetensors_metadata(path) or {}
         if "crc32" not in metadata:
             return state, None
         if metadata["crc32"] != checksum(state):
@@ -47,7 +48,7 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
 
 def read_signatures(path: Path) -> list[Tensor]:
     """The model's signature and then its exits', as far as the file has them."""
-    metadata = safetensors_metadata(path)
+    metadata = safetensors_metadata(path) or {}
     with reporting_damage(path):
         whole = [json.loads(metadata["signature"])] if "crc32" in metadata else []
         return list(map(torch.tensor, whole + json.loads(metadata.get("exit_signatures", "[]"))))

@@ -79,6 +79,14 @@ def test_saving_into_each_kind_of_folder(kind, accepted, content, tmp_path):
         assert contents(tmp_path) == before
 
 
+def test_a_strangers_weights_are_not_taken_for_ours_beside_our_config(tmp_path):
+    fill(tmp_path, "model")
+    before = fill(tmp_path, "weights")
+    with pytest.raises(FileExistsError, match=r"another model\.safetensors"):
+        occamnets.save(saved("model"), tmp_path)
+    assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize("flag", ["--overwrite", "--resume"])
 @pytest.mark.parametrize("content", ["hub", "config", "weights", "log", "cascade"])
 @pytest.mark.parametrize("name", ["plain-run", "backbone"])

@@ -102,9 +102,7 @@ def test_it_knows_the_size_that_it_was_trained_at_and_so_do_its_copies(model):
     assert model.served_shape is None
     occamnets.OccamLoss()(model(images(8, 40, 56)), labels()).backward()
     ema.update(model)
-    with torch.no_grad():
-        model(images(2, 64))
-    model.eval()(images(2, 64))
+    model(images(2, 64))  # which no loss trains on
     resumed = tiny_occamnet()
     resumed.load_state_dict(model.state_dict())
     for each in (model, resumed, ema.module, copy.deepcopy(model).bfloat16()):

@@ -99,6 +99,14 @@ def test_a_pickled_model_trains_and_saves(pickles, tmp_path):
         assert model.exits[1].gate[-1].bias.grad.any() == ("index" in extra)
 
 
+def test_an_earlier_model_counts_as_knowing_the_classes_that_further_training_lacks(
+    frozen, pickles
+):
+    for model in (pickles["models"]["OccamNet"], occamnets.load(frozen / "occamnet-run")):
+        occamnets.OccamLoss()(model.train()(BATCH), labels(6) % 2)
+        assert "seldom or never showed class" in model.summary()
+
+
 def test_a_pickled_preset_knows_its_backbone(pickles, tmp_path):
     model = pickles["preset"].to_empty(device="cpu")
     model.load_state_dict(occamnets.occam_resnet18(5, width=8).state_dict())

@@ -85,6 +85,7 @@ class LastLayers(NamedTuple):
             margins = torch.tensor(self.least_margins)[1:-1]
             model.set_gates((margins / (1 + margins)).nan_to_num(NEVER), read_margin=True)
             model.threshold_floors[1:-1] = NEVER * self.shut
+            model.ledger.classes.note_every_class()
             if features.source is not None:
                 model.served_shape = features.source.image_shape
             if self.focused:
