@@ -9,9 +9,8 @@ from pathlib import Path
 import onnxruntime
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from torch.testing import assert_close
 
 import occamnets
@@ -39,18 +38,14 @@ def start(pretrained):
     return model.eval()
 
 
-class Operations(RuleBasedStateMachine):
-    @initialize(pretrained=st.booleans())
-    def begin(self, pretrained):
-        self.model, self.scratch = copy.deepcopy(start(pretrained)), tempfile.TemporaryDirectory()
-        self.folder = Path(self.scratch.name)
+class User:
+    """Holds a model, and the answers that every operation must leave it giving."""
+
+    def __init__(self, pretrained, folder):
+        self.model, self.folder = copy.deepcopy(start(pretrained)), folder
         torch.manual_seed(0)
         self.images = tinted(24)[0]
         self.expected = self.answers()
-
-    def teardown(self):
-        if hasattr(self, "scratch"):
-            self.scratch.cleanup()
 
     @torch.no_grad()
     def answers(self):
@@ -61,24 +56,20 @@ class Operations(RuleBasedStateMachine):
         errors = (torch.as_tensor(logits) - self.expected).abs().amax(dim=1)
         assert errors.sort().values[-2] < 1e-3 * (1 + self.expected.abs().max())
 
-    @rule(learned_gates=st.booleans())
     def train(self, learned_gates):
         train(self.model, occamnets.OccamLoss(tau_0=0.5 if learned_gates else None), steps=3)
         self.expected = self.answers()
 
-    @rule(labelled=st.booleans())
     def calibrate(self, labelled):
         data = [batch if labelled else batch[0] for batch in batches(200)]
         point = occamnets.calibrate(self.model, data, max_accuracy_drop=0.2, shallowest=True)
         assert self.model.thresholds.tolist() == pytest.approx(point.thresholds)
         self.expected = self.answers()
 
-    @rule()
     def refit(self):
         occamnets.debias.refit(self.model, batches(100), restyle=False)
         self.expected = self.answers()
 
-    @rule()
     def distill(self):
         if self.model.cut.keeps_classifier:
             occamnets.distill(self.model, batches(100), epochs=1)
@@ -87,7 +78,6 @@ class Operations(RuleBasedStateMachine):
             with pytest.raises(ValueError, match="keep_head=True"):
                 occamnets.distill(self.model, batches(100), epochs=1)
 
-    @rule()
     def speed_up(self):
         options = {"max_accuracy_drop": 0.2, "sizes": [], "runtimes": ["torch"]}
         fast = occamnets.speed_up(self.model, batches(100), precisions=["float32"], **options)
@@ -95,38 +85,52 @@ class Operations(RuleBasedStateMachine):
         assert_close(occamnets.load(self.folder / "cascade")(self.images), fast(self.images))
         self.check(fast.original()(self.images).logits)
 
-    @rule(pickled=st.booleans())
     def copy(self, pickled):
         self.model = (
             pickle.loads(pickle.dumps(self.model)) if pickled else copy.deepcopy(self.model)
         )
 
-    @rule()
     def save_and_load(self):
         occamnets.save(self.model, self.folder / "model")
         self.model = occamnets.load(self.folder / "model")
 
-    @rule()
     def export(self):
         occamnets.export_onnx(self.model, file := self.folder / "model.onnx")
         self.check(onnxruntime.InferenceSession(file).run(None, {"images": self.images.numpy()})[0])
 
-    @rule()
     def benchmark(self):
         assert occamnets.benchmark(self.model, self.images, warmup=0, repeats=1).speedup > 0
 
-    @invariant()
-    def eval_mode_the_router_and_a_loaded_copy_agree(self):
+    def check_eval_mode_the_router_and_a_loaded_copy(self):
         self.check(self.answers())  # which only the four operations that say so may change
         self.check(occamnets.EarlyExit(self.model)(self.images).logits)
         occamnets.save(self.model, self.folder / "model")
         self.check(occamnets.load(self.folder / "model")(self.images).detach())
 
 
-TestOperations = Operations.TestCase
-TestOperations.settings = settings(
-    max_examples=5,
-    stateful_step_count=10,
-    phases=[Phase.generate],  # shrinking would take minutes
-    suppress_health_check=list(HealthCheck),
-)
+STEPS = [
+    ("train", False),
+    ("calibrate", True),
+    ("calibrate", False),
+    ("refit",),
+    ("distill",),
+    ("train", True),
+    ("speed_up",),
+    ("copy", False),
+    ("copy", True),
+    ("save_and_load",),
+    ("export",),
+    ("benchmark",),
+]
+
+
+# Every example takes every step: a few draws of a state machine would leave some out.
+@pytest.mark.parametrize("pretrained", [False, True])
+@settings(max_examples=3, phases=[Phase.generate])  # shrinking would take minutes
+@given(steps=st.permutations(STEPS))
+def test_any_order(pretrained, steps):
+    with tempfile.TemporaryDirectory() as folder:
+        user = User(pretrained, Path(folder))
+        for name, *arguments in steps:
+            getattr(user, name)(*arguments)
+            user.check_eval_mode_the_router_and_a_loaded_copy()
