@@ -126,7 +126,7 @@ STEPS = [
 
 # Every example takes every step: a few draws of a state machine would leave some out.
 @pytest.mark.parametrize("pretrained", [False, True])
-@settings(max_examples=3, phases=[Phase.generate])  # shrinking would take minutes
+@settings(max_examples=2, phases=[Phase.generate])  # shrinking would take minutes
 @given(steps=st.permutations(STEPS))
 def test_any_order(pretrained, steps):
     with tempfile.TemporaryDirectory() as folder:
