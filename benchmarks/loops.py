@@ -14,10 +14,9 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torchvision.transforms.functional import pil_to_tensor
 
-from occamnets._common.modules import classifier_of
-from occamnets.commands.demo import P_BIAS
-from occamnets.data.biased_digits import UNBIASED, biased_digits
-from occamnets.data.glyphs import mnist_glyphs
+from occamnets._common.probe import classifier_of
+from occamnets.commands.paper import P_BIAS
+from occamnets.data.biased_digits import UNBIASED, biased_digits, mnist_glyphs
 from occamnets.model.paper_backbones import NarrowResNet
 
 SOURCES = {

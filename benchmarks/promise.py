@@ -18,17 +18,17 @@ from loops import LOOPS, photos
 from two_lines import trained
 
 import occamnets
-from occamnets.model.routing import NEVER
-from occamnets.serve.runtimes.runner import Options
-from occamnets.serve.runtimes.tuning import tuned_copy
+from occamnets._common.answers import NEVER
+from occamnets.backends.pytorch import tuned_copy
+from occamnets.backends.runner import Options
+from occamnets.risk.control import DEFAULT_DROP, RiskController, RiskTarget
+from occamnets.risk.observations import Observations
+from occamnets.risk.thresholds import Costs, Search
 from occamnets.serve.stages import routed_engine
 from occamnets.tune.calibrate import with_exit_0
-from occamnets.tune.controller import Controller
-from occamnets.tune.costs import Costs, stage_costs
 from occamnets.tune.evidence import with_step_prices
-from occamnets.tune.frontier import Search
-from occamnets.tune.observations import Observations, observe
-from occamnets.tune.promise import DEFAULT_DROP, Promise
+from occamnets.tune.observations import observe
+from occamnets.tune.timing import stage_costs
 
 DRAWS, SIZES = 200, (300, 1000, 3000)
 WORK = Path("runs/promise")
@@ -73,7 +73,7 @@ def judge(pool: Observations, costs: Costs, ranking: Costs, images: int) -> dict
     search, draw = Search(pool.probability, pool.right, costs), torch.Generator().manual_seed(0)
     size, steps = pool.right.shape
     draws = (pool.take(torch.randperm(size, generator=draw)[:images]) for _ in range(DRAWS))
-    chosen = torch.stack([Controller(each, ranking, Promise()).kept()[-1] for each in draws])
+    chosen = torch.stack([RiskController(each, ranking, RiskTarget()).kept()[-1] for each in draws])
     ours, best, none = map(
         search.tallies, (chosen, search.frontier(), torch.full((1, steps), NEVER))
     )

@@ -5,23 +5,21 @@ from typing import TYPE_CHECKING
 
 from occamnets import _moved, debias  # noqa: F401
 from occamnets.backbone.survey import Endpoint, endpoints
-from occamnets.loss.occam_loss import OccamLoss
 from occamnets.model.hooks import stop_gradient
+from occamnets.model.loss import OccamLoss
 from occamnets.model.net import OccamNet
 from occamnets.model.output import OccamOutput
 from occamnets.model.presets import occam_efficientnet_b2, occam_mobilenet_v3, occam_resnet18
 from occamnets.model.wrap import wrap
-from occamnets.serve.cascade import Cascade
-from occamnets.serve.early_exit import EarlyExit
 from occamnets.serve.engine import Prediction
-from occamnets.serve.export.export import export_onnx
-from occamnets.store.loading import load
-from occamnets.store.run import Run, load_run
-from occamnets.store.saving import save
+from occamnets.serve.export import export_onnx
+from occamnets.serve.results import OperatingPoint
+from occamnets.serve.routers import Cascade, EarlyExit
+from occamnets.sources.saved import load, load_run, save
+from occamnets.store.run import Run
 from occamnets.tune.benchmark import Benchmark, benchmark
 from occamnets.tune.calibrate import calibrate
 from occamnets.tune.distill import distill
-from occamnets.tune.operating_point import OperatingPoint
 from occamnets.tune.speed_up import speed_up
 
 __version__ = "0.3.0"

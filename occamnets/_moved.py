@@ -1,40 +1,49 @@
-"""The earlier names of the modules whose classes users may have pickled."""
+"""Let pickles of earlier releases find the classes and functions that have moved since."""
 
 import sys
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 
-from occamnets.model.blueprint import Blueprint
-
-_MOVED = {
-    "inference.audit": "serve.audit",
-    "inference.benchmark": "tune.benchmark",
-    "inference.calibration.result": "tune.operating_point",
-    "inference.cascade": "serve.cascade",
-    "inference.early_exit": "serve.early_exit",
-    "inference.engine": "serve.engine",
-    "inference.passes": "serve.passes",
-    "inference.pixels": "serve.pixels",
-    "inference.prediction": "serve.engine",
-    "inference.report": "tune.report",
-    "inference.result": "tune.benchmark",
-    "inference.runtimes.runner": "serve.runtimes.runner",
-    "inference.search.costs": "tune.costs",
-    "inference.search.evidence": "tune.evidence",
-    "inference.search.groups": "tune.result",
-    "inference.search.observations": "tune.observations",
-    "inference.search.operating_point": "tune.operating_point",
-    "model.recipe": "model.blueprint",
-    "runs.findings": "store.findings",
-    "runs.plain": "debias.committee.heads",
-    "runs.run": "store.run",
-    "training.findings": "store.findings",
-    "training.plain_files": "debias.committee.heads",
-    "training.run": "store.run",
+# Each of today's modules, and the earlier ones whose contents it has.
+_EARLIER_MODULES = {
+    "backbone.cut": "backbone.pruning",
+    "backbone.stage": "backbone.layout",
+    "backbone.trace": "backbone.code",
+    "backends.runner": "inference.runtimes.runner serve.runtimes.runner",
+    "debias.committee": "debias.committee.consensus debias.committee.heads debias.committee.lwbc "
+    "debias.committee.recipes runs.plain training.plain_files",
+    "debias.losses": "debias.group_dro debias.method debias.spectral_decoupling debias.upweighting",
+    "debias.pgi": "debias.tap",
+    "model.blueprint": "model.recipe",
+    "model.head": "model.kept_head",
+    "model.learned_gates": "loss.gate_record",
+    "model.loss": "loss.occam_loss",
+    "model.policy": "model.ledger",
+    "model.wrap": "model.last_exit",
+    "risk.observations": "inference.search.observations",
+    "risk.thresholds": "inference.search.costs tune.costs",
+    "serve.audit": "inference.audit",
+    "serve.engine": "inference.engine inference.prediction",
+    "serve.passes": "inference.passes",
+    "serve.pixels": "inference.pixels",
+    "serve.results": "inference.calibration.result inference.report inference.search.groups "
+    "inference.search.operating_point tune.operating_point tune.report tune.result",
+    "serve.routers": "inference.cascade inference.early_exit serve.cascade serve.early_exit",
+    "store.run": "runs.findings runs.run store.findings training.findings training.run",
+    "tune.benchmark": "inference.benchmark inference.result",
+    "tune.evidence": "inference.search.evidence",
 }
+_RENAMED = {"Findings": "CommitteeRecord", "Ledger": "ExitPolicy", "Recipe": "Blueprint"}
 
-for _old, _new in _MOVED.items():
-    _module = sys.modules[f"occamnets.{_old}"] = ModuleType(f"occamnets.{_old}")
-    _names = vars(import_module(f"occamnets.{_new}"))
-    vars(_module).update({name: each for name, each in _names.items() if isinstance(each, type)})
-vars(sys.modules["occamnets.model.recipe"])["Recipe"] = Blueprint
+
+def _find(module: str, name: str) -> object:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(import_module(f"occamnets.{module}"), _RENAMED.get(name, name))
+
+
+for _module, _earlier in _EARLIER_MODULES.items():
+    for _path in _earlier.split():
+        _stand_in = sys.modules[f"occamnets.{_path}"] = ModuleType(f"occamnets.{_path}")
+        vars(_stand_in)["__getattr__"] = partial(_find, _module)

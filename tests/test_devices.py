@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import debias
-from occamnets.training.batches import HeldBatches
+from occamnets.training.loop import HeldBatches
 from tests.debias.test_contract import GROUPS, METHODS, TARGET
 from tests.helpers import as_if_trained, images, labels, spread_over_exits, stock, tiny_occamnet
 

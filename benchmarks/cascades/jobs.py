@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, StackDataset, Subset
 from torchvision.datasets import ImageFolder
 
-from occamnets._common.modules import classifier_of
+from occamnets._common.probe import classifier_of
 from occamnets.data.dataset import ImageFiles
 
 NEVER_SLOWER = {"best single": 0.97}

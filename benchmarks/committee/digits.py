@@ -16,12 +16,10 @@ from occamnets import debias
 from occamnets.data import BiasedDigits, biased_mnist
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.model.paper_backbones import NarrowResNet
-from occamnets.training.batches import HeldBatches, LoadedBatches
-from occamnets.training.devices import make_accelerator
-from occamnets.training.loop import Trainer
-from occamnets.training.models import build_backbone
+from occamnets.sources.devices import make_accelerator
+from occamnets.sources.names import build_backbone
+from occamnets.training.loop import HeldBatches, LoadedBatches, Schedule, Trainer
 from occamnets.training.objective import Objective
-from occamnets.training.schedule import Schedule
 
 SIZE, BATCH = 32, 128
 SCHEDULE = Schedule(6, 0.02)
@@ -79,7 +77,7 @@ def _imagenet(digits: BiasedDigits) -> tuple[nn.Module, Callable[[Tensor], Tenso
 
 
 def _byol(digits: BiasedDigits) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
-    from occamnets.training.byol import TwoViews, byol_trainer
+    from occamnets.paper.byol import TwoViews, byol_trainer
 
     views = TwoViews(Preprocessing(SIZE, (0, 0, 0), (1, 1, 1)), least_crop=0.4)
     pictures = _Transformed(list(map(to_pil_image, digits.images)), views)

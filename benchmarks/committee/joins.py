@@ -12,10 +12,10 @@ import occamnets
 from committee import digits
 from committee.on_features import DIGITS
 from occamnets import debias
-from occamnets._common.groups import Groups
+from occamnets._common.inputs import Groups
 from occamnets.evaluation import evaluate
-from occamnets.training.devices import make_accelerator
-from occamnets.training.hard_groups import infer_groups
+from occamnets.sources.devices import make_accelerator
+from occamnets.training.jtt import infer_groups
 from occamnets.training.loop import Trainer
 from occamnets.training.objective import MethodChoice, MethodName, build_objective
 

@@ -16,9 +16,8 @@ from committee import digits
 from occamnets import debias
 from occamnets.data.dataset import labelled_images, read_splits
 from occamnets.data.samples import class_names
-from occamnets.debias.committee.heads import Head
-from occamnets.debias.committee.recipes import Settings, settings_for
-from occamnets.training.models import open_backbone
+from occamnets.debias.committee import Head, Settings, settings_for
+from occamnets.sources.names import open_backbone
 
 ERM, ORACLE, FULL = "ERM", "Weights from the bias labels", "Full LWBC"
 ABLATIONS: dict[str, dict[str, Any]] = {

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from occamnets.training.loop import Schedule
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.recipes import RECIPES, TrainingRecipe
-from occamnets.training.schedule import Schedule
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import nn
 
 import occamnets
 from occamnets.model.paper_backbones import NarrowResNet
-from occamnets.training.models import PRESETS, build_occamnet, build_plain
+from occamnets.sources.names import PRESETS, build_occamnet, build_plain
 from paper.experiment import Experiment, Scale
 
 _EXITS = ["layer1", "layer2", "layer3", "layer4"]

@@ -13,17 +13,17 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from occamnets._common.folders import writing
-from occamnets._common.groups import Groups
+from occamnets._common.files import writing
+from occamnets._common.inputs import Groups
 from occamnets.evaluation import evaluate
-from occamnets.store.checkpoint import read_checkpoint, write_checkpoint
+from occamnets.sources.devices import make_accelerator
+from occamnets.sources.names import copy_matching_weights
 from occamnets.store.formats import CHECKPOINT, Format
-from occamnets.training.devices import make_accelerator
-from occamnets.training.hard_groups import infer_groups
+from occamnets.training.jtt import infer_groups
 from occamnets.training.loop import Trainer
-from occamnets.training.models import copy_matching_weights
 from occamnets.training.objective import build_objective
 from occamnets.training.recipes import TrainingRecipe
+from occamnets.training.writer import read_checkpoint, write_checkpoint
 from paper.experiment import Experiment, Scale
 from paper.networks import build_loss, build_network
 from paper.tasks import Sources, Task, load_task

@@ -11,16 +11,15 @@ from accelerate import Accelerator
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from occamnets._common.groups import Groups
+from occamnets._common.inputs import Groups
 from occamnets.data import BiasedDigits, biased_mnist
-from occamnets.data.coco_on_places import ANOMALIES
 from occamnets.data.dataset import ImageFiles, labelled_images, read_splits
-from occamnets.data.groups import count_cues, group_within_classes, in_majority
 from occamnets.data.images import find_images
 from occamnets.data.preprocessing import Preprocessing, shift_and_mirror
-from occamnets.data.samples import class_names
-from occamnets.training.batches import Batches, HeldBatches, LoadedBatches
-from occamnets.training.devices import default_workers
+from occamnets.data.samples import class_names, count_cues, group_within_classes, in_majority
+from occamnets.paper.datasets import ANOMALIES
+from occamnets.sources.devices import default_workers
+from occamnets.training.loop import Batches, HeldBatches, LoadedBatches
 from occamnets.training.recipes import TrainingRecipe
 from paper.experiment import Experiment, Scale
 

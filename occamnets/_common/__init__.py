@@ -1,1 +1,1 @@
-"""What any layer may use: files and folders, batches, modules, tables and progress bars."""
+"""What any layer may use: inputs, files, display, probing and copying models, and answers."""

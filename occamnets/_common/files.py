@@ -1,18 +1,40 @@
-"""Write one file whole, and say plainly why a file cannot be written or read."""
+"""Write files and folders atomically, and replace only those that this package wrote.
+
+The new files are written to `.draft`. Renaming that to `.ready` is the moment of change: the old
+files are then deleted and the new ones moved up. If the writer dies before that moment, the draft
+is dropped. If it dies after it, the next reader or writer finishes the move.
+"""
 
 from __future__ import annotations
 
 import errno
 import json
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+T = TypeVar("T")
+
+LOCK_FILE = ".lock"
+_DRAFT, _READY, _OUTDATED = ".draft", ".ready", ".outdated"
+_SECONDS_FOR_ANOTHER_SAVE = 30
+_claims: set[tuple[int, Path]] = set()  # each thread's
+
+# Each of our JSON files has a `format_version`, and one of these.
+_KEYS = {"exits", "plain", "data_fingerprint", "recipe", "report", "members", "steps"}
+_CHECKSUM_IN_NAME = re.compile(r".+-[0-9a-f]{8}")
 
 
 @contextmanager
@@ -84,3 +106,173 @@ def reporting_damage(path: Path) -> Iterator[None]:
             f"{path} is damaged ({cause.partition(chr(10))[0] or type(error).__name__}). "
             "Restore it from a copy, or save it again."
         ) from error
+
+
+class FolderInUseError(OSError):
+    pass
+
+
+@contextmanager
+def claiming(folder: Path, wait: float = 0) -> Iterator[None]:
+    """Keeps other writers out of `folder`. The claim ends with the process, however that ends."""
+    claim = threading.get_ident(), folder.resolve()
+    if claim in _claims:
+        yield
+        return
+    check_writable(folder)
+    new_folders = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    if (folder / LOCK_FILE).is_symlink():  # locking would empty what it points to
+        (folder / LOCK_FILE).unlink()
+    lock = FileLock(folder / LOCK_FILE)
+    try:
+        lock.acquire(timeout=wait)
+    except Timeout:
+        raise FolderInUseError(
+            f"Another process is writing to {folder}. Wait for it, or choose another folder."
+        ) from None
+    _claims.add(claim)
+    try:
+        _move_up(folder)
+        _delete(folder / _DRAFT)
+        yield
+    finally:
+        _claims.remove(claim)
+        with suppress(OSError):  # Windows deletes it on release
+            (folder / LOCK_FILE).unlink()
+        lock.release()
+        with suppress(OSError):  # they stay if anything was written
+            for each in new_folders:
+                each.rmdir()
+
+
+@contextmanager
+def writing(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
+    """Yields an empty folder, whose files all go into `folder` if the block succeeds.
+
+    Args:
+        folder: its other files are left alone.
+        outdated: patterns for those of its files that are deleted in the same step. They are
+            read when the block ends.
+    """
+    draft = folder / _DRAFT
+    with claiming(folder, wait=_SECONDS_FOR_ANOTHER_SAVE), reporting_no_room(folder):
+        try:
+            draft.mkdir()
+            yield draft
+            old = [*draft.iterdir(), *(path for each in outdated for path in folder.glob(each))]
+            (draft / _OUTDATED).write_text(json.dumps([path.name for path in old]))
+            for path in [*draft.glob("*"), *draft.glob("*/*")]:  # not a data set's many images
+                if path.is_file():
+                    flush(path)
+            draft.replace(folder / _READY)
+        finally:
+            _delete(draft)
+        _move_up(folder)
+
+
+def read_whole(folder: Path, read: Callable[[], T]) -> T:
+    """What `read` makes of the folder, from files that were written together."""
+    while True:
+        settle(folder)
+        before = _versions(folder)
+        try:
+            result = read()
+        except (OSError, ValueError):
+            if _versions(folder) == before:
+                raise
+        else:
+            if _versions(folder) == before:
+                return result
+
+
+def settle(folder: Path) -> None:
+    """Waits for a change that is under way, or finishes it if its writer died."""
+    while (folder / _READY).exists():
+        try:
+            with claiming(folder):
+                _move_up(folder)
+        except FolderInUseError:
+            time.sleep(0.01)
+
+
+def _versions(folder: Path) -> set[tuple[str, int, int]]:
+    """Of the files that make a model. A checkpoint or a log may change at any time."""
+    versions = set()
+    for pattern in ("*.json", "*.safetensors", _READY):
+        for path in folder.glob(pattern):
+            with suppress(FileNotFoundError):
+                versions.add((path.name, (stat := path.stat()).st_ino, stat.st_mtime_ns))
+    return versions
+
+
+def _move_up(folder: Path) -> None:
+    """Can be killed and run again. Old and new files never lie side by side."""
+    ready = folder / _READY
+    if ready.is_symlink():  # as in an archive from someone else
+        raise OSError(f"{ready} is a link, which we never write. Delete it, and try again.")
+    if not ready.exists():
+        return
+    if (ready / _OUTDATED).exists():
+        outdated = json.loads((ready / _OUTDATED).read_text())
+        for path in [path for path in folder.iterdir() if path.name in outdated]:
+            _delete(path)
+        (ready / _OUTDATED).unlink()
+    for path in sorted(ready.iterdir()):
+        path.replace(folder / path.name)
+    ready.rmdir()
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def check_replaces_only_ours(folder: Path, patterns: Iterable[str]) -> None:
+    """Raise FileExistsError if something else wrote one of the files that match `patterns`.
+
+    A file that cannot be identified, such as a damaged one, is ours if another of them is.
+    """
+    ours = {path: is_ours(path) for each in patterns for path in sorted(folder.glob(each))}
+    for path, verdict in ours.items():
+        if verdict is False or not any(ours.values()):
+            raise FileExistsError(
+                f"{folder} has another {path.name}, which occamnets did not write or cannot read. "
+                "Choose another folder, or move that file away. Nothing was written."
+            )
+
+
+def is_ours(path: Path) -> bool | None:
+    """Whether occamnets wrote the file. None if the file does not show."""
+    if _CHECKSUM_IN_NAME.fullmatch(path.stem):  # as a cascade's large files have
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1024)
+    if path.suffix == ".json":
+        try:
+            fields = json.loads(path.read_bytes())
+        except (ValueError, RecursionError):
+            return start.split()[:2] == [b"{", b'"format_version":'] or None
+        return isinstance(fields, dict) and "format_version" in fields and bool(_KEYS & {*fields})
+    if path.suffix == ".pt":
+        if zipfile.is_zipfile(path):
+            return b"format_version" in start
+        return None if b"PK".startswith(start[:2]) else False
+    metadata = safetensors_metadata(path)
+    return None if metadata is None else "crc32" in metadata
+
+
+def safetensors_metadata(path: Path) -> dict[str, str] | None:
+    """The metadata in a safetensors file's header. None if it has no header that can be read."""
+    # safetensors' own reader maps the file, and opens no path that is not UTF-8.
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(length) if length < path.stat().st_size else b""
+    try:
+        return dict(dict(json.loads(header)).get("__metadata__") or {})
+    except (ValueError, TypeError):
+        return None

@@ -1,29 +1,109 @@
-"""Cut a model into stages that end at chosen modules."""
+"""Cut a model into stages that end at chosen modules, and check them against it."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from occamnets.backbone.check import (
-    check_against_model,
-    check_rows_are_independent,
-    check_token_order,
+from occamnets._common.probe import (
+    Recording,
+    agree,
+    answers_in,
+    model_name,
+    noise,
+    placement,
+    probing,
+    tensors_in,
 )
-from occamnets.backbone.code import split
-from occamnets.backbone.layout import Layout
-from occamnets.backbone.probe import Recording, model_name, noise, probing
-from occamnets.backbone.pruning import prune
-from occamnets.backbone.stage import Cut, Stage
+from occamnets.backbone.stage import Carried, Cut, Layout, Stage, feature_map, infer_kind, take_rows
 from occamnets.backbone.survey import Site
-from occamnets.backbone.trace import trace
+from occamnets.backbone.trace import split, trace
+
+NEW_CLASSIFIERS = (
+    "For other classes, call model.reset_classifier(num_classes) on the OccamNet, which gives "
+    "every exit a new classifier. Make any other such edit before occamnets.wrap."
+)
+EDIT_FIRST = (
+    "Make that edit before occamnets.wrap. load_state_dict then carries over what you have trained."
+)
+
+
+class Dropped(nn.Module):
+    """Tells whoever looks for a deleted layer why it is gone.
+
+    It is no submodule, but it is a module, since a model's own `train` may call the layer's.
+    """
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise AttributeError(
+            "occamnets.wrap took this layer out of model.backbone, since the exits take the place "
+            f"of the classifier. Call the OccamNet, and not its backbone. {NEW_CLASSIFIERS}"
+        )
+
+    forward = __getattr__ = __getitem__ = __setitem__ = add_module = _refuse
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module):
+            self._refuse()
+        super().__setattr__(name, value)
+
+
+def prune(model: nn.Module, targets: Collection[str]) -> nn.Module:
+    """Delete the modules and parameters that no target is, holds or lies within.
+
+    Every parameter that is left then gets a gradient. Returns what was deleted, for `restore`,
+    with weights that are 0 and take no memory.
+    """
+    used = {id(attrgetter(target)(model)) for target in targets}
+    holders = {id(model)} | {
+        id(model.get_submodule(target[:dot]))
+        for target in targets
+        for dot, character in enumerate(target)
+        if character == "."
+    }
+    whole = {
+        id(inner) for module in model.modules() if id(module) in used for inner in module.modules()
+    }
+    needed, pruned, removed = used | holders, holders - whole, nn.Module()
+    for path, module in [each for each in model.named_modules() if id(each[1]) in pruned]:
+        for name, member in [*module._modules.items(), *module._parameters.items()]:
+            if member is not None and id(member) not in needed:
+                setattr(removed, f"{path.replace('.', '/')}/{name}", member)
+                drop(module, name)
+    blanks = {
+        id(each): nn.Parameter(each.new_zeros(()).expand_as(each), each.requires_grad)
+        for each in removed.parameters()
+        if not nn.parameter.is_lazy(each)
+    }
+    return copy.deepcopy(removed, blanks)
+
+
+def drop(module: nn.Module, name: str) -> None:
+    delattr(module, name)
+    if name.isidentifier():  # a number would keep a list from growing
+        vars(module)[name] = Dropped()
+
+
+def restore(model: nn.Module, removed: nn.Module) -> None:
+    """The model can then be called again, though the layers that come back hold zeros."""
+    removed = copy.deepcopy(removed).to(*placement(model)).train(model.training)
+    for parameter in removed.parameters():
+        parameter.data = parameter.data.contiguous()
+    for path, member in [*removed._modules.items(), *removed._parameters.items()]:
+        owner, _, name = path.rpartition("/")
+        setattr(model.get_submodule(owner.replace("/", ".")), name, member)
 
 
 def cut(
@@ -163,3 +243,99 @@ def _warn_of_silenced_hooks(entered: dict[str, nn.Module]) -> None:
                 "an exit, so it runs in pieces. Register them on one of its children.",
                 stacklevel=4,
             )
+
+
+def check_against_model(
+    model: nn.Module, stages: Sequence[Stage], sites: Sequence[Site], images: Tensor
+) -> list[Stage]:
+    """Raise unless the stages give the model's own maps. Returns them, with in-place ones noted."""
+    with _same_randomness(images.device):
+        expected = _own_results(model, sites, images.clone())
+    names = [*(repr(site.endpoint.name) for site in sites), "the classifier"]
+    checked = []
+    carried: Carried = (images.clone(),)
+    with _same_randomness(images.device):
+        for stage, name, own in zip(stages, names, expected, strict=False):
+            versions = [(tensor, tensor._version) for tensor in tensors_in(carried)]
+            actual, carried = stage(model, carried, images.shape[2:])
+            if not agree(actual, own):
+                raise ValueError(
+                    f"its stages do not reproduce its own output at {name}, as "
+                    "happens when its forward is random, keeps state or relies on a hook"
+                )
+            written = any(tensor._version != version for tensor, version in versions)
+            checked.append(replace(stage, writes_to_input=written))
+    return checked
+
+
+def check_rows_are_independent(
+    model: nn.Module, stages: Sequence[Stage], images: Tensor
+) -> list[Stage]:
+    """Raise unless a batch can shrink at each cut. Returns the stages, with what they carry."""
+    checked: list[Stage] = []
+    pair: Carried = (images,)
+    takes = stages[0].takes
+    for stage in stages:
+        alone = take_rows(pair, takes, range(1, 2))
+        map_alone, alone = stage(model, alone, images.shape[2:])
+        map_of_pair, pair = stage(model, pair, images.shape[2:])
+        if not agree(map_alone, map_of_pair[1:]):
+            raise ValueError(
+                "in eval mode an image's features depend on the rest of its batch, as with "
+                "BatchNorm that tracks no running statistics"
+            )
+        checked.append(replace(stage, takes=takes, gives=infer_kind(alone, pair)))
+        takes = checked[-1].gives
+    return checked
+
+
+def check_token_order(model: nn.Module, stages: Sequence[Stage], images: Tensor) -> None:
+    """Raise unless repainting a patch changes the token that we lay at that patch's place."""
+    with_tokens = [i for i, s in enumerate(stages) if any(x and x.axes == "BNC" for x in s.layouts)]
+    if any(type(m).__name__.startswith("PatchDropout") and m.prob for m in model.modules()):
+        raise ValueError("patch dropout leaves its tokens on no grid; set patch_drop_rate=0")
+    if not with_tokens or images.is_meta:
+        return
+
+    def first_token_map(image: Tensor) -> Tensor:
+        carried: Carried = (image[None].clone(),)
+        for stage in stages[: with_tokens[0] + 1]:
+            tokens, carried = stage(model, carried, image.shape[1:])
+        return tokens[0].float()
+
+    before = first_token_map(images[0])
+    (rows, columns), (height, width) = before.shape[1:], images.shape[2:]
+    row, column = rows // 4, 2 * columns // 3  # off the diagonal, which a transpose would keep
+    patch = (
+        slice(None),
+        slice(row * height // rows, (row + 1) * height // rows),
+        slice(column * width // columns, (column + 1) * width // columns),
+    )
+    repainted = images[0].clone()
+    repainted[patch] = images[1][patch]
+    change = (first_token_map(repainted) - before).norm(dim=0) / before.norm(dim=0)
+    if change[row, column] < change.max() / 4:
+        raise ValueError("its tokens are not in row order, so they cannot be laid on their grid")
+
+
+def _own_results(model: nn.Module, sites: Sequence[Site], images: Tensor) -> list[Tensor]:
+    """The map at each site, then the logits."""
+    maps = {}
+
+    def keep(site: Site, module: nn.Module, args: Any, output: Any) -> None:
+        maps[site.endpoint.name] = feature_map(output, site.layouts, images.shape[2:]).clone()
+
+    with ExitStack() as hooks:
+        for site in sites:
+            module = model.get_submodule(site.endpoint.name)
+            hooks.enter_context(module.register_forward_hook(partial(keep, site)))
+        output = model(images)
+    return [*(maps[site.endpoint.name] for site in sites), *tensors_in(answers_in(output))[:1]]
+
+
+@contextmanager
+def _same_randomness(device: torch.device) -> Iterator[None]:
+    """Each use draws the same numbers, and leaves the random state as it was."""
+    accelerators = [] if device.type in ("cpu", "meta") else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cpu"):
+        yield

@@ -1,4 +1,4 @@
-"""Find the places in a model where an exit can go."""
+"""Find the places in a model where an exit can go, and choose the default ones."""
 
 from __future__ import annotations
 
@@ -8,13 +8,23 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from occamnets.backbone.copying import private_copy
-from occamnets.backbone.dataflow import lineage, tensors_in
-from occamnets.backbone.layout import Layout, Layouts, infer_layout
-from occamnets.backbone.probe import PROBE_ROWS, Call, Recording, model_name, record, record_example
+from occamnets._common.copying import deep_copy
+from occamnets._common.probe import (
+    PROBE_ROWS,
+    Call,
+    Recording,
+    lineage,
+    model_name,
+    record,
+    record_example,
+    tensors_in,
+)
+from occamnets.backbone.stage import Cut, Layout, Layouts, infer_layout
 
 # A module with at most this share of the work is one block, and is not looked into.
 _BLOCK_SHARE = 0.12
@@ -22,6 +32,12 @@ _BLOCK_SHARE = 0.12
 _CONTAINER_SHARE = 0.8
 
 _SEE_ENDPOINTS = "occamnets.endpoints(model) lists the choices."
+
+_COUNT = 4
+_MIN_STRIDE = 4  # on a finer map, a head costs as much as a stage
+_MIN_COST_GAP = 0.03
+# The ends of the resolution stages are kept if they come no later than this.
+_LATEST_COSTS = (0.45, 0.7, 0.97, 1.0)
 
 
 @dataclass(frozen=True)
@@ -227,3 +243,116 @@ def _stride(image_height: int, map_height: int) -> int:
     if image_height % map_height == 0:
         return image_height // map_height
     return int(2 ** max(0, round(math.log2(image_height / map_height))))
+
+
+def default_sites(survey: Survey) -> list[Site]:
+    """Up to four sites: the ends of the last stages or, if those are lopsided, by cost."""
+    blocks = [site for site in survey.blocks() if site.endpoint.cost > 0]
+    trunk = [site for site in blocks if site.on_trunk]
+    if trunk and trunk[-1].endpoint.cost < blocks[-1].endpoint.cost:  # drop none of the work
+        trunk.append(blocks[-1])
+    for candidates in (trunk, blocks):
+        for choose in (_stage_ends, _evenly_by_cost):
+            if _well_spread(sites := choose(_one_per_cost(candidates))):
+                return sites
+    if len(sites) < 2:
+        raise ValueError(
+            f"{model_name(survey.model)} has fewer than two blocks that run one after the other "
+            "and give a feature map, so there is nowhere to cut it by default. Name the exits, or "
+            "group its layers into modules."
+        )
+    return sites
+
+
+def _one_per_cost(sites: list[Site]) -> list[Site]:
+    """Of a convolution and the norm, activation and pooling after it, the last before pooling."""
+    kept: list[Site] = []
+    for site in sites:
+        if not kept or site.endpoint.cost > kept[-1].endpoint.cost:
+            kept.append(site)
+        elif site.endpoint.stride == kept[-1].endpoint.stride and site.depth <= kept[-1].depth:
+            kept[-1] = site
+    return kept
+
+
+def _stage_ends(sites: list[Site]) -> list[Site]:
+    ends = [a for a, b in pairwise(sites) if _MIN_STRIDE <= a.endpoint.stride < b.endpoint.stride]
+    return (ends + sites[-1:])[-_COUNT:]
+
+
+def _evenly_by_cost(sites: list[Site]) -> list[Site]:
+    chosen = sites[-1:]
+    for position in range(_COUNT - 1, 0, -1):
+        earlier = [
+            site for site in sites if site.endpoint.cost <= chosen[0].endpoint.cost - _MIN_COST_GAP
+        ]
+        if earlier:
+            # Leave a site for each of the cuts that come before this one.
+            room = earlier[position - 1 :] or earlier[-1:]
+            chosen.insert(0, _nearest(room, cost=position / _COUNT))
+    return chosen
+
+
+def _nearest(sites: list[Site], cost: float) -> Site:
+    def distance(site: Site) -> float:
+        too_fine = site.endpoint.stride < _MIN_STRIDE
+        return abs(site.endpoint.cost - cost) + 0.15 * too_fine + 0.05 * site.depth
+
+    return min(sites, key=distance)
+
+
+def _well_spread(sites: list[Site]) -> bool:
+    costs = [site.endpoint.cost for site in sites]
+    return (
+        len(costs) == _COUNT
+        and all(cost <= latest for cost, latest in zip(costs, _LATEST_COSTS, strict=True))
+        and all(later - earlier >= _MIN_COST_GAP for earlier, later in pairwise(costs))
+    )
+
+
+def is_trained(model: nn.Module) -> bool:
+    """Whether half of the layers have moved from where an initialiser puts them.
+
+    Norm layers tell best, since their scales start equal. Without any, the biases tell.
+    """
+    layers: list[Any] = [m for m in model.modules() if _has_values(m._parameters.get("weight"))]
+    moved = [_varies(layer.weight) for layer in layers if layer.weight.ndim == 1] or [
+        _varies(layer.bias) and bool(exceeds_torchs_start(layer.weight))
+        for layer in layers
+        if _has_values(layer._parameters.get("bias"))
+    ]
+    return 2 * sum(moved) >= max(len(moved), 1)
+
+
+def _has_values(tensor: Tensor | None) -> bool:
+    return tensor is not None and not tensor.is_meta and tensor.numel() > 1
+
+
+def _varies(tensor: Tensor) -> bool:
+    return bool(tensor.min() < tensor.max())
+
+
+def exceeds_torchs_start(weight: Tensor) -> Tensor:
+    """torch draws a layer's weights and its bias within 1 / sqrt(inputs)."""
+    return weight.abs().max() > 1.01 * weight[0].numel() ** -0.5
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"Expected a torch.nn.Module, not {type(model).__name__}. "
+            "Build the model first, as in timm.create_model('resnet18')."
+        )
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or any(
+        hasattr(module, "_orig_mod") or isinstance(module, torch.jit.ScriptModule)
+        for module in model.modules()
+    ):
+        raise TypeError(
+            "This model is compiled, scripted or parallelised, which hides its modules. "
+            "Pass the plain model, and compile or parallelise the result."
+        )
+    if any(isinstance(getattr(module, "cut", None), Cut) for module in model.modules()):
+        raise ValueError(
+            "This model is already wrapped. Pass the original model, and wrap it once."
+        )
+    return deep_copy(model)

@@ -1,14 +1,18 @@
-"""Trace just enough of a model to cut it: only the modules that hold a cut are entered."""
+"""Trace just enough of a model to cut it, and turn the trace into one function for each stage."""
 
 from __future__ import annotations
 
+import importlib
+import linecache
 import operator
 import pickle
 import random
 import threading
+import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from types import ModuleType
 from typing import Any, cast
 
 import numpy as np
@@ -17,8 +21,7 @@ from timm.models import get_notrace_functions
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_map_only
 
-from occamnets.backbone.dataflow import answers_in, tensors_in
-from occamnets.backbone.probe import Recording
+from occamnets._common.probe import Recording, answers_in, tensors_in
 
 # While it traces, fx patches nn.Module for the whole process.
 _ONE_TRACE_AT_A_TIME = threading.Lock()
@@ -227,3 +230,65 @@ def _no_side_effects(model: nn.Module) -> Iterator[None]:
 
 def _random_state() -> bytes:
     return pickle.dumps((torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()))
+
+
+class StageCode:
+    """`function(backbone, *carried) -> (endpoint's output, carried)`.
+
+    It holds no module, so every copy of a model shares it. It pickles as source, because
+    unpickling a `GraphModule` would trace again.
+    """
+
+    def __init__(self, source: str, modules: dict[str, str], objects: dict[str, Any]) -> None:
+        self.source = source
+        self._arguments = (source, modules, objects)
+        namespace = {alias: importlib.import_module(name) for alias, name in modules.items()}
+        namespace |= objects
+        filename = f"<occamnets stage {zlib.crc32(source.encode()):08x}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+        exec(compile(source, filename, "exec"), namespace)
+        self.function: Any = namespace["forward"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StageCode, self._arguments
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> StageCode:
+        return self
+
+
+def split(graph: fx.Graph) -> list[StageCode]:
+    """Cut after each mark, and carry across every value that is still needed."""
+    nodes = list(graph.nodes)
+    position = {node: index for index, node in enumerate(nodes)}
+    stages = []
+    carried, start = nodes[:1], 1
+    for end, mark in enumerate(nodes):
+        if mark.target is mark_cut:
+            live = [
+                node
+                for node in nodes[:end]
+                if node.op != "get_attr" and any(position[user] > end for user in node.users)
+            ]
+            stages.append(_stage(carried, nodes[start:end], (mark.args[0], tuple(live))))
+            carried, start = live, end + 1
+    return stages
+
+
+def _stage(inputs: list[fx.Node], body: list[fx.Node], outputs: Any) -> StageCode:
+    graph = fx.Graph()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+
+    def copy_of(node: fx.Node) -> fx.Node:
+        if node not in copies:  # also a weight that an earlier stage looked up
+            copies[node] = graph.node_copy(node, copy_of)
+            copies[node].meta.clear()
+        return copies[node]
+
+    for node in body:
+        copy_of(node)
+    graph.output(fx.map_arg(outputs, copy_of))
+    code = graph.python_code(root_module="self")
+    used = {name: value for name, value in code.globals.items() if name in code.src}
+    modules = {name: v.__name__ for name, v in used.items() if isinstance(v, ModuleType)}
+    objects = {name: value for name, value in used.items() if name not in modules}
+    return StageCode(code.src, modules, objects)

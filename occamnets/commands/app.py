@@ -7,19 +7,16 @@ from typing import Annotated
 import typer
 
 from occamnets import __version__
-from occamnets.commands.bench import bench
 from occamnets.commands.calibrate import calibrate
 from occamnets.commands.common import with_plain_errors
-from occamnets.commands.demo import demo
-from occamnets.commands.endpoints import endpoints
 from occamnets.commands.evaluate import evaluate
-from occamnets.commands.export import export
-from occamnets.commands.generate import generate
+from occamnets.commands.models import bench, endpoints, export
+from occamnets.commands.paper import demo, generate
 from occamnets.commands.predict import predict
 from occamnets.commands.pretrain import pretrain
 from occamnets.commands.report import report
 from occamnets.commands.speed_up import speed_up
-from occamnets.commands.train.command import train
+from occamnets.commands.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from occamnets._common.files import check_writable
-from occamnets._common.folders import claiming
+from occamnets._common.display import note
+from occamnets._common.files import check_writable, claiming
 from occamnets.commands import common
-from occamnets.commands.opening import open_run
-from occamnets.commands.splits import photos_for_run
+from occamnets.risk.control import DEFAULT_CONFIDENCE
+from occamnets.sources.devices import default_workers
+from occamnets.sources.opening import open_run
+from occamnets.sources.photos import photos_for_run
 from occamnets.store.formats import CURVE_FILE, WEIGHTS_FILE
-from occamnets.store.writer import save_calibration
-from occamnets.training.devices import default_workers
+from occamnets.training.writer import save_calibration
 from occamnets.tune.calibrate import calibrate as calibrate_model
-from occamnets.tune.promise import DEFAULT_CONFIDENCE
 
 
 @common.reads_data
@@ -74,7 +74,7 @@ def calibrate(
             check_writable(run_folder, (run_folder / WEIGHTS_FILE).stat().st_size)
         photos = photos_for_run(run, run_folder, data, split, labels)
         if photos.samples is None:
-            common.note("There are no labels, so the last exit's answers stand in for them.")
+            note("There are no labels, so the last exit's answers stand in for them.")
         point = calibrate_model(
             model,
             photos.batches(run, batch_size, workers),

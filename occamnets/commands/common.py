@@ -6,7 +6,6 @@ import inspect
 import json
 import math
 import re
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -16,9 +15,8 @@ from typing import Annotated, Any, Literal, ParamSpec, get_args
 
 import torch
 import typer
-from tqdm import tqdm
 
-from occamnets._common.table import printable
+from occamnets._common.display import note, printable
 from occamnets.data import preprocessing
 from occamnets.data.dataset import read_splits
 from occamnets.data.images import MAX_PIXELS
@@ -265,11 +263,6 @@ def _plain_message(error: Exception) -> str | None:
             "--batch-size, or give Docker a larger --shm-size; --workers 0 needs no such process."
         )
     return None
-
-
-def note(text: str) -> None:
-    """On standard error, which leaves standard output to the result."""
-    tqdm.write(printable(text), file=sys.stderr)
 
 
 def show(result: Any, text: object, as_json: bool) -> None:

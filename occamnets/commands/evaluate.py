@@ -3,32 +3,39 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from occamnets._common.progress import with_progress
+from occamnets._common.display import note, with_progress
 from occamnets.commands import common
-from occamnets.commands.opening import open_run
-from occamnets.commands.provenance import with_hashes
-from occamnets.commands.splits import Photos, labelled_batches, samples_to_score, unlabelled_batches
 from occamnets.data.dataset import read_splits, usable_images
-from occamnets.data.groups import CueCounts, bias_conflicting, count_cues, in_majority
 from occamnets.data.samples import (
     UNSPLIT,
+    CueCounts,
     DataSource,
     Sample,
+    bias_conflicting,
+    count_cues,
+    in_majority,
     spelled_as,
 )
+from occamnets.evaluation.answers import ExitAnswers, exit_answers, outcomes_and_contest
 from occamnets.evaluation.metrics import factor_balanced_accuracy, summarize
-from occamnets.evaluation.original import outcomes_and_contest
-from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import Evaluation
-from occamnets.serve.cascade import Cascade
+from occamnets.serve.routers import Cascade
+from occamnets.sources.devices import default_workers
+from occamnets.sources.opening import open_run
+from occamnets.sources.photos import (
+    Photos,
+    labelled_batches,
+    samples_to_score,
+    unlabelled_batches,
+    with_hashes,
+)
 from occamnets.store.run import Run
-from occamnets.training.devices import default_workers
 
 
 class Scored(NamedTuple):
     split: str
     samples: list[Sample]
-    outcomes: Outcomes
+    outcomes: ExitAnswers
     evaluation: Evaluation
     cues: CueCounts
     """Of the training images, which tell each class's usual values. Empty if none is known."""
@@ -75,9 +82,9 @@ def evaluate(
     run = with_hashes(open_run(run_folder, device), run_folder, training, data)
     scored = score_split({run_folder: run}, data, split, anomalies, batch_size, workers, training)
     if scored.split in ("all", "train") and (split or not run.data_fingerprint):
-        common.note("Any of these images that the run was trained on will flatter the scores.")
+        note("Any of these images that the run was trained on will flatter the scores.")
     if isinstance(run.model, Cascade) and not scored.evaluation.original:
-        common.note(f"{run_folder} lacks its original. To compare with that, run speed-up again.")
+        note(f"{run_folder} lacks its original. To compare with that, run speed-up again.")
     lines = [f"Split: {scored.split}", str(scored.evaluation)]
     if scored.majority_note:
         lines += ["", scored.majority_note]
@@ -110,7 +117,7 @@ def score(
     anomalies: list[Path] | None,
     batch_size: int,
     workers: int,
-) -> tuple[Outcomes, Evaluation]:
+) -> tuple[ExitAnswers, Evaluation]:
     batches = labelled_batches(run, samples, batch_size, workers)
     odd = None if anomalies is None else unlabelled_batches(run, anomalies, batch_size, workers)
     outcomes, contest = outcomes_and_contest(run.model, with_progress(batches, "Evaluating"))
@@ -119,7 +126,7 @@ def score(
         run.classes,
         [sample.group for sample in samples],
         in_majority(samples, cues),
-        None if odd is None else outcomes_of(run.model, with_progress(odd, "Scoring anomalies")),
+        None if odd is None else exit_answers(run.model, with_progress(odd, "Scoring anomalies")),
         bias_conflicting(samples, cues),
         contest,
     )

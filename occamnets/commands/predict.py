@@ -12,20 +12,18 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor, nn
 
+from occamnets._common.display import with_progress
 from occamnets._common.files import check_writable, replacing
-from occamnets._common.progress import with_progress
-from occamnets.backbone.probe import placement
+from occamnets._common.probe import placement
 from occamnets.commands import common
-from occamnets.commands.opening import open_run
-from occamnets.commands.splits import unlabelled_batches
 from occamnets.data.dataset import usable_images
 from occamnets.data.table import write_table
 from occamnets.model.net import OccamNet
-from occamnets.serve.cascade import Cascade
-from occamnets.serve.early_exit import EarlyExit
-from occamnets.serve.router import Router
+from occamnets.serve.routers import Cascade, EarlyExit, Router
+from occamnets.sources.devices import decoding_workers, parse_device
+from occamnets.sources.opening import open_run
+from occamnets.sources.photos import unlabelled_batches
 from occamnets.store.run import Run
-from occamnets.training.devices import decoding_workers, parse_device
 
 COLUMNS = ("path", "label", "confidence", "exit")
 

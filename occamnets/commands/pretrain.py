@@ -10,23 +10,25 @@ import typer
 from accelerate import Accelerator
 from torch.utils.data import StackDataset
 
+from occamnets._common.display import note
+from occamnets.backends.pytorch import takes_channels_last
 from occamnets.commands import common
-from occamnets.commands.provenance import inherited_hashes
-from occamnets.commands.splits import check_hides_no_images, training_images
-from occamnets.commands.train.job import claiming_together, run_preprocessing
 from occamnets.data.dataset import ImageFiles, check_images_open
 from occamnets.data.samples import DataSource, names_checksum
-from occamnets.serve.runtimes.tuning import takes_channels_last
-from occamnets.store.backbone import Backbone
-from occamnets.store.checkpoint import Checkpoint, checkpoint_to_resume
-from occamnets.store.trained_on import SplitHashes
-from occamnets.store.writer import check_room_to_train, save_backbone
-from occamnets.training.batches import LoadedBatches
-from occamnets.training.devices import default_workers, make_accelerator
-from occamnets.training.loop import Trainer
-from occamnets.training.models import names_a_folder, open_backbone
+from occamnets.sources.devices import default_workers, make_accelerator
+from occamnets.sources.names import names_a_folder, open_backbone
+from occamnets.sources.photos import check_hides_no_images, inherited_hashes, training_images
+from occamnets.store.formats import SplitHashes
+from occamnets.store.model import Backbone
+from occamnets.training.job import claiming_together, run_preprocessing
+from occamnets.training.loop import LoadedBatches, Schedule, Trainer
 from occamnets.training.options import PretrainOptions, check_resumes
-from occamnets.training.schedule import Schedule
+from occamnets.training.writer import (
+    Checkpoint,
+    check_room_to_train,
+    checkpoint_to_resume,
+    save_backbone,
+)
 
 
 @common.reads_data
@@ -87,7 +89,7 @@ def pretrain(
             if accelerator.is_main_process:
                 latest = {"losses": losses, "trainer": trainer.state_dict()}
                 save_backbone(backbone, state | latest, inherited, out)
-                common.note(f"Epoch {trainer.epochs_done}: loss {losses[-1]:.3f}")
+                note(f"Epoch {trainer.epochs_done}: loss {losses[-1]:.3f}")
     if accelerator.is_main_process:
         text = f"{out} holds a backbone trained on {len(paths):,} images"
         common.show({"out": str(out), "images": len(paths), "losses": losses}, text, as_json)
@@ -102,7 +104,7 @@ def _prepare(
     accelerator: Accelerator,
     workers: int,
 ) -> tuple[Backbone, Trainer]:
-    from occamnets.training.byol import TwoViews, byol_trainer  # only this needs lightly
+    from occamnets.paper.byol import TwoViews, byol_trainer
 
     torch.manual_seed(options.seed)
     with accelerator.local_main_process_first():  # one download for each machine

@@ -5,26 +5,28 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from occamnets._common.folders import claiming
-from occamnets.commands import common, opening
-from occamnets.commands.provenance import with_hashes
-from occamnets.commands.splits import (
+from occamnets._common.display import note
+from occamnets._common.files import claiming
+from occamnets.commands import common
+from occamnets.data.dataset import usable_images
+from occamnets.data.preprocessing import Fit
+from occamnets.data.samples import DataSource, abridged
+from occamnets.risk.control import DEFAULT_CONFIDENCE
+from occamnets.sources import opening
+from occamnets.sources.devices import default_workers
+from occamnets.sources.names import is_from_hub, names_a_folder
+from occamnets.sources.opening import Source, named_run
+from occamnets.sources.photos import (
     Photos,
     check_hides_no_images,
     photos_for_name,
     photos_for_run,
     unlabelled_batches,
+    with_hashes,
 )
-from occamnets.commands.trained import Source, named_run
-from occamnets.data.dataset import usable_images
-from occamnets.data.preprocessing import Fit
-from occamnets.data.samples import DataSource, abridged
 from occamnets.store.formats import CASCADE_PLOT, check_free, holds_cascade
 from occamnets.store.run import Run
-from occamnets.store.writer import save_cascade
-from occamnets.training.devices import default_workers
-from occamnets.training.models import is_from_hub, names_a_folder
-from occamnets.tune.promise import DEFAULT_CONFIDENCE
+from occamnets.training.writer import save_cascade
 from occamnets.tune.speed_up import speed_up as speed_up_model
 
 
@@ -237,8 +239,8 @@ def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:
 
 def _say_start(run: Run, photos: Photos) -> None:
     if not run.data_fingerprint:  # it is no run of ours, which would know them
-        common.note("Any photos that the model was trained on will flatter the result.")
-    common.note(
+        note("Any photos that the model was trained on will flatter the result.")
+    note(
         f"Using {len(photos.paths):,} {'labelled' if photos.samples else 'unlabelled'} photos "
         f"({photos.split}) at {run.preprocessing}.\n"
         f"{len(run.classes):,} classes: {abridged(run.classes)}"

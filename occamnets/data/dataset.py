@@ -12,13 +12,16 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, StackDataset
 
-from occamnets.data.celeba import is_celeba, read_celeba
-from occamnets.data.checks import readable, readable_splits
-from occamnets.data.coco_on_places import is_coco_on_places, is_part, read_coco_on_places
 from occamnets.data.folders import UnlabelledError, read_folders, split_folders
-from occamnets.data.images import files_under, find_images, is_image, open_image
-from occamnets.data.label_table import metadata_files, read_table
-from occamnets.data.mnist_archive import is_archive, read_archive
+from occamnets.data.images import (
+    files_under,
+    find_images,
+    is_image,
+    open_image,
+    readable,
+    readable_splits,
+)
+from occamnets.data.label_table import check_no_table_is_missed, metadata_files, read_table
 from occamnets.data.samples import (
     UNSPLIT,
     DataSource,
@@ -28,7 +31,15 @@ from occamnets.data.samples import (
     spelled_as,
     with_one_spelling,
 )
-from occamnets.data.table_hints import check_no_table_is_missed
+from occamnets.paper.datasets import (
+    is_archive,
+    is_celeba,
+    is_coco_on_places,
+    is_part,
+    read_archive,
+    read_celeba,
+    read_coco_on_places,
+)
 
 _PUBLISHED = (
     (is_archive, read_archive),

@@ -17,7 +17,7 @@ from torch import Tensor
 from torchvision import transforms
 from torchvision.transforms import functional
 
-from occamnets._common.progress import with_progress
+from occamnets._common.display import with_progress
 from occamnets.data.images import MAX_PIXELS, open_image
 
 Augmentation = Literal["none", "crop", "wide_crop", "imagenet_crop", "shift"]

@@ -1,19 +1,13 @@
 """Debiasing methods: find a shortcut and refit without it, or train with a loss against it."""
 
-from occamnets.debias.committee.consensus import Consensus
-from occamnets.debias.committee.lwbc import LWBC
+from occamnets.debias.committee import LWBC, Consensus
 from occamnets.debias.features import extract_features, without_classifier
-from occamnets.debias.group_dro import GroupDRO
-from occamnets.debias.jtt import jtt_groups
-from occamnets.debias.method import Method
+from occamnets.debias.losses import GroupDRO, Method, SpectralDecoupling, Upweighting, jtt_groups
 from occamnets.debias.pgi import PGI
-from occamnets.debias.refitting.arrays import find_groups_from_arrays, refit_from_arrays
 from occamnets.debias.refitting.frozen import FrozenFeatures
-from occamnets.debias.refitting.refit import refit
+from occamnets.debias.refitting.refit import find_groups_from_arrays, refit, refit_from_arrays
 from occamnets.debias.refitting.result import Refitted
 from occamnets.debias.refitting.shortcut import FoundGroups, find_groups
-from occamnets.debias.spectral_decoupling import SpectralDecoupling
-from occamnets.debias.upweighting import Upweighting
 
 __all__ = [
     "LWBC",

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
-from occamnets._common.labels import Labels, read_labels
-from occamnets._common.modules import classifier_of
-from occamnets._common.precision import full_precision
-from occamnets.debias.method import Method, check_not_negative
-from occamnets.debias.tap import Tap
-from occamnets.loss.occam_loss import OccamLoss
+from occamnets._common.inputs import Labels, full_precision, read_labels
+from occamnets._common.probe import classifier_of
+from occamnets.debias.losses import Method, check_not_negative
 from occamnets.model.head import HeadOutput, PooledHead
+from occamnets.model.loss import OccamLoss
 from occamnets.model.net import OccamNet
 from occamnets.model.output import OccamOutput
 
@@ -113,3 +114,33 @@ def _divergence(logits: Tensor, labels: Labels, minority: Tensor) -> tuple[Tenso
     has_both = (counts > 0).all(dim=0)
     total = (few * (few.log() - many.log()) * has_both).sum()
     return total / has_both.sum().clamp(min=1), has_both.any()
+
+
+class Tap:
+    """A hook that keeps a module's latest training input until `rerun` takes it."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[Any, Any, AbstractContextManager[Any]] | None = None
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled():
+            device = next(module.parameters()).device.type
+            precision: AbstractContextManager[Any] = nullcontext()
+            if torch.amp.is_autocast_available(device):  # as it is set now, to enter again later
+                precision = torch.autocast(device, enabled=torch.is_autocast_enabled(device))
+            self._latest = (args, kwargs, precision)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tap, ()  # a copy of the model must not take a batch's graph along
+
+    def rerun(self, module: nn.Module) -> Any:
+        """None if the module has not run with gradients since the last time."""
+        if self._latest is None:
+            return None
+        args, kwargs, precision = self._latest
+        state: dict[str, Tensor] = {name: p.detach() for name, p in module.named_parameters()}
+        state |= {name: buffer.clone() for name, buffer in module.named_buffers()}
+        with precision:
+            output = functional_call(module, state, args, kwargs)
+        self._latest = None
+        return output

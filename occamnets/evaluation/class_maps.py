@@ -9,11 +9,11 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from occamnets.backbone.layout import feature_map
-from occamnets.backbone.probe import evaluating, placement
+from occamnets._common.answers import choose_exits
+from occamnets._common.probe import evaluating, placement
+from occamnets.backbone.stage import feature_map
 from occamnets.backbone.survey import Survey
 from occamnets.model.net import OccamNet
-from occamnets.model.routing import choose_exits
 
 
 class ClassMaps:

@@ -16,10 +16,8 @@ from torchmetrics.functional.classification import (
     multiclass_stat_scores,
 )
 
-from occamnets._common.batches import check_batches, check_in_order
-from occamnets._common.labels import IGNORED
-from occamnets.evaluation.original import Contest, outcomes_and_contest
-from occamnets.evaluation.outcomes import Outcomes, outcomes_of
+from occamnets._common.inputs import IGNORED, check_batches, check_in_order
+from occamnets.evaluation.answers import Contest, ExitAnswers, exit_answers, outcomes_and_contest
 from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore, Original
 
 BINS = 15
@@ -61,7 +59,7 @@ def evaluate(
         raise TypeError("evaluate needs batches of (images, labels), not of images alone.")
     if anomalies is not None:
         check_batches(anomalies)
-        anomalies = outcomes_of(
+        anomalies = exit_answers(
             model, (b[0] if isinstance(b, tuple | list) else b for b in anomalies)
         )
     counted = outcomes.labels != IGNORED
@@ -83,11 +81,11 @@ def evaluate(
 
 
 def summarize(
-    outcomes: Outcomes,
+    outcomes: ExitAnswers,
     classes: Sequence[str] | None = None,
     groups: Column | None = None,
     majority: Mapping[str, Column] | None = None,
-    anomalies: Outcomes | None = None,
+    anomalies: ExitAnswers | None = None,
     conflicting: Column | None = None,
     contest: Contest | None = None,
 ) -> Evaluation:
@@ -132,7 +130,7 @@ def summarize(
     )
 
 
-def _original(contest: Contest, cascade: Outcomes, classes: Sequence[str] | None) -> Original:
+def _original(contest: Contest, cascade: ExitAnswers, classes: Sequence[str] | None) -> Original:
     own, scores = contest.outcomes, summarize(contest.outcomes, classes)
     was, now = own.routed(own.right), cascade.routed(cascade.right)
     return Original(
@@ -149,7 +147,7 @@ def _original(contest: Contest, cascade: Outcomes, classes: Sequence[str] | None
 
 
 def factor_balanced_accuracy(
-    factors: Sequence[Iterable[tuple[str, str]]], outcomes: Outcomes
+    factors: Sequence[Iterable[tuple[str, str]]], outcomes: ExitAnswers
 ) -> float | None:
     """ImageNet-9's "unbiased" score, from the names and values of each image's factors.
 
@@ -166,7 +164,7 @@ def factor_balanced_accuracy(
     return fmean(means) if means else None
 
 
-def _class_names(outcomes: Outcomes, classes: Sequence[str] | None) -> Sequence[str]:
+def _class_names(outcomes: ExitAnswers, classes: Sequence[str] | None) -> Sequence[str]:
     needed = 1 + max(1, int(outcomes.labels.max()), int(outcomes.answers.max()))
     if classes is None:
         return [str(number) for number in range(needed)]
@@ -175,7 +173,7 @@ def _class_names(outcomes: Outcomes, classes: Sequence[str] | None) -> Sequence[
     return classes
 
 
-def _class_accuracy(outcomes: Outcomes, names: Sequence[str]) -> dict[str, float]:
+def _class_accuracy(outcomes: ExitAnswers, names: Sequence[str]) -> dict[str, float]:
     """From counts, as torchmetrics' macro average would score a class that has no images as 0."""
     answers = outcomes.routed(outcomes.answers)
     counts = multiclass_stat_scores(answers, outcomes.labels, len(names), average=None).tolist()
@@ -214,7 +212,7 @@ def _calibration_error(probability: Tensor, right: Tensor) -> float:
     return float(binary_calibration_error(probability.clamp(max=1 - 1e-7), right.long(), BINS))
 
 
-def _anomaly_precision(confidence: Tensor, anomalies: Outcomes) -> float:
+def _anomaly_precision(confidence: Tensor, anomalies: ExitAnswers) -> float:
     doubt = 1 - torch.cat([confidence, anomalies.routed(anomalies.confidence)]).double()
     return float(binary_average_precision(doubt, torch.arange(len(doubt)) >= len(confidence)))
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from occamnets._common.intervals import difference_interval
-from occamnets._common.table import Table
+from occamnets._common.display import Table
+from occamnets.risk.bounds import difference_interval
 
 _LISTED_GROUPS = 20
 # With fewer images, an accuracy may well be 20 points off.

@@ -1,1 +1,1 @@
-"""The OccamNet: its exits, its routing rule, its outputs, and saving it."""
+"""The OccamNet: its exits, its loss, and the rule that opens the exits."""

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from occamnets.model.averaging import history_of
-from occamnets.model.class_counts import ClassCounts
+from occamnets._common.answers import NEVER
 from occamnets.model.head import ExitHead
-from occamnets.model.ledger import Ledger
-from occamnets.model.routing import NEVER
+from occamnets.model.policy import ClassCounts, ExitPolicy, history_of
 
 if TYPE_CHECKING:
     from occamnets.model.net import OccamNet
@@ -39,7 +37,7 @@ def complete_model(model: OccamNet) -> None:
         for head in model.exits[: len(model.exits) - model.cut.keeps_classifier]:
             head.register_buffer("gate_reads_margin", thresholds.new_zeros(()))
     if not hasattr(earlier, "classes"):
-        ledger = Ledger(len(model.exits), model.num_classes).to(thresholds.device)
+        ledger = ExitPolicy(len(model.exits), model.num_classes).to(thresholds.device)
         ledger.load_state_dict(earlier.state_dict() if earlier else {}, strict=False)
         ledger.classes.note_every_class()
         model.ledger = ledger.train(model.training)

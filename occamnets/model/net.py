@@ -12,28 +12,25 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from occamnets._common.batches import check_images, given_images
-from occamnets.backbone.probe import evaluating, noise, placement, probing
-from occamnets.backbone.pruning import EDIT_FIRST, NEW_CLASSIFIERS
+from occamnets._common.answers import NEVER, choose_exits
+from occamnets._common.inputs import check_images, given_images
+from occamnets._common.probe import evaluating, noise, placement, probing
+from occamnets.backbone.cut import EDIT_FIRST, NEW_CLASSIFIERS
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.model import migration
-from occamnets.model.averaging import correct_average, history_of
 from occamnets.model.edits import (
     NO_TRACE,
     Exits,
+    TimmInterface,
     adapters_are_disabled,
     check_exits,
     check_keys,
     check_layers,
 )
-from occamnets.model.head import HeadOptions, HeadOutput
+from occamnets.model.head import HeadOptions, HeadOutput, KeptHead
 from occamnets.model.hooks import StopGradientHandle, update_hooks
-from occamnets.model.kept_head import KeptHead
-from occamnets.model.ledger import Ledger, in_float32
 from occamnets.model.output import NamedOutput, OccamOutput
-from occamnets.model.routing import NEVER, choose_exits
-from occamnets.model.summary import summary
-from occamnets.model.timm_interface import TimmInterface
+from occamnets.model.policy import ExitPolicy, correct_average, history_of, in_float32, summary
 
 _ALWAYS_FLOAT32 = ("thresholds", "threshold_history", "image_size")
 
@@ -90,7 +87,7 @@ class OccamNet(TimmInterface, nn.Module):
         self.register_buffer("temperatures", torch.ones_like(thresholds))
         self.register_buffer("threshold_history", history_of(thresholds))
         self.register_buffer("image_size", thresholds.new_zeros(3))
-        self.ledger = Ledger(len(exits), self.num_classes).to(device)
+        self.ledger = ExitPolicy(len(exits), self.num_classes).to(device)
         self.cut = cut
         self._head_options = head_options
 
@@ -138,7 +135,7 @@ class OccamNet(TimmInterface, nn.Module):
             raise TypeError(NO_TRACE)
         output = self.forward_exits(given_images(images, pixel_values))
         if labels is not None:
-            from occamnets.loss.occam_loss import OccamLoss  # which imports this module
+            from occamnets.model.loss import OccamLoss
 
             terms = OccamLoss().adjusted_terms(output if self.training else output.logits, labels)
             loss = terms["output"] + terms["cam"] + terms["gate"]
@@ -198,7 +195,7 @@ class OccamNet(TimmInterface, nn.Module):
     def shut_exits(self) -> None:
         """Send every image to the last exit, and forget what the others had earned."""
         with torch.inference_mode(False):
-            ledger = Ledger(len(self.exits), self.num_classes).to(self.thresholds.device)
+            ledger = ExitPolicy(len(self.exits), self.num_classes).to(self.thresholds.device)
         self.ledger = ledger.train(self.training)
         self._set_thresholds(NEVER)
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from occamnets._common.intervals import Interval, share_interval
-from occamnets._common.table import Table
+from occamnets._common.display import Table
+from occamnets.risk.bounds import Interval, share_interval
 from occamnets.serve.engine import Prediction
 
 if TYPE_CHECKING:
-    from occamnets.tune.report import Report
+    from occamnets.serve.results import Report
 
 # Pixels are on another scale if their range, over the calibrated one, is beyond these.
 _TOO_WIDE, _TOO_NARROW = 4, 0.5

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from occamnets._common.batches import check_images
-from occamnets.model.routing import gate_probability, goes_on
-from occamnets.serve.batch import Batch, Readings
+from occamnets._common.answers import gate_probability, goes_on
+from occamnets._common.inputs import check_images
+from occamnets.backends.batch import Batch, Readings, send
+from occamnets.backends.compiled import version_key
+from occamnets.backends.runner import Options, Runner, Runtime
 from occamnets.serve.pixels import Pixels
-from occamnets.serve.runtimes.compiled import version_key
-from occamnets.serve.runtimes.cuda import send
-from occamnets.serve.runtimes.runner import Options, Runner, Runtime
 
 MAX_COMPILED_VERSIONS = 8
 

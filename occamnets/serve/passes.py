@@ -12,13 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from occamnets._common.modules import logits_of
-from occamnets.backbone.probe import Shape, model_name, placement
-from occamnets.model.head import margin_logit
+from occamnets._common.answers import gate_probability, goes_on, margin_logit
+from occamnets._common.probe import Shape, logits_of, model_name, placement
+from occamnets.backends.batch import Batch, Readings
+from occamnets.backends.pytorch import Tuned, inference_copy, tuned_copy
 from occamnets.model.net import OccamNet
-from occamnets.model.routing import gate_probability, goes_on
-from occamnets.serve.batch import Batch, Readings
-from occamnets.serve.runtimes.tuning import Tuned, inference_copy, tuned_copy
 from occamnets.serve.stages import Segment, open_exits
 from occamnets.serve.tokens import central_positions, set_image_shape
 

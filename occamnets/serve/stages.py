@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from occamnets.backbone.probe import noise, placement, probing
+from occamnets._common.probe import noise, placement, probing
 from occamnets.backbone.stage import Carried, Stage
+from occamnets.backends.batch import Batch, Readings
+from occamnets.backends.pytorch import Tuned, inference_copy
+from occamnets.backends.runner import Options, Runtime
 from occamnets.model.net import OccamNet
-from occamnets.serve.batch import Batch, Readings
 from occamnets.serve.engine import Engine, Step
-from occamnets.serve.runtimes.runner import Options, Runtime
-from occamnets.serve.runtimes.tuning import Tuned, inference_copy
 
 
 class Segment(nn.Module):

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from occamnets._common.batches import images_and_labels
-from occamnets.serve.batch import Batch, Readings
+from occamnets._common.inputs import images_and_labels
+from occamnets.backends.batch import Batch, Readings
+from occamnets.backends.cuda import CudaUploader, fetch
 from occamnets.serve.engine import Engine, Prediction, Rule
-from occamnets.serve.runtimes.cuda import CudaUploader, fetch
 
 DEFAULT_WAIT = 8
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from occamnets.backbone.probe import Shape
+from occamnets._common.probe import Shape
 
 _TABLES = ("pos_embed", "position_embeddings")  # as timm and Hugging Face name them
 _INTERPOLATE = "interpolate_pos_encoding"

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from occamnets._common.display import with_progress
 from occamnets._common.files import replacing
-from occamnets._common.progress import with_progress
-from occamnets.backbone.probe import noise, probing
+from occamnets._common.probe import noise, probing
 from occamnets.data.dataset import ImageFiles
 from occamnets.data.images import has_transparency, hash_of, image_hashes
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import extract_features
-from occamnets.store.backbone import Backbone
-from occamnets.store.weights import checksum, read_weights, write_weights
+from occamnets.store.formats import checksum, read_weights, write_weights
+from occamnets.store.model import Backbone
 
 FORMAT_VERSION = 1
 

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from occamnets.backbone.probe import noise, placement, probing
-from occamnets.model.guess import layer_type
-from occamnets.model.head import make_head
-from occamnets.model.kept_head import KeptHead
+from occamnets._common.probe import noise, placement, probing
+from occamnets.model.blueprint import layer_type
+from occamnets.model.head import KeptHead, make_head
 from occamnets.model.net import OccamNet
 
 _TRAINING_SETTINGS = {"training", "momentum", "inplace", "p"}

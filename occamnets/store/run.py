@@ -1,8 +1,10 @@
-"""A run: a saved model with its classes and preprocessing, as `occamnets train` writes it."""
+"""What a biased committee made of a run's training images: its `committee.json`."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
@@ -11,21 +13,94 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from occamnets._common.files import reporting_damage
-from occamnets._common.folders import read_whole
-from occamnets.data.groups import CueCounts, count_cues
-from occamnets.data.images import open_image
+from occamnets._common.files import read_whole, reporting_damage
+from occamnets.data.images import image_hash, image_hashes, open_image
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import DataSource, Splits
-from occamnets.debias import without_classifier
-from occamnets.debias.committee.heads import OnFeatures
+from occamnets.data.samples import CueCounts, DataSource, Sample, Splits, count_cues
+from occamnets.debias import Consensus, without_classifier
+from occamnets.debias.committee import OnFeatures
 from occamnets.model.net import OccamNet
-from occamnets.serve.cascade import Cascade
-from occamnets.store.backbone import Backbone, read_backbone
-from occamnets.store.findings import Findings, read_findings
-from occamnets.store.formats import CASCADE, RUN, as_record, holds_cascade, kind_of
-from occamnets.store.model import read_model
-from occamnets.store.trained_on import SplitHashes, read_hashes
+from occamnets.serve.routers import Cascade
+from occamnets.store.formats import COMMITTEE, RUN, SplitHashes, as_record, kind_of, read_hashes
+from occamnets.store.model import Backbone, read_backbone, read_model
+
+
+@dataclass(frozen=True)
+class CommitteeRecord(Consensus):
+    """A `Consensus`, with the image that each of its entries is about."""
+
+    paths: list[str]
+    """From the DATA folder, or from the CSV file's."""
+    labels: list[str]
+    hashes: list[int]
+    """Of their content."""
+    conflicting: list[bool] | None
+    """Whether each goes against the bias, if the data told that of all of them."""
+
+    def file_in(self, data: Path, row: int) -> Path | None:
+        """None if DATA lacks that image, or has another by its name."""
+        path = _root_of(data) / self.paths[row]
+        with suppress(OSError, ValueError):
+            if image_hash(path) == self.hashes[row]:
+                return path
+        return None
+
+    def summary(self) -> dict[str, Any]:
+        marks = self.conflicting if any(self.conflicting or ()) else None
+        return {
+            "members": self.members,
+            "images": len(self.right),
+            "hard_images": int(self.groups.sum()),
+            "histogram": self.histogram().tolist(),
+            "conflicting_histogram": marks and self.histogram(marks).tolist(),
+            "enrichment": marks and self.enrichment(marks),
+        }
+
+
+class _Stored(TypedDict):
+    right: list[int]
+    members: int
+    alpha: float
+    paths: list[str]
+    labels: list[str]
+    hashes: list[int]
+    conflicting: list[bool] | None
+
+
+def write_committee(findings: CommitteeRecord, draft: Path) -> None:
+    COMMITTEE.write(draft, vars(findings) | {"right": findings.right.tolist()})
+
+
+def read_committee(folder: Path) -> CommitteeRecord:
+    fields: Any = COMMITTEE.read(folder, _Stored)
+    with reporting_damage(folder / COMMITTEE.name):
+        if len({len(fields[key]) for key in ("right", "paths", "labels", "hashes")}) > 1:
+            raise ValueError("its lists differ in length")
+        return CommitteeRecord(torch.tensor(fields.pop("right")), **fields)
+
+
+def _root_of(data: Path) -> Path:
+    return data if data.is_dir() else data.parent
+
+
+def name_within(data: Path, path: Path) -> str:
+    return Path(os.path.relpath(path, _root_of(data))).as_posix()
+
+
+def consensus_on(samples: Sequence[Sample], data: Path, findings: CommitteeRecord) -> Consensus:
+    """In the order of `samples`."""
+    seen = zip(findings.paths, findings.labels, findings.hashes, strict=True)
+    positions = {key: i for i, key in enumerate(seen)}
+    hashed = zip(samples, image_hashes([sample.path for sample in samples]), strict=True)
+    keys = [(name_within(data, sample.path), sample.label, key) for sample, key in hashed]
+    if unknown := [key for key in keys if key not in positions]:
+        raise ValueError(
+            f"The committee did not see {len(unknown):,} of the training images, such as "
+            f"{unknown[0][0]} with the label {unknown[0][1]!r}. Train it on this DATA, with this "
+            "--seed."
+        )
+    right = findings.right[[positions[key] for key in keys]]
+    return Consensus(right, findings.members, findings.alpha)
 
 
 @dataclass(frozen=True)
@@ -47,7 +122,7 @@ class Run:
     """What `occamnets calibrate` chose, if it has been run."""
     groups: dict[str, Any] | None = None
     """Of those that it used: `source` ("data", "jtt", "committee"), `count`, `minority_images`."""
-    committee: Findings | None = None
+    committee: CommitteeRecord | None = None
     """With `--method lwbc`: the `Consensus` on the training images, with their `paths`."""
     data: dict[str, Any] | None = None
     """Where the training data was, and `cues`: its images by group or factor, class and value."""
@@ -105,14 +180,6 @@ class _Description(TypedDict):
 _OPTIONAL = dict.fromkeys(("calibration", "groups", "data"))
 
 
-def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Open a folder that `occamnets train` or `speed-up` wrote, with its classes."""
-    path = Path(folder)
-    if holds_cascade(path):
-        return cascade_run(Cascade.load(path), path)
-    return read_whole(path, lambda: _read_run(path))
-
-
 def recorded_options(folder: Path) -> dict[str, Any]:
     """What the folder's run was trained with. Empty if it has no description that can be read."""
     try:
@@ -138,30 +205,6 @@ def load_backbone(folder: Path) -> Backbone:
         return Backbone(model, _read_description(folder)["preprocessing"], blueprint)
 
     return read_whole(folder, read)
-
-
-def cascade_run(cascade: Cascade, folder: Path) -> Run:
-    """The cascade of that folder, with the classes and the preprocessing in its metadata."""
-    stated = cascade.metadata.get("preprocessing")
-    if "classes" not in cascade.metadata or not (
-        isinstance(stated, dict) and stated.keys() >= {"size", "mean", "std"}
-    ):
-        raise ValueError(
-            f"The cascade in {folder} does not say how to read image files. Make it with "
-            "`occamnets speed-up`, or before you save it set its metadata to "
-            '{"classes": [...], "preprocessing": {"size": ..., "mean": ..., "std": ...}}. That '
-            'resizes the whole image. If yours were cropped, add "crop_share": 0.875 for '
-            "Resize(256) and CenterCrop(224), or 1 for the whole central square."
-        )
-    defaults = {"options": {"model": "", "seed": 0}, "data_fingerprint": 0, "data": None}
-    known = ("classes", "preprocessing", *defaults)
-    given = {name: value for name, value in cascade.metadata.items() if name in known}
-    if "crop_share" not in stated:
-        given["preprocessing"] = {"crop_share": 1.0, "fit": "squash"} | stated
-    with reporting_damage(folder / CASCADE.name):
-        description = _checked(defaults | given | {"validation": {"exit_rates": []}})
-        _check_classes(description, cascade.num_classes)
-    return Run(cascade, **description, hashes=SplitHashes(cascade.trained_on))
 
 
 def cascade_metadata(source: Run) -> dict[str, Any]:
@@ -214,7 +257,7 @@ def _read_run(folder: Path) -> Run:
     count = model.num_classes if isinstance(model, OccamNet) else blueprint.arguments["num_classes"]
     with reporting_damage(folder / RUN.name):
         _check_classes(description, count)
-    committee = read_findings(folder) if isinstance(model, OnFeatures) else None
+    committee = read_committee(folder) if isinstance(model, OnFeatures) else None
     return Run(model, **description, committee=committee, hashes=read_hashes(folder))
 
 

@@ -9,8 +9,8 @@ from typing import Literal
 from torch import Tensor, nn
 
 from occamnets import debias
-from occamnets._common.groups import Groups
-from occamnets.loss.occam_loss import OccamLoss
+from occamnets._common.inputs import Groups
+from occamnets.model.loss import OccamLoss
 from occamnets.model.output import OccamOutput
 
 MethodName = Literal["erm", "sd", "upweight", "gdro", "pgi"]

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from occamnets.data.preprocessing import Fit
-from occamnets.debias.committee.recipes import Settings, settings_for
-from occamnets.training.models import names_a_folder, takes_one_size
+from occamnets.debias.committee import Settings, settings_for
+from occamnets.sources.names import names_a_folder, takes_one_size
 from occamnets.training.objective import MethodChoice, MethodName
 from occamnets.training.recipes import RECIPES, RecipeName, TrainingRecipe
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from occamnets.data.preprocessing import Augmentation, Preprocessing
+from occamnets.training.loop import Schedule
 from occamnets.training.objective import MethodChoice, MethodName
-from occamnets.training.schedule import Schedule
 
 # These, the committee's, and "linear", which fits the last layers with no loop.
 RecipeName = Literal[

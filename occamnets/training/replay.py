@@ -13,12 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from occamnets._common.progress import with_progress
-from occamnets.backbone.probe import noise, placement
-from occamnets.debias.features import MEMORY_LIMIT, extract_features
-from occamnets.debias.refitting.reader import LayerReader, own_classifier
+from occamnets._common.display import with_progress
+from occamnets._common.probe import noise, placement
+from occamnets.debias.features import MEMORY_LIMIT, LayerReader, extract_features, own_classifier
 from occamnets.model.net import OccamNet
-from occamnets.training.models import ends_in_linear
+from occamnets.sources.names import ends_in_linear
 
 
 class Replay(NamedTuple):

@@ -14,20 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.batches import check_images
-from occamnets._common.table import Table
-from occamnets.backbone.dataflow import Dataflow
-from occamnets.backbone.probe import placement, probing
-from occamnets.model import routing
+from occamnets._common import answers as routing
+from occamnets._common.display import Table
+from occamnets._common.inputs import check_images
+from occamnets._common.probe import Dataflow, placement, probing
+from occamnets.backends.batch import Batch
+from occamnets.backends.pytorch import tuned_copy
+from occamnets.backends.runner import Options
 from occamnets.model.net import OccamNet, check_occamnet
-from occamnets.serve.batch import Batch
-from occamnets.serve.cascade import Cascade
 from occamnets.serve.engine import Engine, Rule, by_thresholds, imposing
-from occamnets.serve.runtimes.runner import Options
-from occamnets.serve.runtimes.tuning import tuned_copy
+from occamnets.serve.routers import Cascade
 from occamnets.serve.stages import eager_plain, open_exits, optimized_plain, routed_engine
 from occamnets.serve.stream import DEFAULT_WAIT, stream
-from occamnets.tune.timer import describe_device, time_in_turn
+from occamnets.tune.timing import describe_device, time_in_turn
 
 Runs = dict[str, Callable[[], object]]
 

@@ -10,26 +10,23 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from occamnets._common.batches import check_batches
-from occamnets._common.groups import Column
-from occamnets._common.progress import with_progress
-from occamnets.backbone.probe import placement
+from occamnets._common.answers import first_met
+from occamnets._common.display import with_progress
+from occamnets._common.inputs import Column, check_batches
+from occamnets._common.probe import placement
+from occamnets.backends.batch import Batch
+from occamnets.backends.pytorch import tuned_copy
+from occamnets.backends.runner import Options
 from occamnets.model.net import OccamNet, check_occamnet
-from occamnets.model.routing import first_met
-from occamnets.serve.batch import Batch
-from occamnets.serve.runtimes.runner import Options
-from occamnets.serve.runtimes.tuning import tuned_copy
+from occamnets.risk.control import DEFAULT_CONFIDENCE, RiskController, RiskTarget
+from occamnets.risk.observations import Observations, fit_temperatures
+from occamnets.risk.thresholds import Costs, Search
+from occamnets.serve.results import CurvePoint, OperatingPoint, points
 from occamnets.serve.stages import routed_engine
-from occamnets.tune.controller import Controller
-from occamnets.tune.costs import Costs, stage_costs
-from occamnets.tune.frontier import Search
 from occamnets.tune.groups import Grouping, coverage, too_small_note
-from occamnets.tune.observations import Observations, observe
-from occamnets.tune.operating_point import CurvePoint, OperatingPoint, points
-from occamnets.tune.promise import DEFAULT_CONFIDENCE, Promise
+from occamnets.tune.observations import observe
 from occamnets.tune.sources import Sources, drawn_once
-from occamnets.tune.temperatures import fit_temperatures
-from occamnets.tune.timer import describe_device
+from occamnets.tune.timing import describe_device, stage_costs
 from occamnets.tune.unknown_classes import without_untested_exits
 
 
@@ -89,7 +86,7 @@ def calibrate(
     """
     check_occamnet(model, "calibrate")
     check_batches(batches)
-    promise = Promise(max_accuracy_drop, None, max_group_drop, confidence)
+    promise = RiskTarget(max_accuracy_drop, None, max_group_drop, confidence)
     _check_speedup(speedup, max_accuracy_drop, shallowest)
     grouping, by_source = Grouping(groups, classes, batches), Sources(sources, batches)
     grouping.check_classes(model.num_classes)
@@ -109,7 +106,7 @@ def calibrate(
     (served,) = Batch.of(first_batch.to(engine.device, engine.dtype)).resized(batch_size).carried
     costs = stage_costs(tuned, options, served, progress)
     ranking = Costs.by_depth(len(model.exits)) if shallowest else costs
-    controller = Controller(seen, ranking, promise, model.threshold_floors.float().cpu())
+    controller = RiskController(seen, ranking, promise, model.threshold_floors.float().cpu())
     search = Search(seen.probability, seen.right, costs)
     if speedup is None:
         (chosen,) = points(search, controller.kept()[-1:])
@@ -165,7 +162,9 @@ def with_exit_0(seen: Observations) -> Observations:
     return seen._replace(probability=probability, answers=F.pad(seen.answers, (1, 0)))
 
 
-def _most_accurate(allowed: list[CurvePoint], speedup: float, controller: Controller) -> CurvePoint:
+def _most_accurate(
+    allowed: list[CurvePoint], speedup: float, controller: RiskController
+) -> CurvePoint:
     if fast_enough := [point for point in allowed if point.speedup >= speedup]:
         return max(fast_enough, key=lambda point: (point.accuracy, point.speedup))
     fastest = max(allowed, key=lambda point: point.speedup)

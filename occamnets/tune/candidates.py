@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.progress import with_progress
-from occamnets.backbone.probe import placement
+from occamnets._common.display import with_progress
+from occamnets._common.probe import placement
+from occamnets.backends.extras import ONNX_REMEDY, has_onnx, require_onnx
+from occamnets.backends.runner import Options
 from occamnets.model.net import OccamNet
-from occamnets.serve.cascade import pass_engine
 from occamnets.serve.engine import Engine
 from occamnets.serve.passes import (
     ONNX_RUNTIME,
@@ -27,14 +28,13 @@ from occamnets.serve.passes import (
     bare_copy,
     resized_shape,
 )
-from occamnets.serve.runtimes import ONNX_REMEDY, has_onnx, require_onnx
-from occamnets.serve.runtimes.runner import Options
+from occamnets.serve.routers import pass_engine
 from occamnets.serve.tokens import central_positions, patch_size
 from occamnets.tune.observations import check_finite
 from occamnets.tune.reference import Reference
 from occamnets.tune.space import PRECISIONS, Space, precision_name
 from occamnets.tune.teacher import Teacher
-from occamnets.tune.timer import time_in_turn
+from occamnets.tune.timing import time_in_turn
 
 _SCALES = (2 / 7, 3 / 7, 4 / 7, 5 / 7)  # 64, 96, 128 and 160 px, of 224
 # A model has learned its objects at one scale, which a small image comes nearer to when cropped.
@@ -134,7 +134,7 @@ class Candidates:
         That is in ONNX Runtime if it can be: a torch step makes a saved cascade need its model.
         """
         if self._may_use_onnx(space):
-            from occamnets.serve.export.pass_graphs import PassGraphs
+            from occamnets.backends.pass_graphs import PassGraphs
 
             self._graphs = PassGraphs(self.modules, self._images, self.num_classes)
             with self._leaving_out("ONNX Runtime"):

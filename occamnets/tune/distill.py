@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from occamnets._common.batches import check_batches, images_and_labels
-from occamnets._common.progress import with_progress
-from occamnets.backbone.probe import evaluating, placement
-from occamnets.loss.occam_loss import OccamLoss
+from occamnets._common.answers import NEVER
+from occamnets._common.display import with_progress
+from occamnets._common.inputs import check_batches, images_and_labels
+from occamnets._common.probe import evaluating, placement
+from occamnets.model.loss import OccamLoss
 from occamnets.model.net import OccamNet, check_occamnet
-from occamnets.model.routing import NEVER
 
 
 def distill(

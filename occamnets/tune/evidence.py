@@ -10,17 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from occamnets._common.intervals import difference_interval, share_interval
-from occamnets.model.routing import NEVER, first_met
+from occamnets._common.answers import NEVER, first_met
+from occamnets.risk.bounds import Tally, difference_interval, share_interval
+from occamnets.risk.control import RiskController
+from occamnets.risk.observations import Observations, at_exits, fit_temperatures, harmed_and_helped
+from occamnets.risk.thresholds import Costs, Search
 from occamnets.serve.passes import CascadeStep, Pass
-from occamnets.tune.controller import Controller
-from occamnets.tune.costs import Costs
-from occamnets.tune.frontier import Search
+from occamnets.serve.results import Score
 from occamnets.tune.groups import Grouping
-from occamnets.tune.observations import Observations, at_exits, harmed_and_helped
-from occamnets.tune.report import Score
-from occamnets.tune.tally import Tally
-from occamnets.tune.temperatures import fit_temperatures
 
 _CURVE_POINTS = 60
 # Each step holds a copy of the weights, so it must save this share of the original's time.
@@ -49,7 +46,7 @@ class Evidence:
     batch_size: int
 
     def findings(
-        self, controller: Controller, grouping: Grouping, plain_int8: int | None
+        self, controller: RiskController, grouping: Grouping, plain_int8: int | None
     ) -> Findings:
         """Scores are on the images that tested the promise."""
         thresholds, path, tested = controller.kept()[-1], controller.path, controller.tested

@@ -8,12 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from occamnets._common.batches import check_in_order
-from occamnets._common.groups import Column, check_one_each, group_names, numbered
-from occamnets._common.intervals import difference_interval
-from occamnets.tune.observations import Observations, at_exits, harmed_and_helped
-from occamnets.tune.result import GroupLoss, worst_first
-from occamnets.tune.tally import Tally, effective_size
+from occamnets._common.inputs import Column, check_in_order, check_one_each, group_names, numbered
+from occamnets.risk.bounds import Tally, difference_interval, effective_size
+from occamnets.risk.observations import Observations, at_exits, harmed_and_helped
+from occamnets.serve.results import GroupLoss, worst_first
 
 _NAMED = 4
 

@@ -4,85 +4,19 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from occamnets._common.batches import images_and_labels
-from occamnets._common.labels import IGNORED, read_classes
+from occamnets._common.inputs import IGNORED, images_and_labels, read_classes
+from occamnets.risk.observations import TEMPERATURES, Observations
 from occamnets.serve.engine import Engine
 
 NO_IMAGES = (
     "The batches hold no image to calibrate on. If they are an iterator that has been used up, "
     "make it again."
 )
-# Confidences at these take the place of the logits, which would fill memory at many classes.
-TEMPERATURES = [2 ** (i / 4) for i in range(-12, 25)]
-
-
-class Observations(NamedTuple):
-    """Of N images at an engine's E steps, on the host."""
-
-    probability: Tensor  # (N, E), from the gates
-    answers: Tensor  # (N, E)
-    labels: Tensor | None  # (N,)
-    positions: Tensor  # (N,), among all the images that were given
-    groups: Tensor | None = None  # (N,), from 0, of a class in a group; -1 where that is unknown
-    confidences: Tensor | None = None  # (N, E, T): the answer's probability at each temperature
-    backing: Tensor | None = None  # (N, E): the last step's probability for the answer
-    sources: Tensor | None = None  # (N,), ascending: images with one number are not independent
-
-    @property
-    def agrees(self) -> Tensor:
-        """`(N, E)`: with the last step."""
-        return self.answers == self.answers[:, -1:]
-
-    @property
-    def right(self) -> Tensor:
-        """`(N, E)`. Without labels, the last step's answers are the truth."""
-        return self.agrees if self.labels is None else self.answers == self.labels[:, None]
-
-    @property
-    def classes(self) -> Tensor:
-        """`(N,)`. Without labels, the last step's answers."""
-        return self.answers[:, -1] if self.labels is None else self.labels
-
-    @property
-    def class_numbers(self) -> Tensor:
-        """`(N,)`, from 0 and with no gaps."""
-        return self.classes.unique(return_inverse=True)[1]
-
-    @property
-    def parts(self) -> Tensor:
-        """`(N,)`, from 0: a number for each class or, with groups, each class in each group."""
-        return self.class_numbers if self.groups is None else self.groups
-
-    @property
-    def source_numbers(self) -> Tensor:
-        """`(N,)`. Without sources, every image is its own."""
-        if self.sources is None:
-            return torch.arange(len(self.answers), device="cpu")
-        return self.sources
-
-    def by_source(self, sources: Tensor) -> Observations:
-        """With these `(N,)` sources, in their order, and without the images that have -1."""
-        order = sources.argsort(stable=True)
-        return self._replace(sources=sources).take(order[sources[order] >= 0])
-
-    def take(self, rows: Tensor | slice) -> Observations:
-        return Observations._make(None if field is None else field[rows] for field in self)
-
-
-def at_exits(by_step: Tensor, exits: Tensor) -> Tensor:
-    """From `(N, E)`, each image's entry at the step where it left."""
-    return by_step.take_along_dim(exits[:, None], dim=1)[:, 0]
-
-
-def harmed_and_helped(right: Tensor, exits: Tensor) -> tuple[Tensor, Tensor]:
-    """`(N,)` each: whether leaving at `exits` spoils the last step's answer, or corrects it."""
-    was, now = right[:, -1], at_exits(right, exits)
-    return was & ~now, ~was & now
 
 
 def observe(engine: Engine, batches: Iterable[Any]) -> tuple[Observations, Tensor]:

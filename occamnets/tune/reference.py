@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from occamnets.backbone.probe import agree, model_name, placement, probing
+from occamnets._common.probe import agree, model_name, placement, probing
 from occamnets.serve.passes import Classifier
 from occamnets.tune.observations import check_finite
 

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from occamnets._common.batches import cloned, images_and_labels
-from occamnets._common.progress import with_progress
-from occamnets.tune.controller import SAMPLE_SIZE
+from occamnets._common.display import with_progress
+from occamnets._common.inputs import cloned, images_and_labels
+from occamnets.risk.bounds import effective_size
+from occamnets.risk.control import SAMPLE_SIZE, RiskTarget
+from occamnets.risk.duplicates import Thumbnails, near_copies
 from occamnets.tune.observations import NO_IMAGES, checksums
-from occamnets.tune.promise import Promise
 from occamnets.tune.sources import Sources
-from occamnets.tune.tally import effective_size
-from occamnets.tune.thumbnails import Thumbnails, near_copies
 
 _KEPT_SHARE = 0.7  # of the sources, where the others teach
 _FEWEST_TO_TEACH = 32
@@ -112,7 +111,7 @@ def teaching_images(
     batches: Iterable[Any],
     teach_on: Iterable[Any] | None,
     sources: Sources,
-    promise: Promise,
+    promise: RiskTarget,
 ) -> Tensor:
     """Those of `teach_on` that have no copy in `batches` or, without it, the last sources'."""
     most = max(_FEWEST_TO_TEACH, _BYTES_IN_MEMORY // sample.images[0].nbytes)

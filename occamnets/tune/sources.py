@@ -10,11 +10,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from occamnets._common.batches import check_in_order, images_and_labels, repeatable
-from occamnets._common.copies import Links, first_of_family
-from occamnets._common.groups import Column, check_one_each, group_names
-from occamnets.tune.observations import NO_IMAGES, Observations, checksums
-from occamnets.tune.thumbnails import MANY, Thumbnails, near_copies
+from occamnets._common.inputs import (
+    Column,
+    check_in_order,
+    check_one_each,
+    group_names,
+    images_and_labels,
+    repeatable,
+)
+from occamnets.risk.duplicates import MANY, Links, Thumbnails, first_of_family, near_copies
+from occamnets.risk.observations import Observations
+from occamnets.tune.observations import NO_IMAGES, checksums
 
 
 class Sources:

@@ -11,33 +11,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.batches import check_batches
-from occamnets._common.groups import Column
-from occamnets._common.labels import read_classes
-from occamnets._common.modules import check_single_label
-from occamnets._common.progress import with_progress
-from occamnets.backbone.probe import placement
+from occamnets._common.answers import NEVER
+from occamnets._common.display import with_progress
+from occamnets._common.inputs import Column, check_batches, read_classes
+from occamnets._common.probe import check_single_label, placement
+from occamnets.backends.batch import Batch
+from occamnets.backends.runner import Options
 from occamnets.model.net import OccamNet
-from occamnets.model.routing import NEVER
+from occamnets.risk.control import DEFAULT_CONFIDENCE, RiskController, RiskTarget, sources_to_fit
 from occamnets.serve.audit import check_share
-from occamnets.serve.batch import Batch
-from occamnets.serve.cascade import Cascade
 from occamnets.serve.passes import Pass, unwrapped
-from occamnets.serve.router import Router
-from occamnets.serve.runtimes.runner import Options
+from occamnets.serve.results import Report
+from occamnets.serve.routers import Cascade, Router
 from occamnets.tune.candidates import Candidates
-from occamnets.tune.controller import Controller, sources_to_fit
-from occamnets.tune.costs import pass_costs
 from occamnets.tune.evidence import Evidence, with_step_prices
 from occamnets.tune.groups import Grouping, coverage, too_small_note
 from occamnets.tune.observations import checksums, observe
-from occamnets.tune.promise import DEFAULT_CONFIDENCE, Promise
-from occamnets.tune.report import Report
 from occamnets.tune.sample import read_sample, teaching_images
 from occamnets.tune.sources import Sources, drawn_once
 from occamnets.tune.space import Space
 from occamnets.tune.teacher import Teacher
-from occamnets.tune.timer import describe_device
+from occamnets.tune.timing import describe_device, pass_costs
 from occamnets.tune.unknown_classes import without_untested_exits
 
 
@@ -111,7 +105,7 @@ def speed_up(
         audit: in service, check this share of the early answers against the last step.
         progress: show progress bars.
     """
-    promise = Promise(max_accuracy_drop, min_agreement, max_group_drop, confidence)
+    promise = RiskTarget(max_accuracy_drop, min_agreement, max_group_drop, confidence)
     space = Space(sizes, precisions, runtimes, crop)
     check_batches(batches)
     grouping, by_source = Grouping(groups, classes, batches), Sources(sources, batches)
@@ -151,7 +145,7 @@ def speed_up(
 
     seen, untested = without_untested_exits(seen, model, [each.exit for each in passes])
     evidence = Evidence(passes, grouping.assign(seen), costs, batch_size)
-    controller = Controller(
+    controller = RiskController(
         evidence.seen, with_step_prices(costs), promise, _floors(model, passes), len(fitting)
     )
     plain_int8 = next((j for j, each in enumerate(passes) if candidates.is_plain_int8(each)), None)

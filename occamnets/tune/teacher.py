@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from occamnets._common.progress import with_progress
-from occamnets.backbone.probe import placement, probing
+from occamnets._common.display import with_progress
+from occamnets._common.probe import placement, probing
 from occamnets.serve.passes import Classifier, Resize
 
 _ROWS = 16

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from occamnets.model.class_counts import named_classes
 from occamnets.model.net import OccamNet
-from occamnets.tune.observations import Observations
+from occamnets.model.policy import named_classes
+from occamnets.risk.observations import Observations
 
 
 def without_untested_exits(

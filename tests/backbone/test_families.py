@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.backbone.probe import record_example
+from occamnets._common.probe import record_example
 from tests.helpers import SHARED, as_if_trained, images, labels, spread_over_exits, stock
 
 # Model, image size, and exits.

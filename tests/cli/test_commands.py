@@ -9,7 +9,7 @@ from PIL import Image
 import occamnets
 from occamnets.commands import main
 from occamnets.data.dataset import ImageFiles
-from occamnets.training import devices
+from occamnets.sources import devices
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, LAYERS, write_photo
 

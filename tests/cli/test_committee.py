@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets.commands import pretrain
-from occamnets.store.checkpoint import read_checkpoint
-from occamnets.training.models import open_backbone
+from occamnets.sources.names import open_backbone
+from occamnets.training.writer import read_checkpoint
 from tests.cli import QUICK, error, figures, invoke
 from tests.cli.test_report import Page
 from tests.helpers import COLORS, write_photo

@@ -22,11 +22,11 @@ from PIL import Image
 import occamnets
 from occamnets.commands import main
 from occamnets.commands.app import app
-from occamnets.commands.classes import read_class_names
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.store.checkpoint import read_checkpoint, write_checkpoint
-from occamnets.training.models import build_backbone
+from occamnets.sources.classes import read_class_names
+from occamnets.sources.names import build_backbone
 from occamnets.training.options import TrainOptions
+from occamnets.training.writer import read_checkpoint, write_checkpoint
 from tests.cli import error, figures, invoke
 from tests.helpers import COLORS, write_class_folders, write_photo
 from tests.released import RELEASES, TRAINING

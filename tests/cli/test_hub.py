@@ -12,12 +12,12 @@ from PIL import Image
 from torch.testing import assert_close
 
 import occamnets
-from occamnets._common.modules import logits_of
-from occamnets.commands.trained import Source, open_trained
+from occamnets._common.probe import logits_of
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.published import from_processor
 from occamnets.model.blueprint import Blueprint
-from occamnets.training.models import build_occamnet
+from occamnets.sources.hub import from_processor
+from occamnets.sources.names import build_occamnet
+from occamnets.sources.opening import Source, open_trained
 from tests.cli import error, figures
 from tests.helpers import images
 

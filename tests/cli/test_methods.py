@@ -9,10 +9,9 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.commands.train import loop as training
-from occamnets.store.checkpoint import read_checkpoint, write_checkpoint
-from occamnets.store.writer import RunWriter
-from occamnets.training.models import build_plain
+from occamnets.sources.names import build_plain
+from occamnets.training import backprop as training
+from occamnets.training.writer import RunWriter, read_checkpoint, write_checkpoint
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import images, write_coco_on_places
 

@@ -7,7 +7,7 @@ import timm
 import torchvision
 
 import occamnets
-from occamnets.store.weights import read_weights, write_weights
+from occamnets.store.formats import read_weights, write_weights
 from occamnets.training.options import TrainOptions
 from tests.cli import error, figures, invoke
 from tests.helpers import COLORS, write_class_folders, write_photo
@@ -83,7 +83,7 @@ def test_a_balanced_table_is_read_as_data_is_and_leaves_the_training_set(tmp_pat
         sizes.append((len(batches.labels), len(balanced.labels)))
         return occamnets.debias.refit(model, batches, balanced=balanced, **options)
 
-    monkeypatch.setattr("occamnets.commands.train.refit.refit", refit)
+    monkeypatch.setattr("occamnets.training.frozen.refit", refit)
     arguments = ["train", tmp_path / "all.csv", "--out", tmp_path / "run", *MODEL, "--plain"]
     arguments += ["--path-column", "picture", "--image-folder", tmp_path / "photos"]
     figures(*arguments, "--method", "refit", "--balanced", tmp_path / "few.csv")

@@ -16,7 +16,7 @@ from occamnets.data import biased_mnist
 from occamnets.data.dataset import read_splits
 from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.evaluation.outcomes import outcomes_of
+from occamnets.evaluation.answers import exit_answers
 from occamnets.evaluation.report import gallery
 from occamnets.evaluation.report.charts import speed_curve
 from occamnets.store.run import write_description
@@ -189,7 +189,7 @@ def test_calibrate_takes_the_tables_groups(run, tmp_path):
 def test_the_speed_curve_runs_from_the_first_exit_to_the_last(model):
     batch = images(20)
     spread_over_exits(as_if_trained(model, batch), batch)
-    outcomes = outcomes_of(model, [(batch, model(batch).argmax(1))])
+    outcomes = exit_answers(model, [(batch, model(batch).argmax(1))])
     sweep, own, _ = speed_curve(model, outcomes, batch[:2])
     assert (own.accuracy, own.exit_rates) == (1, pytest.approx(outcomes.exit_rates))
     assert (sweep[0].exit_rates[1], sweep[-1].exit_rates[3]) == (1, 1)
@@ -205,7 +205,7 @@ def test_cards_show_the_surest_mistakes_and_the_map_of_the_exit_taken(model, tmp
     batch = torch.stack([preprocessing(open_image(path)) for path in paths])
     exits = spread_over_exits(as_if_trained(model, batch), batch)
     confidence, answers = model(batch).detach().softmax(1).max(1)
-    outcomes = outcomes_of(model, [(batch, (answers + (torch.arange(20) < 15)) % 5)])
+    outcomes = exit_answers(model, [(batch, (answers + (torch.arange(20) < 15)) % 5)])
     cards = gallery.galleries(model, preprocessing, "abcde", paths, outcomes)["Confident mistakes"]
     rows = confidence[:15].argsort(descending=True)[:12].tolist()
     assert [(card.path, card.exit) for card in cards] == [(paths[i], exits[i]) for i in rows]

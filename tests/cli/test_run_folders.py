@@ -13,11 +13,11 @@ import pytest
 import torch
 
 import occamnets
-from occamnets._common.folders import claiming
-from occamnets.store.checkpoint import read_checkpoint, write_checkpoint
+from occamnets._common.files import claiming
 from occamnets.store.run import load_backbone
 from occamnets.training.loop import Trainer
 from occamnets.training.recipes import RECIPES
+from occamnets.training.writer import read_checkpoint, write_checkpoint
 from tests.cli import error, figures, invoke
 from tests.helpers import images, left_by_each_kill, write_class_folders
 from tests.released import COMMANDS, RELEASES, TRAINING

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from torchvision import transforms as T
 
 import occamnets
-from occamnets.commands.splits import photos_for_name
 from occamnets.data.samples import DataSource
+from occamnets.sources.photos import photos_for_name
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, ROOT, write_class_folders, write_photo
 from tests.serve.patterns import fix_times

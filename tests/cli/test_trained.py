@@ -15,11 +15,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.commands.classes import check_order, keep_classes, known_names, names_from_labels
-from occamnets.commands.splits import photos_for_name
-from occamnets.commands.trained import Source, named_run, open_trained
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import DataSource, Sample
+from occamnets.sources.classes import check_order, keep_classes, known_names, names_from_labels
+from occamnets.sources.opening import Source, named_run, open_trained
+from occamnets.sources.photos import photos_for_name
 from occamnets.store.run import Run
 from tests.helpers import COLORS, images, write_class_folders, write_photo
 

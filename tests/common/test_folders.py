@@ -7,8 +7,14 @@ from itertools import groupby
 
 import pytest
 
-from occamnets._common.files import check_writable, replacing
-from occamnets._common.folders import FolderInUseError, claiming, read_whole, writing
+from occamnets._common.files import (
+    FolderInUseError,
+    check_writable,
+    claiming,
+    read_whole,
+    replacing,
+    writing,
+)
 from tests.helpers import left_by_each_kill
 
 OLD = {"a.json": "old", "b.json": "old", "extra.json": "old", "notes": "mine"}

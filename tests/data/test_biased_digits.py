@@ -5,8 +5,15 @@ import pytest
 import torch
 
 from occamnets.data import biased_mnist
-from occamnets.data.biased_digits import _COLORS, FACTORS, PARENTS, biased_digits, draw_factors
-from occamnets.data.glyphs import Glyphs, mnist_glyphs
+from occamnets.data.biased_digits import (
+    _COLORS,
+    FACTORS,
+    PARENTS,
+    Glyphs,
+    biased_digits,
+    draw_factors,
+    mnist_glyphs,
+)
 from tests.helpers import SHARED, needs
 
 DIGITS = np.arange(20_000) % 10

@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from occamnets.data.dataset import read_splits
-from occamnets.data.groups import (
+from occamnets.data.samples import (
+    Sample,
     bias_conflicting,
     count_cues,
     group_within_classes,
     groups_of,
     in_majority,
 )
-from occamnets.data.samples import Sample
 from tests.helpers import write_photo
 
 

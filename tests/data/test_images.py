@@ -7,8 +7,7 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 
-from occamnets.data.checks import readable, warn_of_copies
-from occamnets.data.images import fault_of, find_images, open_image
+from occamnets.data.images import fault_of, find_images, open_image, readable, warn_of_copies
 from occamnets.data.preprocessing import TIMM_FITS, Preprocessing
 from occamnets.data.samples import Sample
 from tests.helpers import write_photo

@@ -6,13 +6,13 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from occamnets.evaluation import evaluate
+from occamnets.evaluation.answers import ExitAnswers, exit_answers
 from occamnets.evaluation.metrics import summarize
-from occamnets.evaluation.outcomes import Outcomes, outcomes_of
 from occamnets.evaluation.result import FactorScore, GroupScore
 from tests.helpers import images, labels, spread_over_exits, tiny_resnet
 
 # Routed, images 0 and 3 are right, at confidences 0.9 and 0.5; 1, 2 and 4 wrong, at 0.9, 0.7, 0.5.
-OUTCOMES = Outcomes(
+OUTCOMES = ExitAnswers(
     labels=torch.tensor([0, 0, 0, 1, 1]),
     answers=torch.tensor([[0, 0, 1], [1, 1, 0], [1, 0, 2], [0, 1, 1], [0, 0, 1]]),
     confidence=torch.tensor([[1, 0.9, 1], [1, 0.9, 1], [1, 0.5, 0.7], [1, 0.5, 1], [1, 0.5, 1]]),
@@ -75,7 +75,7 @@ def test_calibration_errors_worked_out_by_hand():
 
 
 def test_anomalies_are_ranked_by_low_confidence():
-    two = Outcomes(*(field[:2] for field in OUTCOMES))
+    two = ExitAnswers(*(field[:2] for field in OUTCOMES))
     anomalies = two._replace(confidence=torch.tensor([[1, 0.3, 1], [1, 0.6, 1]]))
     # They come first and fourth.
     assert summarize(OUTCOMES, anomalies=anomalies).anomaly_average_precision == (1 + 2 / 4) / 2
@@ -84,7 +84,7 @@ def test_anomalies_are_ranked_by_low_confidence():
 def test_outcomes_route_as_eval_forward_and_keeps_the_mode(model):
     exits = spread_over_exits(model, images(30))
     expected = model(images(30)).argmax(1)
-    outcomes = outcomes_of(
+    outcomes = exit_answers(
         model.train(), zip(images(30).split(7), labels(30).split(7), strict=True)
     )
     assert torch.equal(outcomes.exit, exits)

@@ -5,8 +5,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from occamnets.evaluation.shortcuts import Cue, Share, judge
-from occamnets.evaluation.verdict import Verdict
+from occamnets.evaluation.shortcuts import Cue, Share, Verdict, judge
 
 BIRDS = {"gull": {"sea": 95, "land": 5}, "crow": {"land": 90, "sea": 10}}
 

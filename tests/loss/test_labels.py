@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import OccamLoss, debias
-from occamnets._common.labels import read_classes
-from occamnets._common.modules import classifier_of
+from occamnets._common.inputs import read_classes
+from occamnets._common.probe import classifier_of
 from occamnets.evaluation import evaluate
 from tests.helpers import CLASSES, HostReads, images, labels, stock, tiny_resnet
 

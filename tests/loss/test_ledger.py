@@ -13,8 +13,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import OccamLoss
-from occamnets.model.head import margin_logit
-from occamnets.model.routing import choose_exits
+from occamnets._common.answers import choose_exits, margin_logit
 from tests.helpers import (
     CLASSES,
     LAYERS,

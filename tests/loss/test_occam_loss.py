@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from occamnets import OccamLoss
-from occamnets.loss import terms as terms_module
+from occamnets.model import learned_gates as terms_module
 from tests.helpers import CLASSES, SHARED, HostReads, images, labels, needs
 from tests.loss.outputs import output_of, random_output, rows_of
 

@@ -15,7 +15,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 import occamnets
 from occamnets import OccamLoss
-from occamnets.store.occamnet import write_occamnet
+from occamnets.store.model import write_occamnet
 from tests.helpers import (
     CLASSES,
     LAYERS,

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import debias
-from occamnets.model.focus import cell_weights
+from occamnets.model.head import cell_weights
 from occamnets.model.wrap import use_linear_heads
 from tests.helpers import images, stock
 

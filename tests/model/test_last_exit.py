@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import OccamLoss
-from occamnets._common.modules import classifier_of
-from occamnets.backbone.trained import is_trained
+from occamnets._common.probe import classifier_of
+from occamnets.backbone.survey import is_trained
 from tests.helpers import (
     CLASSES,
     LAYERS,

@@ -10,7 +10,7 @@ from torch.nn.parallel import scatter_gather
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.model.routing import choose_exits
+from occamnets._common.answers import choose_exits
 from tests.helpers import CLASSES, images, labels, spread_over_exits, stock, tiny_occamnet
 
 

@@ -10,8 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.store.formats import CONFIG
-from occamnets.store.weights import read_weights
+from occamnets.store.formats import CONFIG, read_weights
 from tests.helpers import (
     LAYERS,
     as_if_trained,

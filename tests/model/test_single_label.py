@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 import occamnets
-from occamnets._common.modules import check_single_label
+from occamnets._common.probe import check_single_label
 from occamnets.evaluation import evaluate
 from tests.helpers import images
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from occamnets.model.routing import choose_exits
+from occamnets._common.answers import choose_exits
 from tests.helpers import LAYERS, images
 
 BATCH = images(12)

@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from occamnets.tune import candidates, costs
+from occamnets.tune import candidates
+from occamnets.tune import timing as costs
 
 SIDE = 32
 CHECKER = ((torch.arange(SIDE)[:, None] + torch.arange(SIDE)) % 2 * 2 - 1).float()

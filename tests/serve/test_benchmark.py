@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import occamnets
-from occamnets.tune import timer
+from occamnets.tune import timing as timer
 from tests.helpers import images, spread_over_exits, stock
 from tests.released import RELEASES
 from tests.serve.patterns import patterns

@@ -10,9 +10,9 @@ from PIL import Image
 
 import occamnets
 from occamnets import EarlyExit
+from occamnets.risk.thresholds import Search
 from occamnets.tune import calibrate as calibration
-from occamnets.tune import costs
-from occamnets.tune.frontier import Search
+from occamnets.tune import timing as costs
 from tests.helpers import as_if_trained, images, labels, spread_over_exits, tiny_occamnet
 
 PHOTOS = images(60)

@@ -22,7 +22,7 @@ import occamnets
 from occamnets import Cascade
 from occamnets.evaluation import evaluate
 from occamnets.serve.passes import Pass, PassModules, Resize
-from occamnets.store.weights import read_weights, write_weights
+from occamnets.store.formats import read_weights, write_weights
 from tests.helpers import as_if_trained, images, left_by_each_kill, tiny_occamnet
 from tests.serve import BATCH
 from tests.serve.patterns import CHECKER, PatternNet, patterns

@@ -8,14 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Binomial
 
-from occamnets._common.intervals import difference_interval, share_interval
-from occamnets.model.routing import NEVER, first_met
-from occamnets.tune import bound
-from occamnets.tune.controller import Controller
-from occamnets.tune.costs import SHARES, Costs
-from occamnets.tune.frontier import Search
-from occamnets.tune.observations import Observations, at_exits
-from occamnets.tune.promise import Promise
+from occamnets._common.answers import NEVER, first_met
+from occamnets.risk import bounds as bound
+from occamnets.risk.bounds import difference_interval, share_interval
+from occamnets.risk.control import RiskController, RiskTarget
+from occamnets.risk.observations import Observations, at_exits
+from occamnets.risk.thresholds import SHARES, Costs, Search
 
 TIMES = torch.tensor([1.0, 2, 4, 8]).double()[:, None] * SHARES
 COSTS = Costs(torch.zeros_like(TIMES), TIMES, plain=8)
@@ -36,7 +34,7 @@ def perfect(count):
 
 
 def choose(seen, floors=None, **targets):
-    return Controller(seen, COSTS, Promise(**targets), floors).kept()[-1]
+    return RiskController(seen, COSTS, RiskTarget(**targets), floors).kept()[-1]
 
 
 def lost(seen, thresholds):
@@ -90,9 +88,9 @@ def test_both_targets_hold_together():
 
 def test_the_tested_images_answers_do_not_move_the_path():
     seen = simulate(1000)
-    before = Controller(seen, COSTS, Promise())
+    before = RiskController(seen, COSTS, RiskTarget())
     seen.answers[before.tested] = torch.randint(2, (850, 4))
-    after = Controller(seen, COSTS, Promise())
+    after = RiskController(seen, COSTS, RiskTarget())
     assert after.path.equal(before.path)
     assert len(after.kept()) < len(before.kept())
 
@@ -106,7 +104,7 @@ def test_images_that_only_fitted_can_still_refuse():
 
 @pytest.mark.parametrize(("targets", "needed"), [({}, 269), ({"confidence": 0.95}, 377)])
 def test_a_perfect_pass_is_taken_from_the_stated_number_of_images(targets, needed):
-    assert f"at least {needed}," in Promise(**targets).too_few(needed - 1)
+    assert f"at least {needed}," in RiskTarget(**targets).too_few(needed - 1)
     assert choose(perfect(needed), **targets)[0] == 0
     assert (choose(perfect(needed - 1), **targets) == NEVER).all()
 
@@ -154,7 +152,7 @@ def test_the_promise_holds_for_sources_whose_images_go_wrong_together(sizes):
     for _ in range(10):
         sources = torch.repeat_interleave(sizes[torch.randperm(len(sizes))])
         seen = simulate(len(sizes))._replace(labels=None).take(sources).by_source(sources)
-        controller = Controller(seen, COSTS, Promise())
+        controller = RiskController(seen, COSTS, RiskTarget())
         assert sources[controller.tested.start - 1] < sources[controller.tested.start]
         sets.append(controller.kept()[-1])
     assert sum(lost(pool, each).mean() > 0.01 for each in sets) <= 1

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import EarlyExit
-from occamnets.serve.runtimes import runner
+from occamnets.backends import runner
 from tests.helpers import CLASSES, LAYERS, as_if_trained
 from tests.serve import BATCH
 

@@ -14,9 +14,10 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import Cascade, EarlyExit
-from occamnets.backbone.dataflow import tensors_in
-from occamnets.serve.runtimes import cuda, graphs, runner
-from occamnets.serve.runtimes.runner import GPU_BUCKETS
+from occamnets._common.probe import tensors_in
+from occamnets.backends import cuda, runner
+from occamnets.backends import cuda as graphs
+from occamnets.backends.runner import GPU_BUCKETS
 from tests.helpers import CLASSES, HostReads, images, spread_over_exits
 from tests.serve import BATCH, CarriesEverything, assert_answers_as, watched
 from tests.serve.patterns import PatternNet, patterns

@@ -8,12 +8,11 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import occamnets
-from occamnets._common.groups import group_names
+from occamnets._common.inputs import group_names
+from occamnets.risk import bounds as bound
+from occamnets.risk.control import RiskController, RiskTarget
 from occamnets.store.formats import as_record
-from occamnets.tune import bound
-from occamnets.tune.controller import Controller
 from occamnets.tune.groups import Grouping
-from occamnets.tune.promise import Promise
 from tests.serve.patterns import PatternNet, batched, patterns
 from tests.serve.test_controller import COSTS, choose, lost, perfect, seconds, simulate
 
@@ -51,7 +50,9 @@ def test_a_group_that_is_too_small_loses_nothing():
 def test_a_group_is_too_small_below_the_number_that_the_bound_needs():
     needed = bound.images_needed(0.05, 0.9)
     groups = torch.tensor([-1] * (401 - 2 * needed) + [0] * needed + [1] * (needed - 1))
-    controller = Controller(perfect(400)._replace(groups=groups), COSTS, Promise(0.05, None, 0.05))
+    controller = RiskController(
+        perfect(400)._replace(groups=groups), COSTS, RiskTarget(0.05, None, 0.05)
+    )
     assert controller.too_small().tolist() == [False, True]
     assert controller.kept()[-1, 0] == 0
 

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 import occamnets
-from occamnets.serve.runtimes.int8 import Quantizer
-from occamnets.serve.runtimes.onnx import Session, export_module
-from occamnets.serve.runtimes.rounding import Layer
+from occamnets.backends.int8 import Layer, Quantizer
+from occamnets.backends.onnx_runtime import Session, export_module
 from tests.helpers import images
 from tests.serve.patterns import patterns
 

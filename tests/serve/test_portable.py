@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import occamnets
-from occamnets.serve.export.graph import routed_graph
-from occamnets.serve.export.pass_graphs import PassGraphs
+from occamnets.backends.int8 import portable
+from occamnets.backends.onnx_graph import routed_graph
+from occamnets.backends.onnx_runtime import Session
+from occamnets.backends.pass_graphs import PassGraphs
 from occamnets.serve.passes import ONNX_RUNTIME, Pass, PassModules
-from occamnets.serve.runtimes.onnx import Session
-from occamnets.serve.runtimes.portable import portable
 from tests.helpers import CLASSES, as_if_trained, tiny_resnet
 
 SHAPE = (3, 32, 32)

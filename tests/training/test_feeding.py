@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 from occamnets.data.dataset import read_splits
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.training import devices
-from occamnets.training.batches import LoadedBatches
-from occamnets.training.validation import Selector
+from occamnets.sources import devices
+from occamnets.training.job import Selector
+from occamnets.training.loop import LoadedBatches
 from tests.helpers import COLORS, tiny_occamnet, tiny_resnet, write_class_folders
 
 

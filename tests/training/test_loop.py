@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from occamnets import OccamLoss
-from occamnets.data.groups import group_within_classes
 from occamnets.data.preprocessing import shift_and_mirror
-from occamnets.training.batches import HeldBatches, TrainingBatch
+from occamnets.data.samples import group_within_classes
+from occamnets.training.loop import HeldBatches, TrainingBatch
 from occamnets.training.objective import build_objective
 from occamnets.training.recipes import RECIPES
 from tests.helpers import images, labels

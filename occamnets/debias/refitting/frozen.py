@@ -11,10 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.batches import check_batches, images_and_labels, is_in_order, repeatable
-from occamnets._common.labels import IGNORED, read_classes
-from occamnets.debias.features import MEMORY_LIMIT, extract_features
-from occamnets.debias.refitting.reader import LayerReader, own_classifier, trained_heads
+from occamnets._common.inputs import (
+    IGNORED,
+    check_batches,
+    images_and_labels,
+    is_in_order,
+    read_classes,
+    repeatable,
+)
+from occamnets.debias.features import (
+    MEMORY_LIMIT,
+    LayerReader,
+    extract_features,
+    own_classifier,
+    trained_heads,
+)
 from occamnets.debias.refitting.task import Task
 from occamnets.model.net import OccamNet
 

@@ -8,20 +8,17 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from occamnets.backbone.probe import agree, placement
+from occamnets._common.answers import NEVER, gate_probability, margin_logit, margin_of
+from occamnets._common.probe import agree, placement
+from occamnets.debias.features import FOCUS, own_classifier, trained_heads
 from occamnets.debias.refitting.frozen import FrozenFeatures
 from occamnets.debias.refitting.linear import Fitted
-from occamnets.debias.refitting.reader import FOCUS, own_classifier, trained_heads
 from occamnets.debias.refitting.task import originals_of
-from occamnets.model.head import margin_logit, margin_of
-from occamnets.model.last_exit import change_last_exit
 from occamnets.model.net import OccamNet
-from occamnets.model.routing import NEVER, gate_probability
-from occamnets.model.wrap import use_linear_heads
-from occamnets.tune.controller import Controller
-from occamnets.tune.costs import Costs
-from occamnets.tune.observations import Observations
-from occamnets.tune.promise import Promise
+from occamnets.model.wrap import change_last_exit, use_linear_heads
+from occamnets.risk.control import RiskController, RiskTarget
+from occamnets.risk.observations import Observations
+from occamnets.risk.thresholds import Costs
 
 
 class Answers(NamedTuple):
@@ -105,7 +102,7 @@ def _as_open_as_is_safe(classifiers: Sequence[Fitted], features: FrozenFeatures)
     places = torch.randperm(images, generator=torch.Generator().manual_seed(0)).argsort()
     seen = Observations(gates, logits.argmax(dim=2), None, torch.arange(images))
     seen = seen.by_source(places[originals])  # near copies count once
-    chosen = Controller(seen, Costs.by_depth(len(classifiers)), Promise()).kept()[-1]
+    chosen = RiskController(seen, Costs.by_depth(len(classifiers)), RiskTarget()).kept()[-1]
     return (chosen / (1 - chosen)).where(chosen < NEVER, torch.inf)
 
 

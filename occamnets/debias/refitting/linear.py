@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from occamnets._common.progress import with_progress
-from occamnets.debias.refitting.discriminant import discriminant
+from occamnets._common.display import with_progress
 from occamnets.debias.refitting.task import CHUNK, FOLDS, Task, spread
 
 DECAYS = (3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
@@ -20,6 +19,8 @@ _ITERATIONS = 60
 _HANDICAP = 20.0
 _MOST_LOGITS = 5_000_000  # rows times classes, beyond which the regression is too slow
 _BIAS_SCALE = 0.3  # of the constant feature, against a row's length of 1
+
+_SHRINKAGE = 0.5  # of each feature's spread, added to the covariance
 
 
 class Fitted(NamedTuple):
@@ -132,3 +133,31 @@ class _Problem:
         by_weight = (by_weight - self._mean[:, None, None] * by_bias) * self._scale[:, None, None]
         self._unknowns.grad = torch.cat([by_weight + decay * scaled, _BIAS_SCALE * by_bias[None]])
         return loss
+
+
+def discriminant(chunks: Sequence[Tensor], task: Task) -> tuple[Tensor, Tensor]:
+    """Weights `(width, FOLDS + 1, C)` and biases: without each fold, and then of all the rows."""
+    (count, classes), width = task.offsets.shape, chunks[0].shape[1]
+    # It has no place for a head start, and these weights ask the same of it.
+    shares = task.weights / task.offsets.gather(1, task.labels[:, None])[:, 0].exp()
+    centre, cells = chunks[0].mean(dim=0), task.folds * classes + task.labels
+    sizes = cells.bincount(shares, (FOLDS + 1) * classes).view(-1, classes, 1)
+    sums, scatter = torch.zeros(len(sizes) * classes, width), torch.zeros(len(sizes), width, width)
+    for rows, chunk in zip(torch.arange(count).split(list(map(len, chunks))), chunks, strict=True):
+        centred = chunk - centre
+        weighted = centred * shares[rows, None]
+        sums.index_add_(0, cells[rows], weighted)
+        for fold in range(FOLDS):
+            own = task.folds[rows] == fold
+            scatter[fold].addmm_(weighted[own].T, centred[own])
+
+    parts, weights, biases = (sizes, sums.view(-1, classes, width), scatter), [], []
+    for fold in with_progress(range(FOLDS + 1), "Fitting", if_slow=True):
+        size, total, squares = (each.sum(dim=0) - each[fold] for each in parts)
+        size = size.clamp(min=1e-9 * shares.max())
+        means = total / size
+        covariance = (squares - means.T @ total) / size.sum()
+        covariance.diagonal().add_(_SHRINKAGE * spread(covariance.diagonal()))
+        weights.append(weight := torch.linalg.solve(covariance, means.T))
+        biases.append(size[:, 0].log() - ((means / 2 + centre).T * weight).sum(dim=0))
+    return torch.stack(weights, dim=1), torch.stack(biases)

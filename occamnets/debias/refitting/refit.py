@@ -6,25 +6,29 @@ import math
 import warnings
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.batches import check_in_order
-from occamnets._common.groups import Column
-from occamnets._common.modules import check_single_label
-from occamnets.debias.refitting.adjustment import adjusted_for, cue_of, is_unrelated
-from occamnets.debias.refitting.fits import Fits, Plan
+from occamnets._common.answers import exit_rates
+from occamnets._common.inputs import (
+    IGNORED,
+    Column,
+    check_in_order,
+    read_classes,
+    read_evidence,
+    read_rows,
+)
+from occamnets._common.probe import check_single_label
+from occamnets.debias.refitting.fits import Fits, Plan, adjusted_for, cue_of, is_unrelated
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, labelled
 from occamnets.debias.refitting.layers import can_focus, inputs_of
 from occamnets.debias.refitting.linear import DECAYS
 from occamnets.debias.refitting.restyling import restyled
 from occamnets.debias.refitting.result import Accuracies, Refitted
-from occamnets.debias.refitting.shortcut import FoundGroups, find_groups
-from occamnets.debias.refitting.task import Task
-from occamnets.debias.refitting.worst_group import WorstGroup
-from occamnets.model.routing import exit_rates
+from occamnets.debias.refitting.shortcut import FoundGroups, find_groups, groups_in
+from occamnets.debias.refitting.task import Task, WorstGroup
 
 _RESTYLED_SHARE = 0.75  # at a strength of 1
 _STYLE = 0.93  # the strength of a shortcut that the shallow layer holds nearly all of
@@ -138,3 +142,79 @@ def _is_a_style(minority: Tensor, found: FoundGroups) -> bool:
     """Restyling costs where the cue is deeper, or where given groups are of something else."""
     is_shallow = found.likely and found.strength >= _STYLE
     return is_shallow and bool(2 * (found.groups != found.labels)[minority].sum() >= minority.sum())
+
+
+def find_groups_from_arrays(
+    features: Any, labels: Any, shallow: Any, *, seed: int = 0
+) -> FoundGroups:
+    """Give each image a group: the class that `shallow` suggests. It says if that is a shortcut.
+
+    >>> import torch
+    >>> labels = torch.arange(200) % 2
+    >>> place = labels.where(torch.arange(200) % 25 > 0, 1 - labels)
+    >>> features = torch.stack([labels, place], dim=1) + 0.3 * torch.randn(200, 2)
+    >>> found = find_groups_from_arrays(features, labels, shallow=place)
+    >>> found.likely, int(found.against.sum())
+    (True, 8)
+
+    Args:
+        features: `(N, width)`, from a layer that sees objects, or a good model's probabilities.
+        labels: `(N,)` classes, numbered from 0.
+        shallow: `(N, width)`, from a layer that sees only colour and texture, or the probabilities
+            or `(N,)` classes that a weak model predicts for images that it was not trained on.
+        seed: deals the images into folds.
+    """
+    deep = _frozen(features, labels)
+    if len(rows := read_evidence(shallow)) != len(deep.labels):
+        raise ValueError(f"shallow has {len(rows):,} rows, and features {len(deep.labels):,}.")
+    return groups_in(rows, deep, "shallow", seed)
+
+
+def refit_from_arrays(
+    features: Any,
+    labels: Any,
+    groups: Column | FoundGroups,
+    *,
+    balanced: tuple[Any, Any] | None = None,
+    strength: float = 1.0,
+    seed: int = 0,
+) -> Refitted:
+    """Fit a linear layer that does not lean on a shortcut. It is the result's `model`.
+
+    >>> import torch
+    >>> features, labels, groups = torch.randn(60, 8), torch.arange(60) % 2, ["a", "b", "c"] * 20
+    >>> refit_from_arrays(features, labels, groups).model
+    Linear(in_features=8, out_features=2, bias=True)
+
+    Args:
+        features: `(N, width)`, of the training images.
+        labels: `(N,)` classes, numbered from 0.
+        groups: for each image, a name or number for its cue, such as its background; or what
+            `find_groups_from_arrays` gave.
+        balanced: the `(features, labels)` of more images, in which the cue tells nothing.
+        strength: more gains on images that go against the shortcut, and loses on the others.
+        seed: deals the images into folds.
+    """
+    if groups is None:
+        raise ValueError("Give each image's group, or what find_groups_from_arrays gives.")
+    if not (balanced is None or (isinstance(balanced, tuple | list) and len(balanced) == 2)):
+        raise ValueError("balanced must be a pair: (features, labels).")
+    training = _frozen(features, labels)
+    with torch.inference_mode(False):
+        layer = nn.utils.skip_init(nn.Linear, training.rows.shape[1], training.num_classes)
+    extra = None if balanced is None else _frozen(*balanced, *layer.weight.shape)
+    return refit(
+        layer, training, groups=groups, balanced=extra, strength=strength, restyle=False, seed=seed
+    )
+
+
+def _frozen(
+    features: Any, labels: Any, num_classes: int | None = None, width: int | None = None
+) -> FrozenFeatures:
+    rows = read_rows(features, "features", width)
+    labels = read_classes(
+        labels.tolist() if hasattr(labels, "tolist") else labels, len(rows), num_classes
+    )
+    if (labels == IGNORED).any():
+        raise ValueError(f"Every row needs a label. Leave out those labelled {IGNORED}.")
+    return FrozenFeatures(rows, labels, {}, num_classes or int(labels.max()) + 1)

@@ -15,11 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.batches import images_and_labels
-from occamnets._common.labels import read_classes
-from occamnets.debias.features import extract_features
+from occamnets._common.inputs import images_and_labels, read_classes
+from occamnets.debias.features import FirstMap, LayerReader, extract_features
 from occamnets.debias.refitting.frozen import FrozenFeatures, Source
-from occamnets.debias.refitting.reader import FirstMap, LayerReader
 from occamnets.debias.refitting.task import Task
 
 _DONORS = 32  # about, for each class

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.arrays import read_rows
-from occamnets._common.table import Table
+from occamnets._common.display import Table
+from occamnets._common.inputs import read_rows
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, frozen
 from occamnets.debias.refitting.layers import Answers, LastLayers
 from occamnets.debias.refitting.shortcut import FoundGroups

@@ -1,20 +1,24 @@
-"""Find a shortcut: a cue that lets a shallow layer tell the classes as well as the last."""
+"""Find a shortcut: a cue that lets a shallow layer tell the classes as well as the last.
+
+A classifier errs on images that it is unsure of, whereas a conflicting image shows another class's
+cue as clearly as any. So the labels are fitted as a mixture, like noisy labels: the cue follows
+the classifier's probabilities at some temperature, and at some rate the label is another class.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.arrays import read_evidence
-from occamnets._common.batches import check_in_order
-from occamnets._common.intervals import share_interval
-from occamnets.debias.refitting.conflicts import estimate_conflicts
+from occamnets._common.inputs import check_in_order, read_evidence
 from occamnets.debias.refitting.frozen import FrozenFeatures, Images, frozen, labelled
 from occamnets.debias.refitting.linear import Fitted, fit_linear
-from occamnets.debias.refitting.task import Task, originals_of
+from occamnets.debias.refitting.task import FEW, Task, originals_of
+from occamnets.risk.bounds import share_interval
 
 # Over the number of classes. Fixed and high, so that the shallow fit takes only the plainest cue.
 _SHALLOW_DECAY = 0.01
@@ -26,6 +30,12 @@ _LEAST_SCORE_WITH_CONFLICTS = 0.7
 # Under a half, since the shallow layer sees a little of the object, which hides some conflicts.
 _LEAST_CONFLICT_PROBABILITY = 0.25
 _LEAST_IMAGES, _LEAST_ORIGINALS = 10, 5
+
+_INVERSE_TEMPERATURES = torch.logspace(-1, 5, 37, base=2).tolist()
+_EM_STEPS = 50
+_INTERVAL = 1.92  # of log-likelihood below the maximum, for a 95% confidence interval
+_LEAST_GAIN = 6.0  # of log-likelihood, over a fit with no conflicting images
+_LEAST_RATE = 0.02  # a little above the share of wrong labels in ordinary data sets
 
 
 @dataclass(frozen=True)
@@ -196,3 +206,34 @@ def _by_class(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     counts = _confusion(labels, logits)
     shares = counts / counts.sum(dim=1, keepdim=True).clamp(min=1)
     return shares.diag(), 2 * shares.diag() / (1 + shares.sum(dim=0))
+
+
+class Conflicts(NamedTuple):
+    probabilities: Tensor
+    """`(N,)`: that an image's cue is another class's."""
+    significant: bool
+    """Whether there are more confident errors than an imperfect classifier would make."""
+
+
+def estimate_conflicts(scores: Tensor, labels: Tensor) -> Conflicts:
+    """From a classifier's held-out probabilities, `(N, C)`, in which the classes weigh alike."""
+    sizes, logits = labels.bincount(), scores.clamp(min=1e-30).log()
+    weights = 1 / sizes.clamp(min=FEW)[labels].double()
+    weights *= weights.sum() / weights.square().sum()  # they add up to the effective sample size
+    # A row for each temperature: each label's likelihood if it agrees with the cue, and if not.
+    own = torch.arange(len(labels)), labels
+    agreeing = torch.stack([(each * logits).softmax(dim=1)[own] for each in _INVERSE_TEMPERATURES])
+    agreeing = agreeing.double().clamp(min=1e-30)
+    conflicting = (1 - agreeing) / max(int(sizes.count_nonzero()) - 1, 1)
+    rates = torch.full_like(agreeing[:, 0], 0.1)
+    for _ in range(_EM_STEPS):
+        likelihoods = torch.lerp(agreeing, conflicting, rates[:, None])
+        posteriors = rates[:, None] * conflicting / likelihoods
+        rates = posteriors @ weights / weights.sum()
+    fits = likelihoods.log() @ weights
+    gain = fits.max() - (agreeing.log() @ weights).max()
+    # Where the classifier is equally sure of every image, all temperatures fit. Its errors are then
+    # taken for conflicts, by choosing the lowest temperature that the labels allow.
+    coldest = (fits >= fits.max() - _INTERVAL).nonzero().max()
+    significant = gain >= _LEAST_GAIN and rates[fits.argmax()] >= _LEAST_RATE
+    return Conflicts(posteriors[coldest].float(), bool(significant))

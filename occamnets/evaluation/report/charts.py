@@ -10,20 +10,19 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-from occamnets._common.table import printable
-from occamnets.backbone.probe import placement
+from occamnets._common.answers import NEVER
+from occamnets._common.display import printable
+from occamnets._common.probe import placement
+from occamnets.backends.pytorch import tuned_copy
+from occamnets.backends.runner import Options
 from occamnets.debias import Consensus
+from occamnets.evaluation.answers import ExitAnswers
 from occamnets.evaluation.metrics import BINS
-from occamnets.evaluation.outcomes import Outcomes
 from occamnets.evaluation.result import Evaluation
 from occamnets.model.net import OccamNet
-from occamnets.model.routing import NEVER
-from occamnets.serve.runtimes.runner import Options
-from occamnets.serve.runtimes.tuning import tuned_copy
-from occamnets.tune.costs import stage_costs
-from occamnets.tune.frontier import Search
-from occamnets.tune.operating_point import CurvePoint, points
-from occamnets.tune.timer import describe_device
+from occamnets.risk.thresholds import Search
+from occamnets.serve.results import CurvePoint, points
+from occamnets.tune.timing import describe_device, stage_costs
 
 _BLUE, _ORANGE, _GREY = "#2b6cb0", "#dd6b20", "#a0aec0"
 _STEPS = 41
@@ -59,7 +58,7 @@ def _bars(names: list[str], series: dict[str, Any], title: str) -> Figure:
     return figure
 
 
-def reliability(outcomes: Outcomes) -> list[Figure]:
+def reliability(outcomes: ExitAnswers) -> list[Figure]:
     """The model's answers; then each usable exit's, and the gates that decide anything.
 
     Each is a figure of its own, so that a narrow page can wrap them and need not shrink them.
@@ -90,7 +89,7 @@ class SpeedCurve(NamedTuple):
     timed_on: str
 
 
-def speed_curve(model: OccamNet, outcomes: Outcomes, batch: Tensor) -> SpeedCurve:
+def speed_curve(model: OccamNet, outcomes: ExitAnswers, batch: Tensor) -> SpeedCurve:
     """No label chooses a point, so unlike calibration's curve this one is fair on test images."""
     device, options = placement(model)[0], Options()
     costs = stage_costs(tuned_copy(model), options, batch.to(*placement(model)), progress=True)

@@ -17,8 +17,8 @@ from torchvision.transforms.functional import to_pil_image
 from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import Consensus
+from occamnets.evaluation.answers import ExitAnswers
 from occamnets.evaluation.class_maps import ClassMaps
-from occamnets.evaluation.outcomes import Outcomes
 from occamnets.evaluation.shortcuts import Finding, Tie
 
 _MISTAKES, _FOR_EACH_EXIT, _HARD = 12, 8, 24
@@ -101,7 +101,7 @@ def galleries(
     preprocessing: Preprocessing,
     classes: Sequence[str],
     paths: Sequence[Path],
-    outcomes: Outcomes,
+    outcomes: ExitAnswers,
 ) -> dict[str, list[Card]]:
     """By title: the most confident mistakes, then a seeded sample of each exit's right answers."""
     class_maps = ClassMaps(model, preprocessing.size)
@@ -129,7 +129,7 @@ def galleries(
     }
 
 
-def _choose(outcomes: Outcomes) -> dict[str, Tensor]:
+def _choose(outcomes: ExitAnswers) -> dict[str, Tensor]:
     right = outcomes.routed(outcomes.right)
     by_confidence = outcomes.routed(outcomes.confidence).argsort(descending=True, stable=True)
     chosen = {"Confident mistakes": by_confidence[~right[by_confidence]][:_MISTAKES]}

@@ -7,22 +7,24 @@ import io
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 from PIL import Image
 
+from occamnets._common.display import Table, printable
 from occamnets._common.files import replacing
-from occamnets._common.table import printable
-from occamnets.evaluation.report import charts, comparison
-from occamnets.evaluation.report.comparison import Side
+from occamnets.evaluation.answers import ExitAnswers
+from occamnets.evaluation.report import charts
 from occamnets.evaluation.report.gallery import Card, TieGallery
-from occamnets.evaluation.result import TRUSTED_IMAGES
-from occamnets.evaluation.verdict import counted
+from occamnets.evaluation.result import TRUSTED_IMAGES, Evaluation, image_count, pair, paired_change
+from occamnets.evaluation.shortcuts import Verdict, counted
 
 _DEEPEST = 3  # parts of a path, as in train/cat/1.jpg
+
+_LISTED = 20
 
 
 def write_page(
@@ -54,7 +56,9 @@ def write_page(
         run=run,
         other=other,
         verdict=run.verdict,
-        comparison=comparison,
+        accuracy_change=accuracy_change,
+        score_table=score_table,
+        group_table=group_table,
         images=images,
         next_steps=next_steps,
         ties=ties,
@@ -95,3 +99,56 @@ def _jpeg(image: Image.Image) -> str:
 
 def _data_uri(kind: str, content: io.BytesIO) -> str:
     return f"data:{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+class Side(NamedTuple):
+    name: str
+    facts: dict[str, str]  # of the run
+    outcomes: ExitAnswers
+    evaluation: Evaluation
+    verdict: Verdict
+
+
+def accuracy_change(first: Side, second: Side) -> str:
+    one, other = (side.outcomes.routed(side.outcomes.right) for side in (first, second))
+    gained, lost = int((other & ~one).sum()), int((one & ~other).sum())
+    return (
+        f"{second.name} is right on {gained:,} image(s) that {first.name} gets wrong, and wrong on "
+        f"{lost:,} that it gets right: {paired_change(gained, lost, len(one))}"
+    )
+
+
+def score_table(first: Side, second: Side) -> Table:
+    def scores(side: Side) -> dict[str, float | None]:
+        rows: dict[str, float | None] = {"accuracy": side.evaluation.accuracy}
+        rows |= side.evaluation.overall_scores()
+        for lead in first.verdict.findings[:1]:
+            finding = next(each for each in side.verdict.findings if each.cue == lead.cue)
+            if finding.strong_ties:
+                rows["keeping to the cue"] = finding.overall.keeping.value
+                rows["going against it"] = finding.overall.against.value
+        return rows
+
+    others = scores(second)
+    rows = [(name, *pair(score, others.get(name))) for name, score in scores(first).items()]
+    return Table(("score", first.name, second.name, "points"), list(rows))
+
+
+def group_table(first: Side, second: Side) -> Table:
+    """By class where there are no groups. Those on which either run is worst come first."""
+    by_group = bool(first.evaluation.class_groups)
+
+    def scores(side: Side) -> dict[tuple[str, ...], float]:
+        if not by_group:
+            return {(label,): score for label, score in side.evaluation.class_accuracy.items()}
+        return {
+            (f"{each.label}, {each.group}", image_count(each.images)): each.accuracy
+            for each in side.evaluation.class_groups
+        }
+
+    ones, others = scores(first), scores(second)
+    worst = sorted(ones, key=lambda key: min(ones[key], others[key]))[:_LISTED]
+    cut = f" (worst {len(worst)} of {len(ones):,})" * (len(worst) < len(ones))
+    names = (f"class and group{cut}", "images") if by_group else (f"class{cut}",)
+    rows = [(*key, *pair(ones[key], others[key])) for key in worst]
+    return Table((*names, first.name, second.name, "points"), rows)

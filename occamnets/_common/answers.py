@@ -1,0 +1,61 @@
+"""What a row of logits answers, how sure it is, and at which exit an image leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+NEVER = 2.0  # the threshold of an exit that is shut
+
+
+def margin_logit(logits: Tensor) -> Tensor:
+    """Its sigmoid is margin / (1 + margin), which does not saturate as a softmax does."""
+    return margin_of(logits.detach()).clamp(min=1e-4).log()
+
+
+def margin_of(logits: Tensor) -> Tensor:
+    """By how much the top logit is above the next, along the last axis."""
+    top = logits.topk(2, dim=-1).values
+    return top[..., 0] - top[..., 1]
+
+
+def gate_probability(gate_logits: Tensor) -> Tensor:
+    """In float32, because a bfloat16 sigmoid is 1.0 from a logit of 6.3."""
+    return gate_logits.float().sigmoid()
+
+
+def goes_on(probability: Tensor, threshold: Tensor | float) -> Tensor:
+    return ~(probability >= threshold)  # and not `<`, so that NaN goes on
+
+
+def choose_exits(gate_logits: Tensor, thresholds: Tensor) -> Tensor:
+    return exits_taken(gate_probability(gate_logits), thresholds)
+
+
+def exits_taken(probability: Tensor, thresholds: Tensor) -> Tensor:
+    """For each row, the first exit after exit 0 whose gate meets its threshold, else the last."""
+    return 1 + first_met(probability[:, 1:], thresholds[1:])
+
+
+def first_met(probability: Tensor, thresholds: Tensor) -> Tensor:
+    """Along the last axis, the position of the first threshold that is met, else the last."""
+    met = probability[..., :-1] >= thresholds[..., :-1]
+    return (met.long().cumsum(dim=-1) == 0).sum(dim=-1)
+
+
+def exit_rates(exits: Tensor, num_exits: int) -> tuple[float, ...]:
+    """The share of rows that left at each exit."""
+    counts = torch.bincount(exits, minlength=num_exits).tolist()
+    return tuple(count / max(len(exits), 1) for count in counts)
+
+
+def as_thresholds(values: Sequence[float] | Tensor | float, num_exits: int) -> Tensor:
+    thresholds = torch.as_tensor(values, dtype=torch.float32, device="cpu")
+    if thresholds.shape not in ((), (num_exits,)) or thresholds.isnan().any():
+        raise ValueError(
+            f"thresholds must be one number, or one for each of the {num_exits} exits (the "
+            f"first and last are ignored; 2.0 means never), not {thresholds.tolist()}."
+        )
+    return thresholds.expand(num_exits)

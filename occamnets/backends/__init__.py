@@ -1,0 +1,1 @@
+"""The ways to build, run and store a step: torch and ONNX Runtime."""

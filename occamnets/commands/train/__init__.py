@@ -1,1 +1,0 @@
-"""`occamnets train`: its options, and its three ways to fit."""

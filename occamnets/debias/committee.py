@@ -1,0 +1,344 @@
+"""Learning with a biased committee (Kim et al., 2022), on a frozen backbone's features."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from occamnets._common.display import with_progress
+from occamnets._common.inputs import IGNORED, read_classes
+
+_DRAWS_FOR_EACH_CLASS = 10
+
+
+class LWBC:
+    """Debias a classifier on frozen features, with no group labels.
+
+    ```python
+    lwbc = debias.LWBC(features, labels, recipe="bar", epochs=30).fit()
+    logits = lwbc.classifier(new_features)
+    weights = lwbc.consensus.weights
+    ```
+
+    Each member of a committee learns from a small subset, and so takes the shortcuts. The samples
+    that few members get right count for more in the main classifier's loss.
+
+    Args:
+        features: `(N, width)`, as from `extract_features`. Training runs on their device.
+        labels: `(N,)` classes, from 0.
+        recipe: "default", or the paper's "celeba", "bar", "nico" or "imagenet9".
+        num_classes: by default, up to the highest label.
+        classes: their names, for messages. They also give `num_classes`.
+        seed: decides the subsets, the first weights and the batches.
+        settings: in place of the recipe's: `members`, `draws`, `bootstrap`, `alpha`,
+            `distillation`, `temperature`, `scale`, `lr`, `batch_size`, `warmup_epochs`, `epochs`.
+    """
+
+    classifier: Head
+    """The main classifier, from features to logits."""
+
+    def __init__(
+        self,
+        features: Tensor,
+        labels: Tensor,
+        *,
+        recipe: str = "default",
+        num_classes: int | None = None,
+        classes: Sequence[str] = (),
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        self.settings = settings_for(recipe, **settings)
+        num_classes = num_classes or len(classes) or None
+        self._features, self._labels = _checked(features, labels, num_classes)
+        count = num_classes or int(self._labels.max()) + 1
+        self._consensus: Consensus | None = None
+        self._generator = torch.Generator().manual_seed(seed)
+        self._subsets = self._draw_subsets(
+            self.settings.draws or _DRAWS_FOR_EACH_CLASS * count, classes
+        )
+        shape = (features.shape[1], count, self.settings.scale, self._generator)
+        self.classifier = Head(*shape).to(features.device)
+        self._committee = Heads(self.settings.members, *shape).to(features.device)
+        self._main_optimizer, self._committee_optimizer = (
+            torch.optim.Adam(heads.parameters(), self.settings.lr, fused=True)
+            for heads in (self.classifier, self._committee)
+        )
+
+    @property
+    def consensus(self) -> Consensus:
+        """The committee's verdict on each sample at the end of the warm-up."""
+        if self._consensus is None:
+            raise RuntimeError("The committee has not voted yet. Call fit() first.")
+        return self._consensus
+
+    def fit(
+        self, score: Callable[[nn.Module], float] | None = None, *, progress: bool = False
+    ) -> LWBC:
+        """Keeps the last epoch's classifier, or the last that `score(classifier)` rates highest."""
+        if self._consensus is not None:
+            raise RuntimeError("This LWBC is already trained. Make another to train again.")
+        best, kept = -torch.inf, None
+        for epoch in with_progress(range(self.settings.epochs), "Epochs", show=progress):
+            if epoch == self.settings.warmup_epochs:
+                self._consensus = self._vote()
+            self._train_epoch(epoch)
+            if score and epoch >= self.settings.warmup_epochs:
+                with torch.no_grad():
+                    if (latest := score(self.classifier)) >= best:
+                        best, kept = latest, deepcopy(self.classifier.state_dict())
+        if kept:
+            self.classifier.load_state_dict(kept)
+        return self
+
+    def _draw_subsets(self, draws: int, classes: Sequence[str]) -> Tensor:
+        """`(members, N)` on the CPU: whether each sample was drawn, with replacement."""
+        members, labels = self.settings.members, self._labels.cpu()
+        drawn = torch.randint(len(labels), (members, draws), generator=self._generator)
+        subsets = torch.full((members, len(labels)), not self.settings.bootstrap)
+        subsets.scatter_(1, drawn, True)
+        if unseen := sorted({*labels.tolist()} - {*labels[subsets.any(dim=0)].tolist()}):
+            named = [classes[i] for i in unseen] if classes else f"numbered {unseen}"
+            warnings.warn(
+                f"No member drew a sample of the classes {named}, so all of their "
+                "samples count as hard. Raise the draws or the members.",
+                stacklevel=3,
+            )
+        return subsets
+
+    @torch.enable_grad()
+    def _train_epoch(self, epoch: int) -> None:
+        settings = self.settings
+        order = torch.randperm(len(self._labels), generator=self._generator)
+        for rows in order.split(settings.batch_size):
+            if epoch < settings.warmup_epochs:
+                self._warm_up(rows[self._subsets[:, rows].any(dim=0)])
+            else:
+                self._step(rows, distil=epoch > settings.warmup_epochs)
+
+    def _warm_up(self, rows: Tensor) -> None:
+        if len(rows):
+            features, labels, own = self._batch(rows)
+            loss = cross_entropy(self._committee(features), labels, own)
+            _descend(self._committee_optimizer, loss)
+
+    def _step(self, rows: Tensor, distil: bool) -> None:
+        settings, (features, labels, own) = self.settings, self._batch(rows)
+        logits = self._committee(features)
+        right = count_right(logits, labels)
+        weights = sample_weights(right, settings.members, settings.alpha)
+        each = F.cross_entropy(self.classifier(features), labels, reduction="none")
+        _descend(self._main_optimizer, (weights * each).mean())
+
+        loss = cross_entropy(logits, labels, own)
+        if distil and settings.distillation:
+            with torch.no_grad():
+                teacher = self.classifier(features)
+            others = ~own if settings.bootstrap else own
+            taught = distillation(logits, teacher, others, settings.temperature)
+            loss = loss.lerp(taught, settings.distillation)
+        _descend(self._committee_optimizer, loss)
+
+    def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        device = self._features.device
+        own = self._subsets[:, rows].to(device, non_blocking=device.type == "cuda")
+        rows = rows.to(device, non_blocking=device.type == "cuda")
+        return self._features[rows], self._labels[rows], own
+
+    @torch.no_grad()
+    def _vote(self) -> Consensus:
+        size = self.settings.batch_size
+        batches = zip(self._features.split(size), self._labels.split(size), strict=True)
+        right = torch.cat([count_right(self._committee(x), y) for x, y in batches])
+        return Consensus(right.cpu(), self.settings.members, self.settings.alpha)
+
+
+def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def _checked(features: Tensor, labels: Tensor, num_classes: int | None) -> tuple[Tensor, Tensor]:
+    if not isinstance(features, Tensor) or features.ndim != 2 or not features.numel():
+        raise ValueError("features must be a tensor with a row for each sample: (N, width).")
+    if not features.isfinite().all():
+        raise ValueError("The features hold NaN or infinity. Check the backbone and its input.")
+    labels = read_classes(labels, len(features), num_classes or None)
+    if (labels == IGNORED).any():
+        raise ValueError("LWBC needs a label for every sample. Leave out the ignored ones.")
+    return features.detach().float(), labels.to(features.device)
+
+
+@dataclass(frozen=True)
+class Settings:
+    members: int = 30
+    draws: int | None = None  # for each member's subset; by default ten times the classes
+    bootstrap: bool = True  # else every member has every sample
+    alpha: float = 0.02
+    distillation: float = 0.6  # the paper's lambda
+    temperature: float = 1.0
+    scale: float = 64.0
+    lr: float = 1e-3
+    batch_size: int = 64
+    warmup_epochs: int = 3
+    epochs: int = 30  # the warm-up's among them
+
+    def __post_init__(self) -> None:
+        for name in ("members", "draws", "alpha", "temperature", "scale", "lr", "batch_size"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"{name} must be above 0, not {value}.")
+        if not 0 <= self.distillation <= 1:
+            raise ValueError(f"distillation must be from 0 to 1, not {self.distillation}.")
+        if not 0 <= self.warmup_epochs < self.epochs:
+            raise ValueError(
+                f"The main classifier trains only after {self.warmup_epochs} warm-up epoch(s), so "
+                f"{self.epochs} epoch(s) leave it none. Train for more."
+            )
+
+
+RECIPES = {
+    "default": Settings(),
+    "celeba": Settings(
+        members=40, draws=600, temperature=2.5, scale=150, lr=6e-3, batch_size=256, warmup_epochs=5
+    ),
+    "bar": Settings(draws=60, distillation=0.9, epochs=350),
+    "nico": Settings(draws=100, epochs=100),
+    "imagenet9": Settings(
+        draws=720, scale=180, lr=1e-4, batch_size=128, warmup_epochs=5, epochs=100
+    ),
+}
+
+
+def settings_for(recipe: str, **changes: Any) -> Settings:
+    if recipe not in RECIPES:
+        raise ValueError(f"LWBC has no recipe {recipe!r}. Choose from: {', '.join(RECIPES)}.")
+    known = vars(RECIPES[recipe])
+    if unknown := changes.keys() - known:
+        raise TypeError(f"LWBC has no setting {min(unknown)!r}. Choose from: {', '.join(known)}.")
+    return replace(RECIPES[recipe], **changes)
+
+
+def count_right(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(dim=2) == labels).sum(dim=0)
+
+
+def sample_weights(right: Tensor, members: int, alpha: float) -> Tensor:
+    return 1 / (right / members + alpha)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
+    """The sum over members of the mean on their own rows. One that has none adds nothing."""
+    losses = F.cross_entropy(logits.mT, labels.expand(len(logits), -1), reduction="none")
+    return ((losses * rows).sum(dim=1) / rows.sum(dim=1).clamp(min=1)).sum()
+
+
+def distillation(logits: Tensor, teacher: Tensor, rows: Tensor, temperature: float) -> Tensor:
+    """KL(teacher || member), summed over members and their rows, and divided by B and C."""
+    taught = (teacher.detach().T / temperature).log_softmax(dim=0)
+    learned = (logits.mT / temperature).log_softmax(dim=1)
+    divergence = (taught.exp() * (taught - learned)).sum(dim=1)
+    return temperature**2 * (divergence * rows).sum() / teacher.numel()
+
+
+@dataclass(frozen=True)
+class Consensus:
+    """Tensors are `(N,)`, on the CPU, in the order of the samples.
+
+    >>> consensus = Consensus(torch.tensor([4, 4, 4, 0]), members=4, alpha=0.5)
+    >>> consensus.weights, consensus.groups
+    (tensor([0.6667, 0.6667, 0.6667, 2.0000]), tensor([0, 0, 0, 1]))
+    """
+
+    right: Tensor
+    """How many members gave the sample's label."""
+    members: int
+    alpha: float
+
+    @property
+    def weights(self) -> Tensor:
+        """1 / (the share of members that are right + alpha), scaled to a mean of 1."""
+        weights = sample_weights(self.right, self.members, self.alpha)
+        return weights / weights.mean()
+
+    @property
+    def groups(self) -> Tensor:
+        """1 where most members are wrong, else 0: for `PGI` or `GroupDRO`."""
+        return (2 * self.right < self.members).long()
+
+    def histogram(self, among: Tensor | Sequence[bool] | None = None) -> Tensor:
+        """The number of samples, or of those marked, that 0, 1, ... `members` got right."""
+        right = self.right if among is None else self.right[self._marks(among)]
+        return right.bincount(minlength=self.members + 1)
+
+    def enrichment(self, conflicting: Tensor | Sequence[bool]) -> float:
+        """The bias-conflicting samples' share of the weight, over their share of the samples."""
+        if not (marks := self._marks(conflicting)).any():
+            raise ValueError("Enrichment needs at least one sample marked as conflicting.")
+        return float(self.weights[marks].mean())
+
+    def _marks(self, marks: Tensor | Sequence[bool]) -> Tensor:
+        marks = torch.as_tensor(marks, device="cpu")
+        if marks.shape != self.right.shape or (marks.bool() != marks).any():
+            raise ValueError(f"Give True or False for each of the {len(self.right):,} samples.")
+        return marks.bool()
+
+
+class Heads(nn.Module):
+    """`(members, B, classes)` logits from `(B, width)` features, by one product for each layer."""
+
+    def __init__(
+        self,
+        members: int,
+        width: int,
+        classes: int,
+        scale: float,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__()
+        hidden = max(width // 2, 1)
+        self.scale = scale
+        self.first = _as_in_linear((members, hidden, width), generator)
+        self.second = _as_in_linear((members, classes, hidden), generator)
+
+    def forward(self, features: Tensor) -> Tensor:
+        # Samples run along the last axis, so that only the small input is copied to transpose it.
+        hidden = (self.first.flatten(0, 1) @ F.normalize(features).T.contiguous()).relu_()
+        return self.scale * (self.second @ hidden.unflatten(0, self.first.shape[:2])).mT
+
+
+class Head(Heads):
+    """The main classifier: `(B, classes)` logits."""
+
+    def __init__(
+        self, width: int, classes: int, scale: float, generator: torch.Generator | None = None
+    ) -> None:
+        super().__init__(1, width, classes, scale, generator)
+        self.arguments = {"width": width, "classes": classes, "scale": scale}
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features)[0].contiguous()
+
+
+def _as_in_linear(shape: tuple[int, ...], generator: torch.Generator | None) -> nn.Parameter:
+    bound = shape[-1] ** -0.5
+    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound, generator=generator))
+
+
+class OnFeatures(nn.Module):
+    """LWBC's main classifier, on the backbone whose features it learned from."""
+
+    def __init__(self, backbone: nn.Module, head: Head) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = head
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(images).flatten(1))

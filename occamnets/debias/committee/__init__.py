@@ -1,1 +1,0 @@
-"""Learning with a biased committee (Kim et al., 2022), on a frozen backbone's features."""

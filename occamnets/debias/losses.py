@@ -1,0 +1,314 @@
+"""Losses that debias a model in the user's own training loop, and groups for data that has none."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from occamnets._common.inputs import (
+    Labels,
+    check_batches,
+    check_in_order,
+    check_probabilities,
+    images_and_labels,
+    read_labels,
+)
+from occamnets._common.probe import evaluating, logits_of, placement
+from occamnets.model.loss import OccamLoss
+from occamnets.model.output import OccamOutput
+
+_WATCHED_STEPS = 20
+
+
+def read_groups(groups: Tensor | Sequence[int], target: Tensor, known: Tensor | None) -> Tensor:
+    """`(B,)` on the target's device. `known`, if given, says which numbers are groups."""
+    groups = torch.as_tensor(groups)
+    if groups.shape != target.shape[:1] or (len(groups) and groups.is_floating_point()):
+        raise ValueError(
+            f"groups must be {len(target)} integers, one for each sample, not {groups.dtype} of "
+            f"shape {tuple(groups.shape)}."
+        )
+    groups = groups.to(target.device, torch.long, non_blocking=target.is_cuda)
+    unknown = groups < 0
+    if known is not None:
+        unknown |= (groups >= len(known)) | ~known[groups.clamp(0, len(known) - 1)]
+    remedy = "Number the groups from 0, and build the method with every one of them."
+    if groups.device.type not in ("cpu", "mps"):  # MPS cannot assert in torch 2.11
+        torch._assert_async(~unknown.any(), f"A group is unknown. {remedy}")
+    elif unknown.any():
+        raise ValueError(f"The group {int(groups[unknown][0])} is unknown. {remedy}")
+    return groups
+
+
+def read_counts(group_counts: Tensor | Sequence[int]) -> Tensor:
+    counts = torch.as_tensor(group_counts).to("cpu", torch.float64)
+    if counts.ndim != 1 or not ((counts >= 0) & (counts % 1 == 0)).all() or counts.sum() == 0:
+        raise ValueError(
+            "group_counts must hold the number of training samples in each group, as "
+            "torch.bincount(groups) gives it."
+        )
+    return counts
+
+
+class Method(nn.Module):
+    """A loss that takes a plain model's logits or an OccamNet's output, and each sample's group.
+
+    On an OccamNet it stands in for the cross-entropy at every exit. Logits that need no gradient
+    get plain cross-entropy, with or without groups, so a validation loop needs no change. State
+    is in `state_dict()`, the same on all ranks, and moves only while the method is in training
+    mode and gradients are on.
+    """
+
+    needs_groups = True
+    known_groups: Tensor | None
+    _steps_watched = 0
+    _has_compared: Tensor | bool = False
+
+    def __init__(self, loss: OccamLoss | None, known_groups: Tensor | None = None) -> None:
+        super().__init__()
+        if loss is not None and not isinstance(loss, OccamLoss):
+            raise TypeError(
+                f"loss must be an OccamLoss, not {type(loss).__name__}. That takes the options of "
+                "nn.CrossEntropyLoss, and serves plain models too."
+            )
+        self.loss = OccamLoss() if loss is None else loss
+        self.register_buffer("known_groups", known_groups, persistent=False)
+
+    def forward(
+        self,
+        output: OccamOutput | Tensor,
+        target: Tensor,
+        groups: Tensor | Sequence[int] | None = None,
+        *,
+        index: Tensor | Sequence[int] | None = None,
+        sample_weight: Tensor | None = None,
+    ) -> Tensor:
+        """The mean loss of a batch. `groups` is `(B,)`; the rest is as for `OccamLoss`."""
+        terms = self.terms(output, target, groups, index=index, sample_weight=sample_weight)
+        return terms["output"] + terms["cam"] + terms["gate"] + terms["penalty"]
+
+    def terms(
+        self,
+        output: OccamOutput | Tensor,
+        target: Tensor,
+        groups: Tensor | Sequence[int] | None = None,
+        *,
+        index: Tensor | Sequence[int] | None = None,
+        sample_weight: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """`OccamLoss`'s terms and the method's `penalty`, which sum to the loss."""
+        if isinstance(output, Tensor) and not output.requires_grad:
+            terms = self.loss.terms(output, target, sample_weight=sample_weight)
+            return terms | {"penalty": torch.zeros_like(terms["output"])}
+        if groups is None and self.needs_groups:
+            raise ValueError(
+                f"{type(self).__name__} needs each sample's group: criterion(output, target, "
+                "groups). If the data has none, occamnets.debias.jtt_groups infers two."
+            )
+        self.to(target.device)
+        groups = torch.zeros(len(target), dtype=torch.long) if groups is None else groups
+        groups = read_groups(groups, target, self.known_groups)
+        adjust = partial(self._adjust, groups=groups)
+        terms = self.loss.adjusted_terms(output, target, index, sample_weight, adjust)
+        return terms | {"penalty": self._penalty(output, target, groups).to(terms["output"])}
+
+    def _adjust(self, losses: Tensor, logits: Tensor, labels: Labels, groups: Tensor) -> Tensor:
+        """From `(B, E)` cross-entropies and `(B, E, C)` logits, the losses to use instead."""
+        return losses
+
+    def _penalty(self, output: OccamOutput | Tensor, target: Tensor, groups: Tensor) -> Tensor:
+        """A term of the batch as a whole."""
+        return torch.zeros((), device=target.device)
+
+    def _watch(self, compared: Tensor, lacking: str) -> None:
+        """Warns if none of the first batches had groups to compare. That reads the device once."""
+        if torch.compiler.is_compiling() or not self._learning:
+            return
+        if self._steps_watched < _WATCHED_STEPS:
+            self._steps_watched += 1
+            self._has_compared = compared | self._has_compared
+            if self._steps_watched == _WATCHED_STEPS and not self._has_compared:
+                warnings.warn(
+                    f"None of the first {_WATCHED_STEPS} batches held {lacking}, so "
+                    f"{type(self).__name__} has been plain training. Shuffle the loader, use "
+                    "larger batches, or draw the rare groups more often.",
+                    stacklevel=2,
+                )
+
+    @property
+    def _learning(self) -> bool:
+        return self.training and torch.is_grad_enabled()
+
+
+def check_not_negative(**values: float) -> None:
+    for name, value in values.items():
+        if not value >= 0:
+            raise ValueError(f"{name} must be 0 or more, not {value}.")
+
+
+class Upweighting(Method):
+    """Weights a sample by its group's size to the power `-gamma`, scaled to a mean of 1.
+
+    >>> Upweighting([30, 10]).weights
+    tensor([0.6667, 2.0000])
+
+    Args:
+        group_counts: the training samples in each group, as from `torch.bincount(groups)`.
+        gamma: at 1, every group counts the same in all.
+        loss: for the cross-entropy's options, and an OccamNet's other terms.
+    """
+
+    weights: Tensor
+
+    def __init__(
+        self,
+        group_counts: Tensor | Sequence[int],
+        *,
+        gamma: float = 1.0,
+        loss: OccamLoss | None = None,
+    ) -> None:
+        check_not_negative(gamma=gamma)
+        counts = read_counts(group_counts)
+        super().__init__(loss, known_groups=counts > 0)
+        weights = torch.where(counts > 0, counts**-gamma, 0)
+        weights *= counts.sum() / (counts * weights).sum()
+        self.register_buffer("weights", weights.float(), persistent=False)
+
+    def _adjust(self, losses: Tensor, logits: Tensor, labels: Labels, groups: Tensor) -> Tensor:
+        return losses * self.weights[groups, None]
+
+
+class GroupDRO(Method):
+    """A weighted mean of the groups' losses, in which a group's weight grows with its loss.
+
+    Each step multiplies the weight of every group in the batch by
+    `exp(step_size * (its mean loss + adjustment / sqrt(its size)))`. The mean is over those groups
+    alone, so the loss keeps its scale when most groups are absent. Each exit has its own weights.
+
+    Args:
+        group_counts: the training samples in each group, as from `torch.bincount(groups)`.
+        step_size: of the weights' exponentiated-gradient step.
+        adjustment: favours small groups, whose training loss understates their test loss.
+        loss: for the cross-entropy's options, and an OccamNet's other terms.
+    """
+
+    log_weights: Tensor  # (G, E), with no columns before the first batch
+    margins: Tensor
+
+    def __init__(
+        self,
+        group_counts: Tensor | Sequence[int],
+        *,
+        step_size: float = 0.01,
+        adjustment: float = 0.0,
+        loss: OccamLoss | None = None,
+    ) -> None:
+        check_not_negative(step_size=step_size, adjustment=adjustment)
+        counts = read_counts(group_counts)
+        super().__init__(loss, known_groups=counts > 0)
+        self.step_size = step_size
+        margins = adjustment / counts.clamp(min=1).sqrt()
+        self.register_buffer("margins", margins.float()[:, None], persistent=False)
+        self.register_buffer("log_weights", torch.zeros(len(counts), 0))
+
+    def _adjust(self, losses: Tensor, logits: Tensor, labels: Labels, groups: Tensor) -> Tensor:
+        counts, means = self._group_means(losses.detach(), labels, groups)
+        present = counts > 0
+        self._watch(present.sum() > 1, "two groups")
+        log_weights = self._log_weights_for(num_exits=losses.shape[1])
+        if self._learning:
+            # A step that overflows, as float16 ones do, must not spoil the weights for good.
+            gain = (self.step_size * (means + self.margins)).nan_to_num(0, 0, 0)
+            log_weights = log_weights + gain * present
+            self.log_weights = log_weights - log_weights.amax(dim=0)
+        shares = log_weights.masked_fill(~present, -torch.inf).softmax(dim=0).nan_to_num(0)
+        # The loss takes a mean over this rank's rows, and DDP then a mean over the ranks.
+        ranks = dist.get_world_size() if self._shared else 1
+        return losses * (shares / counts.clamp(min=1))[groups] * labels.counted.sum() * ranks
+
+    def _group_means(self, losses: Tensor, labels: Labels, groups: Tensor) -> tuple[Tensor, Tensor]:
+        """`(G, 1)` counts and `(G, E)` mean losses, over the batches of all ranks."""
+        rows = labels.only_counted(torch.column_stack([labels.counted, losses]).float())
+        totals = rows.new_zeros(len(self.margins), rows.shape[1]).index_add(0, groups, rows)
+        if self._shared:
+            dist.all_reduce(totals)
+        return totals[:, :1], totals[:, 1:] / totals[:, :1].clamp(min=1)
+
+    @property
+    def _shared(self) -> bool:
+        return self._learning and dist.is_available() and dist.is_initialized()
+
+    def _log_weights_for(self, num_exits: int) -> Tensor:
+        num_groups, columns = self.log_weights.shape
+        if columns not in (0, num_exits):
+            raise ValueError(
+                f"This GroupDRO has weights for {columns} exit(s), and was given {num_exits}. Give "
+                "each model its own, and call model.train() before a training step."
+            )
+        return self.log_weights if columns else self.margins.new_zeros(num_groups, num_exits)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if (saved := state_dict.get(f"{prefix}log_weights")) is not None:
+            self.log_weights = self.margins.new_zeros(len(self.margins), saved.shape[1])
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class SpectralDecoupling(Method):
+    """Adds `decay / 2` times the squared norm of each sample's logits.
+
+    Args:
+        decay: one number, which needs no groups, or one for each group.
+        loss: for the cross-entropy's options, and an OccamNet's other terms.
+    """
+
+    decay: Tensor
+
+    def __init__(
+        self, decay: float | Sequence[float] | Tensor = 0.1, *, loss: OccamLoss | None = None
+    ) -> None:
+        decays = torch.as_tensor(decay, dtype=torch.float32)
+        if decays.ndim > 1 or decays.numel() == 0 or not (decays >= 0).all():
+            raise ValueError(f"decay must be 0 or more: one number, or one for each group: {decay}")
+        super().__init__(loss, torch.ones_like(decays, dtype=torch.bool) if decays.ndim else None)
+        self.needs_groups = decays.ndim == 1
+        self.register_buffer("decay", decays, persistent=False)
+
+    def _adjust(self, losses: Tensor, logits: Tensor, labels: Labels, groups: Tensor) -> Tensor:
+        decay = self.decay[groups, None] if self.needs_groups else self.decay
+        return losses + decay / 2 * logits.square().sum(dim=2)
+
+
+def jtt_groups(model: nn.Module, batches: Iterable[Any], *, share: float = 0.2) -> Tensor:
+    """`(N,)`: 1 for the samples on which a briefly trained model has the highest loss, else 0.
+
+    Args:
+        model: trained with plain cross-entropy, for about one epoch. It is left as it is.
+        batches: `(images, labels)` of the whole training set, in order, with no augmentation.
+        share: of the samples that form the hard group, rounded to a whole number, which may be 0.
+    """
+    check_batches(batches)
+    if not 0 <= share <= 1:
+        raise ValueError(f"share must be between 0 and 1, not {share}.")
+    check_in_order(batches)
+    losses = [torch.zeros(0, device="cpu")]
+    with evaluating(model), torch.no_grad():
+        for images, target in map(images_and_labels, batches):
+            if target is None:
+                raise TypeError("jtt_groups needs batches of (images, labels), not images alone.")
+            logits = logits_of(model(images.to(*placement(model)))).float().cpu()
+            labels = read_labels(target, logits)
+            check_probabilities(labels)
+            loss = F.cross_entropy(logits, labels.target, reduction="none")
+            losses.append(labels.only_counted(loss, fill=-torch.inf))
+    loss = torch.cat(losses)
+    if len(loss) == 0 or loss.isnan().any():
+        raise ValueError("jtt_groups needs at least one image, and a model whose loss is not NaN.")
+    hard = loss.argsort(descending=True, stable=True)[: round(share * int(loss.isfinite().sum()))]
+    return torch.zeros_like(loss, dtype=torch.long).index_fill(0, hard, 1)

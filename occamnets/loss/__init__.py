@@ -1,1 +1,0 @@
-"""`OccamLoss` and its three terms."""

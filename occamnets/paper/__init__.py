@@ -1,0 +1,1 @@
+"""What the papers' experiments need: their data sets, BYOL and the demo."""

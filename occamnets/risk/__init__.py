@@ -1,0 +1,1 @@
+"""Risk control: the statistics that choose thresholds. They take arrays, and import no model."""

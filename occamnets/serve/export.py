@@ -1,0 +1,84 @@
+"""The entry point, which needs no ONNX package until it is called."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from occamnets._common.files import check_replaces_only_ours, replacing, write_json, writing
+from occamnets._common.inputs import check_images
+from occamnets.backends.extras import require_onnx
+
+if TYPE_CHECKING:
+    from occamnets.data.preprocessing import Preprocessing
+
+
+_MANIFEST_FILE = "manifest.json"
+_MANIFEST_VERSION = 1
+_STEP_FILES = ("step-[0-9].onnx", "step-[0-9][0-9].onnx")
+
+
+def export_onnx(
+    model: nn.Module,
+    file: str | os.PathLike[str],
+    *,
+    example_input: Tensor | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    preprocessing: Preprocessing | None = None,
+    separate_steps: bool = False,
+) -> None:
+    """Write a `Cascade`, an `OccamNet` or a plain classifier as one ONNX file, routing included.
+
+    ```python
+    occamnets.export_onnx(model, "model.onnx")
+    session = onnxruntime.InferenceSession("model.onnx")
+    logits, exit, gate_probability = session.run(None, {"images": images})
+    ```
+
+    It takes any batch size, and skips the same work as the model's router. The image size and the
+    thresholds are fixed, so calibrate an OccamNet first. All but int8 steps are float32.
+
+    Args:
+        model: left as it is.
+        file: replaced if it exists.
+        example_input: a batch of the image size to serve. By default, the size of the images that
+            the model was last trained, calibrated or sped up on, and else the model's own.
+        metadata: to store in the file, each value as JSON.
+        preprocessing: a run's, to put inside. The file then takes `(B, H, W, 3)` uint8 photos of
+            any size, and gives `label` and `probabilities`. It needs `classes` in the metadata.
+        separate_steps: make `file` a folder, with a graph for each step and a `manifest.json`, and
+            leave the routing to the caller. It is for TensorRT and Triton.
+    """
+    if preprocessing is not None:
+        if separate_steps:
+            raise ValueError("Only a single file can hold the preprocessing, not separate steps.")
+        example_input = torch.empty(1, 3, preprocessing.size, preprocessing.size)
+    if example_input is not None:
+        check_images(example_input)
+    require_onnx("Export")
+    from occamnets.serve.export_steps import exported_steps
+
+    path = Path(file)
+    if separate_steps:
+        _check_is_for_steps(path)
+    steps = exported_steps(model, example_input)
+    if not separate_steps:
+        with replacing(path) as partial:
+            partial.write_bytes(steps.as_one_file(metadata or {}, preprocessing))
+        return
+    graphs, manifest = steps.as_files(metadata or {})
+    with writing(path, outdated=_STEP_FILES) as draft:
+        for name, graph in graphs.items():
+            (draft / name).write_bytes(graph)
+        write_json(draft / _MANIFEST_FILE, manifest, _MANIFEST_VERSION)
+
+
+def _check_is_for_steps(folder: Path) -> None:
+    if folder.is_file() or folder.suffix.lower() == ".onnx":
+        raise ValueError(f"Separate steps go into a folder, such as steps/, not into {folder}.")
+    check_replaces_only_ours(folder, [_MANIFEST_FILE, *_STEP_FILES])

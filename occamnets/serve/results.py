@@ -1,0 +1,372 @@
+"""What the results of `calibrate` and `speed_up` share: the promise, and who loses what."""
+
+from __future__ import annotations
+
+import math
+import os
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from occamnets._common.display import Table, new_figure, saved
+from occamnets.risk.bounds import Interval
+from occamnets.risk.thresholds import Search
+from occamnets.serve.passes import CascadeStep
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+_LISTED = 12
+
+_WIDTH = 100
+_MARKERS = {"original": "s", "plain int8": "D", "best single": "^", "cascade": "*"}
+
+
+@dataclass(frozen=True)
+class GroupLoss:
+    """Of a class, or of its images in one group. Without labels, the model's answer is that."""
+
+    label: str
+    group: str
+    """Empty for the whole class."""
+    images: int
+    before: float | None
+    """The accuracy with no early answers."""
+    after: float | None
+    loss_interval: Interval | None
+    """Of `before - after`, with 95% confidence."""
+    too_small: bool
+    """For `max_group_drop` to hold on its unseen images."""
+
+    @property
+    def loss(self) -> float | None:
+        return None if self.before is None or self.after is None else self.before - self.after
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    confidence: float | None
+    """That the promise holds. None in a saved result whose promise was an average."""
+    batch_size: int
+    device: str
+    max_group_drop: float | None = None
+    classes: tuple[GroupLoss, ...] = ()
+    """What each class loses on all of the images, worst first."""
+    groups: tuple[GroupLoss, ...] = ()
+    """What each class loses in each group."""
+    copies: int = 0
+    """Further images, which share a source with those counted or are near copies of them."""
+    effective_images: int | None = None
+    """The number of independent images that all are worth. None in a result that did not count."""
+    missing_classes: int = 0
+    """How many of the model's classes no image has. Nothing is known of what they lose."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def _loss_tables(self) -> list[str]:
+        return [str(_loss_table(each)) for each in (self.classes, self.groups) if each]
+
+    def _promise(self, images: int, drop: float | None, agreement: float | None = None) -> str:
+        terms = [] if drop is None else [f"lose at most {100 * drop:g} point(s)"]
+        terms += [] if agreement is None else [f"keep {100 * agreement:g}% of the answers"]
+        what, parts = " and ".join(terms), self.groups or self.classes
+        if self.max_group_drop is not None and not all(each.too_small for each in parts):
+            what += f", with at most {100 * self.max_group_drop:g} lost in any "
+            what += "group" if self.groups else "class"
+            what += " that is not too small" * any(each.too_small for each in parts)
+        how = f"with {100 * self.confidence:g}% confidence" if self.confidence else "on average"
+        sentences = [
+            f"Chosen on {images:,} images to {what}, {how}.",
+            "That holds only for images like these, and takes these to be independent.",
+        ]
+        if self.copies and self.effective_images is not None:
+            sentences.append(
+                f"With {self.copies:,} more that are near copies of them or share their sources, "
+                f"they count as {self.effective_images:,}."
+            )
+        if self.missing_classes:
+            sentences.append(
+                f"It says nothing of {self.missing_classes:,} class(es) that they lack."
+            )
+        return " ".join(sentences)
+
+
+def worst_first(losses: Iterable[GroupLoss]) -> list[GroupLoss]:
+    by_name = sorted(losses, key=lambda each: (each.label, each.group))
+    return sorted(by_name, key=lambda each: math.inf if each.loss is None else -each.loss)
+
+
+def _loss_table(groups: Sequence[GroupLoss]) -> Table:
+    """The worst first."""
+    worst = worst_first(groups)[:_LISTED]
+    cut = f" (worst {len(worst)} of {len(groups):,})" * (len(worst) < len(groups))
+    rows: list[tuple[str, ...]] = [
+        (
+            each.label,
+            each.group,
+            f"{each.images:,}",
+            *("-" if share is None else f"{share:.1%}" for share in (each.before, each.after)),
+            "-" if each.loss is None else f"{100 * each.loss:.1f}",
+            "too small" * each.too_small,
+        )
+        for each in worst
+    ]
+    names = ("class", f"group{cut}") if groups[0].group else (f"class{cut}", "")
+    return Table((*names, "images", "before", "after", "points lost", ""), rows, 2)
+
+
+@dataclass(frozen=True)
+class Score:
+    """One way to serve the model, on the images that tested the promise."""
+
+    name: str
+    seconds: float
+    """For an image, from the measured times of the steps."""
+    accuracy: float | None
+    """None without labels."""
+    agreement: float
+    """With the original model's answers."""
+
+
+@dataclass(frozen=True)
+class Report(Result):
+    """Prints as tables. Every accuracy, agreement and loss is on the images that tested it."""
+
+    steps: tuple[CascadeStep, ...]
+    cascade: Score
+    original: Score
+    plain_int8: Score | None
+    """The whole model in int8, at full size. None if it was not tried."""
+    best_single: Score
+    """The fastest one size and precision that keeps the promise."""
+    loss: float
+    """The original's accuracy less the cascade's. Without labels, the share of changed answers."""
+    loss_interval: Interval
+    """With 95% confidence."""
+    agreement_interval: Interval
+    max_accuracy_drop: float | None
+    min_agreement: float | None
+    search_images: int
+    """That fitted the passes and put the choices in order. Here each source counts once."""
+    held_out_images: int
+    """The others, which tested the promise."""
+    early_answers: int
+    """Of all the images, those that a step before the last answered."""
+    early_agreeing: int
+    """Those of them that the last step agrees with."""
+    tried: tuple[Score, ...] = field(repr=False)
+    """Each pass that the search could choose from, alone."""
+    curve: tuple[Score, ...] = field(repr=False)
+    """The cascades that other targets would give, slowest first."""
+    left_out: dict[str, str]
+    """The sizes, precisions and runtimes that the model cannot take, each with the reason."""
+    notes: tuple[str, ...]
+    image_shape: tuple[int, ...]
+    num_classes: int
+    pixel_range: Interval | None = None
+    """The lowest and the highest value in a sample of the images, for the audit."""
+    teaching_images: int = 0
+    """That taught the small passes. They count nowhere else in the report."""
+    teaching_seconds: float = 0.0
+
+    @property
+    def speedup(self) -> float:
+        """Over the original model, in the same runtime."""
+        return self.original.seconds / self.cascade.seconds
+
+    @property
+    def verdict(self) -> str:
+        """What the search gained over the obvious, in a sentence."""
+        steps, int8 = list(map(str, self.steps)), self.plain_int8
+        if steps == [self.original.name]:
+            return "This is just the original model: nothing faster was shown to keep the promise."
+        if int8 is None:
+            return "Plain int8 was not tried."
+        if steps == [int8.name]:
+            return "This is just plain int8: no smaller size or early answer added to it."
+        gain = int8.seconds / self.cascade.seconds
+        unsafe = ", which was not shown to keep the promise" * (
+            self.best_single.seconds > int8.seconds
+        )
+        return f"By its steps' times, this is {gain:.2f}x as fast as plain int8{unsafe}."
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"speedup": self.speedup, "verdict": self.verdict}
+
+    def __str__(self) -> str:
+        images = self.search_images + self.held_out_images
+        promise = self._promise(images, self.max_accuracy_drop, self.min_agreement)
+        paragraphs = [self.verdict, promise, self._outcome(), *self.notes]
+        if self.teaching_images:
+            minutes = self.teaching_seconds / 60
+            paragraphs += [
+                f"Teaching took {minutes:.1f} min, on {self.teaching_images:,} other images."
+            ]
+        paragraphs += [f"Left out {what}: {why}" for what, why in self.left_out.items()]
+        return "\n\n".join(
+            [
+                f"Batches of {self.batch_size} on {self.device}",
+                str(self._step_table()),
+                str(self._comparison()),
+                *self._loss_tables(),
+                "\n".join(textwrap.fill(p, _WIDTH, subsequent_indent="  ") for p in paragraphs),
+            ]
+        )
+
+    def plot(self, file: str | os.PathLike[str] | None = None) -> Figure:
+        """Draw accuracy against time, and save it to `file` if there is one. Needs matplotlib."""
+
+        def points(*scores: Score) -> tuple[list[float], list[float]]:
+            heights = [s.agreement if s.accuracy is None else s.accuracy for s in scores]
+            return [1e3 * s.seconds for s in scores], [100 * height for height in heights]
+
+        figure = new_figure(7, 4.8)
+        axes = figure.subplots()
+        axes.plot(*points(*self.curve), color="C3", alpha=0.5, label="cascades for other targets")
+        axes.plot(*points(*self.tried), "o:", color="gray", ms=4, label="each pass alone")
+        for (role, score), color in zip(self._compared().items(), "kbgr", strict=False):
+            label = f"{role}: {self.original.seconds / score.seconds:.1f}x"
+            size, color = (16, "r") if role == "cascade" else (9, color)
+            axes.plot(*points(score), _MARKERS[role], color=color, ms=size, label=label)
+        # The smallest passes score so little that they would flatten the rest.
+        lowest = min(points(self.cascade, self.original, self.best_single)[1])
+        highest = max(points(*self.curve, *self.tried)[1])
+        axes.set_ylim(max(axes.get_ylim()[0], lowest - 10), highest + 1)
+        axes.set_xlim(left=0)
+        axes.set_xlabel("Milliseconds for an image")
+        axes.set_ylabel("Accuracy (%)" if self._labelled else "Agreement with the original (%)")
+        title = f"{self.held_out_images:,} held-out images; batches of {self.batch_size}"
+        axes.set_title(f"{title} on {self.device}", fontsize="medium")
+        axes.grid(alpha=0.3)
+        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        return saved(figure, file)
+
+    @property
+    def _labelled(self) -> bool:
+        return self.original.accuracy is not None
+
+    def _compared(self) -> dict[str, Score]:
+        scores = (self.original, self.plain_int8, self.best_single, self.cascade)
+        return {role: score for role, score in zip(_MARKERS, scores, strict=True) if score}
+
+    def _step_table(self) -> Table:
+        thresholds = [*(f"{step.threshold:.3f}" for step in self.steps[:-1]), "last"]
+        rows: list[tuple[str, ...]] = [
+            (str(i), str(s), threshold, f"{s.share:.1%}", f"{1e3 * s.seconds:.2f}")
+            for i, (s, threshold) in enumerate(zip(self.steps, thresholds, strict=True))
+        ]
+        return Table(("step", "pass", "threshold", "answers", "ms/image"), rows, name_columns=2)
+
+    def _comparison(self) -> Table:
+        rows: list[tuple[str, ...]] = [
+            (
+                role,
+                score.name,
+                f"{1e3 * score.seconds:.2f}",
+                f"{self.original.seconds / score.seconds:.2f}x",
+                "-" if score.accuracy is None else f"{score.accuracy:.1%}",
+                f"{score.agreement:.1%}",
+            )
+            for role, score in self._compared().items()
+        ]
+        header = ("", "", "ms/image", "speed-up", "accuracy", "agreement")
+        return Table(header, rows, name_columns=2)
+
+    def _outcome(self) -> str:
+        start = f"On {self.held_out_images:,} held-out images"
+        least, most = self.agreement_interval
+        agreement = f"{self.cascade.agreement:.1%} (95% interval: {least:.1%} to {most:.1%})"
+        if not self._labelled:
+            return f"{start} agreement was {agreement}. With no labels, each change is a loss."
+        low, high = (100 * end for end in self.loss_interval)
+        loss = f"{100 * self.loss:.1f} point(s) (95% interval: {low:.1f} to {high:.1f})"
+        return f"{start} the loss was {loss}, and agreement {agreement}."
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    thresholds: tuple[float, ...]
+    """One for each exit; 2.0 closes it."""
+    accuracy: float
+    """On the calibration images. Without labels, the agreement with the last exit."""
+    exit_rates: tuple[float, ...]
+    speedup: float
+    """Over the equally optimised plain model, from the measured times of stages and heads."""
+
+
+def points(search: Search, thresholds: Tensor) -> list[CurvePoint]:
+    """For `(K, E)` thresholds, and a search that scores right answers."""
+    columns = (column.tolist() for column in (thresholds, *search.tallies(thresholds)))
+    return [
+        CurvePoint(
+            thresholds=tuple(each),
+            accuracy=right / sum(leaving),
+            exit_rates=tuple(count / sum(leaving) for count in leaving),
+            speedup=search.costs.plain / seconds,
+        )
+        for each, right, leaving, seconds in zip(*columns, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class OperatingPoint(CurvePoint, Result):
+    """The thresholds that `calibrate` set. Prints as a summary."""
+
+    curve: tuple[CurvePoint, ...] = field(repr=False)
+    """The choices that no other beats in both accuracy and speed, slowest first."""
+    last_exit_accuracy: float
+    labelled: bool
+    images: int
+    """With each source, and each family of near copies, counted once."""
+    drop_bound: float | None
+    """The most that accuracy drops on images like these, with `confidence`. None for `speedup=`."""
+    dtype: str
+
+    def __str__(self) -> str:
+        rows: list[tuple[str, ...]] = []
+        for exit, rate in enumerate(self.exit_rates[1:], start=1):
+            threshold = f"{self.thresholds[exit]:.4g}" if self.thresholds[exit] <= 1 else "off"
+            threshold = "" if exit == len(self.exit_rates) - 1 else threshold
+            rows.append((str(exit), threshold, f"{rate:.1%}"))
+        lines = [str(Table(("exit", "threshold", "leaving"), rows, name_columns=0))]
+        for table in self._loss_tables():
+            lines += ["", table]
+        baseline = f"; the last exit alone has {self.last_exit_accuracy:.1%}" * self.labelled
+        images = self.images + self.copies
+        lines += [
+            "",
+            f"{self._measure}: {self.accuracy:.1%} of {images:,} images{baseline}",
+            f"Speed-up over the equally optimised plain model: {self.speedup:.2f}x",
+            f"  for batches of {self.batch_size}, {self.dtype}, on {self.device}",
+        ]
+        if self.drop_bound is not None and self.confidence is not None:
+            lines.append(self._promise(self.images, self.drop_bound).replace(". ", ".\n"))
+        elif self.exit_rates[-1] < 1:
+            lines.append("These images chose the thresholds, so expect a larger drop on others.")
+        return "\n".join(lines)
+
+    def plot(self, file: str | os.PathLike[str] | None = None) -> Figure:
+        """Draw the curve, and save it to `file` if there is one. Needs matplotlib."""
+        figure = new_figure(6, 4.4)
+        axes = figure.subplots()
+        speedups = [point.speedup for point in self.curve]
+        accuracies = [100 * point.accuracy for point in self.curve]
+        axes.plot(speedups, accuracies, ".-", drawstyle="steps-pre", label="best trade-offs")
+        chosen = f"chosen: {self.speedup:.2f}x at {self.accuracy:.1%}"
+        axes.plot(self.speedup, 100 * self.accuracy, "*", markersize=14, label=chosen)
+        axes.axhline(100 * self.last_exit_accuracy, color="gray", ls="--", label="last exit alone")
+        axes.axvline(1, color="gray", ls=":", label="plain model's speed")
+        axes.set_xlabel("Speed-up over the equally optimised plain model")
+        axes.set_ylabel(f"{self._measure} (%)")
+        axes.set_title(f"{self.images:,} images; batches of {self.batch_size} on {self.device}")
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)
+        return saved(figure, file)
+
+    @property
+    def _measure(self) -> str:
+        return "Accuracy" if self.labelled else "Agreement with the last exit"

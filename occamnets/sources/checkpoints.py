@@ -1,0 +1,241 @@
+"""Read the checkpoint of another training script, and put its weights into a named model."""
+
+from __future__ import annotations
+
+import pickle
+import textwrap
+from argparse import Namespace
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import safetensors.torch
+import torch
+import yaml
+from timm.layers import to_2tuple
+from torch import Tensor, nn
+
+from occamnets._common.files import reporting_damage
+from occamnets._common.probe import check_problem_type, classifier_of
+from occamnets.data.preprocessing import TIMM_FITS, Preprocessing
+from occamnets.data.samples import abridged
+from occamnets.model.blueprint import is_timm_name
+from occamnets.sources.hub import problem_type
+from occamnets.sources.names import build_plain, is_from_hub
+
+# Where training scripts put the weights. timm's own loader also takes the averaged ones first.
+_NESTINGS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net")
+_IN_PYTHON = "build it in Python and call occamnets.speed_up"
+
+_ALWAYS_RECORDED = {"model", "img_size", "crop_pct", "mean", "std", "interpolation"}
+
+
+class Checkpoint(NamedTuple):
+    file: Path
+    state: dict[str, Tensor]
+    arguments: TimmArguments | None  # if timm's train.py wrote it
+
+
+def read_checkpoint(file: Path) -> Checkpoint:
+    """Safetensors, or what `torch.save` wrote. No code in the file is run."""
+    if not file.is_file():
+        raise FileNotFoundError(f"There is no file {file}. --weights names the saved state dict.")
+    content: Any
+    if file.suffix.lower() == ".safetensors":
+        with reporting_damage(file):  # safetensors opens no path that is not UTF-8
+            content = safetensors.torch.load(file.read_bytes())
+    else:
+        try:
+            with torch.serialization.safe_globals([Namespace]), file.open("rb") as stream:
+                content = torch.load(stream, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
+            raise ValueError(
+                f"{file} is damaged, or holds Python objects such as a whole model, which are not "
+                "safe to open. Write torch.save(model.state_dict(), FILE), and give that."
+            ) from error
+    arguments = content.get("args") if isinstance(content, Mapping) else None
+    while isinstance(content, Mapping) and (
+        inner := [content[key] for key in _NESTINGS if isinstance(content.get(key), Mapping)]
+    ):
+        content = inner[0]
+    items = content.items() if isinstance(content, Mapping) else ()
+    if not (state := {str(key): value for key, value in items if isinstance(value, Tensor)}):
+        raise ValueError(
+            f"{file} holds no state dict, bare or under one of {', '.join(_NESTINGS)}. Write "
+            "torch.save(model.state_dict(), FILE), and give that."
+        )
+    return Checkpoint(file, state, TimmArguments.find(file, arguments))
+
+
+def load_model(
+    name: str, checkpoint: Checkpoint, size: int | None
+) -> tuple[nn.Module, Preprocessing]:
+    """The model that was trained, and the preprocessing that was published for it.
+
+    It has as many classes as the weights have, and any options that the checkpoint records.
+    """
+    file, recorded = checkpoint.file, checkpoint.arguments
+    if recorded:
+        recorded.check_supported()
+        name, size = recorded.model_name(name), size or recorded.size
+    elif name == "inception_v3" and any("AuxLogits." in key for key in checkpoint.state):
+        name = f"torchvision/{name}"  # timm's has the same keys, but for those
+    stock, published, blueprint = build_plain(name, 2, size=size, bare_logits=False)
+    if recorded and recorded.options:
+        blueprint = replace(blueprint, arguments=blueprint.arguments | recorded.options)
+        try:
+            stock = blueprint.build()
+        except Exception as error:  # each model checks its arguments in its own way
+            raise ValueError(
+                f"{recorded.describe()}, and that cannot be built here: {error!r:.300}. Instead, "
+                f"{_IN_PYTHON}."
+            ) from error
+        name = f"{name} ({recorded.describe()})"  # for the errors below
+    state, head = _own_state(name, stock, checkpoint), classifier_of(stock)[0]
+    own, key = stock.state_dict(), f"{head}.weight"
+    missing = [each for each in own if each not in state]
+    if key in missing and all(each.startswith(head.partition(".")[0]) for each in missing):
+        others = abridged([each for each in state if each not in own]) or "nothing"
+        raise ValueError(
+            f"{file} has another head than {name}: {others} in place of {key!r}. A state dict does "
+            f"not say what lies between a head's layers, so {_IN_PYTHON}."
+        )
+    model = blueprint.for_classes(len(state.get(key, own[key]))).build()
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        cause = textwrap.shorten(str(error).splitlines()[1], 300)
+        raise ValueError(
+            f"The weights in {file} do not fit {name}: {cause} Name the model that was trained, "
+            f"or {_IN_PYTHON}."
+        ) from error
+    return model, published
+
+
+def _own_state(name: str, stock: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """DataParallel, torch.compile and a LightningModule each put a name in front of every key."""
+    file, state, keys = checkpoint.file, checkpoint.state, list(stock.state_dict())
+    prefixes = [each.removesuffix(keys[0]) for each in state if f".{each}".endswith(f".{keys[0]}")]
+    prefixes = [p for p in prefixes if 2 * sum(p + key in state for key in keys) > len(keys)]
+    if not prefixes:
+        raise ValueError(
+            f"{file} does not hold the weights of {name}: it has {abridged(list(state))}. Name "
+            "the model that was trained, and torchvision's as torchvision/NAME."
+        )
+    if len(prefixes) > 1:
+        raise ValueError(
+            f"{file} holds several models, under {abridged(prefixes)}. Save the state dict of "
+            "the one to serve."
+        )
+    state = {k.removeprefix(prefixes[0]): v for k, v in state.items() if k.startswith(prefixes[0])}
+    # The side classifiers of Inception and GoogLeNet only train; `criterion` is Lightning's loss.
+    return {k: v for k, v in state.items() if not k.lower().startswith(("aux", "criterion."))}
+
+
+@dataclass(frozen=True)
+class TimmArguments:
+    """Those that bear on the trained model or its input. One that is None was left to the model."""
+
+    file: str
+    model: str
+    gp: str | None = None
+    bn_eps: float | None = None
+    bn_tf: bool | None = None  # older versions' name for an epsilon of 1e-3
+    split_bn: bool | None = None
+    model_kwargs: dict[str, Any] | None = None
+    task: str | None = None
+    class_map: Any = None
+    img_size: int | None = None
+    input_size: tuple[int, int, int] | None = None
+    in_chans: int | None = None
+    input_img_mode: str | None = None
+    naflex_loader: bool | None = None
+    crop_pct: float | None = None
+    crop_mode: str | None = None
+    interpolation: str | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+    @classmethod
+    def find(cls, checkpoint: Path, stored: Any) -> TimmArguments | None:
+        """Those `stored` in the checkpoint or, if it has none, in the args.yaml beside it."""
+        file = checkpoint
+        if stored is None:
+            with suppress(OSError, yaml.YAMLError):
+                stored = yaml.safe_load((file := checkpoint.with_name("args.yaml")).read_bytes())
+        values = getattr(stored, "__dict__", stored)
+        if not (isinstance(values, Mapping) and values.keys() >= _ALWAYS_RECORDED):
+            return None
+        with reporting_damage(file):
+            return msgspec.convert({**values, "file": file.name}, cls)
+
+    def describe(self, *names: str) -> str:
+        """For an error: those of these arguments that are set; by default, of the model's."""
+        settings = [
+            f"{name}={value!r:.200} (--{name.replace('_', '-')})"
+            for name in names or ("model", "gp", "bn_eps", "bn_tf", "model_kwargs")
+            if (value := getattr(self, name))
+        ]
+        return f"{self.file} records {', '.join(settings)}"
+
+    def check_supported(self) -> None:
+        check_problem_type(f"{self.describe('task')}, so this", problem_type(vars(self)))
+        channels, height, width = self.input_size or (3, 1, 1)
+        built_height, built_width = to_2tuple(self.options.get("img_size"))
+        unsupported = {
+            "input_size": channels != 3 or height != width,
+            "model_kwargs": self.options.get("in_chans", 3) != 3 or built_height != built_width,
+            "in_chans": self.in_chans not in (None, 3),
+            "input_img_mode": self.input_img_mode not in (None, "RGB"),
+            "crop_pct": (self.crop_pct or 1) > 1,
+            "naflex_loader": self.naflex_loader,
+            "split_bn": self.split_bn,  # some versions drop each norm's activation with it
+        }
+        if names := [name for name, is_unsupported in unsupported.items() if is_unsupported]:
+            raise ValueError(
+                f"{self.describe(*names)}, which the commands cannot reproduce: they give square "
+                "RGB crops to a model of timm.create_model. Build the model and prepare its images "
+                "in Python, and call occamnets.speed_up there."
+            )
+
+    def model_name(self, given: str) -> str:
+        """The name of the model that was trained, which the `given` one must not contradict."""
+        trained = self.model.removeprefix("hf-hub:timm/").removeprefix("hf_hub:timm/")
+        is_same = given.partition(".")[0] == trained.partition(".")[0]
+        if is_timm_name(trained) and (is_same or is_from_hub(given)):
+            return trained
+        if ":" in trained and is_from_hub(given):  # we fetch only what the user names
+            return given
+        raise ValueError(
+            f"{self.describe('model')}, and {given} is another model, even if the weights fit it. "
+            "Name the one that was trained, or build it in Python and call occamnets.speed_up."
+        )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What train.py passed to `timm.create_model`."""
+        options = {"global_pool": self.gp, "bn_eps": self.bn_eps or (1e-3 if self.bn_tf else None)}
+        return {k: v for k, v in (options | (self.model_kwargs or {})).items() if v is not None}
+
+    @property
+    def size(self) -> int | None:
+        """The side of the images, if it is not the published one."""
+        option = self.options.get
+        takes_any = option("dynamic_img_size") or option("strict_img_size") is False
+        built_for = None if takes_any else to_2tuple(option("img_size"))[0]
+        return self.input_size[1] if self.input_size else self.img_size or built_for
+
+    def preprocessing(self, published: Preprocessing) -> Preprocessing:
+        """The `published` one, with whatever these arguments changed."""
+        fields: dict[str, Any] = {
+            "size": self.size,
+            "mean": self.mean and (self.mean * 3)[:3],
+            "std": self.std and (self.std * 3)[:3],
+            "crop_share": self.crop_pct,
+            "interpolation": self.interpolation,
+            "fit": TIMM_FITS.get(self.crop_mode or ""),
+        }
+        return replace(published, **{name: value for name, value in fields.items() if value})

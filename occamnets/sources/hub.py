@@ -1,0 +1,217 @@
+"""Open a model that timm or transformers saved: in a folder, or on Hugging Face's hub."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import timm
+import torch
+from huggingface_hub import hf_hub_download
+from PIL import Image
+from torch import Tensor, nn
+
+from occamnets._common.probe import MULTI_LABEL, check_problem_type
+from occamnets.data.preprocessing import TIMM_FITS, Fit, Preprocessing
+from occamnets.model.blueprint import create_timm_model, import_transformers
+
+_HUB, _FOLDER = "hf-hub:", "local-dir:"
+_CONFIG = "config.json"
+# Each of timm's ids has a tag, as in timm/resnet18.a1_in1k.
+_HUB_ID = re.compile(r"(?!torchvision/|timm/\w+$)\w[\w.-]*/\w[\w.-]*(@.+)?")
+
+_PROBE_SIZE = (768, 512)
+_TOLERANCE = 0.02  # of the range of a pixel
+
+
+class HubModel(NamedTuple):
+    model: nn.Module
+    preprocessing: Preprocessing | None  # if its files say
+    classes: list[str] | None  # likewise
+    has_trained_head: bool
+
+
+def names_a_hub_model(name: str) -> bool:
+    if name.startswith((_HUB, _FOLDER)):
+        return True
+    if Path(name).is_dir():
+        return holds_a_hub_model(Path(name))
+    # With `runs` here, `runs/typo` is a mistyped folder, and is not sent to the hub.
+    return bool(_HUB_ID.fullmatch(name)) and not Path(name).parent.is_dir()
+
+
+def holds_a_hub_model(folder: Path) -> bool:
+    try:
+        config = json.loads((folder / _CONFIG).read_bytes())
+        return "architecture" in config or "model_type" in config
+    except (OSError, ValueError, TypeError, RecursionError):
+        return False
+
+
+class _Place(NamedTuple):
+    path: str  # a folder, or an id with any revision
+    is_local: bool
+
+    @classmethod
+    def of(cls, name: str) -> _Place:
+        path = name.removeprefix(_HUB).removeprefix(_FOLDER)
+        return cls(path, name.startswith(_FOLDER) or Path(name).is_dir())
+
+    @property
+    def source_and_revision(self) -> tuple[str, str | None]:
+        source, _, revision = (self.path, "", "") if self.is_local else self.path.partition("@")
+        return source, revision or None
+
+    def read_config(self) -> dict[str, Any]:
+        source, revision = self.source_and_revision
+        try:
+            if self.is_local:
+                file = Path(source) / _CONFIG
+            else:
+                file = Path(hf_hub_download(source, _CONFIG, revision=revision))
+            return json.loads(file.read_bytes())
+        except Exception as error:  # any of the ways in which a download fails
+            where = "" if self.is_local else ", here or on Hugging Face's hub"
+            network = "" if self.is_local else " and the network"
+            raise ValueError(
+                f"There is no folder {self.path} with a {_CONFIG} that can be read{where} "
+                f"({_first_line(error)}). Check the name{network}."
+            ) from error
+
+
+def open_hub_model(name: str, pretrained: bool, size: int | None) -> HubModel:
+    """No code that comes with the model is run."""
+    place = _Place.of(name)
+    config = place.read_config()
+    try:
+        if "architecture" in config:
+            name_in_timm = (_FOLDER if place.is_local else _HUB) + place.path
+            return _from_timm(name_in_timm, config, pretrained, size)
+        return _from_transformers(*place.source_and_revision, pretrained, place.is_local)
+    except Exception as error:  # each library has its own
+        raise ValueError(f"Cannot open {name}: {_first_line(error)}.") from error
+
+
+def check_single_label_files(name: str, num_classes: int) -> None:
+    """Refuse a multi-label or regression model, by its config.
+
+    If that has another number of classes, the weights are of a new head, of which it says nothing.
+    """
+    config = _Place.of(name).read_config()
+    if num_classes == config.get("num_classes", len(config.get("id2label") or range(2))):
+        check_problem_type(name, "regression" if num_classes == 1 else problem_type(config))
+
+
+def problem_type(settings: Mapping[str, Any]) -> str | None:
+    """transformers' name for what a model was trained for, from its settings or from timm's."""
+    return MULTI_LABEL if settings.get("task") == "multilabel" else settings.get("problem_type")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def _from_timm(name: str, config: dict[str, Any], pretrained: bool, size: int | None) -> HubModel:
+    saved = config.get("pretrained_cfg", config)
+    # timm writes the pooling beside `model_args`, and does not read it from there itself.
+    arguments = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
+    arguments |= config.get("model_args") or {}
+    if size and saved.get("fixed_input_size"):
+        arguments["img_size"] = size
+    model: Any = create_timm_model(name, arguments, pretrained)
+    data = timm.data.resolve_model_data_config(model)
+    channels, height, width = data["input_size"]
+    if (channels, height) != (3, width):
+        raise ValueError(
+            f"it takes images of shape {channels, height, width}, and the commands make square RGB "
+            "ones. Call occamnets.speed_up or wrap in Python"
+        )
+    # timm fills in ImageNet's values for any that are left out.
+    is_stated = saved.keys() >= {"input_size", "mean", "std", "crop_pct"}
+    classes = _class_names(model.pretrained_cfg.get("label_names"), model.num_classes)
+    return HubModel(model, from_timm(data) if is_stated else None, classes, model.num_classes > 0)
+
+
+def _from_transformers(
+    source: str, revision: str | None, pretrained: bool, is_local: bool
+) -> HubModel:
+    transformers = import_transformers()
+    options = {"revision": revision, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(source, **options)
+    auto = transformers.AutoModelForImageClassification
+    if pretrained:
+        model, loaded = auto.from_pretrained(source, output_loading_info=True, **options)
+        is_whole = not loaded["missing_keys"]
+    else:
+        model, is_whole = auto.from_config(config, trust_remote_code=False), False
+    preprocessing = None
+    # A model's own `save_pretrained` writes no processor.
+    if not is_local or any(Path(source).glob("*processor_config.json")):
+        processor = transformers.AutoImageProcessor.from_pretrained(source, **options)
+        preprocessing = from_processor(processor)
+    classes = _class_names(config.id2label, config.num_labels)
+    return HubModel(model.float(), preprocessing, classes, is_whole)
+
+
+def _class_names(names: Any, count: int) -> list[str] | None:
+    """From a list or a dict by number, unless they are transformers' stand-ins."""
+    pairs = names.items() if isinstance(names, Mapping) else enumerate(names or ())
+    by_number = {str(number): str(name) for number, name in pairs}
+    found = [by_number.get(str(number), f"LABEL_{number}") for number in range(count)]
+    return None if all(name == f"LABEL_{i}" for i, name in enumerate(found)) else found
+
+
+def from_timm(config: Mapping[str, Any]) -> Preprocessing:
+    """From what `timm.data.resolve_data_config` returns."""
+    return Preprocessing(
+        config["input_size"][1],
+        config["mean"],
+        config["std"],
+        min(config["crop_pct"], 1.0),
+        config["interpolation"],
+        TIMM_FITS.get(config["crop_mode"], "crop"),
+    )
+
+
+def from_processor(processor: Any) -> Preprocessing:
+    """Measured on test pictures, since each of Hugging Face's reads its settings in its own way."""
+
+    def process(image: Image.Image) -> Tensor:
+        return processor(image, return_tensors="pt")["pixel_values"][0].double()
+
+    refusal = ValueError(
+        f"its {type(processor).__name__} does more than resize, crop and normalise a square RGB "
+        "image. Prepare the images with it in Python, and call occamnets.speed_up or wrap there"
+    )
+    black, white = (process(Image.new("RGB", _PROBE_SIZE, each)) for each in ("black", "white"))
+    if black.shape != (3, size := black.shape[-1], size) or not (white > black).all():
+        raise refusal
+    std = 1 / (white - black).mean(dim=(1, 2))
+    mean = -black.mean(dim=(1, 2)) * std
+    # Red rises across the picture and green down it, so their slopes tell how much of each is kept.
+    down = Image.linear_gradient("L")
+    bands = (down.transpose(Image.Transpose.TRANSPOSE), down, Image.new("L", down.size))
+    ramps = Image.merge("RGB", bands).resize(_PROBE_SIZE)
+    seen = (process(ramps) - black) / (white - black)
+    width, height = _rise(seen[0].mean(dim=0)), _rise(seen[1].mean(dim=1))
+    fit: Fit = "squash" if abs(width - height) < _TOLERANCE else "crop"
+    found = Preprocessing(
+        size,
+        [round(each, 6) + 0.0 for each in mean.tolist()],  # with no -0.0
+        [round(each, 6) for each in std.tolist()],
+        crop_share=size / max(size, round(size / max(height, 0.1))),
+        interpolation=Image.Resampling(processor.resample).name.lower(),
+        fit=fit,
+    )
+    if not torch.allclose(found.picture(found(ramps)).double(), seen, atol=_TOLERANCE + 1 / size):
+        raise refusal
+    return found
+
+
+def _rise(ramp: Tensor) -> float:
+    """From one edge to the other, as a share of the whole picture's."""
+    return float(np.polyfit(np.arange(len(ramp)), ramp.numpy(), 1)[0]) * len(ramp) * 255 / 256

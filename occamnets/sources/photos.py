@@ -1,0 +1,258 @@
+"""Which of DATA's images each command takes, and loaders for them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import compress, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from occamnets._common.display import note
+from occamnets.data.dataset import (
+    ImageFiles,
+    check_images_open,
+    image_files,
+    is_only_folders,
+    labelled_images,
+    read_splits,
+)
+from occamnets.data.folders import has_labels
+from occamnets.data.images import image_hashes, warn_of_copies
+from occamnets.data.samples import UNSPLIT, DataSource, Sample, Splits, fingerprint, with_validation
+from occamnets.sources.saved import load_run
+from occamnets.store.formats import SplitHashes, kind_of, read_hashes
+from occamnets.store.run import Run, recorded_data
+
+_ADDITIONS_TRIED = 5
+
+
+class Photos(NamedTuple):
+    split: str
+    paths: list[Path]
+    samples: list[Sample] | None  # None without labels
+
+    @property
+    def groups(self) -> list[str | None] | None:
+        groups = [sample.group for sample in self.samples or ()]
+        return groups if any(groups) else None
+
+    @classmethod
+    def labelled(cls, split: str, samples: list[Sample]) -> Photos:
+        return cls(split, [sample.path for sample in samples], samples)
+
+    def divided(self, trained_on: Collection[int]) -> tuple[Photos, Photos]:
+        """Those whose hashes are among `trained_on`, and the rest."""
+        hashes = hashes_by_path(self.paths) if trained_on else {}
+        seen = [hashes.get(path) in trained_on for path in self.paths]
+        return self._only(seen), self._only([not each for each in seen])
+
+    def _only(self, mask: list[bool]) -> Photos:
+        samples = self.samples and list(compress(self.samples, mask))
+        return Photos(self.split, list(compress(self.paths, mask)), samples)
+
+    def batches(self, run: Run, batch_size: int, workers: int) -> DataLoader[Any]:
+        if self.samples:
+            return labelled_batches(run, self.samples, batch_size, workers)
+        return unlabelled_batches(run, self.paths, batch_size, workers)
+
+
+def check_hides_no_images(out: Path, data: DataSource, paths: Iterable[Path]) -> None:
+    """The readers of DATA pass over a folder that holds a model."""
+    target, folders = out.resolve(), {path.parent for path in paths}
+    if data.path.resolve() in target.parents and any(
+        folder.resolve().is_relative_to(target) for folder in folders
+    ):
+        raise ValueError(f"{out} holds some of the images in {data}. Choose another --out.")
+
+
+def training_images(data: DataSource) -> list[Path]:
+    """The train split's files, or all where there are no splits. They need no labels."""
+    found = image_files(data, with_test=False)
+    if not (paths := found.get("train") or found.get(UNSPLIT)):
+        raise ValueError(f"{data} has no train split. Add one.")
+    return sorted(paths)
+
+
+def samples_to_score(
+    runs: dict[Path, Run], data: DataSource, name: str | None
+) -> tuple[str, list[Sample]]:
+    """The test split, else the validation split, else everything, less what any run learned.
+
+    Only the splits `train` and `all`, asked for by name, keep training images.
+    """
+    splits = read_splits(data, with_test=name not in ("train", "val"))
+    found = {each: Photos.labelled(each, samples) for each, samples in splits.items()}
+    keep_trained = name in ("train", UNSPLIT)
+    for folder, run in runs.items():
+        check_hashes(run, folder, data, not keep_trained and "test" not in found)
+    trained_on = frozenset[int]().union(*(run.hashes.train for run in runs.values()))
+    photos = _choose(found, data, name, trained_on, keep_trained)
+    return photos.split, photos.samples or []
+
+
+def photos_for_run(
+    run: Run, folder: Path, data: DataSource, split: str | None, labels: bool
+) -> Photos:
+    """For choosing thresholds: by default the validation images, and never training images."""
+    with_test, run = split not in (None, "train", "val"), with_hashes(run, folder, data)
+    if labels and not _is_unlabelled(data):
+        found = {n: Photos.labelled(n, each) for n, each in read_splits(data, with_test).items()}
+    else:
+        found = {n: Photos(n, each, None) for n, each in image_files(data, with_test).items()}
+    check_hashes(run, folder, data, split != "test")
+    name = split or (None if UNSPLIT in found else "val")
+    photos = _choose(found, data, name, run.hashes.train, keep_trained=False)
+    check_images_open(photos.paths, progress=True)
+    return photos
+
+
+def _choose(
+    found: dict[str, Photos],
+    data: DataSource,
+    name: str | None,
+    trained_on: Collection[int],
+    keep_trained: bool,
+) -> Photos:
+    """The split of that name, or by default the first of test, val and train, or else all."""
+    if name in (None, "train", "val") and found.keys() in ({"train"}, {UNSPLIT}):
+        (whole,) = found.values()
+        seen, unseen = whole.divided(trained_on)
+        if seen.paths:  # as in the run's own data, of which it held out the rest
+            if name != "train":
+                _say_left_out(seen)
+            found = {"train": seen._replace(split="train"), "val": unseen._replace(split="val")}
+    name = name or next((each for each in ("test", "val", "train") if each in found), UNSPLIT)
+    if name == UNSPLIT:
+        samples = [sample for each in found.values() for sample in each.samples or ()]
+        photos = Photos(name, [p for each in found.values() for p in each.paths], samples or None)
+    elif name in found:
+        photos = found[name]
+    else:
+        others = ", ".join(found) or "test"
+        raise ValueError(f"{data} has no {name} split. Choose with --split from: {others}.")
+    if not keep_trained:
+        seen, photos = photos.divided(trained_on)
+        if not photos.paths:
+            raise ValueError(
+                "The run was trained on all of these images, so they say nothing of new ones. Give "
+                "images that it has not seen."
+            )
+        _say_left_out(seen)
+    # Without hashes, copies of training images can only be looked for in DATA.
+    guessed = None if trained_on or name == UNSPLIT else found.get("train")
+    warn_of_copies({each.split: each.samples or [] for each in (guessed, photos) if each}, name)
+    return photos
+
+
+def _say_left_out(seen: Photos) -> None:
+    if seen.paths:
+        note(f"Leaving out {len(seen.paths):,} image(s) that the run was trained on.")
+
+
+def photos_for_name(data: DataSource, split: str | None, labels: bool, pretrained: bool) -> Photos:
+    """By default never the test split, nor a train split that the weights may have learned."""
+    with_test = split not in (None, "train", "val")
+    labelled = read_splits(data, with_test) if labels and not _is_unlabelled(data) else {}
+    found = {name: [sample.path for sample in each] for name, each in labelled.items()}
+    found = found or image_files(data, with_test)
+    if split is None:
+        usable = [name for name in (UNSPLIT, "train", "val") if name in found]
+        names = usable if pretrained else usable[-1:]
+    else:
+        names = [name for name in found if split in (name, UNSPLIT)]
+    if not names:
+        raise ValueError(
+            f"{data} has no {split or 'train or val'} split. Choose with --split from: "
+            f"{', '.join(found) or 'test'}."
+        )
+    samples = [sample for name in names for sample in labelled.get(name, ())]
+    return Photos(" and ".join(names), [p for name in names for p in found[name]], samples or None)
+
+
+def _is_unlabelled(data: DataSource) -> bool:
+    return is_only_folders(data) and not has_labels(data.path)
+
+
+def labelled_batches(
+    run: Run, samples: Sequence[Sample], batch_size: int, workers: int
+) -> DataLoader[Any]:
+    dataset = labelled_images(samples, run.classes, run.preprocessing)
+    check_images_open([sample.path for sample in samples], progress=True)
+    return DataLoader(dataset, batch_size, num_workers=workers)
+
+
+def unlabelled_batches(
+    run: Run, paths: Sequence[Path], batch_size: int, workers: int
+) -> DataLoader[Any]:
+    check_images_open(paths, progress=True)
+    workers = min(workers, (len(paths) - 1) // batch_size)  # none for a single batch
+    return DataLoader(ImageFiles(paths, run.preprocessing), batch_size, num_workers=workers)
+
+
+def hashes_by_path(paths: Iterable[Path]) -> dict[Path, int]:
+    unique = list(dict.fromkeys(paths))
+    try:
+        return dict(zip(unique, image_hashes(unique), strict=True))
+    except (OSError, ValueError):
+        check_images_open(unique, progress=True)  # whose error lists every bad file
+        raise
+
+
+def with_hashes(run: Run, folder: Path, *sources: DataSource | None) -> Run:
+    """The run in `folder`, with the hashes of its splits even if it is too old to record them.
+
+    Its splits are then drawn again, if the `sources` or its recorded path still have the file
+    names and labels that it was given.
+    """
+    if run.hashes.train or not run.data_fingerprint:
+        return run
+    for source in filter(None, (*sources, recorded_data(run, folder))):
+        with suppress(OSError, ValueError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the command reads its own data again
+            for splits in _earlier_states(read_splits(source, with_test=False)):
+                divided = with_validation(splits, run.options["seed"])
+                if "train" in divided and fingerprint(divided) == run.data_fingerprint:
+                    train, val = (_hashes(divided, name) for name in ("train", "val"))
+                    return replace(run, hashes=SplitHashes(train, val - train))
+    return run
+
+
+def check_hashes(run: Run, folder: Path, data: DataSource, needs_held_out: bool = True) -> None:
+    """Say if a run has no hashes. Refuse if its held-out images are then lost among DATA's."""
+    if run.hashes.train or not run.data_fingerprint:
+        return
+    recorded = recorded_data(run, folder)
+    is_own = recorded is not None and recorded.path.resolve() == data.path.resolve()
+    if needs_held_out and is_own and "val" not in read_splits(data, with_test=False):
+        raise ValueError(
+            f"{folder} does not record its training images, and {data} has changed since, so those "
+            "that it held out are not known. Give other images, undo the change, or train again."
+        )
+    note(f"{folder} does not record its training images. Any here will flatter the result.")
+
+
+def inherited_hashes(folder: Path, data: DataSource) -> SplitHashes:
+    """The hashes of the run or backbone in `folder`, for a run that starts from it on `data`."""
+    if kind_of(folder) != "trained model":
+        return read_hashes(folder)
+    run = with_hashes(load_run(folder), folder, data)
+    check_hashes(run, folder, data)
+    return run.hashes
+
+
+def _hashes(splits: Splits, name: str) -> frozenset[int]:
+    return frozenset(image_hashes([sample.path for sample in splits[name]]))
+
+
+def _earlier_states(splits: Splits) -> Iterator[Splits]:
+    """The splits as they are, then without the files written after each of the longest pauses."""
+    yield splits
+    times = {s.path: s.path.stat().st_mtime for samples in splits.values() for s in samples}
+    pauses = sorted(pairwise(sorted(set(times.values()))), key=lambda pair: pair[0] - pair[1])
+    for last, _ in pauses[:_ADDITIONS_TRIED]:
+        yield {name: [s for s in each if times[s.path] <= last] for name, each in splits.items()}
