@@ -10,6 +10,20 @@ from torch import Tensor
 NEVER = 2.0  # the threshold of an exit that is shut
 
 
+def top_class(logits: Tensor) -> Tensor:
+    """The class that each row of `(..., C)` logits answers."""
+    return logits.argmax(dim=-1)
+
+
+def probabilities(logits: Tensor) -> Tensor:
+    """Each class's probability from `(..., C)` logits, in at least float32."""
+    return logits.softmax(dim=-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    return logits.log_softmax(dim=-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+
+
 def margin_logit(logits: Tensor) -> Tensor:
     """Its sigmoid is margin / (1 + margin), which does not saturate as a softmax does."""
     return margin_of(logits.detach()).clamp(min=1e-4).log()
