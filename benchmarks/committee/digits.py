@@ -13,10 +13,10 @@ from torch.utils.data import StackDataset
 from torchvision.transforms.functional import normalize, to_pil_image
 
 from occamnets import debias
+from occamnets._common.devices import make_accelerator
 from occamnets.data import BiasedDigits, biased_mnist
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.model.paper_backbones import NarrowResNet
-from occamnets.sources.devices import make_accelerator
 from occamnets.sources.names import build_backbone
 from occamnets.training.loop import HeldBatches, LoadedBatches, Schedule, Trainer
 from occamnets.training.objective import Objective

@@ -12,9 +12,9 @@ import occamnets
 from committee import digits
 from committee.on_features import DIGITS
 from occamnets import debias
+from occamnets._common.devices import make_accelerator
 from occamnets._common.inputs import Groups
 from occamnets.evaluation import evaluate
-from occamnets.sources.devices import make_accelerator
 from occamnets.training.jtt import infer_groups
 from occamnets.training.loop import Trainer
 from occamnets.training.objective import MethodChoice, MethodName, build_objective

@@ -13,10 +13,10 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
+from occamnets._common.devices import make_accelerator
 from occamnets._common.files import writing
 from occamnets._common.inputs import Groups
 from occamnets.evaluation import evaluate
-from occamnets.sources.devices import make_accelerator
 from occamnets.sources.names import copy_matching_weights
 from occamnets.store.formats import CHECKPOINT, Format
 from occamnets.training.jtt import infer_groups

@@ -2,19 +2,20 @@
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
+from occamnets._common.devices import default_workers
 from occamnets._common.display import note
 from occamnets._common.files import check_writable, claiming
 from occamnets.commands import common
+from occamnets.evaluation.photos import photos_for_run, with_sources
+from occamnets.model.net import OccamNet
 from occamnets.risk.control import DEFAULT_CONFIDENCE
-from occamnets.sources.devices import default_workers
-from occamnets.sources.opening import open_run
-from occamnets.sources.photos import photos_for_run
+from occamnets.sources.opening import open_model
+from occamnets.sources.saved import save_calibration
 from occamnets.store.formats import CURVE_FILE, WEIGHTS_FILE
-from occamnets.training.writer import save_calibration
 from occamnets.tune.calibrate import calibrate as calibrate_model
 
 
@@ -66,17 +67,16 @@ def calibrate(
     if plot is not None:
         common.check_picture(plot, "--plot")
         check_writable(plot.parent)
-    data, sources_of = common.with_sources(data, source_column, split)
+    data, sources_of = with_sources(data, source_column, split)
     with nullcontext() if dry_run else claiming(run_folder):
-        run = open_run(run_folder, device)
-        model = run.occamnet
+        run = open_model(run_folder, device, needs_exits=True)
         if not dry_run:
             check_writable(run_folder, (run_folder / WEIGHTS_FILE).stat().st_size)
         photos = photos_for_run(run, run_folder, data, split, labels)
         if photos.samples is None:
             note("There are no labels, so the last exit's answers stand in for them.")
         point = calibrate_model(
-            model,
+            cast(OccamNet, run.model),
             photos.batches(run, batch_size, workers),
             max_accuracy_drop=max_accuracy_drop,
             speedup=speedup,

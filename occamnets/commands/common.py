@@ -18,7 +18,6 @@ import typer
 
 from occamnets._common.display import note, printable
 from occamnets.data import preprocessing
-from occamnets.data.dataset import read_splits
 from occamnets.data.images import MAX_PIXELS
 from occamnets.data.samples import DataSource
 
@@ -204,20 +203,6 @@ def reads_data(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
-
-
-def with_sources(
-    data: DataSource, column: str | None, split: str | None
-) -> tuple[DataSource, Callable[[Iterable[Path]], list[str | None]]]:
-    """`data` with this column of sources, and a function that gives image files their sources."""
-    if column is None:
-        return data, lambda paths: [None for _ in paths]
-    data = replace(data, columns={**data.columns, "source": column})
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # reading the images gives them
-        splits = read_splits(data, with_test=split not in (None, "train", "val"))
-    named = {s.path.resolve(): s.source for samples in splits.values() for s in samples}
-    return data, lambda paths: [named.get(path.resolve()) for path in paths]
 
 
 def read_like(data: DataSource, path: Path | None) -> DataSource | None:

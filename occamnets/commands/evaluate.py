@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from occamnets._common.devices import default_workers
 from occamnets._common.display import note, with_progress
 from occamnets.commands import common
 from occamnets.data.dataset import read_splits, usable_images
@@ -18,17 +19,16 @@ from occamnets.data.samples import (
 )
 from occamnets.evaluation.answers import ExitAnswers, exit_answers, outcomes_and_contest
 from occamnets.evaluation.metrics import factor_balanced_accuracy, summarize
-from occamnets.evaluation.result import Evaluation
-from occamnets.serve.routers import Cascade
-from occamnets.sources.devices import default_workers
-from occamnets.sources.opening import open_run
-from occamnets.sources.photos import (
+from occamnets.evaluation.photos import (
     Photos,
     labelled_batches,
     samples_to_score,
     unlabelled_batches,
     with_hashes,
 )
+from occamnets.evaluation.result import Evaluation
+from occamnets.serve.routers import Cascade
+from occamnets.sources.opening import open_model
 from occamnets.store.run import Run
 
 
@@ -79,7 +79,7 @@ def evaluate(
     A cascade is set beside its original: in speed, accuracy, changed answers and each class.
     """
     training = common.read_like(data, train_data)
-    run = with_hashes(open_run(run_folder, device), run_folder, training, data)
+    run = with_hashes(open_model(run_folder, device), run_folder, training, data)
     scored = score_split({run_folder: run}, data, split, anomalies, batch_size, workers, training)
     if scored.split in ("all", "train") and (split or not run.data_fingerprint):
         note("Any of these images that the run was trained on will flatter the scores.")

@@ -3,12 +3,13 @@
 import random
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import torch
 import typer
 from torch import Tensor
 
+from occamnets._common.devices import parse_device
 from occamnets._common.display import Table, note
 from occamnets._common.files import check_writable
 from occamnets._common.probe import placement
@@ -18,10 +19,9 @@ from occamnets.data.images import find_images
 from occamnets.model.net import OccamNet
 from occamnets.serve.export import export_onnx
 from occamnets.serve.routers import Cascade
-from occamnets.sources.devices import parse_device
 from occamnets.sources.names import PRESETS, build_backbone, build_occamnet, is_from_hub
-from occamnets.sources.opening import move, open_run
-from occamnets.sources.saved import cascade_run, load_run
+from occamnets.sources.opening import move, open_model
+from occamnets.sources.saved import cascade_run
 from occamnets.store.formats import ONNX_FILE, holds_cascade
 from occamnets.store.run import Run
 from occamnets.tune.benchmark import benchmark
@@ -95,7 +95,7 @@ def export(
         export_onnx(cascade := Cascade.load(run_folder), out, separate_steps=separate_steps)
         shape = cascade.image_shape
     else:
-        run = load_run(run_folder)
+        run = open_model(run_folder, "cpu")
         shape = (3, run.preprocessing.size, run.preprocessing.size)
         export_onnx(
             run.model,
@@ -165,10 +165,21 @@ def bench(
         if compile or cuda_graphs:
             model = Cascade.load(folder, device=placement(model)[0], **options)
         batch_size = batch_size or model.report.batch_size
-        batch, rates = _of_cascade(model, folder, images, rates, batch_size)
+        if images is not None:
+            batch = _draw(cascade_run(model, folder), images, max(batch_size, _CASCADE_IMAGES))
+        else:
+            batch = torch.randn(batch_size, *model.image_shape)
+            rates = rates or _imposed("calibrated", [step.share for step in model.steps])
         options, stream_batches = {}, stream_batches or max(1, len(batch) // batch_size)
     elif is_saved:
-        model, batch, rates = _of_run(open_run(folder, device), images, rates, batch_size or 64)
+        run = open_model(folder, device, needs_exits=True)
+        model, size = cast(OccamNet, run.model), run.preprocessing.size
+        if images is not None:
+            batch = _draw(run, images, batch_size or 64)
+        else:
+            batch = torch.randn(batch_size or 64, 3, size, size)
+            own = (run.calibration or run.validation)["exit_rates"]
+            rates = rates or _imposed("calibrated" if run.calibration else "validation", own)
     elif images is not None:
         raise ValueError(f"--images needs trained gates, and {target} is no run's folder.")
     else:
@@ -196,35 +207,12 @@ def bench(
     common.show(result.to_dict(), result, as_json)
 
 
-def _of_run(
-    run: Run, images: Path | None, rates: list[float] | None, batch_size: int
-) -> tuple[OccamNet, Tensor, list[float] | None]:
-    """With neither images nor rates, the run's own rates are imposed."""
-    model, size = run.occamnet, run.preprocessing.size
-    if images is not None:
-        return model, run.read(*_draw(images, batch_size)), rates
-    if rates is None:
-        _say_imposing("calibrated" if run.calibration else "validation")
-        rates = (run.calibration or run.validation)["exit_rates"]
-    return model, torch.randn(batch_size, 3, size, size), rates
-
-
-def _of_cascade(
-    cascade: Cascade, folder: Path, images: Path | None, rates: list[float] | None, batch_size: int
-) -> tuple[Tensor, list[float] | None]:
-    if images is not None:
-        paths = _draw(images, max(batch_size, _CASCADE_IMAGES))
-        return cascade_run(cascade, folder).read(*paths), rates
-    if rates is None:
-        _say_imposing("calibrated")
-        rates = [step.share for step in cascade.steps]
-    return torch.randn(batch_size, *cascade.image_shape), rates
-
-
-def _draw(folder: Path, count: int) -> list[Path]:
+def _draw(run: Run, folder: Path, count: int) -> Tensor:
+    """Read a batch of up to `count` images, drawn from `folder` at random."""
     paths = find_images([folder])
-    return random.Random(0).sample(paths, min(count, len(paths)))
+    return run.read(*random.Random(0).sample(paths, min(count, len(paths))))
 
 
-def _say_imposing(source: str) -> None:
-    note(f"Imposing the {source} exit rates. --images lets the model choose.")
+def _imposed(origin: str, rates: list[float]) -> list[float]:
+    note(f"Imposing the {origin} exit rates. --images lets the model choose.")
+    return rates

@@ -8,6 +8,7 @@ import torch
 import typer
 from torch import nn
 
+from occamnets._common.devices import make_accelerator
 from occamnets._common.display import note
 from occamnets._common.files import check_writable, writing
 from occamnets.commands import common
@@ -29,7 +30,6 @@ from occamnets.model.loss import OccamLoss
 from occamnets.model.paper_backbones import NarrowResNet
 from occamnets.model.wrap import wrap
 from occamnets.paper.datasets import write_archive
-from occamnets.sources.devices import make_accelerator
 from occamnets.training.loop import LoadedBatches, Schedule, Trainer
 from occamnets.training.objective import Objective
 from occamnets.tune.benchmark import benchmark

@@ -12,17 +12,17 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor, nn
 
+from occamnets._common.devices import decoding_workers, parse_device
 from occamnets._common.display import with_progress
 from occamnets._common.files import check_writable, replacing
 from occamnets._common.probe import placement
 from occamnets.commands import common
 from occamnets.data.dataset import usable_images
 from occamnets.data.table import write_table
+from occamnets.evaluation.photos import unlabelled_batches
 from occamnets.model.net import OccamNet
 from occamnets.serve.routers import Cascade, EarlyExit, Router
-from occamnets.sources.devices import decoding_workers, parse_device
-from occamnets.sources.opening import open_run
-from occamnets.sources.photos import unlabelled_batches
+from occamnets.sources.opening import open_model
 from occamnets.store.run import Run
 
 COLUMNS = ("path", "label", "confidence", "exit")
@@ -72,7 +72,7 @@ def predict(
             f"{out} holds something other than predictions. Choose another --out."
         )
     processes = PartialState(cpu=parse_device(device).type == "cpu")  # which gives each its GPU
-    run, watch, images = open_run(run_folder, device), None, []
+    run, watch, images = open_model(run_folder, device), None, []
     if processes.is_main_process:  # one list for all, or their shares might not fit together
         check_writable(out.parent)
         images = usable_images(paths, skip_bad_files)

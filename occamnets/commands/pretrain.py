@@ -10,16 +10,17 @@ import typer
 from accelerate import Accelerator
 from torch.utils.data import StackDataset
 
+from occamnets._common.devices import default_workers, make_accelerator
 from occamnets._common.display import note
 from occamnets.backends.pytorch import takes_channels_last
 from occamnets.commands import common
 from occamnets.data.dataset import ImageFiles, check_images_open
 from occamnets.data.samples import DataSource, names_checksum
-from occamnets.sources.devices import default_workers, make_accelerator
+from occamnets.evaluation.photos import inherited_hashes, training_images
 from occamnets.sources.names import names_a_folder, open_backbone
-from occamnets.sources.photos import check_hides_no_images, inherited_hashes, training_images
 from occamnets.store.formats import SplitHashes
 from occamnets.store.model import Backbone
+from occamnets.store.run import check_hides_no_images
 from occamnets.training.job import claiming_together, run_preprocessing
 from occamnets.training.loop import LoadedBatches, Schedule, Trainer
 from occamnets.training.options import PretrainOptions, check_resumes

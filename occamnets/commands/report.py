@@ -16,6 +16,7 @@ from typing import Annotated, NamedTuple
 import typer
 from matplotlib.figure import Figure
 
+from occamnets._common.devices import default_workers
 from occamnets._common.display import with_progress
 from occamnets._common.files import check_writable
 from occamnets.commands import common
@@ -29,15 +30,14 @@ from occamnets.commands.evaluate import (
 from occamnets.data.samples import DataSource, Sample, abridged, count_cues
 from occamnets.debias import find_groups
 from occamnets.evaluation.answers import ExitAnswers
+from occamnets.evaluation.photos import labelled_batches, with_hashes
 from occamnets.evaluation.report import charts, gallery
 from occamnets.evaluation.report.gallery import Example, TieGallery, tie_galleries
 from occamnets.evaluation.report.page import Side, score_table, write_page
 from occamnets.evaluation.shortcuts import Cue, Verdict, judge
 from occamnets.model.net import OccamNet
 from occamnets.serve.routers import Cascade
-from occamnets.sources.devices import default_workers
-from occamnets.sources.opening import open_run
-from occamnets.sources.photos import labelled_batches, with_hashes
+from occamnets.sources.opening import open_model
 from occamnets.store.formats import REPORT_FILE, holds_cascade
 from occamnets.store.run import Run, recorded_data
 from occamnets.training.options import GROUP_SOURCES
@@ -79,7 +79,7 @@ def report(
             f"{run_folder} holds a cascade. Evaluate it, or report on its model's run."
         )
     runs = {
-        folder: with_hashes(open_run(folder, device), folder, trained_on, data)
+        folder: with_hashes(open_model(folder, device), folder, trained_on, data)
         for folder in filter(None, (run_folder, compare))
     }
     run, second = runs[run_folder], compare and runs[compare]

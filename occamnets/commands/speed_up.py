@@ -5,28 +5,28 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from occamnets._common.devices import default_workers
 from occamnets._common.display import note
 from occamnets._common.files import claiming
 from occamnets.commands import common
 from occamnets.data.dataset import usable_images
 from occamnets.data.preprocessing import Fit
 from occamnets.data.samples import DataSource, abridged
-from occamnets.risk.control import DEFAULT_CONFIDENCE
-from occamnets.sources import opening
-from occamnets.sources.devices import default_workers
-from occamnets.sources.names import is_from_hub, names_a_folder
-from occamnets.sources.opening import Source, named_run
-from occamnets.sources.photos import (
+from occamnets.evaluation.photos import (
     Photos,
-    check_hides_no_images,
+    from_other_sources,
     photos_for_name,
     photos_for_run,
     unlabelled_batches,
     with_hashes,
+    with_sources,
 )
-from occamnets.store.formats import CASCADE_PLOT, check_free, holds_cascade
-from occamnets.store.run import Run
-from occamnets.training.writer import save_cascade
+from occamnets.risk.control import DEFAULT_CONFIDENCE
+from occamnets.sources.names import names_a_folder
+from occamnets.sources.opening import Source, open_model
+from occamnets.sources.saved import save_cascade
+from occamnets.store.formats import CASCADE_PLOT, check_free
+from occamnets.store.run import Run, check_hides_no_images
 from occamnets.tune.speed_up import speed_up as speed_up_model
 
 
@@ -180,15 +180,20 @@ def speed_up(
         as_published,
         transform_input,
     )
-    data, sources_of = common.with_sources(data, source_column, split)
-    run, photos = _open(source, data, split, labels, device)
+    data, sources_of = with_sources(data, source_column, split)
+    if names_a_folder(model):
+        run = with_hashes(open_model(source, device), Path(model), data)  # the cascade keeps them
+        photos = photos_for_run(run, Path(model), data, split, labels)
+    else:
+        photos = photos_for_name(data, split, labels, pretrained)
+        run = open_model(source, device, photos)
     sources = sources_of(photos.paths)
     check_hides_no_images(out, data, photos.paths)
     lessons = None
     if teach_on is not None:
         paths = usable_images([teach_on], data.skip_bad_files)
         check_hides_no_images(out, DataSource(teach_on), paths)
-        paths = _apart(paths, sources_of(paths), sources)
+        paths = from_other_sources(paths, sources_of(paths), sources)
         lessons = unlabelled_batches(run, paths, batch_size, workers)
     with claiming(out):
         check_free(out, "cascade", overwrite)  # another may have finished meanwhile
@@ -215,17 +220,6 @@ def speed_up(
     common.show(result, f"{cascade.report}\n\nWrote {out}, with a plot in {CASCADE_PLOT}.", as_json)
 
 
-def _apart(paths: list[Path], sources: list[str | None], tested: list[str | None]) -> list[Path]:
-    """The photos to teach on whose sources do not test."""
-    taken = set(tested) - {None}
-    if apart := [path for path, source in zip(paths, sources, strict=True) if source not in taken]:
-        return apart
-    raise ValueError(
-        "Every photo of --teach-on shares its source with one of PHOTOS, which test the promise. "
-        "Teach on photos from other sources, or leave out --teach-on."
-    )
-
-
 def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:
     if (numbers := common.parse_numbers(text, float, option, "0.485,0.456,0.406")) is None:
         return None
@@ -245,34 +239,3 @@ def _say_start(run: Run, photos: Photos) -> None:
         f"({photos.split}) at {run.preprocessing}.\n"
         f"{len(run.classes):,} classes: {abridged(run.classes)}"
     )
-
-
-def _open(
-    source: Source, data: DataSource, split: str | None, labels: bool, device: str | None
-) -> tuple[Run, Photos]:
-    if names_a_folder(source.model):
-        if source != Source(source.model):
-            raise ValueError(
-                "A run has its own weights, classes and preprocessing. Drop the options that "
-                "state them, such as --pretrained, --weights, --classes and --size."
-            )
-        if holds_cascade(Path(source.model)):
-            raise ValueError(
-                f"{source.model} holds a cascade. Give the model that it was made from."
-            )
-        run = opening.open_run(Path(source.model), device)
-        run = with_hashes(run, Path(source.model), data)  # for the cascade to keep
-        return run, photos_for_run(run, Path(source.model), data, split, labels)
-    given = source.pretrained + (source.weights is not None)
-    if not given and Path(source.model).is_file():
-        raise ValueError(
-            f"{source.model} is a file, and MODEL is a name or a folder. Name the architecture "
-            f"that was trained, as in `speed-up resnet50 PHOTOS --weights {source.model}`."
-        )
-    if given > 1 or not (given or is_from_hub(source.model)):
-        raise ValueError(
-            f"{source.model} is no run's folder. If it is a model's name, give either "
-            "--pretrained or --weights FILE."
-        )
-    photos = photos_for_name(data, split, labels, source.pretrained)
-    return named_run(source, photos, device), photos

@@ -6,10 +6,10 @@ from typing import Annotated, Any, cast
 
 import typer
 
+from occamnets._common.devices import default_workers, make_accelerator
 from occamnets.commands import common
-from occamnets.sources.devices import default_workers, make_accelerator
+from occamnets.evaluation.photos import inherited_hashes
 from occamnets.sources.names import names_a_folder
-from occamnets.sources.photos import inherited_hashes
 from occamnets.store.formats import SplitHashes
 from occamnets.store.run import recorded_options
 from occamnets.training.backprop import train_in_a_loop

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import safetensors.torch
@@ -22,25 +22,62 @@ from occamnets._common.files import reporting_damage
 from occamnets._common.probe import check_problem_type, classifier_of
 from occamnets.data.preprocessing import TIMM_FITS, Preprocessing
 from occamnets.data.samples import abridged
-from occamnets.model.blueprint import is_timm_name
-from occamnets.sources.hub import problem_type
-from occamnets.sources.names import build_plain, is_from_hub
+from occamnets.model.blueprint import Blueprint, is_timm_name
+from occamnets.sources.hub import Loaded, problem_type
+from occamnets.sources.names import build_backbone, build_plain, is_from_hub
 
 # Where training scripts put the weights. timm's own loader also takes the averaged ones first.
 _NESTINGS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net")
 _IN_PYTHON = "build it in Python and call occamnets.speed_up"
 
+# Arguments that have all of these are taken to be from timm's train.py.
 _ALWAYS_RECORDED = {"model", "img_size", "crop_pct", "mean", "std", "interpolation"}
 
 
-class Checkpoint(NamedTuple):
-    file: Path
-    state: dict[str, Tensor]
-    arguments: TimmArguments | None  # if timm's train.py wrote it
+def load_checkpoint(
+    file: Path, name: str, size: int | None, *, as_published: bool, needs_class_order: bool
+) -> Loaded:
+    """Build the model `name` with the weights in `file`, without running any code in that file.
+
+    Args:
+        as_published: take the preprocessing that was published for `name`, not the recorded one.
+        needs_class_order: refuse a checkpoint whose classes were ordered by a file of the user's.
+    """
+    state, recorded = _read(file)
+    if recorded is None:
+        # timm's Inception has the same keys as torchvision's, but for these.
+        if name == "inception_v3" and any("AuxLogits." in key for key in state):
+            name = f"torchvision/{name}"
+        stock, published, blueprint = build_plain(name, 2, size=size, bare_logits=False)
+        model = _with_weights(name, stock, blueprint, state, file)
+        return Loaded(model, published if as_published else None)
+
+    recorded.check_supported()
+    trained, size = recorded.model_name(name), size or recorded.size
+    stock, published, blueprint = build_plain(trained, 2, size=size, bare_logits=False)
+    if recorded.options:
+        blueprint = replace(blueprint, arguments=blueprint.arguments | recorded.options)
+        try:
+            stock = blueprint.build()
+        except Exception as error:  # each model checks its arguments in its own way
+            raise ValueError(
+                f"{recorded.describe()}, and that cannot be built here: {error!r:.300}. Instead, "
+                f"{_IN_PYTHON}."
+            ) from error
+        trained = f"{trained} ({recorded.describe()})"  # for error messages
+    model = _with_weights(trained, stock, blueprint, state, file)
+    if recorded.class_map and needs_class_order:
+        raise ValueError(
+            f"{recorded.describe('class_map')}, which set the order of the classes. List them in "
+            "that order with --classes FILE."
+        )
+    if as_published:  # the tag in `name` may not be the one that was trained
+        return Loaded(model, build_backbone(name, size=size)[1])
+    return Loaded(model, recorded.preprocessing(published))
 
 
-def read_checkpoint(file: Path) -> Checkpoint:
-    """Safetensors, or what `torch.save` wrote. No code in the file is run."""
+def _read(file: Path) -> tuple[dict[str, Tensor], TimmArguments | None]:
+    """Read a state dict from safetensors or `torch.save`, and any arguments of timm's train.py."""
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {file}. --weights names the saved state dict.")
     content: Any
@@ -67,34 +104,14 @@ def read_checkpoint(file: Path) -> Checkpoint:
             f"{file} holds no state dict, bare or under one of {', '.join(_NESTINGS)}. Write "
             "torch.save(model.state_dict(), FILE), and give that."
         )
-    return Checkpoint(file, state, TimmArguments.find(file, arguments))
+    return state, TimmArguments.find(file, arguments)
 
 
-def load_model(
-    name: str, checkpoint: Checkpoint, size: int | None
-) -> tuple[nn.Module, Preprocessing]:
-    """The model that was trained, and the preprocessing that was published for it.
-
-    It has as many classes as the weights have, and any options that the checkpoint records.
-    """
-    file, recorded = checkpoint.file, checkpoint.arguments
-    if recorded:
-        recorded.check_supported()
-        name, size = recorded.model_name(name), size or recorded.size
-    elif name == "inception_v3" and any("AuxLogits." in key for key in checkpoint.state):
-        name = f"torchvision/{name}"  # timm's has the same keys, but for those
-    stock, published, blueprint = build_plain(name, 2, size=size, bare_logits=False)
-    if recorded and recorded.options:
-        blueprint = replace(blueprint, arguments=blueprint.arguments | recorded.options)
-        try:
-            stock = blueprint.build()
-        except Exception as error:  # each model checks its arguments in its own way
-            raise ValueError(
-                f"{recorded.describe()}, and that cannot be built here: {error!r:.300}. Instead, "
-                f"{_IN_PYTHON}."
-            ) from error
-        name = f"{name} ({recorded.describe()})"  # for the errors below
-    state, head = _own_state(name, stock, checkpoint), classifier_of(stock)[0]
+def _with_weights(
+    name: str, stock: nn.Module, blueprint: Blueprint, state: dict[str, Tensor], file: Path
+) -> nn.Module:
+    """Build a model like `stock` with as many classes as `state` has, and load that into it."""
+    state, head = _without_wrappers(name, stock, state, file), classifier_of(stock)[0]
     own, key = stock.state_dict(), f"{head}.weight"
     missing = [each for each in own if each not in state]
     if key in missing and all(each.startswith(head.partition(".")[0]) for each in missing):
@@ -112,12 +129,14 @@ def load_model(
             f"The weights in {file} do not fit {name}: {cause} Name the model that was trained, "
             f"or {_IN_PYTHON}."
         ) from error
-    return model, published
+    return model
 
 
-def _own_state(name: str, stock: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """DataParallel, torch.compile and a LightningModule each put a name in front of every key."""
-    file, state, keys = checkpoint.file, checkpoint.state, list(stock.state_dict())
+def _without_wrappers(
+    name: str, stock: nn.Module, state: dict[str, Tensor], file: Path
+) -> dict[str, Tensor]:
+    """Remove the prefix that DataParallel, torch.compile or Lightning puts before every key."""
+    keys = list(stock.state_dict())
     prefixes = [each.removesuffix(keys[0]) for each in state if f".{each}".endswith(f".{keys[0]}")]
     prefixes = [p for p in prefixes if 2 * sum(p + key in state for key in keys) > len(keys)]
     if not prefixes:
@@ -137,7 +156,7 @@ def _own_state(name: str, stock: nn.Module, checkpoint: Checkpoint) -> dict[str,
 
 @dataclass(frozen=True)
 class TimmArguments:
-    """Those that bear on the trained model or its input. One that is None was left to the model."""
+    """The arguments of timm's train.py that affect the model or its input. None means unset."""
 
     file: str
     model: str
@@ -161,7 +180,7 @@ class TimmArguments:
 
     @classmethod
     def find(cls, checkpoint: Path, stored: Any) -> TimmArguments | None:
-        """Those `stored` in the checkpoint or, if it has none, in the args.yaml beside it."""
+        """Read the arguments `stored` in the checkpoint, or else the args.yaml beside it."""
         file = checkpoint
         if stored is None:
             with suppress(OSError, yaml.YAMLError):
@@ -173,7 +192,7 @@ class TimmArguments:
             return msgspec.convert({**values, "file": file.name}, cls)
 
     def describe(self, *names: str) -> str:
-        """For an error: those of these arguments that are set; by default, of the model's."""
+        """List these arguments for an error message; by default, those that shape the model."""
         settings = [
             f"{name}={value!r:.200} (--{name.replace('_', '-')})"
             for name in names or ("model", "gp", "bn_eps", "bn_tf", "model_kwargs")
@@ -202,7 +221,7 @@ class TimmArguments:
             )
 
     def model_name(self, given: str) -> str:
-        """The name of the model that was trained, which the `given` one must not contradict."""
+        """Name the model that was trained, and refuse a `given` name that contradicts it."""
         trained = self.model.removeprefix("hf-hub:timm/").removeprefix("hf_hub:timm/")
         is_same = given.partition(".")[0] == trained.partition(".")[0]
         if is_timm_name(trained) and (is_same or is_from_hub(given)):
@@ -229,7 +248,7 @@ class TimmArguments:
         return self.input_size[1] if self.input_size else self.img_size or built_for
 
     def preprocessing(self, published: Preprocessing) -> Preprocessing:
-        """The `published` one, with whatever these arguments changed."""
+        """Apply to the `published` preprocessing whatever these arguments changed."""
         fields: dict[str, Any] = {
             "size": self.size,
             "mean": self.mean and (self.mean * 3)[:3],

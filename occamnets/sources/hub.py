@@ -1,7 +1,5 @@
 """Open a model that timm or transformers saved: in a folder, or on Hugging Face's hub."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping
@@ -28,11 +26,24 @@ _PROBE_SIZE = (768, 512)
 _TOLERANCE = 0.02  # of the range of a pixel
 
 
-class HubModel(NamedTuple):
+class Loaded(NamedTuple):
+    """A model, and what its own files say about it. What they do not say is None."""
+
     model: nn.Module
-    preprocessing: Preprocessing | None  # if its files say
-    classes: list[str] | None  # likewise
-    has_trained_head: bool
+    preprocessing: Preprocessing | None
+    classes: list[str] | None = None
+    has_classifier: bool = True
+
+
+def load_hub_model(name: str, pretrained: bool, size: int | None) -> Loaded:
+    """Load a folder or a hub id, without running any code that comes with the model."""
+    config = _read_config(name)
+    try:
+        if "architecture" in config:
+            return _from_timm(name, config, pretrained, size)
+        return _from_transformers(name, pretrained)
+    except Exception as error:  # each library has its own
+        raise ValueError(f"Cannot open {name}: {_first_line(error)}.") from error
 
 
 def names_a_hub_model(name: str) -> bool:
@@ -40,7 +51,7 @@ def names_a_hub_model(name: str) -> bool:
         return True
     if Path(name).is_dir():
         return holds_a_hub_model(Path(name))
-    # With `runs` here, `runs/typo` is a mistyped folder, and is not sent to the hub.
+    # If `runs` exists, `runs/typo` is a mistyped folder, and is not sent to the hub.
     return bool(_HUB_ID.fullmatch(name)) and not Path(name).parent.is_dir()
 
 
@@ -52,77 +63,61 @@ def holds_a_hub_model(folder: Path) -> bool:
         return False
 
 
-class _Place(NamedTuple):
-    path: str  # a folder, or an id with any revision
-    is_local: bool
-
-    @classmethod
-    def of(cls, name: str) -> _Place:
-        path = name.removeprefix(_HUB).removeprefix(_FOLDER)
-        return cls(path, name.startswith(_FOLDER) or Path(name).is_dir())
-
-    @property
-    def source_and_revision(self) -> tuple[str, str | None]:
-        source, _, revision = (self.path, "", "") if self.is_local else self.path.partition("@")
-        return source, revision or None
-
-    def read_config(self) -> dict[str, Any]:
-        source, revision = self.source_and_revision
-        try:
-            if self.is_local:
-                file = Path(source) / _CONFIG
-            else:
-                file = Path(hf_hub_download(source, _CONFIG, revision=revision))
-            return json.loads(file.read_bytes())
-        except Exception as error:  # any of the ways in which a download fails
-            where = "" if self.is_local else ", here or on Hugging Face's hub"
-            network = "" if self.is_local else " and the network"
-            raise ValueError(
-                f"There is no folder {self.path} with a {_CONFIG} that can be read{where} "
-                f"({_first_line(error)}). Check the name{network}."
-            ) from error
-
-
-def open_hub_model(name: str, pretrained: bool, size: int | None) -> HubModel:
-    """No code that comes with the model is run."""
-    place = _Place.of(name)
-    config = place.read_config()
-    try:
-        if "architecture" in config:
-            name_in_timm = (_FOLDER if place.is_local else _HUB) + place.path
-            return _from_timm(name_in_timm, config, pretrained, size)
-        return _from_transformers(*place.source_and_revision, pretrained, place.is_local)
-    except Exception as error:  # each library has its own
-        raise ValueError(f"Cannot open {name}: {_first_line(error)}.") from error
-
-
 def check_single_label_files(name: str, num_classes: int) -> None:
-    """Refuse a multi-label or regression model, by its config.
+    """Refuse a model whose config says that it is for multi-label or regression tasks.
 
-    If that has another number of classes, the weights are of a new head, of which it says nothing.
+    A config with another number of classes describes a head that was replaced, and is ignored.
     """
-    config = _Place.of(name).read_config()
+    config = _read_config(name)
     if num_classes == config.get("num_classes", len(config.get("id2label") or range(2))):
         check_problem_type(name, "regression" if num_classes == 1 else problem_type(config))
 
 
 def problem_type(settings: Mapping[str, Any]) -> str | None:
-    """transformers' name for what a model was trained for, from its settings or from timm's."""
+    """Name a model's task as transformers does, from its settings or from timm's."""
     return MULTI_LABEL if settings.get("task") == "multilabel" else settings.get("problem_type")
+
+
+def _without_prefix(name: str) -> str:
+    return name.removeprefix(_HUB).removeprefix(_FOLDER)
+
+
+def _locate(name: str) -> tuple[str, str | None, bool]:
+    """Split a name into its folder or hub id, its revision, and whether it is a folder."""
+    if name.startswith(_FOLDER) or Path(name).is_dir():
+        return _without_prefix(name), None, True
+    source, _, revision = _without_prefix(name).partition("@")
+    return source, revision or None, False
+
+
+def _read_config(name: str) -> dict[str, Any]:
+    source, revision, is_local = _locate(name)
+    try:
+        folder = Path(source)
+        file = folder / _CONFIG if is_local else hf_hub_download(source, _CONFIG, revision=revision)
+        return json.loads(Path(file).read_bytes())
+    except Exception as error:  # any of the ways in which a download fails
+        where = "" if is_local else ", here or on Hugging Face's hub"
+        raise ValueError(
+            f"There is no folder {_without_prefix(name)} with a {_CONFIG} that can be read{where} "
+            f"({_first_line(error)}). Check the name{'' if is_local else ' and the network'}."
+        ) from error
 
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
-def _from_timm(name: str, config: dict[str, Any], pretrained: bool, size: int | None) -> HubModel:
+def _from_timm(name: str, config: dict[str, Any], pretrained: bool, size: int | None) -> Loaded:
     saved = config.get("pretrained_cfg", config)
     # timm writes the pooling beside `model_args`, and does not read it from there itself.
     arguments = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
     arguments |= config.get("model_args") or {}
     if size and saved.get("fixed_input_size"):
         arguments["img_size"] = size
-    model: Any = create_timm_model(name, arguments, pretrained)
+    *_, is_local = _locate(name)
+    prefixed = (_FOLDER if is_local else _HUB) + _without_prefix(name)
+    model: Any = create_timm_model(prefixed, arguments, pretrained)
     data = timm.data.resolve_model_data_config(model)
     channels, height, width = data["input_size"]
     if (channels, height) != (3, width):
@@ -133,12 +128,11 @@ def _from_timm(name: str, config: dict[str, Any], pretrained: bool, size: int | 
     # timm fills in ImageNet's values for any that are left out.
     is_stated = saved.keys() >= {"input_size", "mean", "std", "crop_pct"}
     classes = _class_names(model.pretrained_cfg.get("label_names"), model.num_classes)
-    return HubModel(model, from_timm(data) if is_stated else None, classes, model.num_classes > 0)
+    return Loaded(model, from_timm(data) if is_stated else None, classes, model.num_classes > 0)
 
 
-def _from_transformers(
-    source: str, revision: str | None, pretrained: bool, is_local: bool
-) -> HubModel:
+def _from_transformers(name: str, pretrained: bool) -> Loaded:
+    source, revision, is_local = _locate(name)
     transformers = import_transformers()
     options = {"revision": revision, "trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(source, **options)
@@ -154,11 +148,11 @@ def _from_transformers(
         processor = transformers.AutoImageProcessor.from_pretrained(source, **options)
         preprocessing = from_processor(processor)
     classes = _class_names(config.id2label, config.num_labels)
-    return HubModel(model.float(), preprocessing, classes, is_whole)
+    return Loaded(model.float(), preprocessing, classes, is_whole)
 
 
 def _class_names(names: Any, count: int) -> list[str] | None:
-    """From a list or a dict by number, unless they are transformers' stand-ins."""
+    """Read class names from a list or a dict by number. None if all are placeholders."""
     pairs = names.items() if isinstance(names, Mapping) else enumerate(names or ())
     by_number = {str(number): str(name) for number, name in pairs}
     found = [by_number.get(str(number), f"LABEL_{number}") for number in range(count)]
@@ -166,7 +160,7 @@ def _class_names(names: Any, count: int) -> list[str] | None:
 
 
 def from_timm(config: Mapping[str, Any]) -> Preprocessing:
-    """From what `timm.data.resolve_data_config` returns."""
+    """Convert what `timm.data.resolve_data_config` returns."""
     return Preprocessing(
         config["input_size"][1],
         config["mean"],
@@ -178,7 +172,7 @@ def from_timm(config: Mapping[str, Any]) -> Preprocessing:
 
 
 def from_processor(processor: Any) -> Preprocessing:
-    """Measured on test pictures, since each of Hugging Face's reads its settings in its own way."""
+    """Measure an image processor on test pictures, since each reads its settings differently."""
 
     def process(image: Image.Image) -> Tensor:
         return processor(image, return_tensors="pt")["pixel_values"][0].double()
@@ -213,5 +207,5 @@ def from_processor(processor: Any) -> Preprocessing:
 
 
 def _rise(ramp: Tensor) -> float:
-    """From one edge to the other, as a share of the whole picture's."""
+    """Measure how far a ramp rises from edge to edge, as a share of the uncropped one's rise."""
     return float(np.polyfit(np.arange(len(ramp)), ramp.numpy(), 1)[0]) * len(ramp) * 255 / 256

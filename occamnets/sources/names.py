@@ -1,6 +1,4 @@
-"""Build a model from the NAME that a command is given."""
-
-from __future__ import annotations
+"""Build a model from its name in timm, torchvision or a hub, or from that of a preset."""
 
 import difflib
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +25,7 @@ from occamnets.model.blueprint import (
 )
 from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
-from occamnets.sources.hub import from_timm, names_a_hub_model, open_hub_model
+from occamnets.sources.hub import Loaded, from_timm, load_hub_model, names_a_hub_model
 from occamnets.store.model import Backbone
 from occamnets.store.run import load_backbone
 
@@ -54,7 +52,7 @@ _TORCHVISION = "torchvision/"
 
 
 def names_a_folder(name: str) -> bool:
-    """Whether it names one that we wrote. A model's name comes before a folder's."""
+    """Whether `name` is a folder that we may have written. A model of that name comes first."""
     return not _is_registered(name) and Path(name).is_dir() and not names_a_hub_model(name)
 
 
@@ -86,6 +84,7 @@ def build_occamnet(
     max_head_width: int | None = None,
     keep_head: bool | None = None,
 ) -> tuple[OccamNet, Preprocessing]:
+    """Build a preset, or add exits to the named model."""
     if name in PRESETS:
         if pretrained or exits or max_head_width:
             raise ValueError(
@@ -116,7 +115,7 @@ def build_plain(
     size: int | None = None,
     bare_logits: bool = True,
 ) -> tuple[nn.Module, Preprocessing, Blueprint]:
-    """A model with no exits and a new classifier, and how to build it again.
+    """Build a model with a new classifier and no exits, and the blueprint that rebuilds it.
 
     Args:
         bare_logits: refuse a model that gives its logits in a dict, as transformers' do.
@@ -146,6 +145,17 @@ def build_plain(
     model = blueprint.build()
     copy_matching_weights(stock.state_dict(), model)
     return model, preprocessing, blueprint
+
+
+def open_backbone(name: str, pretrained: bool, size: int | None) -> Backbone:
+    """Open a feature extractor: a named model, or the folder of `pretrain` or of a plain run."""
+    if not names_a_folder(name):
+        model, preprocessing, blueprint = build_plain(name, 2, pretrained=pretrained, size=size)
+        return Backbone(without_classifier(model), preprocessing, blueprint)
+    backbone = load_backbone(Path(name))
+    if pretrained or size not in (None, backbone.preprocessing.size):
+        raise ValueError(f"{name} has its own weights and size. Drop --pretrained and --size.")
+    return backbone
 
 
 def _hub_blueprint(name: str, model: nn.Module, size: int) -> Blueprint:
@@ -181,7 +191,7 @@ def _stay_in_eval_mode(model: nn.Module, _: Any) -> None:
 
 
 def copy_matching_weights(state: Mapping[str, Tensor], model: nn.Module) -> None:
-    """All but those of a classifier for another number of classes."""
+    """Load every tensor that fits, which leaves out a classifier for other classes."""
     shapes = {key: value.shape for key, value in model.state_dict().items()}
     model.load_state_dict(
         {k: v for k, v in state.items() if shapes.get(k) == v.shape}, strict=False
@@ -191,85 +201,63 @@ def copy_matching_weights(state: Mapping[str, Tensor], model: nn.Module) -> None
 def build_backbone(
     name: str, *, pretrained: bool = False, size: int | None = None
 ) -> tuple[nn.Module, Preprocessing]:
-    """A hub's model, or timm's of that name or, if it has none or `name` says so, torchvision's."""
+    """Build the named model as it was published, to be trained for other classes."""
+    model, own, *_ = load_named(name, pretrained, size)
+    if own is None:
+        raise ValueError(
+            f"{name} does not say how its images are prepared. Save its image processor there "
+            "with save_pretrained or, for timm, write the folder with save_for_hf."
+        )
+    if is_from_hub(name) and hasattr(model, "config"):  # we train for one class an image
+        cast(Any, model).config.problem_type = None
+    return model, replace(own, size=size or own.size)
+
+
+def load_named(name: str, pretrained: bool, size: int | None) -> Loaded:
+    """Load a model from a hub, timm or torchvision. A name that both have means timm's."""
     if is_from_hub(name):
-        model, own, *_ = open_hub_model(name, pretrained, size)
-        if own is None:
-            raise ValueError(
-                f"{name} does not say how its images are prepared. Save its image processor there "
-                "with save_pretrained or, for timm, write the folder with save_for_hf."
-            )
-        if hasattr(model, "config"):  # we train it for one class an image, whatever it was for
-            cast(Any, model).config.problem_type = None
-        return model, replace(own, size=size or own.size)
-    if is_timm_name(name):
-        build = _timm_model
-    elif name.removeprefix(_TORCHVISION) in torchvision_names():
-        build = _torchvision_model
-    elif names_a_folder(name):
-        raise ValueError(
-            f"Only --method refit and lwbc start from a folder such as {name}. Name a model."
-        )
-    else:
-        known = [*timm.list_models(), *(_TORCHVISION + n for n in torchvision_names()), *PRESETS]
-        close = difflib.get_close_matches(name, known, n=1)
-        if is_timm_name(bare := name.removeprefix("timm/")):
-            close = [bare]
-        nor = f", and no folder {name}" if "/" in name.removeprefix(_TORCHVISION) else ""
-        raise ValueError(
-            f"There is no model {name!r}{nor}. {f'Did you mean {close[0]!r}? ' if close else ''}"
-            f"Name one from timm, one from torchvision as in '{_TORCHVISION}resnet18', a Hugging "
-            f"Face id or folder, or one of {', '.join(PRESETS)}."
-        )
+        return load_hub_model(name, pretrained, size)
+    in_timm = is_timm_name(name)
+    if not in_timm and name.removeprefix(_TORCHVISION) not in torchvision_names():
+        raise ValueError(_unknown_name(name))
     try:
-        model, preprocessing = build(name, pretrained, size)
+        if in_timm:
+            model = timm.create_model(name, pretrained=pretrained, **_size_argument(name, size))
+            own = from_timm(timm.data.resolve_model_data_config(model))
+        else:
+            model, own = _torchvision_model(name.removeprefix(_TORCHVISION), pretrained)
     except Exception as error:  # an unknown tag, or any of the ways in which a download fails
         remedy = "Check the network, or drop --pretrained." if pretrained else "Check the name."
         raise ValueError(f"Cannot build {name}: {str(error).rstrip('.')}. {remedy}") from error
-    if (
-        build is _torchvision_model
-        and takes_one_size(name)
-        and size not in (None, preprocessing.size)
-    ):
+    if not in_timm and takes_one_size(name) and size not in (None, own.size):
         raise ValueError(
-            f"{name} takes images of {preprocessing.size} px only, not {size}. Pass --size "
-            f"{preprocessing.size}, or name timm's version."
+            f"{name} takes images of {own.size} px only, not {size}. Pass --size {own.size}, or "
+            "name timm's version."
         )
-    return model, replace(preprocessing, size=size or preprocessing.size)
+    return Loaded(model, own, has_classifier=getattr(model, "num_classes", None) != 0)
+
+
+def _unknown_name(name: str) -> str:
+    if names_a_folder(name):
+        return f"Only --method refit and lwbc start from a folder such as {name}. Name a model."
+    known = [*timm.list_models(), *(_TORCHVISION + n for n in torchvision_names()), *PRESETS]
+    bare = name.removeprefix("timm/")
+    close = [bare] if is_timm_name(bare) else difflib.get_close_matches(name, known, n=1)
+    nor = f", and no folder {name}" if "/" in name.removeprefix(_TORCHVISION) else ""
+    return (
+        f"There is no model {name!r}{nor}. {f'Did you mean {close[0]!r}? ' if close else ''}"
+        f"Name one from timm, one from torchvision as in '{_TORCHVISION}resnet18', a Hugging "
+        f"Face id or folder, or one of {', '.join(PRESETS)}."
+    )
 
 
 def _size_argument(name: str, size: int | None) -> dict[str, Any]:
     return {"img_size": size} if size and takes_one_size(name) else {}
 
 
-def _timm_model(name: str, pretrained: bool, size: int | None) -> tuple[nn.Module, Preprocessing]:
-    model = timm.create_model(name, pretrained=pretrained, **_size_argument(name, size))
-    return model, from_timm(timm.data.resolve_model_data_config(model))
-
-
-def _torchvision_model(
-    name: str, pretrained: bool, size: int | None
-) -> tuple[nn.Module, Preprocessing]:
-    name = name.removeprefix(_TORCHVISION)
+def _torchvision_model(name: str, pretrained: bool) -> tuple[nn.Module, Preprocessing]:
     weights = torchvision.models.get_model_weights(name).DEFAULT
-    config = weights.transforms()
-    return torchvision.models.get_model(
-        name, weights=weights if pretrained else None
-    ), Preprocessing(
-        config.crop_size[0],
-        config.mean,
-        config.std,
-        min(config.crop_size[0] / config.resize_size[0], 1.0),
-        config.interpolation.value,
-    )
-
-
-def open_backbone(name: str, pretrained: bool, size: int | None) -> Backbone:
-    """From a model's name, or from the folder of `occamnets pretrain` or of a plain run."""
-    if not names_a_folder(name):
-        model, preprocessing, blueprint = build_plain(name, 2, pretrained=pretrained, size=size)
-        return Backbone(without_classifier(model), preprocessing, blueprint)
-    backbone = load_backbone(Path(name))
-    if pretrained or size not in (None, backbone.preprocessing.size):
-        raise ValueError(f"{name} has its own weights and size. Drop --pretrained and --size.")
-    return backbone
+    model = torchvision.models.get_model(name, weights=weights if pretrained else None)
+    own = weights.transforms()
+    size, share = own.crop_size[0], min(own.crop_size[0] / own.resize_size[0], 1.0)
+    return model, Preprocessing(size, own.mean, own.std, share, own.interpolation.value)

@@ -1,12 +1,10 @@
-"""Save a model, and open any folder that this package wrote."""
-
-from __future__ import annotations
+"""Load any folder that this package wrote, and save a model, its thresholds or a cascade."""
 
 import os
 import warnings
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -14,9 +12,12 @@ from torch import nn
 from occamnets._common.copying import is_plain, plain_copy
 from occamnets._common.files import read_whole, reporting_damage, writing
 from occamnets.model.net import OccamNet, check_occamnet
+from occamnets.serve.folder import saved_files
+from occamnets.serve.results import OperatingPoint
 from occamnets.serve.routers import Cascade
 from occamnets.store.formats import (
     CASCADE,
+    CASCADE_PLOT,
     CURVE_FILE,
     SplitHashes,
     check_can_hold,
@@ -24,26 +25,21 @@ from occamnets.store.formats import (
     kind_of,
     warn_of_stale_files,
 )
-from occamnets.store.model import (
-    find_blueprint,
-    read_backbone,
-    read_model,
-    write_occamnet,
-)
+from occamnets.store.model import find_blueprint, read_backbone, read_model, write_occamnet
 from occamnets.store.round_trip import check_round_trip
 from occamnets.store.run import (
     Run,
-    _check_classes,
-    _checked,
-    _read_run,
+    check_class_count,
+    parse_description,
+    read_run,
     write_description,
 )
 
 
 def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> Any:
-    """What you call on images, from any folder that we write, in eval mode. Nothing is unpickled.
+    """Load the model in any folder that occamnets wrote, in eval mode. Nothing is unpickled.
 
-    That is an `OccamNet`, a `Cascade`, the plain model of a run that has no exits, or the backbone
+    It is an `OccamNet`, a `Cascade`, the plain model of a run that has no exits, or the backbone
     that `occamnets pretrain` trained.
 
     Args:
@@ -56,6 +52,36 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> A
     if kind == "pretrained backbone":
         return read_whole(path, lambda: read_backbone(path).model)
     return read_whole(path, lambda: read_model(path, backbone)[0])
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    """Open a folder that `occamnets train` or `speed-up` wrote, with its classes."""
+    path = Path(folder)
+    return cascade_run(Cascade.load(path), path) if holds_cascade(path) else read_run(path)
+
+
+def cascade_run(cascade: Cascade, folder: Path) -> Run:
+    """Describe the cascade from `folder` as a run, by what its metadata records."""
+    stated = cascade.metadata.get("preprocessing")
+    if "classes" not in cascade.metadata or not (
+        isinstance(stated, dict) and stated.keys() >= {"size", "mean", "std"}
+    ):
+        raise ValueError(
+            f"The cascade in {folder} does not say how to read image files. Make it with "
+            "`occamnets speed-up`, or before you save it set its metadata to "
+            '{"classes": [...], "preprocessing": {"size": ..., "mean": ..., "std": ...}}. That '
+            'resizes the whole image. If yours were cropped, add "crop_share": 0.875 for '
+            "Resize(256) and CenterCrop(224), or 1 for the whole central square."
+        )
+    defaults = {"options": {"model": "", "seed": 0}, "data_fingerprint": 0, "data": None}
+    known = ("classes", "preprocessing", *defaults)
+    given = {name: value for name, value in cascade.metadata.items() if name in known}
+    if "crop_share" not in stated:
+        given["preprocessing"] = {"crop_share": 1.0, "fit": "squash"} | stated
+    with reporting_damage(folder / CASCADE.name):
+        description = parse_description(defaults | given | {"validation": {"exit_rates": []}})
+        check_class_count(description, cascade.num_classes)
+    return Run(cascade, **description, hashes=SplitHashes(cascade.trained_on))
 
 
 def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
@@ -101,7 +127,7 @@ def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
 
 
 def _own_run(model: OccamNet, folder: Path) -> Run | None:
-    """The folder's run, if it has these parameters. Its classes and size may not fit others."""
+    """Load the folder's run if it has this model's parameters. Another's classes may not fit."""
     run = load_run(folder)
     is_own = _equal(dict(model.named_parameters()), dict(run.model.named_parameters()))
     return run if is_own else None
@@ -111,33 +137,28 @@ def _equal(one: dict[str, torch.Tensor], other: dict[str, torch.Tensor]) -> bool
     return one.keys() == other.keys() and all(one[key].cpu().equal(other[key]) for key in one)
 
 
-def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Open a folder that `occamnets train` or `speed-up` wrote, with its classes."""
-    path = Path(folder)
-    if holds_cascade(path):
-        return cascade_run(Cascade.load(path), path)
-    return read_whole(path, lambda: _read_run(path))
+def save_cascade(cascade: Cascade, source: Run, out: Path) -> None:
+    """Write a cascade with its plot, and with what `cascade_run` needs of the `source` run."""
+    cascade.trained_on = source.hashes.train
+    cascade.metadata = {
+        "classes": source.classes,
+        "preprocessing": asdict(source.preprocessing),
+        # These two let the splits of a run without hashes be drawn again.
+        "options": {name: source.options[name] for name in ("model", "seed")},
+        "data_fingerprint": source.data_fingerprint,
+        "data": source.data,  # its `cues` tell each class's majority group
+    }
+    with writing(out, saved_files(out)) as draft:
+        cascade.save(draft)
+        cascade.report.plot(draft / CASCADE_PLOT)
+    warn_of_stale_files(out)
 
 
-def cascade_run(cascade: Cascade, folder: Path) -> Run:
-    """The cascade of that folder, with the classes and the preprocessing in its metadata."""
-    stated = cascade.metadata.get("preprocessing")
-    if "classes" not in cascade.metadata or not (
-        isinstance(stated, dict) and stated.keys() >= {"size", "mean", "std"}
-    ):
-        raise ValueError(
-            f"The cascade in {folder} does not say how to read image files. Make it with "
-            "`occamnets speed-up`, or before you save it set its metadata to "
-            '{"classes": [...], "preprocessing": {"size": ..., "mean": ..., "std": ...}}. That '
-            'resizes the whole image. If yours were cropped, add "crop_share": 0.875 for '
-            "Resize(256) and CenterCrop(224), or 1 for the whole central square."
-        )
-    defaults = {"options": {"model": "", "seed": 0}, "data_fingerprint": 0, "data": None}
-    known = ("classes", "preprocessing", *defaults)
-    given = {name: value for name, value in cascade.metadata.items() if name in known}
-    if "crop_share" not in stated:
-        given["preprocessing"] = {"crop_share": 1.0, "fit": "squash"} | stated
-    with reporting_damage(folder / CASCADE.name):
-        description = _checked(defaults | given | {"validation": {"exit_rates": []}})
-        _check_classes(description, cascade.num_classes)
-    return Run(cascade, **description, hashes=SplitHashes(cascade.trained_on))
+def save_calibration(run: Run, point: OperatingPoint, folder: Path) -> None:
+    """Write a run's new thresholds to its folder, with how they were chosen and their curve."""
+    summary = {name: value for name, value in point.to_dict().items() if name != "curve"}
+    with writing(folder) as draft:
+        save(cast(OccamNet, run.model), draft)
+        write_description(replace(run, calibration=summary), draft)
+        point.plot(draft / CURVE_FILE)
+    warn_of_stale_files(folder)

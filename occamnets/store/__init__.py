@@ -1,1 +1,1 @@
-"""Every folder that we write. formats.py lists the files, and loading.py opens any folder."""
+"""Read and write the files in a model's folder. formats.py lists them."""

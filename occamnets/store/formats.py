@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import msgspec
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from occamnets._common.files import (
     check_replaces_only_ours,
@@ -34,12 +34,12 @@ class Format(NamedTuple):
     version: int
 
     def write(self, draft: Path, record: Any) -> None:
-        """A dataclass or a dict as JSON, into a folder from `writing`."""
+        """Write a dataclass or a dict as JSON, into a folder from `writing`."""
         fields = asdict(record) if is_dataclass(type(record)) else record
         write_json(draft / self.name, fields, self.version)
 
     def read(self, folder: Path, kind: type[Record]) -> Record:
-        """The JSON as a `kind`, with the type of every field checked."""
+        """Read the JSON as a `kind`, and check the type of every field."""
         if not (path := folder / self.name).is_file():
             problem = f"has no {self.name}" if folder.exists() else "does not exist"
             raise FileNotFoundError(
@@ -53,7 +53,7 @@ class Format(NamedTuple):
             return as_record(kind, fields)
 
     def check_version(self, folder: Path, fields: dict[str, Any]) -> None:
-        """Takes `format_version` out of the file's `fields`."""
+        """Remove `format_version` from the file's `fields`, and refuse one that is too new."""
         with reporting_damage(path := folder / self.name):
             version = int(fields.pop("format_version"))
         if version > self.version:
@@ -112,12 +112,12 @@ def _kinds_in(folder: Path) -> list[Kind]:
 
 
 def kind_of(folder: Path) -> Kind | None:
-    """Which of our kinds of folder this is, even if it is damaged."""
+    """Tell which kind of model the folder holds, even if its files are damaged."""
     return next(iter(_kinds_in(folder)), None)
 
 
 def holds_cascade(folder: Path) -> bool:
-    """Even beside the model that it was made from, unless that is a whole run."""
+    """Whether the folder holds a cascade. One that lies in a run's folder does not count."""
     return "cascade" in _kinds_in(folder)
 
 
@@ -136,7 +136,7 @@ def check_can_hold(folder: Path, kind: Kind) -> None:
 
 
 def check_free(out: Path, kind: Kind, overwrite: bool, other_way: str = "") -> None:
-    """The same for a command, which replaces even its own kind only with `overwrite`."""
+    """Check a command's --out as `check_can_hold` does, and replace nothing without `overwrite`."""
     check_can_hold(out, kind)
     weights = {WEIGHTS_FILE, CHECKPOINT.name}.intersection(_FILES[kind])
     found = kind_of(out)
@@ -148,7 +148,7 @@ def check_free(out: Path, kind: Kind, overwrite: bool, other_way: str = "") -> N
 
 
 def warn_of_stale_files(folder: Path) -> None:
-    """For whatever has just changed the folder's model."""
+    """Warn of any export or report in a folder whose model has just changed."""
     for name, remedy in ((ONNX_FILE, "Export it again"), (REPORT_FILE, "Write it again")):
         if (folder / name).exists():
             warnings.warn(f"{folder / name} is now out of date. {remedy}.", stacklevel=2)
@@ -160,7 +160,10 @@ def write_weights(
     signature: Tensor | None = None,
     exit_signatures: Sequence[Tensor] = (),
 ) -> None:
-    """To a path from `replacing`, or in a folder from `writing`."""
+    """Write safetensors with a checksum, to a path from `replacing` or `writing`.
+
+    A signature is an output on a fixed image, by which a reader checks the model that it built.
+    """
     # Copies, because safetensors refuses tied and channels-last tensors.
     state = {key: value.to("cpu", copy=True).contiguous() for key, value in state.items()}
     numbers = [] if signature is None else signature.tolist()
@@ -171,7 +174,7 @@ def write_weights(
 
 
 def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
-    """The state and the signature. A file that another tool wrote has no metadata to check."""
+    """Read the state and the signature. Another tool's file has no signature or checksum."""
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}. Copy the whole folder.")
     with reporting_damage(path):
@@ -186,19 +189,11 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
 
 
 def read_signatures(path: Path) -> list[Tensor]:
-    """The model's signature and then its exits', as far as the file has them."""
+    """Read the model's signature and then its exits', as far as the file has them."""
     metadata = safetensors_metadata(path) or {}
     with reporting_damage(path):
         whole = [json.loads(metadata["signature"])] if "crc32" in metadata else []
         return list(map(torch.tensor, whole + json.loads(metadata.get("exit_signatures", "[]"))))
-
-
-def load_weights(model: nn.Module, path: Path) -> nn.Module:
-    """The model, with the file's weights and in eval mode."""
-    state, _ = read_weights(path)
-    with reporting_damage(path):
-        model.load_state_dict(state)
-    return model.eval()
 
 
 def checksum(state: dict[str, Tensor]) -> str:
@@ -212,7 +207,7 @@ class SplitHashes(NamedTuple):
     """The `image_hash` of each file in a run's splits. Empty where they were not recorded."""
 
     train: frozenset[int] = frozenset()
-    """With those of every run that it was made from."""
+    """These include the training images of every run that it was made from."""
     val: frozenset[int] = frozenset()
 
     def union(self, other: SplitHashes) -> SplitHashes:

@@ -1,7 +1,5 @@
 """Write a model as JSON and safetensors, and read it again."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from dataclasses import asdict, dataclass
@@ -25,7 +23,6 @@ from occamnets.store.formats import (
     BACKBONE,
     CONFIG,
     WEIGHTS_FILE,
-    load_weights,
     read_signatures,
     read_weights,
     write_weights,
@@ -35,6 +32,8 @@ from occamnets.store.round_trip import changed_output
 
 @dataclass(frozen=True)
 class _Config:
+    """The `config.json` of an OccamNet."""
+
     backbone: Blueprint | None
     exits: list[str]
     num_classes: int
@@ -47,9 +46,92 @@ class _Config:
     moved_layer: bool = False
 
 
-def read_occamnet(folder: Path, backbone: nn.Module | None = None) -> tuple[OccamNet, Any]:
-    """In eval mode, and with its blueprint if it has one."""
-    config, state = _read(folder)
+@dataclass(frozen=True)
+class _PlainConfig:
+    """The `config.json` of a plain model. An OccamNet's reads as one with only `num_classes`."""
+
+    plain: Blueprint | None = None
+    head: dict[str, int | float] | None = None
+    num_classes: int | None = None
+
+
+def write_model(model: nn.Module, draft: Path, blueprint: Blueprint) -> None:
+    """Write an OccamNet or a plain model into a folder from `writing`."""
+    if isinstance(model, OccamNet):
+        write_occamnet(model, draft, blueprint)
+        return
+    head = {"head": model.head.arguments} if isinstance(model, OnFeatures) else {}
+    write_weights(draft / WEIGHTS_FILE, model.state_dict())
+    CONFIG.write(draft, {"plain": asdict(blueprint)} | head)
+
+
+def write_occamnet(model: OccamNet, folder: Path, blueprint: Blueprint | None) -> None:
+    signature, *of_exits = _signatures(model)
+    write_weights(folder / WEIGHTS_FILE, model.state_dict(), signature, of_exits)
+    CONFIG.write(folder, _describe(model, blueprint))
+
+
+def read_model(folder: Path, backbone: nn.Module | None = None) -> tuple[nn.Module, Blueprint]:
+    """Read a model in eval mode, with its blueprint. Only an OccamNet may need a `backbone`."""
+    config: Any = CONFIG.read(folder, _PlainConfig)
+    state, _ = read_weights(folder / WEIGHTS_FILE)
+    _check_num_classes(config, state, folder)
+    if config.plain is None:
+        return _read_occamnet(folder, state, backbone)
+    with reporting_damage(folder / CONFIG.name), torch.random.fork_rng([]):
+        model = config.plain.build()
+        if config.head is not None:
+            model = OnFeatures(without_classifier(model), Head(**config.head))
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise _mismatch(folder, str(error).splitlines()[1].strip(" \t.")[:300]) from error
+    return model.eval(), config.plain
+
+
+def has_exits(folder: Path) -> bool:
+    """Whether the model that is saved in `folder` is an OccamNet."""
+    return CONFIG.read(folder, _PlainConfig).plain is None
+
+
+def find_blueprint(model: OccamNet) -> Blueprint | None:
+    """Find a blueprint whose backbone is seen to rebuild this model, if there is one."""
+    config = _describe(model, None)
+    known = {"num_classes": config.num_classes} if config.keep_head else {}
+    with torch.random.fork_rng([]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for blueprint in matching_blueprints(model.backbone, model.cut.image_shape, known):
+            try:
+                rebuilt = _rebuild(config, blueprint.build()).to(placement(model)[0])
+                rebuilt.load_state_dict(model.state_dict(), assign=True)
+            except (ValueError, RuntimeError):
+                continue
+            if _same_behaviour(rebuilt, model):
+                return blueprint
+    return None
+
+
+def gives_saved_signatures(model: OccamNet, folder: Path) -> bool:
+    """Whether the model computes what the one saved in `folder` did."""
+    # In this order, since the tolerance goes by the second one's dtype.
+    return all(map(agree, read_signatures(folder / WEIGHTS_FILE), _signatures(model)))
+
+
+def fixed_pattern(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    """Make one test image by a formula, so that no change to a random generator alters it."""
+    pattern = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu").square().sin()
+    return pattern.reshape(1, *shape).to(*placement(model))
+
+
+def _read_occamnet(
+    folder: Path, state: dict[str, Tensor], backbone: nn.Module | None
+) -> tuple[OccamNet, Any]:
+    config = CONFIG.read(folder, _Config)
+    with reporting_damage(folder / CONFIG.name):
+        if not getattr(torch, config.dtype).is_floating_point:
+            raise ValueError(f"{config.dtype} is no dtype for a model")
+        if len(config.image_shape) != 3 or min(config.image_shape) < 1:
+            raise ValueError(f"{config.image_shape} is no shape of an image")
     with torch.random.fork_rng([]):
         model = _rebuild(config, _stock_backbone(config, folder) if backbone is None else backbone)
     if not is_plain(model) and not dict(model.named_parameters()).keys() <= state.keys():
@@ -69,28 +151,34 @@ def read_occamnet(folder: Path, backbone: nn.Module | None = None) -> tuple[Occa
     return model.eval(), config.backbone
 
 
-def find_blueprint(model: OccamNet) -> Blueprint | None:
-    """A blueprint that is seen to rebuild this model, if there is one."""
-    config = _describe(model, None)
-    known = {"num_classes": config.num_classes} if config.keep_head else {}
-    with torch.random.fork_rng([]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for blueprint in matching_blueprints(model.backbone, model.cut.image_shape, known):
-            try:
-                rebuilt = _rebuild(config, blueprint.build()).to(placement(model)[0])
-                rebuilt.load_state_dict(model.state_dict(), assign=True)
-            except (ValueError, RuntimeError):
-                continue
-            if _same_behaviour(rebuilt, model):
-                return blueprint
-    return None
+def _stock_backbone(config: _Config, folder: Path) -> nn.Module:
+    remedy = "Pass occamnets.load(folder, backbone=...), giving a model built as the saved one was."
+    if config.backbone is None:
+        raise ValueError(f"{folder} does not hold a stock timm or torchvision backbone. {remedy}")
+    try:
+        return config.backbone.build()
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"The backbone in {folder} cannot be built: {error}. {remedy}") from error
 
 
-def write_occamnet(model: OccamNet, folder: Path, blueprint: Blueprint | None) -> None:
-    """Into a folder from `writing`."""
-    signature, *of_exits = _signatures(model)
-    write_weights(folder / WEIGHTS_FILE, model.state_dict(), signature, of_exits)
-    CONFIG.write(folder, _describe(model, blueprint))
+def _check_num_classes(config: _PlainConfig, state: dict[str, Tensor], folder: Path) -> None:
+    """Check the number of classes before building, since a wrong one can use up the memory."""
+    count, layers = config.num_classes, "exits.0.classifier."
+    if config.plain is not None:
+        count, layers = config.plain.arguments.get("num_classes"), ""
+    axes = 1 if config.head is None else 2  # a committee's layers are stacked
+    widths = {n for k, value in state.items() if k.startswith(layers) for n in value.shape[:axes]}
+    if count is not None and widths and count not in widths:
+        raise _mismatch(
+            folder, f"num_classes is {count!r:.20}, and no classifier there has as many"
+        )
+
+
+def _mismatch(folder: Path, cause: str) -> ValueError:
+    return ValueError(
+        f"{folder / CONFIG.name} is damaged, or was edited: it does not describe {WEIGHTS_FILE} "
+        f"({cause}). Restore it. For other classes, load the model and train a new classifier."
+    )
 
 
 def _describe(model: OccamNet, blueprint: Blueprint | None) -> _Config:
@@ -150,14 +238,8 @@ def _code(model: OccamNet) -> list[str]:
     return [stage.code.source for stage in (*stages, stages[-1].classifier) if stage]
 
 
-def gives_saved_signatures(model: OccamNet, folder: Path) -> bool:
-    """Whether the model computes what the one saved in `folder` did."""
-    # In this order, since the tolerance goes by the second one's dtype.
-    return all(map(agree, read_signatures(folder / WEIGHTS_FILE), _signatures(model)))
-
-
 def _signatures(model: OccamNet) -> list[Tensor]:
-    """The outputs on the fixed pattern: of the last exit, then each exit's features and logits."""
+    """Run the fixed pattern, and list the last exit's output, then all features and logits."""
     with probing(model):
         output = model.forward_exits(fixed_pattern(model, model.cut.image_shape))
     pooled, logits = [each.mean(dim=(0, 2, 3)) for each in output.features], output.exit_logits[0]
@@ -165,89 +247,8 @@ def _signatures(model: OccamNet) -> list[Tensor]:
     return [last, *pooled, *logits]
 
 
-def fixed_pattern(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
-    """One image for the model, which no change to a random generator can alter."""
-    pattern = torch.arange(math.prod(shape), dtype=torch.float64, device="cpu").square().sin()
-    return pattern.reshape(1, *shape).to(*placement(model))
-
-
-def _stock_backbone(config: _Config, folder: Path) -> nn.Module:
-    remedy = "Pass occamnets.load(folder, backbone=...), giving a model built as the saved one was."
-    if config.backbone is None:
-        raise ValueError(f"{folder} does not hold a stock timm or torchvision backbone. {remedy}")
-    try:
-        return config.backbone.build()
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise ValueError(f"The backbone in {folder} cannot be built: {error}. {remedy}") from error
-
-
-def _read(folder: Path) -> tuple[_Config, dict[str, Tensor]]:
-    config = CONFIG.read(folder, _Config)
-    with reporting_damage(folder / CONFIG.name):
-        if not getattr(torch, config.dtype).is_floating_point:
-            raise ValueError(f"{config.dtype} is no dtype for a model")
-        if len(config.image_shape) != 3 or min(config.image_shape) < 1:
-            raise ValueError(f"{config.image_shape} is no shape of an image")
-    return config, read_weights(folder / WEIGHTS_FILE)[0]
-
-
-@dataclass(frozen=True)
-class _PlainConfig:
-    plain: Blueprint | None = None  # an OccamNet's config has none
-    head: dict[str, int | float] | None = None
-    num_classes: int | None = None  # an OccamNet's
-
-
-def write_model(model: nn.Module, draft: Path, blueprint: Blueprint) -> None:
-    """Into a folder from `writing`."""
-    if isinstance(model, OccamNet):
-        write_occamnet(model, draft, blueprint)
-        return
-    head = {"head": model.head.arguments} if isinstance(model, OnFeatures) else {}
-    write_weights(draft / WEIGHTS_FILE, model.state_dict())
-    CONFIG.write(draft, {"plain": asdict(blueprint)} | head)
-
-
-def read_model(folder: Path, backbone: nn.Module | None = None) -> tuple[nn.Module, Blueprint]:
-    """In eval mode. Only an OccamNet may need a `backbone`."""
-    config: Any = CONFIG.read(folder, _PlainConfig)
-    state, _ = read_weights(folder / WEIGHTS_FILE)
-    _check_num_classes(config, state, folder)
-    if config.plain is None:
-        return read_occamnet(folder, backbone)
-    with reporting_damage(folder / CONFIG.name), torch.random.fork_rng([]):
-        model = config.plain.build()
-        if config.head is not None:
-            model = OnFeatures(without_classifier(model), Head(**config.head))
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        raise _mismatch(folder, str(error).splitlines()[1].strip(" \t.")[:300]) from error
-    return model.eval(), config.plain
-
-
-def _check_num_classes(config: _PlainConfig, state: dict[str, Tensor], folder: Path) -> None:
-    """Before anything is built, since a wrong number can take all of the memory."""
-    count, layers = config.num_classes, "exits.0.classifier."
-    if config.plain is not None:
-        count, layers = config.plain.arguments.get("num_classes"), ""
-    axes = 1 if config.head is None else 2  # a committee's layers are stacked
-    widths = {n for k, value in state.items() if k.startswith(layers) for n in value.shape[:axes]}
-    if count is not None and widths and count not in widths:
-        raise _mismatch(
-            folder, f"num_classes is {count!r:.20}, and no classifier there has as many"
-        )
-
-
-def _mismatch(folder: Path, cause: str) -> ValueError:
-    return ValueError(
-        f"{folder / CONFIG.name} is damaged, or was edited: it does not describe {WEIGHTS_FILE} "
-        f"({cause}). Restore it. For other classes, load the model and train a new classifier."
-    )
-
-
 class Backbone(NamedTuple):
-    """A model that gives features."""
+    """A model without its classifier, which gives features."""
 
     model: nn.Module
     preprocessing: Preprocessing
@@ -259,6 +260,8 @@ class Backbone(NamedTuple):
 
 @dataclass(frozen=True)
 class _Description:
+    """The `backbone.json` of `occamnets pretrain`."""
+
     recipe: Blueprint
     preprocessing: Preprocessing
     options: Any = None
@@ -273,4 +276,7 @@ def read_backbone(folder: Path) -> Backbone:
     saved = BACKBONE.read(folder, _Description)
     with reporting_damage(folder / BACKBONE.name):
         model = without_classifier(saved.recipe.build())
-    return Backbone(load_weights(model, folder / WEIGHTS_FILE), saved.preprocessing, saved.recipe)
+    state, _ = read_weights(folder / WEIGHTS_FILE)
+    with reporting_damage(folder / WEIGHTS_FILE):
+        model.load_state_dict(state)
+    return Backbone(model.eval(), saved.preprocessing, saved.recipe)

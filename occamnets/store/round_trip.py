@@ -1,7 +1,5 @@
 """Check, before an OccamNet is saved, that `load` would build the same exits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,7 +33,7 @@ def check_round_trip(model: OccamNet, *, is_called: bool = True) -> None:
 
 
 def _edits(model: OccamNet, is_called: bool) -> Iterator[str]:
-    """Only the first is valid, since each test needs the earlier ones to have passed."""
+    """Name what was edited. Take only the first, since each test needs the earlier ones to pass."""
     state = model.state_dict()
     yield from (key for key, value in state.items() if not isinstance(value, Tensor))  # quantised
     if model.cut.kept:
@@ -71,7 +69,7 @@ def _edits(model: OccamNet, is_called: bool) -> Iterator[str]:
 
 
 def changed_output(model: OccamNet, other: OccamNet, is_called: bool = False) -> str | None:
-    """The first output in which two models that share their weights differ at all, if any."""
+    """Name the first output in which two models that share their weights differ at all."""
     with torch.compiler.set_stance("force_eager"):
         outputs, expected = _outputs(model, is_called), _outputs(other, is_called)
     for name, output in outputs.items():
@@ -83,7 +81,7 @@ def changed_output(model: OccamNet, other: OccamNet, is_called: bool = False) ->
 
 
 def _with_stock_exits(model: OccamNet) -> OccamNet:
-    """An OccamNet that shares the model's backbone, and has new heads."""
+    """Build an OccamNet that shares the model's backbone, and has new heads."""
     cut, options, heads = model.cut, model.head_options, {}
     carried: Any = (noise(model, cut.image_shape),)
     for name, stage, own in zip(model.exit_names, cut.eval, model.exits, strict=True):
@@ -103,7 +101,7 @@ def _with_stock_exits(model: OccamNet) -> OccamNet:
 
 
 def _is_built_as(layer: nn.Module, built: nn.Module | None) -> bool:
-    """A probe of one size can miss a setting: dilation changes nothing on a 1x1 map."""
+    """Compare two layers' settings, which outputs can miss: dilation does nothing to a 1x1 map."""
     return (
         isinstance(built, layer_type(layer))
         and not _has_assigned_method(layer)

@@ -37,9 +37,8 @@ from occamnets.evaluation.metrics import summarize
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.net import OccamNet
 from occamnets.sources.names import names_a_folder
-from occamnets.sources.photos import check_hides_no_images, hashes_by_path
 from occamnets.store.formats import SplitHashes
-from occamnets.store.run import Run, describe_data
+from occamnets.store.run import Run, check_hides_no_images, describe_data, hashes_by_path
 from occamnets.training.options import (
     LwbcOptions,
     PretrainOptions,

@@ -15,12 +15,8 @@ from torch import nn
 
 from occamnets._common.files import check_writable, reporting_damage, settle, writing
 from occamnets.model.blueprint import Blueprint
-from occamnets.serve.folder import saved_files
-from occamnets.serve.results import OperatingPoint
-from occamnets.serve.routers import Cascade
-from occamnets.sources.saved import load_run, save
+from occamnets.sources.saved import load_run
 from occamnets.store.formats import (
-    CASCADE_PLOT,
     CHECKPOINT,
     COMMITTEE,
     CURVE_FILE,
@@ -34,7 +30,7 @@ from occamnets.store.formats import (
     write_hashes,
 )
 from occamnets.store.model import Backbone, write_backbone, write_model
-from occamnets.store.run import Run, cascade_metadata, write_committee, write_description
+from occamnets.store.run import Run, write_committee, write_description
 
 Checkpoint = dict[str, Any]
 
@@ -134,24 +130,6 @@ def check_room_to_train(model: nn.Module, out: Path) -> None:
     moments = 2 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
     copies = 1 if (out / CHECKPOINT.name).exists() else 2
     check_writable(out, copies * (2 * weights + moments))
-
-
-def save_calibration(run: Run, point: OperatingPoint, folder: Path) -> None:
-    """The thresholds go with the weights, and how they were chosen into the description."""
-    summary = {name: value for name, value in point.to_dict().items() if name != "curve"}
-    with writing(folder) as draft:
-        save(run.occamnet, draft)
-        write_description(replace(run, calibration=summary), draft)
-        point.plot(draft / CURVE_FILE)
-    warn_of_stale_files(folder)
-
-
-def save_cascade(cascade: Cascade, source: Run, out: Path) -> None:
-    cascade.metadata, cascade.trained_on = cascade_metadata(source), source.hashes.train
-    with writing(out, saved_files(out)) as draft:
-        cascade.save(draft)
-        cascade.report.plot(draft / CASCADE_PLOT)
-    warn_of_stale_files(out)
 
 
 def save_backbone(

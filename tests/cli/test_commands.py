@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 import occamnets
+from occamnets._common import devices
 from occamnets.commands import main
 from occamnets.data.dataset import ImageFiles
-from occamnets.sources import devices
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, LAYERS, write_photo
 

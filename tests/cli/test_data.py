@@ -23,8 +23,8 @@ import occamnets
 from occamnets.commands import main
 from occamnets.commands.app import app
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.sources.classes import read_class_names
 from occamnets.sources.names import build_backbone
+from occamnets.sources.opening import read_class_names
 from occamnets.training.options import TrainOptions
 from occamnets.training.writer import read_checkpoint, write_checkpoint
 from tests.cli import error, figures, invoke

@@ -17,7 +17,7 @@ from occamnets.data.preprocessing import Preprocessing
 from occamnets.model.blueprint import Blueprint
 from occamnets.sources.hub import from_processor
 from occamnets.sources.names import build_occamnet
-from occamnets.sources.opening import Source, open_trained
+from occamnets.sources.opening import Source, open_model
 from tests.cli import error, figures
 from tests.helpers import images
 
@@ -50,9 +50,9 @@ def original(request, tmp_path, monkeypatch):
 
 
 def check_is(original, source):
-    (model, preprocessing, names), batch = open_trained(source), images(2, 32)
-    assert_close(logits_of(model(batch)), original(batch))
-    assert (str(preprocessing), names) == (str(OWN), NAMES)
+    run, batch = open_model(source, "cpu"), images(2, 32)
+    assert_close(logits_of(run.model(batch)), original(batch))
+    assert (str(run.preprocessing), run.classes) == (str(OWN), NAMES)
 
 
 def test_a_folder_and_the_weights_in_it(original):
@@ -62,10 +62,10 @@ def test_a_folder_and_the_weights_in_it(original):
 
 
 def test_later_weights_for_it(original):
-    torch.save(open_trained(Source("mine"))[0].state_dict(), weights := Path("best.pt"))
-    model, preprocessing, _ = open_trained(Source("mine", weights=weights, as_published=True))
-    assert_close(logits_of(model(batch := images(2, 32))), original(batch))
-    assert str(preprocessing) == str(OWN)
+    torch.save(open_model(Source("mine"), "cpu").model.state_dict(), weights := Path("best.pt"))
+    run = open_model(Source("mine", weights=weights, as_published=True), "cpu")
+    assert_close(logits_of(run.model(batch := images(2, 32))), original(batch))
+    assert str(run.preprocessing) == str(OWN)
 
 
 @pytest.mark.parametrize("name", ["someone/colours", "hf-hub:someone/colours@main"])
@@ -134,9 +134,9 @@ def test_timms_pooling_is_kept_wherever_its_config_has_it(fields, tmp_path):
     original.global_pool = timm.layers.SelectAdaptivePool2d(pool_type="max", flatten=True)
     edit_config(folder, global_pool="max", **fields)
     torch.save(original.state_dict(), weights := tmp_path / "best.pt")
-    later = open_trained(Source(str(folder), weights=weights, as_published=True))[0]
+    later = open_model(Source(str(folder), weights=weights, as_published=True), "cpu").model
     assert_close(later(batch), original(batch))
-    model = open_trained(Source(str(folder)))[0]
+    model = open_model(Source(str(folder)), "cpu").model
     occamnets.speed_up(model, [batch], sizes=[], runtimes=["torch"]).save(tmp_path / "fast")
     assert_close(occamnets.load(tmp_path / "fast")(batch).logits, original(batch))
 
@@ -150,11 +150,11 @@ def test_timms_pooling_is_kept_wherever_its_config_has_it(fields, tmp_path):
     ],
 )
 def test_other_tasks_are_refused_however_the_weights_come(fields, kind, original):
-    torch.save(open_trained(Source("mine"))[0].state_dict(), "best.pt")
+    torch.save(open_model(Source("mine"), "cpu").model.state_dict(), "best.pt")
     edit_config(Path("mine"), **fields)
     for weights in (None, Path("mine/model.safetensors"), Path("best.pt")):
         with pytest.raises(ValueError, match=f"mine is a {kind} model"):
-            open_trained(Source("mine", weights=weights, as_published=True))
+            open_model(Source("mine", weights=weights, as_published=True), "cpu")
 
 
 def test_a_multi_label_model_is_a_backbone_for_as_many_new_classes(tmp_path):
@@ -166,7 +166,7 @@ def test_a_multi_label_model_is_a_backbone_for_as_many_new_classes(tmp_path):
 def test_a_backbone_has_no_answers_to_keep(tmp_path):
     transformers.ResNetModel(transformers.ResNetConfig(**SIZES)).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="has no trained classifier"):
-        open_trained(Source(str(tmp_path)))
+        open_model(Source(str(tmp_path)), "cpu")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import occamnets
-from occamnets.training.writer import save_calibration
+from occamnets.sources.saved import save_calibration
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, ROOT, write_photo
 

@@ -14,7 +14,7 @@ from torchvision import transforms as T
 
 import occamnets
 from occamnets.data.samples import DataSource
-from occamnets.sources.photos import photos_for_name
+from occamnets.evaluation.photos import photos_for_name
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, ROOT, write_class_folders, write_photo
 from tests.serve.patterns import fix_times

@@ -17,9 +17,15 @@ from torch.testing import assert_close
 import occamnets
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import DataSource, Sample
-from occamnets.sources.classes import check_order, keep_classes, known_names, names_from_labels
-from occamnets.sources.opening import Source, named_run, open_trained
-from occamnets.sources.photos import photos_for_name
+from occamnets.evaluation.photos import Photos, photos_for_name
+from occamnets.sources.opening import (
+    Source,
+    check_order,
+    keep_classes,
+    known_names,
+    names_from_labels,
+    open_model,
+)
 from occamnets.store.run import Run
 from tests.helpers import COLORS, images, write_class_folders, write_photo
 
@@ -33,7 +39,7 @@ def opened(tmp_path):
             (tmp_path / file).write_bytes(safetensors.torch.save(content))
         else:
             torch.save(content, tmp_path / file)
-        return open_trained(Source(name, weights=tmp_path / file, **options))
+        return open_model(Source(name, weights=tmp_path / file, **options), "cpu")
 
     return opened
 
@@ -61,13 +67,13 @@ def prefixed(prefix, state):
     ],
 )
 def test_weights_as_training_scripts_save_them(file, content, state, opened):
-    assert_close(opened(content(state), file=file, **STATED)[0].state_dict(), state)
+    assert_close(opened(content(state), file=file, **STATED).model.state_dict(), state)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
 def test_a_file_whose_name_is_not_utf8(state, opened):
     file = os.fsdecode(b"caf\xe9.safetensors")
-    assert_close(opened(state, file=file, **STATED)[0].state_dict(), state)
+    assert_close(opened(state, file=file, **STATED).model.state_dict(), state)
 
 
 def with_head(model, head):
@@ -104,12 +110,12 @@ def test_no_part_of_the_preprocessing_is_guessed(left_out, state, opened):
 
 def test_the_preprocessing_is_as_stated(state, opened):
     stated = Preprocessing(32, (0.1,) * 3, (0.2,) * 3, 0.9)
-    assert opened(state, **STATED)[1] == stated
-    squashed = opened(state, **STATED | {"crop": None, "fit": "squash"})[1]
+    assert opened(state, **STATED).preprocessing == stated
+    squashed = opened(state, **STATED | {"crop": None, "fit": "squash"}).preprocessing
     assert squashed == replace(stated, crop_share=1, fit="squash")
     published = Preprocessing(160, (0.5,) * 3, (0.5,) * 3, 0.95)
-    assert opened(state, as_published=True)[1] == published
-    assert opened(state, as_published=True, size=32)[1] == replace(published, size=32)
+    assert opened(state, as_published=True).preprocessing == published
+    assert opened(state, as_published=True, size=32).preprocessing == replace(published, size=32)
 
 
 def recorded(model="test_resnet", **changed):
@@ -124,7 +130,7 @@ def recorded(model="test_resnet", **changed):
 def test_timms_training_script_records_its_preprocessing(size, opened):
     arguments = Namespace(**recorded("test_vit", mean=[0.3], **size))
     state = timm.create_model("test_vit", img_size=32).state_dict()
-    _, found, _ = opened({"state_dict": state, "args": arguments}, "test_vit")
+    found = opened({"state_dict": state, "args": arguments}, "test_vit").preprocessing
     assert found == Preprocessing(32, (0.3,) * 3, (0.5,) * 3, 0.95, "bicubic")
 
 
@@ -141,7 +147,7 @@ def test_its_options_are_built_and_survive_saving(name, changed, built, opened, 
     size = {"img_size": 32} if name == "test_vit" else {}
     original, batch = timm.create_model(name, num_classes=3, **built, **size).eval(), images(4, 32)
     arguments = Namespace(**recorded(name, img_size=32, **changed))
-    model = opened({"state_dict": original.state_dict(), "args": arguments}, name)[0]
+    model = opened({"state_dict": original.state_dict(), "args": arguments}, name).model
     assert torch.equal(model(batch), original(batch))
     occamnets.speed_up(model, [batch], sizes=[], runtimes=["torch"]).save(tmp_path / "fast")
     assert_close(occamnets.load(tmp_path / "fast")(batch).logits, original(batch))
@@ -149,11 +155,11 @@ def test_its_options_are_built_and_survive_saving(name, changed, built, opened, 
 
 def test_its_arguments_as_a_dict_or_beside_stripped_weights(state, opened, tmp_path):
     arguments = recorded("hf-hub:timm/test_resnet.r160_in1k", gp="max")
-    assert opened({"state_dict": state, "args": arguments})[0].global_pool.pool_type == "max"
+    assert opened({"state_dict": state, "args": arguments}).model.global_pool.pool_type == "max"
     (tmp_path / "args.yaml").write_text(yaml.safe_dump(arguments))
-    assert opened(state, file="averaged.safetensors")[0].global_pool.pool_type == "max"
+    assert opened(state, file="averaged.safetensors").model.global_pool.pool_type == "max"
     (tmp_path / "args.yaml").write_text("model: of another script")
-    assert opened(state, **STATED)[0].global_pool.pool_type == "avg"
+    assert opened(state, **STATED).model.global_pool.pool_type == "avg"
 
 
 @pytest.mark.parametrize(
@@ -184,8 +190,9 @@ def test_what_cannot_be_reproduced_is_refused_by_name(changed, state, opened):
 
 def test_a_class_map_must_be_restated_to_match_labels(state, opened, tmp_path):
     opened({"state_dict": state, "args": Namespace(**recorded(class_map="map.txt"))})
+    photos = Photos.labelled("all", [Sample(tmp_path / "0.png", "red")])
     with pytest.raises(ValueError, match=r"class_map='map.txt'.* --classes FILE"):
-        open_trained(Source("test_resnet", weights=tmp_path / "model.pt"), labelled=True)
+        open_model(Source("test_resnet", weights=tmp_path / "model.pt"), "cpu", photos)
 
 
 @pytest.mark.filterwarnings("ignore:The default weight initialization", "ignore:.*too few")
@@ -195,8 +202,8 @@ def test_googlenet_keeps_its_transform_input(opened, monkeypatch, tmp_path):
     state, batch = original.state_dict(), images(4, 32)
     with pytest.raises(ValueError, match="--transform-input if training began"):
         opened(state, "googlenet", **STATED)
-    assert not opened(state, "googlenet", transform_input=False, **STATED)[0].transform_input
-    model = opened(state, "googlenet", as_published=True)[0]
+    assert not opened(state, "googlenet", transform_input=False, **STATED).model.transform_input
+    model = opened(state, "googlenet", as_published=True).model
     assert model.transform_input
     assert torch.equal(model(batch), original.eval()(batch))
     occamnets.speed_up(model, [batch], sizes=[], runtimes=["torch"]).save(tmp_path / "fast")
@@ -209,7 +216,7 @@ def test_class_names_come_from_a_file_imagenet_or_the_photos(tmp_path):
         torch.save(model.state_dict(), weights := tmp_path / "model.pt")
         chosen = photos_for_name(DataSource(photos), None, labels=True, pretrained=False)
         source = Source("test_resnet", False, weights, 32, names, only, as_published=True)
-        return model, named_run(source, chosen)
+        return model, open_model(source, "cpu", chosen)
 
     photos = write_class_folders(tmp_path / "photos")
     assert named(3, photos)[1].classes == ["blue", "green", "red"]

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from occamnets._common import devices
 from occamnets.data.dataset import read_splits
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.sources import devices
 from occamnets.training.job import Selector
 from occamnets.training.loop import LoadedBatches
 from tests.helpers import COLORS, tiny_occamnet, tiny_resnet, write_class_folders

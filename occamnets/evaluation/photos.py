@@ -1,9 +1,9 @@
-"""Which of DATA's images each command takes, and loaders for them."""
+"""Choose the images that a model is scored or calibrated on, leaving out those it learned."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress, pairwise
@@ -24,14 +24,15 @@ from occamnets.data.dataset import (
 from occamnets.data.folders import has_labels
 from occamnets.data.images import image_hashes, warn_of_copies
 from occamnets.data.samples import UNSPLIT, DataSource, Sample, Splits, fingerprint, with_validation
-from occamnets.sources.saved import load_run
 from occamnets.store.formats import SplitHashes, kind_of, read_hashes
-from occamnets.store.run import Run, recorded_data
+from occamnets.store.run import Run, hashes_by_path, read_run, recorded_data
 
 _ADDITIONS_TRIED = 5
 
 
 class Photos(NamedTuple):
+    """The image files of one split."""
+
     split: str
     paths: list[Path]
     samples: list[Sample] | None  # None without labels
@@ -45,8 +46,13 @@ class Photos(NamedTuple):
     def labelled(cls, split: str, samples: list[Sample]) -> Photos:
         return cls(split, [sample.path for sample in samples], samples)
 
+    @classmethod
+    def joined(cls, split: str, parts: Collection[Photos]) -> Photos:
+        samples = [sample for part in parts for sample in part.samples or ()]
+        return cls(split, [path for part in parts for path in part.paths], samples or None)
+
     def divided(self, trained_on: Collection[int]) -> tuple[Photos, Photos]:
-        """Those whose hashes are among `trained_on`, and the rest."""
+        """Divide the photos into those whose hashes are in `trained_on`, and the rest."""
         hashes = hashes_by_path(self.paths) if trained_on else {}
         seen = [hashes.get(path) in trained_on for path in self.paths]
         return self._only(seen), self._only([not each for each in seen])
@@ -61,15 +67,6 @@ class Photos(NamedTuple):
         return unlabelled_batches(run, self.paths, batch_size, workers)
 
 
-def check_hides_no_images(out: Path, data: DataSource, paths: Iterable[Path]) -> None:
-    """The readers of DATA pass over a folder that holds a model."""
-    target, folders = out.resolve(), {path.parent for path in paths}
-    if data.path.resolve() in target.parents and any(
-        folder.resolve().is_relative_to(target) for folder in folders
-    ):
-        raise ValueError(f"{out} holds some of the images in {data}. Choose another --out.")
-
-
 def training_images(data: DataSource) -> list[Path]:
     """The train split's files, or all where there are no splits. They need no labels."""
     found = image_files(data, with_test=False)
@@ -81,7 +78,7 @@ def training_images(data: DataSource) -> list[Path]:
 def samples_to_score(
     runs: dict[Path, Run], data: DataSource, name: str | None
 ) -> tuple[str, list[Sample]]:
-    """The test split, else the validation split, else everything, less what any run learned.
+    """Choose the test split, else the validation split, else all, less what any run learned.
 
     Only the splits `train` and `all`, asked for by name, keep training images.
     """
@@ -98,17 +95,59 @@ def samples_to_score(
 def photos_for_run(
     run: Run, folder: Path, data: DataSource, split: str | None, labels: bool
 ) -> Photos:
-    """For choosing thresholds: by default the validation images, and never training images."""
-    with_test, run = split not in (None, "train", "val"), with_hashes(run, folder, data)
-    if labels and not _is_unlabelled(data):
-        found = {n: Photos.labelled(n, each) for n, each in read_splits(data, with_test).items()}
-    else:
-        found = {n: Photos(n, each, None) for n, each in image_files(data, with_test).items()}
+    """Choose the images that set a run's thresholds: by default `val`, never ones it learned."""
+    run, found = with_hashes(run, folder, data), _read_photos(data, split, labels)
     check_hashes(run, folder, data, split != "test")
     name = split or (None if UNSPLIT in found else "val")
     photos = _choose(found, data, name, run.hashes.train, keep_trained=False)
     check_images_open(photos.paths, progress=True)
     return photos
+
+
+def photos_for_name(data: DataSource, split: str | None, labels: bool, pretrained: bool) -> Photos:
+    """Choose the images that set the thresholds of a model that was trained elsewhere.
+
+    By default they are never the test split, nor a train split that the weights may have learned.
+    """
+    found = _read_photos(data, split, labels)
+    if split is None:
+        usable = [name for name in (UNSPLIT, "train", "val") if name in found]
+        names = usable if pretrained else usable[-1:]
+    else:
+        names = [name for name in found if split in (name, UNSPLIT)]
+    if not names:
+        raise ValueError(
+            f"{data} has no {split or 'train or val'} split. Choose with --split from: "
+            f"{', '.join(found) or 'test'}."
+        )
+    return Photos.joined(" and ".join(names), [found[name] for name in names])
+
+
+def with_sources(
+    data: DataSource, column: str | None, split: str | None
+) -> tuple[DataSource, Callable[[Iterable[Path]], list[str | None]]]:
+    """Add a column of sources to `data`, and return a function that looks up files' sources."""
+    if column is None:
+        return data, lambda paths: [None for _ in paths]
+    data = replace(data, columns={**data.columns, "source": column})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they are given when the photos are read
+        splits = read_splits(data, _needs_test(split))
+    named = {s.path.resolve(): s.source for samples in splits.values() for s in samples}
+    return data, lambda paths: [named.get(path.resolve()) for path in paths]
+
+
+def from_other_sources(
+    paths: list[Path], sources: list[str | None], tested: list[str | None]
+) -> list[Path]:
+    """Keep the photos for teaching whose source is not among the `tested` ones."""
+    taken = set(tested) - {None}
+    if apart := [path for path, source in zip(paths, sources, strict=True) if source not in taken]:
+        return apart
+    raise ValueError(
+        "Every photo of --teach-on shares its source with one of PHOTOS, which test the promise. "
+        "Teach on photos from other sources, or leave out --teach-on."
+    )
 
 
 def _choose(
@@ -118,18 +157,17 @@ def _choose(
     trained_on: Collection[int],
     keep_trained: bool,
 ) -> Photos:
-    """The split of that name, or by default the first of test, val and train, or else all."""
+    """Take the split `name`, or by default the first of test, val and train, or else all."""
     if name in (None, "train", "val") and found.keys() in ({"train"}, {UNSPLIT}):
         (whole,) = found.values()
         seen, unseen = whole.divided(trained_on)
-        if seen.paths:  # as in the run's own data, of which it held out the rest
+        if seen.paths:  # this is the run's own data, and it held out the rest
             if name != "train":
                 _say_left_out(seen)
             found = {"train": seen._replace(split="train"), "val": unseen._replace(split="val")}
     name = name or next((each for each in ("test", "val", "train") if each in found), UNSPLIT)
     if name == UNSPLIT:
-        samples = [sample for each in found.values() for sample in each.samples or ()]
-        photos = Photos(name, [p for each in found.values() for p in each.paths], samples or None)
+        photos = Photos.joined(name, found.values())
     elif name in found:
         photos = found[name]
     else:
@@ -154,28 +192,17 @@ def _say_left_out(seen: Photos) -> None:
         note(f"Leaving out {len(seen.paths):,} image(s) that the run was trained on.")
 
 
-def photos_for_name(data: DataSource, split: str | None, labels: bool, pretrained: bool) -> Photos:
-    """By default never the test split, nor a train split that the weights may have learned."""
-    with_test = split not in (None, "train", "val")
-    labelled = read_splits(data, with_test) if labels and not _is_unlabelled(data) else {}
-    found = {name: [sample.path for sample in each] for name, each in labelled.items()}
-    found = found or image_files(data, with_test)
-    if split is None:
-        usable = [name for name in (UNSPLIT, "train", "val") if name in found]
-        names = usable if pretrained else usable[-1:]
-    else:
-        names = [name for name in found if split in (name, UNSPLIT)]
-    if not names:
-        raise ValueError(
-            f"{data} has no {split or 'train or val'} split. Choose with --split from: "
-            f"{', '.join(found) or 'test'}."
-        )
-    samples = [sample for name in names for sample in labelled.get(name, ())]
-    return Photos(" and ".join(names), [p for name in names for p in found[name]], samples or None)
+def _read_photos(data: DataSource, split: str | None, labels: bool) -> dict[str, Photos]:
+    """Read each split, with its labels if it has them and they are wanted."""
+    if labels and (not is_only_folders(data) or has_labels(data.path)):
+        splits = read_splits(data, _needs_test(split))
+        return {name: Photos.labelled(name, samples) for name, samples in splits.items()}
+    files = image_files(data, _needs_test(split))
+    return {name: Photos(name, paths, None) for name, paths in files.items()}
 
 
-def _is_unlabelled(data: DataSource) -> bool:
-    return is_only_folders(data) and not has_labels(data.path)
+def _needs_test(split: str | None) -> bool:
+    return split not in (None, "train", "val")
 
 
 def labelled_batches(
@@ -194,19 +221,10 @@ def unlabelled_batches(
     return DataLoader(ImageFiles(paths, run.preprocessing), batch_size, num_workers=workers)
 
 
-def hashes_by_path(paths: Iterable[Path]) -> dict[Path, int]:
-    unique = list(dict.fromkeys(paths))
-    try:
-        return dict(zip(unique, image_hashes(unique), strict=True))
-    except (OSError, ValueError):
-        check_images_open(unique, progress=True)  # whose error lists every bad file
-        raise
-
-
 def with_hashes(run: Run, folder: Path, *sources: DataSource | None) -> Run:
-    """The run in `folder`, with the hashes of its splits even if it is too old to record them.
+    """Fill in the hashes of a run's splits if it is too old to have recorded them.
 
-    Its splits are then drawn again, if the `sources` or its recorded path still have the file
+    Its splits are drawn again, if the `sources` or its recorded path still have the file
     names and labels that it was given.
     """
     if run.hashes.train or not run.data_fingerprint:
@@ -223,7 +241,7 @@ def with_hashes(run: Run, folder: Path, *sources: DataSource | None) -> Run:
 
 
 def check_hashes(run: Run, folder: Path, data: DataSource, needs_held_out: bool = True) -> None:
-    """Say if a run has no hashes. Refuse if its held-out images are then lost among DATA's."""
+    """Warn if a run has no hashes, or refuse if its held-out images cannot then be told apart."""
     if run.hashes.train or not run.data_fingerprint:
         return
     recorded = recorded_data(run, folder)
@@ -237,10 +255,10 @@ def check_hashes(run: Run, folder: Path, data: DataSource, needs_held_out: bool 
 
 
 def inherited_hashes(folder: Path, data: DataSource) -> SplitHashes:
-    """The hashes of the run or backbone in `folder`, for a run that starts from it on `data`."""
+    """Read the hashes of the run or backbone in `folder`, for a new run that starts from it."""
     if kind_of(folder) != "trained model":
         return read_hashes(folder)
-    run = with_hashes(load_run(folder), folder, data)
+    run = with_hashes(read_run(folder), folder, data)
     check_hashes(run, folder, data)
     return run.hashes
 
@@ -250,7 +268,7 @@ def _hashes(splits: Splits, name: str) -> frozenset[int]:
 
 
 def _earlier_states(splits: Splits) -> Iterator[Splits]:
-    """The splits as they are, then without the files written after each of the longest pauses."""
+    """Guess what the splits were before files were added, from the longest gaps in file times."""
     yield splits
     times = {s.path: s.path.stat().st_mtime for samples in splits.values() for s in samples}
     pauses = sorted(pairwise(sorted(set(times.values()))), key=lambda pair: pair[0] - pair[1])

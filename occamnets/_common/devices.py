@@ -1,6 +1,4 @@
-"""Choose where a command runs."""
-
-from __future__ import annotations
+"""Choose the device that a command runs on, and how many processes read its images."""
 
 import os
 
@@ -24,25 +22,25 @@ def parse_device(name: str | None) -> torch.device:
 
 
 def default_workers() -> int:
-    """A GPU needs all the cores but the one that drives it. A model on the CPU needs them more."""
+    """Use all cores but one to feed a GPU, and leave most to the model on a CPU."""
     if best_device().type == "cuda":
         return min(_MOST_WORKERS, _cores() - 1)
     return min(8, _cores() // 4)
 
 
 def decoding_workers() -> int:
-    """For serving, where a fast model waits for its images. An idle worker costs nothing."""
+    """Use more workers to serve than to train, since a fast model waits for its images."""
     return max(min(8, _cores()), default_workers())
 
 
 def _cores() -> int:
-    """This process's share, where a launcher has started several on the machine."""
+    """Count the cores, divided among the processes that a launcher started on this machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def make_accelerator(precision: str | None = None, device_name: str | None = None) -> Accelerator:
-    """By default, the precision that `accelerate launch` was given, else 16 bits on CUDA."""
+    """Set up training. The precision defaults to `accelerate launch`'s, else 16 bits on CUDA."""
     device = parse_device(device_name)
     if device.type not in ("cpu", best_device().type):
         raise ValueError(f"Training cannot run on {device_name!r}. Try --device cpu.")
