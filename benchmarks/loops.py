@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import pil_to_tensor
 
 from occamnets._common.probe import classifier_of
-from occamnets.commands.paper import P_BIAS
 from occamnets.data.biased_digits import UNBIASED, biased_digits, mnist_glyphs
 from occamnets.model.paper_backbones import NarrowResNet
+from occamnets.paper.demo import P_BIAS
 
 SOURCES = {
     "cifar100": "train/ and test/, with a folder for each class",
@@ -48,12 +48,15 @@ def _trashnet(folder: Path, size: int) -> Data:
 
 
 def _fashion(folder: Path) -> Data:
-    parts = mnist_glyphs(folder, "train").first(20_000), mnist_glyphs(folder, "t10k")
+    parts = mnist_glyphs(folder, "train").take(0, 20_000), mnist_glyphs(folder, "t10k")
     return tuple(each for x, y in parts for each in (x[:, None].expand(-1, 3, -1, -1), y))
 
 
 def _biased(folder: Path) -> Data:
-    glyphs = mnist_glyphs(folder, "train").first(50_000), mnist_glyphs(folder, "t10k").first(5000)
+    glyphs = (
+        mnist_glyphs(folder, "train").take(0, 50_000),
+        mnist_glyphs(folder, "t10k").take(0, 5000),
+    )
     train = biased_digits(glyphs[0], p_bias=P_BIAS, size=64, seed=0)
     test = biased_digits(glyphs[1], p_bias=UNBIASED, size=64, seed=1)
     return train.images, train.labels, test.images, test.labels

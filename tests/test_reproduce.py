@@ -14,7 +14,7 @@ from paper.results import markdown, read_runs, with_current_tables
 from paper.tables import TABLES, Cell
 
 from occamnets.data import biased_mnist
-from occamnets.paper.datasets import write_archive
+from occamnets.paper.demo import write_archive
 from tests.helpers import images, labels, write_class_folders, write_coco_on_places
 
 SMALL = SCALES["small"]

@@ -15,10 +15,9 @@ from occamnets._common.devices import default_workers
 from occamnets._common.inputs import Groups
 from occamnets.data import BiasedDigits, biased_mnist
 from occamnets.data.dataset import ImageFiles, labelled_images, read_splits
-from occamnets.data.images import find_images
+from occamnets.data.images import ANOMALIES, find_images
 from occamnets.data.preprocessing import Preprocessing, shift_and_mirror
 from occamnets.data.samples import class_names, count_cues, group_within_classes, in_majority
-from occamnets.paper.datasets import ANOMALIES
 from occamnets.training.loop import Batches, HeldBatches, LoadedBatches
 from occamnets.training.recipes import TrainingRecipe
 from paper.experiment import Experiment, Scale

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from occamnets._common.devices import default_workers
 from occamnets._common.display import note, with_progress
 from occamnets.commands import common
-from occamnets.data.dataset import read_splits, usable_images
+from occamnets.data.dataset import read_splits
+from occamnets.data.images import find_images
 from occamnets.data.samples import (
     UNSPLIT,
     CueCounts,
@@ -105,7 +106,7 @@ def score_split(
     split, samples = samples_to_score(runs, data, split)
     samples = _spelled_as_classes(run, samples)
     cues = _training_cues(run, data, train_data, samples)
-    odd = None if anomalies is None else usable_images([anomalies], data.skip_bad_files)
+    odd = None if anomalies is None else find_images([anomalies], data.skip_bad_files)
     outcomes, evaluation = score(run, samples, cues, odd, batch_size, workers)
     return Scored(split, samples, outcomes, evaluation, cues)
 

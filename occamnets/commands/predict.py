@@ -17,7 +17,7 @@ from occamnets._common.display import with_progress
 from occamnets._common.files import check_writable, replacing
 from occamnets._common.probe import placement
 from occamnets.commands import common
-from occamnets.data.dataset import usable_images
+from occamnets.data.images import find_images
 from occamnets.data.table import write_table
 from occamnets.evaluation.photos import unlabelled_batches
 from occamnets.model.net import OccamNet
@@ -75,7 +75,7 @@ def predict(
     run, watch, images = open_model(run_folder, device), None, []
     if processes.is_main_process:  # one list for all, or their shares might not fit together
         check_writable(out.parent)
-        images = usable_images(paths, skip_bad_files)
+        images = find_images(paths, skip_bad_files)
     (images,) = broadcast_object_list([images])
     if audit:
         if not isinstance(run.model, Cascade):

@@ -14,7 +14,8 @@ from occamnets._common.devices import default_workers, make_accelerator
 from occamnets._common.display import note
 from occamnets.backends.pytorch import takes_channels_last
 from occamnets.commands import common
-from occamnets.data.dataset import ImageFiles, check_images_open
+from occamnets.data.dataset import ImageFiles
+from occamnets.data.images import check_images_open
 from occamnets.data.samples import DataSource, names_checksum
 from occamnets.evaluation.photos import inherited_hashes, training_images
 from occamnets.sources.names import names_a_folder, open_backbone

@@ -9,7 +9,7 @@ from occamnets._common.devices import default_workers
 from occamnets._common.display import note
 from occamnets._common.files import claiming
 from occamnets.commands import common
-from occamnets.data.dataset import usable_images
+from occamnets.data.images import find_images
 from occamnets.data.preprocessing import Fit
 from occamnets.data.samples import DataSource, abridged
 from occamnets.evaluation.photos import (
@@ -191,7 +191,7 @@ def speed_up(
     check_hides_no_images(out, data, photos.paths)
     lessons = None
     if teach_on is not None:
-        paths = usable_images([teach_on], data.skip_bad_files)
+        paths = find_images([teach_on], data.skip_bad_files)
         check_hides_no_images(out, DataSource(teach_on), paths)
         paths = from_other_sources(paths, sources_of(paths), sources)
         lessons = unlabelled_batches(run, paths, batch_size, workers)

@@ -1,7 +1,5 @@
 """Generate Biased MNISTv2: a digit among seven cues that usually give it away."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -20,6 +18,8 @@ from torchvision.datasets.mnist import read_image_file, read_label_file
 from torchvision.datasets.utils import extract_archive
 
 from occamnets._common.files import reporting_damage
+
+Bias = float | Mapping[str, float]  # for every factor, or for each one named
 
 SPLIT_SIZES = {"train": 50_000, "val": 10_000, "test": 10_000}
 MIN_SIZE = 16
@@ -94,7 +94,7 @@ _FONTS = (
 
 @dataclass(frozen=True)
 class BiasedDigits(Dataset[tuple[Tensor, Tensor]]):
-    """As a `Dataset` it serves `(image, label)`, with the image in floats from 0 to 1."""
+    """Images of biased digits. It serves `(image, label)`, with the image in floats from 0 to 1."""
 
     images: Tensor
     """`(N, 3, size, size)` uint8."""
@@ -116,11 +116,21 @@ class BiasedDigits(Dataset[tuple[Tensor, Tensor]]):
         return self.images[index] / 255, self.labels[index]
 
 
+class Glyphs(NamedTuple):
+    """Grey pictures of characters, such as MNIST's digits."""
+
+    images: Tensor  # (N, H, W) uint8
+    labels: Tensor  # (N,)
+
+    def take(self, start: int, stop: int | None) -> "Glyphs":
+        return Glyphs(self.images[start:stop], self.labels[start:stop])
+
+
 def biased_mnist(
     mnist: str | os.PathLike[str] | None,
     split: Literal["train", "val", "test"] = "train",
     *,
-    p_bias: float | Mapping[str, float] | None = None,
+    p_bias: Bias | None = None,
     size: int = 160,
     without: Collection[str] = (),
     count: int | None = None,
@@ -151,32 +161,21 @@ def biased_mnist(
     if mnist is None:
         digits = font_glyphs("0123456789", count, seed)
     else:
-        digits = _handwritten(Path(mnist), split, count)
-    return biased_digits(digits, p_bias=p_bias, size=size, seed=seed, without=without)
-
-
-def _handwritten(folder: Path, split: str, count: int) -> Glyphs:
-    glyphs = mnist_glyphs(folder, "t10k" if split == "test" else "train")
-    boundary = SPLIT_SIZES["train"]
-    part = slice(boundary, None) if split == "val" else slice(boundary)
-    glyphs = Glyphs(glyphs.images[part], glyphs.labels[part])
-    if count > len(glyphs.labels):
-        raise ValueError(
-            f"{folder} has {len(glyphs.labels):,} digits for the {split} split, not {count:,}. "
-            "Ask for fewer, or draw the digits from fonts."
-        )
-    return glyphs.first(count)
+        digits = mnist_glyphs(Path(mnist), "t10k" if split == "test" else "train")
+        boundary = SPLIT_SIZES["train"]
+        digits = digits.take(boundary, None) if split == "val" else digits.take(0, boundary)
+        if count > len(digits.labels):
+            raise ValueError(
+                f"{Path(mnist)} has {len(digits.labels):,} digits for the {split} split, not "
+                f"{count:,}. Ask for fewer, or draw the digits from fonts."
+            )
+    return biased_digits(digits.take(0, count), p_bias, size, seed, without)
 
 
 def biased_digits(
-    digits: Glyphs,
-    *,
-    p_bias: float | Mapping[str, float],
-    size: int,
-    seed: int,
-    without: Collection[str] = (),
+    digits: Glyphs, p_bias: Bias, size: int, seed: int, without: Collection[str] = ()
 ) -> BiasedDigits:
-    """One image for each digit."""
+    """Draw a biased image around each of the `digits`."""
     rng = np.random.default_rng(seed)
     factors = draw_factors(digits.labels.numpy(), p_bias, rng, without)
     cell = size / _CELLS
@@ -196,34 +195,30 @@ def biased_digits(
         row, column = (round(s * (_CELLS - covered)) for s in _POSITIONS[value["digit_position"]])
         ink = _resize(glyph[None] / 255, int(span * cell))[0]
         color = _COLORS[value["digit_color"]] * _DIGIT_BRIGHTNESS
-        _paint(_under(ink, image, row * cell, column * cell), ink, color)
+        _paint(image, ink, row * cell, column * cell, color)
         _under(ink, masks[i], row * cell, column * cell)[:] = ink >= ink.max() / 2
 
         clear = np.full((_CELLS, _CELLS), "letter" in factors)
         clear[row : row + covered, column : column + covered] = False
         for row, column in rng.permutation(np.argwhere(clear))[:_LETTER_COPIES]:
             ink = letters[rng.integers(len(letters)), value["letter"]]
-            _paint(
-                _under(ink, image, row * cell, column * cell), ink, _COLORS[value["letter_color"]]
-            )
+            _paint(image, ink, row * cell, column * cell, _COLORS[value["letter_color"]])
         images[i] = image
-    return BiasedDigits(
-        torch.from_numpy(images),
-        digits.labels,
-        {name: torch.from_numpy(values) for name, values in factors.items()},
-        torch.from_numpy(masks),
-    )
+    values = {name: torch.from_numpy(each) for name, each in factors.items()}
+    return BiasedDigits(torch.from_numpy(images), digits.labels, values, torch.from_numpy(masks))
 
 
 def draw_factors(
-    digits: np.ndarray,
-    p_bias: float | Mapping[str, float],
-    rng: np.random.Generator,
-    without: Collection[str] = (),
+    digits: np.ndarray, p_bias: Bias, rng: np.random.Generator, without: Collection[str] = ()
 ) -> dict[str, np.ndarray]:
     """Each factor takes its parent's value with probability `p_bias`, else one of the others."""
     chances = p_bias if isinstance(p_bias, Mapping) else dict.fromkeys(FACTORS, p_bias)
-    _check(chances, without)
+    for name in (*chances, *without):
+        if name not in FACTORS:
+            raise ValueError(f"There is no factor {name!r}. List some of: {', '.join(FACTORS)}.")
+    for chance in chances.values():
+        if not 0 <= chance <= 1:
+            raise ValueError(f"p_bias is a probability, from 0 to 1, not {chance}.")
     values = {"digit": digits}
     for name, parent in PARENTS.items():
         # Drawn even for an absent factor, so that switching one off changes no other's draws.
@@ -232,15 +227,6 @@ def draw_factors(
         values[name] = (values[parent] + shift * (name not in without)) % VALUES
     absent = {*without, *(name for name in _GO_WITH_THEIR_PARENT if PARENTS[name] in without)}
     return {name: values[name] for name in FACTORS if name not in absent}
-
-
-def _check(chances: Mapping[str, float], without: Collection[str]) -> None:
-    for name in (*chances, *without):
-        if name not in FACTORS:
-            raise ValueError(f"There is no factor {name!r}. List some of: {', '.join(FACTORS)}.")
-    for chance in chances.values():
-        if not 0 <= chance <= 1:
-            raise ValueError(f"p_bias is a probability, from 0 to 1, not {chance}.")
 
 
 def _texture(character: str, tiles: int, size: int) -> np.ndarray:
@@ -256,20 +242,13 @@ def _under(ink: np.ndarray, page: np.ndarray, top: float, left: float) -> np.nda
     return page[..., int(top) : int(top) + len(ink), int(left) : int(left) + len(ink)]
 
 
-def _paint(patch: np.ndarray, ink: np.ndarray, color: np.ndarray) -> None:
+def _paint(page: np.ndarray, ink: np.ndarray, top: float, left: float, color: np.ndarray) -> None:
+    patch = _under(ink, page, top, left)
     patch += ink * (color[:, None, None] - patch)
 
 
-class Glyphs(NamedTuple):
-    images: Tensor  # (N, H, W) uint8
-    labels: Tensor  # (N,)
-
-    def first(self, count: int) -> Glyphs:
-        return Glyphs(self.images[:count], self.labels[:count])
-
-
 def draw_character(character: str, font: str = _FONTS[1]) -> Tensor:
-    """`(28, 28)` in 0..1, fitted to a centred 20 px box as in MNIST."""
+    """Draw a character as `(28, 28)` values from 0 to 1, in a centred 20 px box as in MNIST."""
     import matplotlib  # in the `cli` extra
 
     path = Path(matplotlib.get_data_path(), "fonts", "ttf", f"{font}.ttf")
@@ -282,11 +261,9 @@ def draw_character(character: str, font: str = _FONTS[1]) -> Tensor:
 
 
 def font_glyphs(characters: str, count: int, seed: int) -> Glyphs:
-    """Characters in many fonts, each bent differently to stand in for handwriting."""
+    """Draw characters in many fonts, each bent differently to stand in for handwriting."""
     generator = torch.Generator().manual_seed(seed)
-    drawn = torch.stack(
-        [torch.stack([draw_character(each, font) for font in _FONTS]) for each in characters]
-    )
+    drawn = torch.stack([torch.stack([draw_character(c, f) for f in _FONTS]) for c in characters])
     labels = torch.arange(count) % len(characters)
     images = drawn[labels, torch.randint(len(_FONTS), (count,), generator=generator), None]
 
@@ -299,7 +276,8 @@ def font_glyphs(characters: str, count: int, seed: int) -> Glyphs:
     return Glyphs((images * 255).round().byte(), labels)
 
 
-def mnist_glyphs(folder: Path, part: Literal["train", "t10k"]) -> Glyphs:
+def mnist_glyphs(folder: Path, part: str) -> Glyphs:
+    """Read MNIST's "train" or "t10k" files, packed or not."""
     images = _read(folder / f"{part}-images-idx3-ubyte", read_image_file)
     labels = _read(folder / f"{part}-labels-idx1-ubyte", read_label_file)
     if len(images) != len(labels) or labels.unique().tolist() != list(range(10)):

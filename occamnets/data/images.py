@@ -1,42 +1,80 @@
-"""Find image files, decode them, check them, and know them by their content."""
+"""Find image files, decode them, check them, and recognise them by their content.
 
-from __future__ import annotations
+An image in one of COCO-on-Places' HDF5 files has the path `<file>/<row>`.
+"""
 
 import hashlib
 import json
 import os
+import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageOps
 
 from occamnets._common.display import with_progress
 from occamnets._common.files import LOCK_FILE
 from occamnets.data.samples import Splits
-from occamnets.paper import datasets as coco_on_places
 
 MAX_PIXELS = 80_000_000
-_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm"}
-
-_FILES_AT_ONCE = 64
-_TAIL_BYTES = 256
-_SUFFIXES |= {".tif", ".tiff", ".webp"}
+ANOMALIES = "anotest.h5py"
+_SCORED_ANOMALIES = 100  # as in both papers: average precision depends on how rare they are
+_EXTENSION = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[gp]m|png|tiff?|webp)", re.IGNORECASE)
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 # Every folder that a command writes has one of these, with our `format_version` in it.
 _DESCRIPTIONS = ("run.json", "backbone.json", "cascade.json")
+_FILES_AT_ONCE = 64
+_TAIL_BYTES = 256
+
+
+def find_images(paths: list[Path], skip_bad_files: bool = False) -> list[Path]:
+    """List the files named, and the images anywhere under the folders named."""
+    found = []
+    for path in paths:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist. Give image files or folders of them.")
+        if path.is_dir():
+            images = only_images(list(files_under(path)))
+        else:
+            images = hdf5_images(path) if is_hdf5(path) else [path]
+        if not images:
+            raise ValueError(f"{path} holds no images. Give image files or folders of them.")
+        found += images
+    return check_images_open(found, skip_bad_files=True) if skip_bad_files else found
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES and not path.is_dir()
+    return bool(_EXTENSION.fullmatch(path.suffix)) and not path.is_dir()
+
+
+def only_images(files: list[Path]) -> list[Path]:
+    if others := [path for path in files if not is_image(path)]:
+        warnings.warn(
+            f"Skipped {len(others)} file(s) with no known image extension, such as {others[0]}.",
+            stacklevel=2,
+        )
+    return [path for path in files if is_image(path)]
+
+
+def files_under(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
+    """Yield the files at any depth. A folder that several links lead to is read once."""
+    seen = seen or set()
+    if folder.resolve() in seen:
+        warnings.warn(f"Skipped {folder}: a link already led to its files.", stacklevel=2)
+        return
+    seen.add(folder.resolve())
+    for path in entries(folder):
+        yield from files_under(path, seen) if path.is_dir() else [path]
 
 
 def entries(folder: Path) -> list[Path]:
-    """What may be data, sorted: no hidden or system file, output of ours, or link that loops."""
+    """List a folder in order, without hidden and system files, our outputs, or links that loop."""
     found, here = [], folder.resolve()
     for path in sorted(_visible(folder)):
         if not path.is_dir():
@@ -71,50 +109,14 @@ def _is_output(folder: Path) -> bool:
     return bool(inside) and all(p.is_dir() and not p.is_symlink() and _is_output(p) for p in inside)
 
 
-def files_under(top: Path) -> Iterator[Path]:
-    """At any depth. A folder that links lead to more than once is read once."""
-    seen: set[Path] = set()
-
-    def walk(folder: Path) -> Iterator[Path]:
-        if folder.resolve() in seen:
-            warnings.warn(f"Skipped {folder}: a link already led to its files.", stacklevel=2)
-            return
-        seen.add(folder.resolve())
-        for path in entries(folder):
-            yield from walk(path) if path.is_dir() else [path]
-
-    return walk(top)
-
-
-def only_images(files: list[Path]) -> list[Path]:
-    if others := [path for path in files if not is_image(path)]:
-        warnings.warn(
-            f"Skipped {len(others)} file(s) with no known image extension, such as {others[0]}.",
-            stacklevel=2,
-        )
-    return [path for path in files if is_image(path)]
-
-
-def find_images(paths: list[Path]) -> list[Path]:
-    """The files named, and the images anywhere under the folders named."""
-    found = []
-    for path in paths:
-        if not path.exists():
-            raise FileNotFoundError(f"{path} does not exist. Give image files or folders of them.")
-        if path.is_dir():
-            images = only_images(list(files_under(path)))
-        else:
-            images = coco_on_places.rows(path) if coco_on_places.is_part(path) else [path]
-        if not images:
-            raise ValueError(f"{path} holds no images. Give image files or folders of them.")
-        found += images
-    return found
-
-
 def open_image(path: Path) -> Image.Image:
-    """Upright, and in the file's own mode: `Preprocessing` makes it RGB."""
-    if coco_on_places.is_part(path.parent):
-        return coco_on_places.read_image(path)
+    """Decode an image and turn it upright. It keeps its mode: `Preprocessing` makes it RGB."""
+    if is_hdf5(path.parent):
+        with open_hdf5(path.parent) as content:
+            pixels = content["images"][int(path.name)].transpose(1, 2, 0)
+            if not (pixels.min() >= -0.01 and pixels.max() <= 1.01):  # resizing can overshoot
+                raise ValueError(f"image {path.name} has pixels outside 0 to 1")
+        return Image.fromarray((pixels.clip(0, 1) * 255).round().astype("uint8"))
     try:
         return _decode(path)
     except Exception as error:  # each of Pillow's decoders has its own
@@ -124,9 +126,9 @@ def open_image(path: Path) -> Image.Image:
 
 
 def fault_of(path: Path) -> str | None:
-    """Why `open_image` would refuse the file, if it would."""
+    """Say why `open_image` would refuse the file, or return None if it would not."""
     try:
-        if not coco_on_places.is_part(path.parent):
+        if not is_hdf5(path.parent):
             _decode(path, small=True)
     except Exception as error:
         return _cause(error)
@@ -143,7 +145,7 @@ def _decode(path: Path, small: bool = False) -> Image.Image:
             image.draft("L", (1, 1))  # reads all of a JPEG, at a fraction of the cost
         image.load()
         image.getexif()
-        image.info.pop("exif", None)  # or Pillow writes it anew, which one mistyped tag fails
+        image.info.pop("exif", None)  # else Pillow rewrites it, and fails on any mistyped tag
         return ImageOps.exif_transpose(image)
 
 
@@ -156,27 +158,46 @@ def _cause(error: Exception) -> str:
 
 
 def has_transparency(path: Path) -> bool:
-    if coco_on_places.is_part(path.parent):
+    if is_hdf5(path.parent):
         return False
     with Image.open(path) as image:
         return image.has_transparency_data
 
 
-def image_hashes(paths: Sequence[Path]) -> list[int]:
-    return [image_hash(path) for path in with_progress(paths, "Reading images")]
+def is_hdf5(path: Path) -> bool:
+    return path.suffix == ".h5py" and path.is_file()
 
 
-def image_hash(path: Path) -> int:
-    """Of its content, whatever its name. A row of an HDF5 file has no bytes of its own."""
-    return hash_of(path.read_bytes() if path.is_file() else open_image(path).tobytes())
+def hdf5_images(file: Path) -> list[Path]:
+    """List the file's images. Of the anomalies, these are the ones that the benchmark scores."""
+    with open_hdf5(file) as content:
+        paths = [file / str(row) for row in range(len(content["images"]))]
+    return paths[:_SCORED_ANOMALIES] if file.name == ANOMALIES else paths
 
 
-def hash_of(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
+@contextmanager
+def open_hdf5(file: Path) -> Iterator[Any]:
+    """Open a COCO-on-Places file. An error within the block is reported as the file's fault."""
+    try:
+        import h5py
+    except ModuleNotFoundError as error:
+        raise ImportError(f'Reading {file} needs h5py: pip install "occamnets[hdf5]"') from error
+    try:
+        with h5py.File(file, "r", locking=False) as content:
+            shape: tuple[int, ...] = getattr(content.get("images"), "shape", ())
+            if len(shape) != 4 or shape[1] != 3:
+                raise ValueError("it has no 'images' of shape (N, 3, height, width)")
+            yield content
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"{file} is not a COCO-on-Places file: {error}. Download or generate it again."
+        ) from error
 
 
-def readable(paths: Sequence[Path], skip_bad_files: bool, progress: bool = True) -> list[Path]:
-    """Decodes them all. One error lists the bad ones, unless those are to be left out."""
+def check_images_open(
+    paths: Sequence[Path], progress: bool = True, skip_bad_files: bool = False
+) -> list[Path]:
+    """Decode every image and return the good ones. One error, or warning, lists all the others."""
     shares = [paths[i : i + _FILES_AT_ONCE] for i in range(0, len(paths), _FILES_AT_ONCE)]
     with ThreadPoolExecutor(min(32, os.cpu_count() or 1)) as threads:
         results = chain.from_iterable(threads.map(lambda s: list(map(fault_of, s)), shares))
@@ -192,29 +213,42 @@ def readable(paths: Sequence[Path], skip_bad_files: bool, progress: bool = True)
     return good
 
 
-def readable_splits(splits: Splits) -> Splits:
-    """Without the bad files."""
-    paths = [sample.path for samples in splits.values() for sample in samples]
-    good = set(readable(paths, skip_bad_files=True))
+def without_bad_files(splits: Splits) -> Splits:
+    good = set(check_images_open([s.path for s in chain(*splits.values())], skip_bad_files=True))
     kept = {name: [s for s in samples if s.path in good] for name, samples in splits.items()}
     if empty := [name for name, samples in kept.items() if not samples]:
         raise ValueError(f"No image of the {empty[0]} split can be read. Replace them.")
     return kept
 
 
+def image_hashes(paths: Sequence[Path]) -> list[int]:
+    return [image_hash(path) for path in with_progress(paths, "Reading images")]
+
+
+def image_hash(path: Path) -> int:
+    """Hash a file's bytes, or the pixels of an image in an HDF5 file."""
+    return hash_of(path.read_bytes() if path.is_file() else open_image(path).tobytes())
+
+
+def hash_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
+
+
 def warn_of_copies(splits: Splits, scored: str) -> None:
-    """Of an image with two labels, or in both the train split and the `scored` one."""
+    """Warn of images that have two labels, or are in both the train and the `scored` split."""
     places: dict[Path, set[tuple[str, str]]] = defaultdict(set)
     for name, samples in splits.items():
         for sample in samples:
             places[sample.path].add((name, sample.label))
     leaked, mislabelled = [], []
     for copies in _same_content(list(places)):
-        names, labels = map(set, zip(*set().union(*map(places.__getitem__, copies)), strict=True))
+        names, labels = map(set, zip(*chain(*(places[path] for path in copies)), strict=True))
         files = " = ".join(map(str, copies[:2]))
-        leaked += [files] * (scored != "train" and {"train", scored} <= names)
-        mislabelled += [f"{files} ({' and '.join(map(repr, sorted(labels)))})"] * (len(labels) > 1)
-    warn_of_repeats(leaked, f"both train and {scored}", scored)
+        if scored != "train" and {"train", scored} <= names:
+            leaked.append(files)
+        if len(labels) > 1:
+            mislabelled.append(f"{files} ({' and '.join(map(repr, sorted(labels)))})")
+    warn_of_leaks(leaked, f"both train and {scored}", scored)
     if mislabelled:
         warnings.warn(
             f"{len(mislabelled):,} image(s) have more than one label, such as {mislabelled[0]}. "
@@ -223,7 +257,7 @@ def warn_of_copies(splits: Splits, scored: str) -> None:
         )
 
 
-def warn_of_repeats(images: Sequence[object], where: str, scored: str) -> None:
+def warn_of_leaks(images: Sequence[object], where: str, scored: str) -> None:
     if images:
         warnings.warn(
             f"{len(images):,} image(s) are listed under {where}, such as {images[0]}, so {scored} "
@@ -233,18 +267,15 @@ def warn_of_repeats(images: Sequence[object], where: str, scored: str) -> None:
 
 
 def _same_content(paths: list[Path]) -> list[list[Path]]:
-    """Files with the same bytes, together. The cheap tests spare reading most of them."""
+    """Group files that have the same bytes. Sizes and tails tell most apart without a full read."""
     groups = [[path for path in paths if path.is_file() and path.stat().st_size]]
-    for test in (lambda path: path.stat().st_size, _tail, image_hash):
-        groups = [part for group in groups for part in _divided(group, test)]
+    for key in (lambda path: path.stat().st_size, _tail, image_hash):
+        parts = defaultdict(list)
+        for number, group in enumerate(groups):
+            for path in group:
+                parts[number, len(group) > 1 and key(path)].append(path)
+        groups = list(parts.values())
     return groups
-
-
-def _divided(paths: list[Path], test: Callable[[Path], Hashable]) -> Iterable[list[Path]]:
-    parts = defaultdict(list)
-    for path in paths:
-        parts[len(paths) > 1 and test(path)].append(path)
-    return parts.values()
 
 
 def _tail(path: Path) -> bytes:

@@ -1,12 +1,10 @@
 """Turn a picture into a model's input."""
 
-from __future__ import annotations
-
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -26,8 +24,7 @@ Fit = Literal["crop", "pad", "squash"]
 TIMM_FITS: dict[str, Fit] = {"center": "crop", "border": "pad", "squash": "squash"}
 # The least share of the area that a crop keeps, and the least ratio of its width to its height.
 _CROPS = {"crop": (0.7, 3 / 4), "wide_crop": (0.7, 1.0), "imagenet_crop": (0.08, 3 / 4)}
-_SURVEYED = 32
-_FULL_RANGE = 2**16 - 1
+_SURVEYED = 32  # images, to see how oblong and how deep they are
 _NEARLY_WHITE = 224
 
 
@@ -45,7 +42,7 @@ class Preprocessing:
     """How an oblong picture becomes square: its ends are cut, its sides filled, or it is scaled."""
     flatten: bool = False
     """Whether transparent pixels show a plain ground, and not whatever colour they hold."""
-    white_level: int = _FULL_RANGE
+    white_level: int = 2**16 - 1
     """The value of a 16-bit pixel that counts as white."""
 
     def __post_init__(self) -> None:
@@ -59,6 +56,13 @@ class Preprocessing:
         if 0 in self.std:
             raise ValueError("std cannot be 0. For images that are not normalised, it is 1")
 
+    @classmethod
+    def from_timm(cls, config: Mapping[str, Any]) -> "Preprocessing":
+        """Convert what `timm.data.resolve_data_config` returns."""
+        size, crop_share = config["input_size"][1], min(config["crop_pct"], 1.0)
+        fit = TIMM_FITS.get(config["crop_mode"], "crop")
+        return cls(size, config["mean"], config["std"], crop_share, config["interpolation"], fit)
+
     def __str__(self) -> str:
         mean, std = (",".join(f"{x:.4g}" for x in each) for each in (self.mean, self.std))
         return (
@@ -67,7 +71,7 @@ class Preprocessing:
         )
 
     def __call__(self, image: Image.Image) -> Tensor:
-        """`(3, size, size)` from an image in any mode."""
+        """Turn an image in any mode into a `(3, size, size)` tensor."""
         image = self.prepared(image, int(self.size / self.crop_share))
         if self.fit != "crop":
             margin = round((image.width - self.size) / 2)
@@ -78,7 +82,7 @@ class Preprocessing:
         return self._tensor(image, 0, 0, self.size, self.size)
 
     def augmented(self, image: Image.Image, kind: Augmentation = "crop") -> Tensor:
-        """By default a random crop of 70% to 100% of the area, mirrored half of the time."""
+        """Make a training input: by default a crop of 70% to 100% of the area, mirrored or not."""
         if kind == "none":
             return self(image)
         if kind == "shift":
@@ -90,7 +94,7 @@ class Preprocessing:
         return transforms.RandomHorizontalFlip()(self._tensor(image, left, top, width, height))
 
     def prepared(self, image: Image.Image, side: int | None = None) -> Image.Image:
-        """As RGB, ready to be cropped. Padding or squashing makes it `side` pixels square."""
+        """Convert to RGB and, unless `fit` is crop, pad or squash to `side` pixels square."""
         image = self._rgb(image)
         if self.fit == "crop":
             return image
@@ -103,8 +107,8 @@ class Preprocessing:
         square.paste(self._resized(image, (width, height)), corner)
         return square
 
-    def suited_to(self, paths: Sequence[Path], fit: Fit | None = None) -> Preprocessing:
-        """For a new run on these images. Without a `fit`, it warns if its own would lose much."""
+    def suited_to(self, paths: Sequence[Path], fit: Fit | None = None) -> "Preprocessing":
+        """Adapt to a new run's images. With no `fit` given, warn if cropping would lose much."""
         step, lost, deep = max(1, len(paths) // _SURVEYED), [], False
         for image in map(open_image, paths[::step]):
             lost.append(1 - min(image.size) / max(image.size))
@@ -121,14 +125,14 @@ class Preprocessing:
         return replace(suited, white_level=_white_level(paths)) if deep else suited
 
     def picture(self, image: Tensor) -> Tensor:
-        """What the model saw, from 0 to 1 again."""
+        """Undo the normalisation, which gives what the model saw with values from 0 to 1."""
         mean, std = (image.new_tensor(each)[:, None, None] for each in (self.mean, self.std))
         return (image * std + mean).clamp(0, 1)
 
     def _resized(
         self, image: Image.Image, size: tuple[int, int], box: Sequence[float] | None = None
     ) -> Image.Image:
-        """Width first, as in an exported file. Pillow's own order varies, and so its rounding."""
+        """Resize the width first, as an exported file does. Pillow's order, and rounding, vary."""
         left, top, right, bottom = box or (0, 0, *image.size)
         resample = Image.Resampling[self.interpolation.upper()]
         image = image.resize((size[0], image.height), resample, (left, 0, right, image.height))
@@ -137,29 +141,25 @@ class Preprocessing:
     def _tensor(
         self, image: Image.Image, left: float, top: float, width: float, height: float
     ) -> Tensor:
-        resample = Image.Resampling[self.interpolation.upper()]
-        image = image.resize(
-            (self.size, self.size), resample, (left, top, left + width, top + height)
-        )
+        """Crop, resize and normalise."""
+        box = (left, top, left + width, top + height)
+        image = image.resize((self.size,) * 2, Image.Resampling[self.interpolation.upper()], box)
         return functional.normalize(functional.to_tensor(image), self.mean, self.std)
 
     def _rgb(self, image: Image.Image) -> Image.Image:
         if _is_16_bit(image):  # which `convert` would clip to white
-            pixels = np.asarray(image)
-            self._warn_if_out_of_range(int(pixels.max()))
-            image = Image.fromarray(pixels / (self.white_level / 255) + 0.5)
+            pixels, white = np.asarray(image), self.white_level
+            if (brightest := int(pixels.max())) > white or 0 < brightest <= white / 16:
+                warnings.warn(
+                    f"A 16-bit image {'is clipped' if brightest > white else 'looks nearly black'}"
+                    f": this model takes {white:,} as white. Scale the images to that, or train "
+                    "on such images.",
+                    stacklevel=2,
+                )
+            image = Image.fromarray(pixels / (white / 255) + 0.5)
         elif image.has_transparency_data:
             image = _flattened(image.convert("RGBA")) if self.flatten else image.convert("RGBA")
         return image if image.mode == "RGB" else image.convert("RGB")
-
-    def _warn_if_out_of_range(self, brightest: int) -> None:
-        if brightest > self.white_level or 0 < brightest <= self.white_level / 16:
-            effect = "is clipped" if brightest > self.white_level else "looks nearly black"
-            warnings.warn(
-                f"A 16-bit image {effect}: this model takes {self.white_level:,} as white. Scale "
-                "the images to that, or train on such images.",
-                stacklevel=2,
-            )
 
 
 def _is_16_bit(image: Image.Image) -> bool:
@@ -167,14 +167,14 @@ def _is_16_bit(image: Image.Image) -> bool:
 
 
 def _white_level(paths: Sequence[Path]) -> int:
-    """The top of the fewest bits that hold every 16-bit pixel: one scale, so brightness counts."""
+    """Find the full scale of the fewest bits that hold every pixel of the 16-bit images."""
     images = map(open_image, with_progress(paths, "Finding the images' bit depth"))
     brightest = max(int(np.asarray(image).max()) for image in images if _is_16_bit(image))
     return 2 ** max(8, brightest.bit_length()) - 1
 
 
 def _flattened(image: Image.Image) -> Image.Image:
-    """On white, as viewers show it, unless all of its ink is white."""
+    """Lay a transparent image on white, as viewers do, or on black if all its ink is white."""
     on_white, on_black = (Image.new("RGBA", image.size, ground) for ground in ("white", "black"))
     on_white.alpha_composite(image)
     darkest, most_opaque = np.asarray(on_white).min(), np.asarray(image)[..., 3].max()

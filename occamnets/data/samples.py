@@ -1,6 +1,4 @@
-"""Labelled images by split, with their classes and groups."""
-
-from __future__ import annotations
+"""Labelled images by split: how their names are spelled, which are held out, and their groups."""
 
 import random
 import re
@@ -10,6 +8,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,22 +17,15 @@ import torch
 from occamnets._common.inputs import Groups, numbered
 
 UNSPLIT = "all"
-VALIDATION_SHARE = 0.1
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
-
+SPLIT_NAMES = {name: name for name in ("train", "val", "test")}
+SPLIT_NAMES |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+NUMBERED_SPLITS = {"0": "train", "1": "val", "2": "test"}  # as in Waterbirds and CelebA
 ALL_LEARNED = (
     "The run that this one starts from was trained on every image that could validate it. Add "
     "images that it has not seen, such as those that it held out."
 )
 
+_VALIDATION_SHARE = 0.1
 _SHOWN = 80  # characters of a name, in a list of them
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
@@ -57,7 +49,7 @@ class DataSource:
         return str(self.path)
 
     def check_needs_no_table(self, but: Collection[str] = ()) -> None:
-        """For the reader of a layout in which the table's options would do nothing."""
+        """Refuse the options for a table, in a layout where they would do nothing."""
         flags = [f"--{role}-column" for role in self.columns if role not in but]
         if flags := flags + ["--image-folder"] * (self.image_folder is not None):
             raise ValueError(
@@ -71,12 +63,12 @@ class Sample(NamedTuple):
     label: str
     group: str | None = None
     factors: tuple[tuple[str, str], ...] = ()  # names and values
-    conflicting: bool | None = None  # with the bias, where the data says so outright
+    conflicting: bool | None = None  # whether it goes against the bias, if the data says
     source: str | None = None  # such as its video or its patient
 
     @property
     def cues(self) -> dict[str, str]:
-        """All that is known of the image beside its label."""
+        """The image's factors and its group, by name."""
         return dict(self.factors) | ({} if self.group is None else {"group": self.group})
 
 
@@ -86,17 +78,17 @@ Splits = dict[str, list[Sample]]
 
 
 def clean_name(name: str) -> str:
-    """macOS spells accents in file names differently from other systems."""
+    """Strip a name and normalise its accents, which macOS spells differently in file names."""
     return unicodedata.normalize("NFC", name.strip())
 
 
 def is_utf8(name: str) -> bool:
-    """Python keeps the other bytes of a file's name as lone surrogates."""
+    """Whether a name is free of the lone surrogates that stand for bytes which are not UTF-8."""
     return not re.search("[\ud800-\udfff]", name)
 
 
 def plain_spelling(name: str) -> str:
-    """What names have in common if they look alike, or are one whole number.
+    """Reduce a name to the spelling that it shares with look-alikes, and with equal whole numbers.
 
     >>> plain_spelling("sea\\xa0lion"), plain_spelling("2.0"), plain_spelling("2.10")
     ('sea lion', '2', '2.10')
@@ -106,15 +98,15 @@ def plain_spelling(name: str) -> str:
 
 
 def spelled_as(classes: Sequence[str], labels: Collection[str]) -> dict[str, str]:
-    """Each label as `classes` spells it, or unchanged if it is none of them."""
+    """Map each label to its spelling in `classes`, or to itself if it is none of them."""
     exact, alike = set(classes), {plain_spelling(name): name for name in classes}
     return {x: x if x in exact else alike.get(plain_spelling(x), x) for x in labels}
 
 
 def with_one_spelling(splits: Splits, data: Path) -> Splits:
-    """Joins the names that can only be one, such as 0 and 0.0, and warns of those that may be."""
+    """Merge names that must mean the same, such as 0 and 0.0, and warn of those that may."""
     used: dict[str, set[str]] = defaultdict(set)
-    for sample in (sample for samples in splits.values() for sample in samples):
+    for sample in chain(*splits.values()):
         for column, value in (("label", sample.label), *sample.cues.items()):
             used[column].add(value)
     joined = {column: _join_spellings(names, column, data) for column, names in used.items()}
@@ -130,9 +122,9 @@ def with_one_spelling(splits: Splits, data: Path) -> Splits:
 
 
 def _join_spellings(names: set[str], column: str, data: Path) -> dict[str, str]:
-    def warn(found: Collection[str], outcome: str) -> None:
+    def warn(found: Collection[str], effect: str) -> None:
         listed = " and ".join(map(repr, sorted(found)))
-        warnings.warn(f"{data} has {listed} under {column!r}, which {outcome}.", stacklevel=2)
+        warnings.warn(f"{data} has {listed} under {column!r}, which {effect}.", stacklevel=2)
 
     same, similar = defaultdict(list), defaultdict(set)
     for name in sorted(names):
@@ -146,12 +138,12 @@ def _join_spellings(names: set[str], column: str, data: Path) -> dict[str, str]:
             warn(values, "count as different. Spell them alike")
         elif folded in _LOOKS_BLANK:
             warn(values, "counts as a value. Unknown is blank")
-    # A lone spelling stays as it is: runs know their classes by it.
+    # A name with one spelling keeps it, since saved runs name their classes by it.
     return {name: plain if len(each) > 1 else name for plain, each in same.items() for name in each}
 
 
 def class_names(splits: Splits) -> list[str]:
-    """Over all splits, so that a class missing from one shifts no label."""
+    """List the classes of all splits, so that a class missing from one shifts no label."""
     return sorted({sample.label for samples in splits.values() for sample in samples})
 
 
@@ -166,8 +158,6 @@ def with_validation(
     """If there is no validation split, hold out a tenth of each class of the training images.
 
     Args:
-        splits: returned as they are if they have a validation split.
-        seed: chooses the images.
         learned: files that are never held out, since an earlier run was trained on them.
         held_before: files that it held out. They stay so, unless they are most of their class.
     """
@@ -181,7 +171,7 @@ def with_validation(
     held_out: set[Path] = set()
     for label in sorted(by_class):
         paths = list(dict.fromkeys(by_class[label]))  # a file listed twice stays on one side
-        count = min(max(1, round(VALIDATION_SHARE * len(paths))), len(paths) - 1)
+        count = min(max(1, round(_VALIDATION_SHARE * len(paths))), len(paths) - 1)
         if len(kept := [path for path in paths if path in held_before]) <= len(paths) / 2:
             held_out.update(kept)
             count -= len(kept)
@@ -201,7 +191,7 @@ def with_validation(
 
 
 def fingerprint(splits: Splits) -> int:
-    """Of the names and labels that training uses, so that the data may move."""
+    """Checksum the file names and labels that training uses, wherever the data is kept."""
     used = [sorted((s.label, s.path.name) for s in splits[name]) for name in ("train", "val")]
     return names_checksum(used)
 
@@ -211,7 +201,7 @@ def names_checksum(names: Sequence[object]) -> int:
 
 
 def groups_of(samples: Sequence[Sample]) -> Groups | None:
-    """By class, group and every factor. Without those, by class and `conflicting`, or None."""
+    """Group images by class and cues, or else by class and `conflicting`. None if neither."""
     names = sorted({name for sample in samples for name in sample.cues})
     if not names:
         return _groups_by_conflict(samples)
@@ -247,7 +237,7 @@ def _groups_by_conflict(samples: Sequence[Sample]) -> Groups | None:
 
 
 def group_within_classes(labels: Sequence[Hashable], values: Sequence[Hashable]) -> Groups:
-    """A group is a class and a value. A class's largest groups, up to half of it, are its majority.
+    """Group by class and value. The fewest groups that hold half of a class are its majority.
 
     >>> group_within_classes("aaaab", "xxxyy")
     Groups(numbers=tensor([0, 0, 0, 1, 2]), minority=tensor([False, False, False,  True, False]))
@@ -270,7 +260,7 @@ def count_cues(samples: Sequence[Sample]) -> CueCounts:
 
 
 def in_majority(samples: Sequence[Sample], training: CueCounts) -> dict[str, list[bool | None]]:
-    """For each cue, whether each sample's value is its class's commonest in training."""
+    """For each cue, say whether each sample has its class's commonest value in training."""
 
     def is_usual(sample: Sample, name: str) -> bool | None:
         seen, value = training[name].get(sample.label), sample.cues.get(name)
@@ -281,7 +271,10 @@ def in_majority(samples: Sequence[Sample], training: CueCounts) -> dict[str, lis
 
 
 def bias_conflicting(samples: Sequence[Sample], training: CueCounts) -> list[bool | None]:
-    """As the data says; else if its group is unusual for its class; else if any factor is."""
+    """Say whether each sample goes against the bias.
+
+    The data's own mark decides, or else an unusual group, or without groups any unusual factor.
+    """
     majority = in_majority(samples, training)
     cues = [majority["group"]] if "group" in majority else list(majority.values())
 

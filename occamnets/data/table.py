@@ -1,7 +1,5 @@
 """Read and write tables: CSV as spreadsheets save it, JSON Lines and Parquet."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json
@@ -25,23 +23,33 @@ _CSV_REMEDIES = {  # by the words of the csv module's errors
 _FORMULA = re.compile(r"[=+\-@\t\r](?!\d+(\.\d+)?$)")
 
 
-class Listing(NamedTuple):
-    header: list[str]
-    """In lower case."""
-    rows: dict[int, dict[str, Any]]
-    """By line, or in Parquet by row. Cells are text, but for a list or an object."""
+class Records(NamedTuple):
+    header: list[str]  # in lower case
+    rows: dict[int, dict[str, Any]]  # by line number; a cell is text, unless a list or an object
 
 
-def read_listing(file: Path, expected: Collection[str]) -> Listing:
-    """A CSV file's header is the row, under any titles, with the most of the `expected` names."""
-    if file.suffix.lower() == ".parquet":
+def read_table(file: Path, expected: Collection[str]) -> Records:
+    """Read a table. A CSV file's header is the early row with the most of the `expected` names."""
+    if (suffix := file.suffix.lower()) == ".parquet":
         return _read_parquet(file)
     try:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        kind = "UTF-8" if _is_json(file) else "'CSV UTF-8'"
+        kind = "UTF-8" if suffix == ".jsonl" else "'CSV UTF-8'"
         raise ValueError(f"{file} is not UTF-8 text. Save it as {kind}.") from error
-    return _read_json_lines(file, text) if _is_json(file) else _read_csv(file, text, expected)
+    return _read_json_lines(file, text) if suffix == ".jsonl" else _read_csv(file, text, expected)
+
+
+def write_table(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a CSV file atomically, escaping text that a spreadsheet would take for a formula."""
+    with (
+        replacing(file) as partial,
+        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream,
+    ):
+        writer = csv.writer(stream)
+        writer.writerow(header)
+        for row in rows:
+            writer.writerow(f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row)
 
 
 def check_length(text: str, where: str) -> None:
@@ -52,7 +60,7 @@ def check_length(text: str, where: str) -> None:
         )
 
 
-def _read_parquet(file: Path) -> Listing:
+def _read_parquet(file: Path) -> Records:
     try:
         import pyarrow as pa  # type: ignore[import-untyped]
         import pyarrow.parquet  # type: ignore[import-untyped]
@@ -69,43 +77,37 @@ def _read_parquet(file: Path) -> Listing:
                 columns.append([{}] * count)  # not read, since it may hold whole images
                 continue
             column = parquet.read([field.name]).column(0)
-            cells = (
-                column.cast("string") if pa.types.is_temporal(field.type) else column
-            ).to_pylist()
-            columns.append([_json_cell(cell if cell == cell else None) for cell in cells])  # NaN
+            column = column.cast("string") if pa.types.is_temporal(field.type) else column
+            columns.append([_as_text(c if c == c else None) for c in column.to_pylist()])  # NaN
     header = [name.strip().lower() for name in fields.names]
     rows = enumerate(zip(*columns, strict=True), 1)
-    return Listing(header, {n: dict(zip(header, row, strict=True)) for n, row in rows if any(row)})
+    return Records(header, {n: dict(zip(header, row, strict=True)) for n, row in rows if any(row)})
 
 
-def _is_json(file: Path) -> bool:
-    return file.suffix.lower() == ".jsonl"
-
-
-def _read_json_lines(file: Path, text: str) -> Listing:
+def _read_json_lines(file: Path, text: str) -> Records:
     rows = {}
     for line, content in enumerate(text.split("\n"), 1):
         if not content.strip():
             continue
         try:
             cells = json.loads(content, parse_int=str, parse_float=str, parse_constant=lambda _: "")
-            rows[line] = {key.strip().lower(): _json_cell(value) for key, value in cells.items()}
+            rows[line] = {key.strip().lower(): _as_text(value) for key, value in cells.items()}
         except (ValueError, AttributeError, RecursionError) as error:
             raise ValueError(
                 f"{file}, line {line} is not a JSON object. Write one on each line, as in "
                 '{"file_name": "1.jpg", "label": "cat"}.'
             ) from error
     header = list(dict.fromkeys(key for row in rows.values() for key in row))
-    return Listing(header, {line: dict.fromkeys(header, "") | row for line, row in rows.items()})
+    return Records(header, {line: dict.fromkeys(header, "") | row for line, row in rows.items()})
 
 
-def _json_cell(value: Any) -> Any:
+def _as_text(value: Any) -> Any:
     if isinstance(value, list | dict):
         return value
     return "" if value is None else str(value).strip()
 
 
-def _read_csv(file: Path, text: str, expected: Collection[str]) -> Listing:
+def _read_csv(file: Path, text: str, expected: Collection[str]) -> Records:
     delimiter, titles = _find_header(text, expected)
     reader, rows = _reader(text, delimiter, strict=True), {}
     lines, read = text.split("\n"), titles
@@ -124,16 +126,16 @@ def _read_csv(file: Path, text: str, expected: Collection[str]) -> Listing:
     except csv.Error as error:
         remedy = next((f"; {r}" for cause, r in _CSV_REMEDIES.items() if cause in str(error)), "")
         raise ValueError(f"{file}, line {read + 1}: {error}{remedy}.") from error
-    return Listing(header, rows)
+    return Records(header, rows)
 
 
 def _is_a_row(line: str, delimiter: str, header: list[str]) -> bool:
-    """With its quotes ignored. The lines of a real cell of text hardly ever all are."""
+    """Whether a line is a whole row if quotes are ignored, which suggests a stray quote."""
     return not line.strip() or line.count(delimiter) == len(header) - 1
 
 
 def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
-    """The delimiter, and the number of rows above the header."""
+    """Return the delimiter, and the number of rows above the header."""
     scores = {(",", 0): (0, False, 0)}
     for delimiter in ",;\t":
         with suppress(csv.Error):  # reading the rows reports it
@@ -145,15 +147,3 @@ def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
 
 def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
     return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
-
-
-def write_table(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """An earlier file survives a failure. No text cell opens as a formula in a spreadsheet."""
-    with (
-        replacing(file) as partial,
-        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream,
-    ):
-        writer = csv.writer(stream)
-        writer.writerow(header)
-        for row in rows:
-            writer.writerow(f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row)

@@ -15,14 +15,12 @@ from torch.utils.data import DataLoader
 from occamnets._common.display import note
 from occamnets.data.dataset import (
     ImageFiles,
-    check_images_open,
     image_files,
-    is_only_folders,
+    is_unlabelled,
     labelled_images,
     read_splits,
 )
-from occamnets.data.folders import has_labels
-from occamnets.data.images import image_hashes, warn_of_copies
+from occamnets.data.images import check_images_open, image_hashes, warn_of_copies
 from occamnets.data.samples import UNSPLIT, DataSource, Sample, Splits, fingerprint, with_validation
 from occamnets.store.formats import SplitHashes, kind_of, read_hashes
 from occamnets.store.run import Run, hashes_by_path, read_run, recorded_data
@@ -194,7 +192,7 @@ def _say_left_out(seen: Photos) -> None:
 
 def _read_photos(data: DataSource, split: str | None, labels: bool) -> dict[str, Photos]:
     """Read each split, with its labels if it has them and they are wanted."""
-    if labels and (not is_only_folders(data) or has_labels(data.path)):
+    if labels and not is_unlabelled(data):
         splits = read_splits(data, _needs_test(split))
         return {name: Photos.labelled(name, samples) for name, samples in splits.items()}
     files = image_files(data, _needs_test(split))

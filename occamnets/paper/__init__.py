@@ -1,1 +1,1 @@
-"""What the papers' experiments need: their data sets, BYOL and the demo."""
+"""What the papers' experiments need: BYOL, the demo, and writing Biased MNISTv2."""

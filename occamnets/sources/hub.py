@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from occamnets._common.probe import MULTI_LABEL, check_problem_type
-from occamnets.data.preprocessing import TIMM_FITS, Fit, Preprocessing
+from occamnets.data.preprocessing import Fit, Preprocessing
 from occamnets.model.blueprint import create_timm_model, import_transformers
 
 _HUB, _FOLDER = "hf-hub:", "local-dir:"
@@ -128,7 +128,9 @@ def _from_timm(name: str, config: dict[str, Any], pretrained: bool, size: int | 
     # timm fills in ImageNet's values for any that are left out.
     is_stated = saved.keys() >= {"input_size", "mean", "std", "crop_pct"}
     classes = _class_names(model.pretrained_cfg.get("label_names"), model.num_classes)
-    return Loaded(model, from_timm(data) if is_stated else None, classes, model.num_classes > 0)
+    return Loaded(
+        model, Preprocessing.from_timm(data) if is_stated else None, classes, model.num_classes > 0
+    )
 
 
 def _from_transformers(name: str, pretrained: bool) -> Loaded:
@@ -157,18 +159,6 @@ def _class_names(names: Any, count: int) -> list[str] | None:
     by_number = {str(number): str(name) for number, name in pairs}
     found = [by_number.get(str(number), f"LABEL_{number}") for number in range(count)]
     return None if all(name == f"LABEL_{i}" for i, name in enumerate(found)) else found
-
-
-def from_timm(config: Mapping[str, Any]) -> Preprocessing:
-    """Convert what `timm.data.resolve_data_config` returns."""
-    return Preprocessing(
-        config["input_size"][1],
-        config["mean"],
-        config["std"],
-        min(config["crop_pct"], 1.0),
-        config["interpolation"],
-        TIMM_FITS.get(config["crop_mode"], "crop"),
-    )
 
 
 def from_processor(processor: Any) -> Preprocessing:

@@ -25,7 +25,7 @@ from occamnets.model.blueprint import (
 )
 from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
-from occamnets.sources.hub import Loaded, from_timm, load_hub_model, names_a_hub_model
+from occamnets.sources.hub import Loaded, load_hub_model, names_a_hub_model
 from occamnets.store.model import Backbone
 from occamnets.store.run import load_backbone
 
@@ -223,7 +223,7 @@ def load_named(name: str, pretrained: bool, size: int | None) -> Loaded:
     try:
         if in_timm:
             model = timm.create_model(name, pretrained=pretrained, **_size_argument(name, size))
-            own = from_timm(timm.data.resolve_model_data_config(model))
+            own = Preprocessing.from_timm(timm.data.resolve_model_data_config(model))
         else:
             model, own = _torchvision_model(name.removeprefix(_TORCHVISION), pretrained)
     except Exception as error:  # an unknown tag, or any of the ways in which a download fails

@@ -19,7 +19,7 @@ from torch import nn
 from occamnets._common.devices import parse_device
 from occamnets._common.display import with_progress
 from occamnets._common.probe import agree, classifier_of, logits_of, model_name, noise
-from occamnets.data.dataset import check_images_open
+from occamnets.data.images import check_images_open
 from occamnets.data.preprocessing import Fit, Preprocessing
 from occamnets.data.samples import Sample, abridged, clean_name, plain_spelling, spelled_as
 from occamnets.data.table import check_length

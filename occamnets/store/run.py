@@ -14,8 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from occamnets._common.files import read_whole, reporting_damage
-from occamnets.data.dataset import check_images_open
-from occamnets.data.images import image_hash, image_hashes, open_image
+from occamnets.data.images import check_images_open, image_hash, image_hashes, open_image
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import CueCounts, DataSource, Sample, Splits, count_cues
 from occamnets.debias import Consensus, without_classifier

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 
 from occamnets._common.display import note, with_progress
 from occamnets._common.files import claiming
-from occamnets.data.dataset import check_images_open, labelled_images, read_splits
-from occamnets.data.images import warn_of_copies
+from occamnets.data.dataset import labelled_images, read_splits
+from occamnets.data.images import check_images_open, warn_of_copies
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import (
     ALL_LEARNED,

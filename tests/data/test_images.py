@@ -7,7 +7,13 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 
-from occamnets.data.images import fault_of, find_images, open_image, readable, warn_of_copies
+from occamnets.data.images import (
+    check_images_open,
+    fault_of,
+    find_images,
+    open_image,
+    warn_of_copies,
+)
 from occamnets.data.preprocessing import TIMM_FITS, Preprocessing
 from occamnets.data.samples import Sample
 from tests.helpers import write_photo
@@ -95,11 +101,11 @@ def test_bad_files_are_all_listed_or_all_skipped(tmp_path):
     paths[69].unlink()
     listed = r"2 .*\n.*/1\.png: not an image file\n.*/69\.png: No such file"
     with pytest.raises(ValueError, match=rf"{listed}.*\n.*--skip-bad-files"):
-        readable(paths, skip_bad_files=False)
+        check_images_open(paths, skip_bad_files=False)
     with pytest.warns(UserWarning, match=listed):
-        assert readable(paths, skip_bad_files=True) == [paths[0], *paths[2:69]]
+        assert check_images_open(paths, skip_bad_files=True) == [paths[0], *paths[2:69]]
     with pytest.raises(ValueError, match="Replace them"):
-        readable(paths[69:], skip_bad_files=True)
+        check_images_open(paths[69:], skip_bad_files=True)
 
 
 def test_copies_are_known_by_their_content(tmp_path):
