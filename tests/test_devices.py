@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from held_batches import HeldBatches
 from torch.testing import assert_close
 
 import occamnets
 from occamnets import debias
-from occamnets.training.loop import HeldBatches
 from tests.debias.test_contract import GROUPS, METHODS, TARGET
 from tests.helpers import as_if_trained, images, labels, spread_over_exits, stock, tiny_occamnet
 

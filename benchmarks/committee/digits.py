@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from filelock import FileLock
+from held_batches import HeldBatches
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.data import StackDataset
@@ -18,8 +19,7 @@ from occamnets.data import BiasedDigits, biased_mnist
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.model.paper_backbones import NarrowResNet
 from occamnets.sources.names import build_backbone
-from occamnets.training.loop import HeldBatches, LoadedBatches, Schedule, Trainer
-from occamnets.training.objective import Objective
+from occamnets.training.loop import LoadedBatches, Objective, Schedule, Trainer
 
 SIZE, BATCH = 32, 128
 SCHEDULE = Schedule(6, 0.02)
@@ -77,14 +77,18 @@ def _imagenet(digits: BiasedDigits) -> tuple[nn.Module, Callable[[Tensor], Tenso
 
 
 def _byol(digits: BiasedDigits) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
-    from occamnets.paper.byol import TwoViews, byol_trainer
+    from occamnets.paper.byol import BYOL, CosineDistance, TwoViews
 
     views = TwoViews(Preprocessing(SIZE, (0, 0, 0), (1, 1, 1)), least_crop=0.4)
     pictures = _Transformed(list(map(to_pil_image, digits.images)), views)
     accelerator, schedule = make_accelerator(), Schedule(10, 0.01, 0.01)
     batches = LoadedBatches(StackDataset(pictures, digits.labels), BATCH, 0, accelerator)
     backbone = debias.without_classifier(resnet(0))
-    train(byol_trainer(backbone, SIZE, batches, schedule, accelerator, seed=0), schedule.epochs)
+    model, objective = (
+        BYOL(backbone, SIZE, schedule.epochs * len(batches)),
+        Objective(CosineDistance()),
+    )
+    train(Trainer(model, objective, batches, schedule, accelerator, seed=0), schedule.epochs)
     return backbone, nn.Identity()
 
 

@@ -15,9 +15,8 @@ from occamnets import debias
 from occamnets._common.devices import make_accelerator
 from occamnets._common.inputs import Groups
 from occamnets.evaluation import evaluate
-from occamnets.training.jtt import infer_groups
-from occamnets.training.loop import Trainer
-from occamnets.training.objective import MethodChoice, MethodName, build_objective
+from occamnets.training.backprop import infer_groups
+from occamnets.training.loop import MethodChoice, MethodName, Trainer, build_objective
 
 
 class Join(NamedTuple):

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from occamnets.training.loop import Schedule
-from occamnets.training.objective import MethodChoice, MethodName
-from occamnets.training.recipes import RECIPES, TrainingRecipe
+from occamnets.training.loop import MethodChoice, MethodName, Schedule
+from occamnets.training.options import RECIPES, TrainingRecipe
 
 
 @dataclass(frozen=True)

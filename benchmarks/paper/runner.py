@@ -19,11 +19,10 @@ from occamnets._common.inputs import Groups
 from occamnets.evaluation import evaluate
 from occamnets.sources.names import copy_matching_weights
 from occamnets.store.formats import CHECKPOINT, Format
-from occamnets.training.jtt import infer_groups
-from occamnets.training.loop import Trainer
-from occamnets.training.objective import build_objective
-from occamnets.training.recipes import TrainingRecipe
-from occamnets.training.writer import read_checkpoint, write_checkpoint
+from occamnets.training.backprop import infer_groups
+from occamnets.training.job import read_checkpoint, write_checkpoint
+from occamnets.training.loop import Trainer, build_objective
+from occamnets.training.options import TrainingRecipe
 from paper.experiment import Experiment, Scale
 from paper.networks import build_loss, build_network
 from paper.tasks import Sources, Task, load_task

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
+from held_batches import HeldBatches
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -18,8 +19,8 @@ from occamnets.data.dataset import ImageFiles, labelled_images, read_splits
 from occamnets.data.images import ANOMALIES, find_images
 from occamnets.data.preprocessing import Preprocessing, shift_and_mirror
 from occamnets.data.samples import class_names, count_cues, group_within_classes, in_majority
-from occamnets.training.loop import Batches, HeldBatches, LoadedBatches
-from occamnets.training.recipes import TrainingRecipe
+from occamnets.training.loop import Batches, LoadedBatches
+from occamnets.training.options import TrainingRecipe
 from paper.experiment import Experiment, Scale
 
 _EVALUATION_BATCH = 100

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import occamnets
 from occamnets import debias
-from occamnets.training.recipes import RECIPES
+from occamnets.training.options import RECIPES
 from shifted.photos import PhotoSet
 
 SCORED = ("val", "test", "familiar")

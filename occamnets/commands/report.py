@@ -27,6 +27,7 @@ from occamnets.commands.evaluate import (
     score_split,
     training_samples,
 )
+from occamnets.commands.train import GROUP_SOURCES
 from occamnets.data.samples import DataSource, Sample, abridged, count_cues
 from occamnets.debias import find_groups
 from occamnets.evaluation.answers import ExitAnswers
@@ -40,7 +41,6 @@ from occamnets.serve.routers import Cascade
 from occamnets.sources.opening import open_model
 from occamnets.store.formats import REPORT_FILE, holds_cascade
 from occamnets.store.run import Run, recorded_data
-from occamnets.training.options import GROUP_SOURCES
 
 # Training images in which to find groups: in all, and for a class at least.
 _SEARCHED, _SEARCHED_OF_A_CLASS = 4000, 20

@@ -1,37 +1,27 @@
-"""`occamnets train`: its options, and the choice among its ways to fit."""
+"""`occamnets train`: its options, and what it prints."""
 
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, cast
 
 import typer
 
 from occamnets._common.devices import default_workers, make_accelerator
+from occamnets._common.display import note
 from occamnets.commands import common
-from occamnets.evaluation.photos import inherited_hashes
-from occamnets.sources.names import names_a_folder
-from occamnets.store.formats import SplitHashes
-from occamnets.store.run import recorded_options
-from occamnets.training.backprop import train_in_a_loop
-from occamnets.training.frozen import balanced_samples, train_lwbc, train_refit
-from occamnets.training.job import Job, claiming_together, training_splits
-from occamnets.training.messages import describe_result
-from occamnets.training.options import (
-    LwbcOptions,
-    Method,
-    RefitOptions,
-    Selection,
-    TrainOptions,
-    method_setting,
-    options_to_train,
-)
-from occamnets.training.recipes import RecipeName
-from occamnets.training.writer import checkpoint_to_resume
+from occamnets.data.samples import abridged
+from occamnets.evaluation.result import image_count
+from occamnets.model.net import OccamNet
+from occamnets.training.backprop import train_by_backprop
+from occamnets.training.frozen import train_lwbc, train_refit
+from occamnets.training.options import RECIPES, Method, RecipeName, Selection, train_options
+from occamnets.training.supervised import Epoch, SupervisedJob
 
-_FITS: dict[type, Callable[[Job[Any]], None]] = {
-    TrainOptions: train_in_a_loop,
-    RefitOptions: train_refit,
-    LwbcOptions: train_lwbc,
+GROUP_SOURCES = {
+    "data": "from the data",
+    "jtt": "inferred by JTT",
+    "committee": "from a committee",
+    "shallow": "found by a shallow layer",
 }
 
 
@@ -172,64 +162,116 @@ def train(
     as_json: common.Json = False,
 ) -> None:
     """Train an OccamNet or a plain model, and keep the epoch that validates best."""
+    arguments = dict(locals())
     if context.args and not exits:
         raise typer.BadParameter(f"Unexpected arguments: {' '.join(context.args)}")
-    if resume:  # their defaults may have changed since the run began
-        started_with = recorded_options(out)
-        recipe = recipe or started_with.get("recipe")
-        size, lr = size or started_with.get("size"), started_with.get("lr") if lr is None else lr
+    arguments["exits"] = common.comma_separated([*(exits or ()), *context.args])
+    arguments.update(balanced=balanced and str(balanced), committee=committee and str(committee))
     accelerator = make_accelerator(precision, device)
-    several = accelerator.num_processes > 1
-    options = options_to_train(
-        recipe,
-        {"resume": resume, "precision": precision, "several_processes": several},
-        model=model,
-        pretrained=pretrained,
-        size=size,
-        fit=fit,
-        exits=common.comma_separated([*(exits or ()), *context.args]),
-        max_head_width=max_head_width,
-        epochs=epochs,
-        batch_size=batch_size,
-        lr=lr,
-        weight_decay=weight_decay,
-        tau=tau,
-        augment=augment,
-        seed=seed,
-        plain=plain,
-        method=method,
-        strength=method_setting(
-            method,
-            refit=strength,
-            sd=sd_decay,
-            upweight=upweight_gamma,
-            gdro=gdro_step,
-            pgi=pgi_weight,
-        ),
-        balanced=balanced and str(balanced),
-        jtt=jtt,
-        select=select,
-        committee=committee and str(committee),
-        members=members,
-        draws=draws,
-    )
-    if features and isinstance(options, TrainOptions):
-        raise ValueError(f"--method {method} has no use for --features. Drop it.")
-    if features and (features.is_dir() or out.resolve().is_relative_to(features.resolve())):
-        raise ValueError("--features names a file, such as features.safetensors, not a folder.")
-    inherited = inherited_hashes(Path(model), data) if names_a_folder(model) else SplitHashes()
-    if committee:
-        inherited = inherited.union(inherited_hashes(committee, data))
-    more = balanced_samples(data, balanced) if balanced else []
-    divided = training_splits(data, seed, out, inherited, [sample.path for sample in more])
-    job: Job[Any] = Job(
-        data, *divided, more, out, cast(Any, options), accelerator, workers, features
-    )
-    with claiming_together(out, accelerator):
-        job.checkpoint = checkpoint_to_resume(
-            out, "trained model", resume=resume, overwrite=overwrite
-        )
-        _FITS[type(options)](job)
+    options = train_options(arguments, several_processes=accelerator.num_processes > 1)
+    more = common.read_like(data, balanced)
+    job = SupervisedJob(options, data, out, accelerator, workers, features, more)
+    on_start = partial(_say_start, job)
+    with job.claiming("trained model", resume, overwrite):
+        if method == "lwbc":
+            train_lwbc(job, on_start)
+        elif options.recipe == "linear":
+            train_refit(job, on_start)
+        else:
+            train_by_backprop(job, on_start, lambda e: note(f"Epoch {e.epoch}: {_figures(e)}"))
     if accelerator.is_main_process:
-        common.show(job.to_dict(), describe_result(job), as_json)
+        common.show(_result(job), _describe_result(job), as_json)
     accelerator.end_training()
+
+
+def _setup(job: SupervisedJob) -> dict[str, Any]:
+    """Return the part of the JSON result that is known before training."""
+    options, run = job.options, job.run
+    is_lwbc = options.method == "lwbc"
+    return {
+        "run": str(job.out),
+        "classes": job.classes,
+        "exits": [] if is_lwbc or options.plain else cast(OccamNet, run.model).exit_names,
+        "method": options.method,
+        "select": options.select,
+        "groups": run.groups,
+        "weights_from": None if run.groups else run.options.get("committee"),
+        "train_images": len(job.splits["train"]),
+        "validation_images": len(job.splits["val"]),
+        "frozen": is_lwbc or options.recipe == "linear" or RECIPES[options.recipe].freeze_backbone,
+        "features_computed": job.features_computed,
+    }
+
+
+def _result(job: SupervisedJob) -> dict[str, Any]:
+    return _setup(job) | {
+        "committee": job.run.committee and job.run.committee.summary(),
+        "refit": job.refitted and job.refitted.to_dict(),
+        "validation": job.best_epoch.to_dict(),
+        "history": [epoch.to_dict() for epoch in job.history],
+    }
+
+
+def _say_start(job: SupervisedJob) -> None:
+    options, setup = job.options, _setup(job)
+    exits = f"exits at {', '.join(setup['exits'])}" if setup["exits"] else "no exits"
+    note(
+        f"Training on {setup['train_images']:,} images and validating on "
+        f"{setup['validation_images']:,}, with {exits}, by the {options.recipe} recipe."
+    )
+    note(f"{len(job.classes):,} classes: {abridged(job.classes)}")
+    if setup["frozen"] and options.method not in ("lwbc", "refit"):
+        note("The backbone is frozen. --recipe finetune would train every layer.")
+    if groups := setup["groups"]:
+        note(
+            f"{options.method} uses {groups['count']:,} group(s), {GROUP_SOURCES[groups['source']]}"
+            f"; {groups['minority_images']:,} image(s) are in a minority."
+        )
+    if setup["weights_from"]:
+        note(f"The committee of {setup['weights_from']} weights the images.")
+    if job.features_computed is not None:
+        note(f"{job.features_computed:,} image(s) were new to the feature cache.")
+    if options.select not in ("accuracy", "class-balanced"):
+        note(
+            f"{options.select} accuracy chooses the epoch, so this run uses the validation images' "
+            "group labels."
+        )
+
+
+def _describe_result(job: SupervisedJob) -> str:
+    best, lines = job.best_epoch, []
+    if refitted := job.refitted:
+        lines.append(str(refitted))
+        if refitted.found and refitted.found.likely and job.options.method == "erm":
+            lines.append(
+                "`occamnets report` shows the shortcut's images, and --method refit works against "
+                "it."
+            )
+    kept = "the fit" if refitted else f"epoch {best.epoch}"
+    lines.append(f"{job.out} holds {kept}: {_figures(best)}")
+    if committee := job.run.committee:
+        summary = committee.summary()
+        lines.append(
+            f"Most of the {committee.members} members were wrong on {summary['hard_images']:,} of "
+            f"the {summary['images']:,} training images."
+        )
+        if summary["enrichment"] is not None:
+            lines.append(
+                f"Enrichment: bias-conflicting images have {summary['enrichment']:.1f} times "
+                "their share of the weight."
+            )
+    return "\n".join(lines)
+
+
+def _figures(epoch: Epoch) -> str:
+    parts = [] if epoch.loss is None else [f"loss {epoch.loss:.3f}"]
+    parts.append(f"validation accuracy {epoch.accuracy:.1%}")
+    if epoch.worst_group_images:
+        parts.append(f"group-balanced {epoch.group_balanced_accuracy:.1%}")
+        images = image_count(epoch.worst_group_images, " image(s)")
+        parts.append(f"worst group {epoch.worst_group_accuracy:.1%} of {images}")
+    if epoch.score is not None:
+        parts.append(f"selection score {epoch.score:.1%}")
+    if epoch.exit_rates:
+        parts.append(common.format_rates(epoch.exit_rates))
+    return ", ".join(parts)

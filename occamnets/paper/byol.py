@@ -1,19 +1,25 @@
 """Self-supervised training by BYOL (Grill et al., 2020), from lightly's parts."""
 
-from __future__ import annotations
-
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils.data import StackDataset
 
+from occamnets._common.display import note
+from occamnets._common.files import writing
 from occamnets._common.probe import noise, probing
+from occamnets.data.dataset import ImageFiles
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.training.loop import Batches, Schedule, Trainer
-from occamnets.training.objective import Objective
+from occamnets.data.samples import names_checksum
+from occamnets.sources.names import open_backbone
+from occamnets.store.formats import TRAINED_ON_FILE, write_hashes
+from occamnets.store.model import write_backbone
+from occamnets.training.job import Checkpoint, Job, takes_channels_last, write_checkpoint
+from occamnets.training.loop import Objective, Schedule, Trainer
 
 try:
     from lightly.loss import NegativeCosineSimilarity
@@ -28,8 +34,53 @@ _MOMENTUM = 0.99  # at the start. BYOL's 0.996 is for runs of 300,000 steps.
 _SIZE_FOR_BLUR = 224
 
 
+def pretrain(job: Job, paths: list[Path]) -> list[float]:
+    """Train a backbone on these images, save it after each epoch, and return each epoch's loss."""
+    options, checkpoint, accelerator = job.options, job.checkpoint, job.accelerator
+    job.fingerprint = names_checksum([path.name for path in paths])
+    if checkpoint:
+        job.check_resumes(checkpoint)
+    torch.manual_seed(options.seed)
+    with accelerator.local_main_process_first():  # one download for each machine
+        backbone = open_backbone(options.model, options.pretrained, options.size)
+    job.prepare(backbone.model, backbone.preprocessing, paths)
+    views, size = TwoViews(job.preprocessing, options.least_crop), job.preprocessing.size
+    unlabelled = StackDataset(ImageFiles(paths, views), [0] * len(paths))  # type: ignore[arg-type]
+    batches = job.shuffled(unlabelled, job.workers)
+    trainer = Trainer(
+        BYOL(backbone.model, size, options.epochs * len(batches)),
+        Objective(CosineDistance()),
+        batches,
+        Schedule(options.epochs, options.lr, weight_decay=0.01),
+        accelerator,
+        seed=options.seed,
+        channels_last=takes_channels_last(backbone.model, size),
+    )
+
+    def save(state: Checkpoint) -> None:
+        with writing(job.out, [TRAINED_ON_FILE]) as draft:
+            write_backbone(
+                backbone._replace(preprocessing=job.preprocessing), draft, state["options"]
+            )
+            write_checkpoint(draft, state)
+            if job.hashes.train:  # the run that it started from has learned those images' labels
+                write_hashes(job.hashes, draft)
+
+    losses = checkpoint["losses"] if checkpoint else []
+    if checkpoint:
+        trainer.load_state_dict(checkpoint["trainer"])
+        if accelerator.is_main_process:  # mends a missing or damaged file
+            save(checkpoint)
+    for loss in job.epochs(trainer):
+        losses.append(loss)
+        if accelerator.is_main_process:
+            save(job.checkpoint_of(trainer) | {"losses": losses})
+            note(f"Epoch {trainer.epochs_done}: loss {loss:.3f}")
+    return losses
+
+
 class TwoViews:
-    """Two augmentations of a picture, joined along the channels so that they batch as one image."""
+    """Augments an image twice, and stacks the views along the channels so they batch as one."""
 
     def __init__(self, preprocessing: Preprocessing, least_crop: float) -> None:
         self._preprocessing, size = preprocessing, preprocessing.size
@@ -49,7 +100,7 @@ class TwoViews:
 
 
 class BYOL(nn.Module):
-    """From each view, predicts what a slow average of itself makes of the other."""
+    """Predicts, from each view, a moving average of the network's projection of the other."""
 
     def __init__(self, backbone: nn.Module, size: int, total_steps: int) -> None:
         super().__init__()
@@ -75,24 +126,6 @@ class BYOL(nn.Module):
         self._steps = state
 
 
-class _Disagreement(NegativeCosineSimilarity):
+class CosineDistance(NegativeCosineSimilarity):
     def forward(self, output: tuple[Tensor, Tensor], labels: Tensor) -> Tensor:
         return 1 + super().forward(*output)
-
-
-def byol_trainer(
-    backbone: nn.Module,
-    size: int,
-    batches: Batches,
-    schedule: Schedule,
-    accelerator: Accelerator,
-    *,
-    seed: int,
-    channels_last: bool = True,
-) -> Trainer:
-    """It trains `backbone`, which gives features, in place. The batches are of `TwoViews`."""
-    model = BYOL(backbone, size, schedule.epochs * len(batches))
-    objective = Objective(_Disagreement())
-    return Trainer(
-        model, objective, batches, schedule, accelerator, seed=seed, channels_last=channels_last
-    )

@@ -22,8 +22,7 @@ from occamnets.model.loss import OccamLoss
 from occamnets.model.net import OccamNet
 from occamnets.model.paper_backbones import NarrowResNet
 from occamnets.model.wrap import wrap
-from occamnets.training.loop import LoadedBatches, Schedule, Trainer
-from occamnets.training.objective import Objective
+from occamnets.training.loop import LoadedBatches, Objective, Schedule, Trainer
 from occamnets.tune.benchmark import benchmark
 
 P_BIAS = 0.75

@@ -1,1 +1,1 @@
-"""The training loops, with their options and recipes, on Accelerate."""
+"""What `occamnets train` and `occamnets pretrain` do, on Accelerate."""

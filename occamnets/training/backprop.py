@@ -1,27 +1,24 @@
-"""`occamnets train` by backpropagation, which keeps the best epoch and the latest's state."""
+"""Train a model by backpropagation, with any debiasing loss and the groups that it needs."""
 
-from __future__ import annotations
-
-import math
 import warnings
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast
 from torch import Tensor, nn
 
+from occamnets._common.display import with_progress
 from occamnets._common.inputs import Groups
-from occamnets.backends.pytorch import takes_channels_last
 from occamnets.data.dataset import labelled_images
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import (
-    DataSource,
-    Sample,
-    groups_of,
-)
+from occamnets.data.samples import groups_of
+from occamnets.debias import jtt_groups
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.loss import OccamLoss
 from occamnets.sources.names import build_occamnet, build_plain, freeze_backbone
@@ -29,73 +26,149 @@ from occamnets.sources.saved import load_run
 from occamnets.store.formats import read_hashes
 from occamnets.store.model import find_blueprint
 from occamnets.store.run import consensus_on
-from occamnets.training.job import Job
-from occamnets.training.jtt import infer_groups
-from occamnets.training.loop import LoadedBatches, Trainer
-from occamnets.training.messages import say_epoch, say_start
-from occamnets.training.objective import build_objective
-from occamnets.training.options import TrainOptions, check_resumes
+from occamnets.training.job import Checkpoint, takes_channels_last
+from occamnets.training.loop import (
+    Batches,
+    LoadedBatches,
+    Objective,
+    Schedule,
+    Trainer,
+    build_objective,
+)
+from occamnets.training.options import RECIPES, Options, TrainingRecipe
 from occamnets.training.replay import Replay
-from occamnets.training.writer import Checkpoint, Epoch, RunWriter
+from occamnets.training.supervised import Epoch, SupervisedJob
 
 
-def train_in_a_loop(job: Job[TrainOptions]) -> None:
-    checkpoint, is_writer = job.checkpoint, job.accelerator.is_main_process
-    if job.options.committee and Path(job.options.committee).resolve() == job.out.resolve():
+def train_by_backprop(
+    job: SupervisedJob, on_start: Callable[[], None], on_epoch: Callable[[Epoch], None]
+) -> None:
+    """Train for the epochs that remain, and save after each. The main process calls the hooks."""
+    options, checkpoint = job.options, job.checkpoint
+    if options.committee and Path(options.committee).resolve() == job.out.resolve():
         raise ValueError(
             f"{job.out} holds the committee that this run needs. Choose another --out."
         )
-    if checkpoint and job.options.tau is None:  # earlier releases had numbers by default
-        job.options = replace(job.options, tau=checkpoint["options"]["tau"])
-    trainer, writer, state = _prepare(job)
-    job.history = [Epoch(**epoch) for epoch in checkpoint["history"]] if checkpoint else []
-    if is_writer:
-        if checkpoint:
-            writer.restore(job.history, checkpoint)
-        say_start(job)
-    while trainer.epochs_done < job.options.epochs:
-        loss = trainer.train_epoch()
-        if not math.isfinite(loss):
-            raise ValueError(f"The loss became {loss}. Start again with a lower --lr.")
-        job.validate(trainer.epochs_done, loss)
-        if is_writer:
-            writer.write_epoch(job.history, state | {"trainer": trainer.state_dict()})
-            say_epoch(job.history[-1])
-
-
-def _prepare(job: Job[TrainOptions]) -> tuple[Trainer, RunWriter, Checkpoint]:
-    """With what each checkpoint must keep of the groups. Quick checks come before slow work."""
-    options, checkpoint = job.options, job.checkpoint
-    jtt = options.jtt or "hard" in (checkpoint or ())
-    source, groups, weights = _known_emphasis(options, job.data, job.splits["train"], jtt)
-    emphasis = groups.numbers if groups else weights
-    state: Checkpoint = {"groups": None if emphasis is None else emphasis.tolist()}
+    if checkpoint and options.tau is None:  # earlier releases had a number by default
+        options.tau = checkpoint["options"]["tau"]
+    trainer, saved_groups = _prepare(job)
     if checkpoint:
-        started_on = checkpoint["data"], checkpoint.get("groups")
-        same_data = started_on == (job.fingerprint, state["groups"])
+        trainer.load_state_dict(checkpoint["trainer"])
+        job.history = [Epoch(**epoch) for epoch in checkpoint["history"]]
+    if job.accelerator.is_main_process:
+        if checkpoint:
+            job.restore(checkpoint)
+        on_start()
+    for loss in job.epochs(trainer):
+        epoch = job.validate(trainer.epochs_done, loss)
+        if job.accelerator.is_main_process:
+            job.write_epoch(job.checkpoint_of(trainer) | saved_groups)
+            on_epoch(epoch)
+
+
+def infer_groups(
+    plain: nn.Module,
+    batches: Batches,
+    in_order: Iterable[Any],
+    schedule: Schedule,
+    accelerator: Accelerator,
+    seed: int,
+) -> Groups:
+    """Infer groups by JTT: train `plain` for an epoch, and set apart its hardest fifth of images.
+
+    `in_order` holds the images of `batches`, unshuffled and not augmented.
+    """
+    brief = replace(schedule, epochs=1, milestones=schedule.milestones and ())
+    objective = Objective(nn.CrossEntropyLoss())
+    trainer = Trainer(plain, objective, batches, brief, accelerator, seed=seed, channels_last=False)
+    trainer.train_epoch("Finding groups, epoch")
+    accelerator.free_memory()
+    hard = jtt_groups(plain, with_progress(in_order, "Ranking", accelerator.is_local_main_process))
+    if not hard.any():
+        warnings.warn("There are too few images for a hard group, so all are in one.", stacklevel=2)
+    return Groups.of_two(broadcast(hard.to(accelerator.device)).bool().cpu())
+
+
+def _prepare(job: SupervisedJob) -> tuple[Trainer, Checkpoint]:
+    """Return the trainer, and what each checkpoint records of the groups or sample weights."""
+    options, checkpoint, recipe = job.options, job.checkpoint, _recipe(job.options)
+    method = recipe.method(options.method, options.plain, options.strength)
+    source, groups, weights = _known_groups_or_weights(job, method.needs_groups)
+    per_image = groups.numbers if groups else weights
+    saved_groups: Checkpoint = {"groups": None if per_image is None else per_image.tolist()}
+    if checkpoint:
+        same_data = checkpoint.get("groups") == saved_groups["groups"]
         with suppress(ValueError):  # a damaged record is written again
             # Files may have changed under the same names, which the fingerprint does not show.
             before = read_hashes(job.out).train
             same_data &= not before & job.hashes.val
             job.hashes = job.hashes._replace(train=job.hashes.train | before)
-        check_resumes(options, checkpoint, job.out, same_data)
-    model, preprocessing, blueprint = _build_model(job, options.plain)
+        job.check_resumes(checkpoint, same_data)
+    model, preprocessing, blueprint = _build_model(job, recipe, options.plain)
     if checkpoint:  # before it is parallelised, since that may change its last exit
         model.load_state_dict(checkpoint["trainer"]["model"])
-    job.start(model, preprocessing)
+    job.start(model, preprocessing, blueprint)
 
-    if options.method_choice.needs_groups and groups is None:
-        groups = Groups.of_two(checkpoint["hard"]) if checkpoint else _infer_groups(job)
-        source, state = "jtt", {"hard": groups.minority}
+    if method.needs_groups and groups is None:
+        groups = Groups.of_two(checkpoint["hard"]) if checkpoint else _jtt_groups(job, recipe)
+        source, saved_groups = "jtt", {"hard": groups.minority}
     job.run = replace(job.run, groups=groups and {"source": source, **groups.describe()})
-    epochs_left = options.epochs - (checkpoint["trainer"]["epochs_done"] if checkpoint else 0)
-    trainer = _make_trainer(job, groups, weights, _replay(job) if epochs_left > 1 else None)
-    if checkpoint:
-        trainer.load_state_dict(checkpoint["trainer"])
-    return trainer, job.writer(blueprint), state | {"preprocessing": asdict(job.run.preprocessing)}
+    replay = _replay(job, recipe)
+    batches = job.shuffled(replay.rows, workers=0) if replay else _augmented(job, recipe)
+    objective = build_objective(
+        method,
+        model,
+        None if options.plain else OccamLoss(tau_0=options.tau),
+        groups,
+        weights=weights,
+        total_steps=options.epochs * len(batches),
+        record_gate_targets=recipe.record_gate_targets,
+    )
+    trainer = Trainer(
+        model,
+        objective,
+        batches,
+        recipe.schedule,
+        job.accelerator,
+        seed=options.seed,
+        channels_last=takes_channels_last(model, job.preprocessing.size),
+        last_layers=replay.last_layers if replay else None,
+    )
+    return trainer, saved_groups
 
 
-def _build_model(job: Job[TrainOptions], plain: bool) -> tuple[nn.Module, Preprocessing, Blueprint]:
+def _recipe(options: Options) -> TrainingRecipe:
+    """Return the named recipe, with the run's own schedule and choice of augmentation."""
+    named = RECIPES[options.recipe]
+    schedule = replace(
+        named.schedule, epochs=options.epochs, lr=options.lr, weight_decay=options.weight_decay
+    )
+    augmentation = named.augmentation if options.augment else "none"
+    return replace(named, schedule=schedule, augmentation=augmentation)
+
+
+def _known_groups_or_weights(
+    job: SupervisedJob, needs_groups: bool
+) -> tuple[str, Groups | None, Tensor | None]:
+    """Return their source, and the groups or the sample weights. JTT's groups come later."""
+    folder, samples = job.options.committee, job.splits["train"]
+    if folder is None:
+        uses_jtt = job.options.jtt or "hard" in (job.checkpoint or ())
+        return "data", groups_of(samples) if needs_groups and not uses_jtt else None, None
+    committee = load_run(folder).committee
+    if committee is None:
+        raise ValueError(f"{folder} has no committee. Train it with --method lwbc.")
+    consensus = consensus_on(samples, job.data.path, committee)
+    if not needs_groups:
+        return "committee", None, consensus.weights
+    if len(consensus.groups.unique()) == 1:
+        warnings.warn("The committee puts all of the images in one group.", stacklevel=2)
+    return "committee", Groups.of_two(consensus.groups.bool()), None
+
+
+def _build_model(
+    job: SupervisedJob, recipe: TrainingRecipe, plain: bool
+) -> tuple[nn.Module, Preprocessing, Blueprint]:
     options, count = job.options, len(job.classes)
     arguments: dict[str, Any] = {"pretrained": options.pretrained, "size": options.size}
     torch.manual_seed(options.seed)
@@ -105,7 +178,7 @@ def _build_model(job: Job[TrainOptions], plain: bool) -> tuple[nn.Module, Prepro
             model, preprocessing, blueprint = build_plain(options.model, count, **arguments)
         else:
             arguments.update(exits=options.exits, max_head_width=options.max_head_width)
-            if job.frozen:  # a new head learns more than one layer can
+            if recipe.freeze_backbone:  # a new head learns more than one layer can
                 arguments.update(keep_head=False)
             model, preprocessing = build_occamnet(options.model, count, **arguments)
             blueprint = find_blueprint(model)
@@ -114,79 +187,29 @@ def _build_model(job: Job[TrainOptions], plain: bool) -> tuple[nn.Module, Prepro
             f"A saved {options.model} could not be rebuilt from its name, so the run would not "
             "open. Choose another model, or train this one in Python."
         )
-    if job.frozen:
+    if recipe.freeze_backbone:
         freeze_backbone(model)
-    return model, options.training.adapt(preprocessing, options.pretrained), blueprint
+    return model, recipe.adapt(preprocessing, options.pretrained), blueprint
 
 
-def _replay(job: Job[TrainOptions]) -> Replay | None:
-    """Where each epoch would compute the same features again."""
-    is_fixed = job.frozen and job.options.training.augmentation == "none"
-    if not is_fixed or job.accelerator.num_processes > 1:
+def _jtt_groups(job: SupervisedJob, recipe: TrainingRecipe) -> Groups:
+    plain, _, _ = _build_model(job, recipe, plain=True)
+    batches, in_order = _augmented(job, recipe), job.in_order(job.splits["train"])
+    return infer_groups(
+        plain, batches, in_order, recipe.schedule, job.accelerator, job.options.seed
+    )
+
+
+def _replay(job: SupervisedJob, recipe: TrainingRecipe) -> Replay | None:
+    """Compute a frozen backbone's features once, if several epochs would each get the same ones."""
+    done = job.checkpoint["trainer"]["epochs_done"] if job.checkpoint else 0
+    is_fixed = recipe.freeze_backbone and recipe.augmentation == "none"
+    if not is_fixed or job.options.epochs - done <= 1 or job.accelerator.num_processes > 1:
         return None
     samples, model = job.splits["train"], job.run.model.to(job.accelerator.device)
-    labels = torch.tensor([job.classes.index(sample.label) for sample in samples])
-    return Replay.of(model, job.in_order(samples), labels, job.run.preprocessing.size)
+    return Replay.of(model, job.in_order(samples), job.labels_of(samples), job.preprocessing.size)
 
 
-def _make_trainer(
-    job: Job[TrainOptions], groups: Groups | None, weights: Tensor | None, replay: Replay | None
-) -> Trainer:
-    options, model = job.options, job.run.model
-    batches = (
-        LoadedBatches(replay.rows, options.batch_size, options.seed, job.accelerator)
-        if replay
-        else _augmented(job)
-    )
-    objective = build_objective(
-        options.method_choice,
-        model,
-        None if options.plain else OccamLoss(tau_0=options.tau),
-        groups,
-        weights=weights,
-        total_steps=options.epochs * len(batches),
-        record_gate_targets=options.training.record_gate_targets,
-    )
-    return Trainer(
-        model,
-        objective,
-        batches,
-        options.training.schedule,
-        job.accelerator,
-        seed=options.seed,
-        channels_last=takes_channels_last(model, job.run.preprocessing.size),
-        last_layers=replay.last_layers if replay else None,
-    )
-
-
-def _infer_groups(job: Job[TrainOptions]) -> Groups:
-    plain, _, _ = _build_model(job, plain=True)
-    in_order, schedule = job.in_order(job.splits["train"]), job.options.training.schedule
-    return infer_groups(
-        plain, _augmented(job), in_order, schedule, job.accelerator, job.options.seed
-    )
-
-
-def _augmented(job: Job[TrainOptions]) -> LoadedBatches:
-    options = job.options
-    transform = partial(job.run.preprocessing.augmented, kind=options.training.augmentation)
-    images = labelled_images(job.splits["train"], job.classes, transform)
-    return LoadedBatches(images, options.batch_size, options.seed, job.accelerator, job.workers)
-
-
-def _known_emphasis(
-    options: TrainOptions, data: DataSource, samples: list[Sample], jtt: bool
-) -> tuple[str, Groups | None, Tensor | None]:
-    """Where they come from, and the groups or else the sample weights, unless JTT is to tell."""
-    needs_groups = options.method_choice.needs_groups
-    if options.committee is None:
-        return "data", groups_of(samples) if needs_groups and not jtt else None, None
-    findings = load_run(options.committee).committee
-    if findings is None:
-        raise ValueError(f"{options.committee} has no committee. Train it with --method lwbc.")
-    consensus = consensus_on(samples, data.path, findings)
-    if not needs_groups:
-        return "committee", None, consensus.weights
-    if len(consensus.groups.unique()) == 1:
-        warnings.warn("The committee puts all of the images in one group.", stacklevel=2)
-    return "committee", Groups.of_two(consensus.groups.bool()), None
+def _augmented(job: SupervisedJob, recipe: TrainingRecipe) -> LoadedBatches:
+    transform = partial(job.preprocessing.augmented, kind=recipe.augmentation)
+    return job.shuffled(labelled_images(job.splits["train"], job.classes, transform), job.workers)

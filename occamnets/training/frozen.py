@@ -1,23 +1,19 @@
 """Fit last layers on a frozen backbone's features: `refit`, the `linear` recipe and LWBC."""
 
-from __future__ import annotations
-
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from occamnets._common.display import WithProgress
-from occamnets.commands import common
-from occamnets.data.dataset import read_splits
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import DataSource, Sample, abridged, bias_conflicting, count_cues
-from occamnets.debias import LWBC, Consensus, FrozenFeatures, Refitted, refit
+from occamnets.data.samples import Sample, abridged, bias_conflicting, count_cues
+from occamnets.debias import LWBC, FrozenFeatures, Refitted, refit
 from occamnets.debias.committee import OnFeatures
 from occamnets.debias.features import LayerReader
 from occamnets.debias.refitting.frozen import Source
@@ -31,40 +27,94 @@ from occamnets.sources.saved import load_run
 from occamnets.store.feature_cache import cached_features
 from occamnets.store.formats import FEATURES_FILE
 from occamnets.store.model import Backbone, read_model
-from occamnets.store.run import CommitteeRecord, name_within
-from occamnets.training.job import Job
-from occamnets.training.messages import say_start
-from occamnets.training.options import LwbcOptions, RefitOptions
-from occamnets.training.writer import best_epoch
+from occamnets.store.run import CommitteeRecord, Run, name_within
+from occamnets.training.options import Options, lwbc_settings
+from occamnets.training.supervised import SupervisedJob
 
 
-def train_refit(job: Job[RefitOptions]) -> None:
-    """Held-out folds choose everything, so the validation images only give a score."""
+def train_refit(job: SupervisedJob, on_start: Callable[[], None]) -> None:
+    """Refit the last layers. Cross-validation makes every choice, so `val` only gives a score."""
     options, balanced = job.options, job.balanced
     training = _without(balanced, job.splits["train"])
     groups = _groups_of(training)
     model, preprocessing, blueprint = _open(options, job.classes)
-    job.start(model.requires_grad_(False).to(job.accelerator.device), preprocessing)
-    say_start(job)
-
-    read = partial(_features, job, blueprint)
+    job.start(model.requires_grad_(False).to(job.accelerator.device), preprocessing, blueprint)
+    on_start()
     job.refitted = refit(
         model,
-        balanced=read(balanced) if balanced else None,  # first, as a bad label stops it soonest
-        batches=read(training),
+        balanced=_features(job, balanced) if balanced else None,  # first, to find bad labels soon
+        batches=_features(job, training),
         groups=groups,
         strength=options.strength,
         restyle=options.method == "refit",
         seed=options.seed,
     )
-    job.validate(epoch=1)
+    job.validate(1)
     job.run = replace(job.run, groups=_describe_groups(job.refitted, groups))
-    job.writer(blueprint).keep(job.history[0])
+    job.keep()
 
 
-def _open(options: RefitOptions, classes: list[str]) -> tuple[nn.Module, Preprocessing, Blueprint]:
+def train_lwbc(job: SupervisedJob, on_start: Callable[[], None]) -> None:
+    """Train a classifier by LWBC, and save the epoch that validates best once all have run."""
+    options, training, validation = job.options, job.splits["train"], job.splits["val"]
+    torch.manual_seed(options.seed)
+    backbone = open_backbone(options.model, options.pretrained, options.size)
+    if not (options.pretrained or names_a_folder(options.model)):
+        warnings.warn(
+            "LWBC freezes the backbone, and this one is untrained. Add --pretrained, or give "
+            "--model the folder that `occamnets pretrain` wrote.",
+            stacklevel=2,
+        )
+    backbone.model.requires_grad_(False).to(job.accelerator.device)
+    job.start(backbone.model, backbone.preprocessing, backbone.blueprint_for(len(job.classes)))
+    is_own_cache, job.cache = job.cache is None, job.cache or job.out / FEATURES_FILE
+    features = cached_features(
+        backbone._replace(preprocessing=job.preprocessing),
+        [sample.path for sample in training + validation],
+        job.cache,
+        may_replace=is_own_cache,
+        batch_size=options.batch_size,
+        workers=job.workers,
+    )
+    job.features_computed = features.computed
+    on_start()
+
+    lwbc = _fit_lwbc(job, *features.rows.to(job.accelerator.device).tensor_split([len(training)]))
+    conflicting = bias_conflicting(training, count_cues(training))
+    committee = CommitteeRecord(
+        **vars(lwbc.consensus),
+        paths=[name_within(job.data.path, sample.path) for sample in training],
+        labels=[sample.label for sample in training],
+        hashes=features.hashes[: len(training)],
+        conflicting=None if None in conflicting else list(map(bool, conflicting)),
+    )
+    model = OnFeatures(backbone.model, lwbc.classifier)
+    job.run = replace(job.run, model=model, committee=committee)
+    job.keep()
+
+
+def _fit_lwbc(job: SupervisedJob, features: Tensor, validation_features: Tensor) -> LWBC:
+    settings = lwbc_settings(job.options)
+    labels, validation_labels = (job.labels_of(job.splits[name]) for name in ("train", "val"))
+
+    def score(classifier: nn.Module) -> float:
+        answers = plain_answers(classifier(validation_features), validation_labels)
+        return job.add_epoch(settings.warmup_epochs + len(job.history) + 1, answers).selection_score
+
+    lwbc = LWBC(features, labels, classes=job.classes, seed=job.options.seed, **asdict(settings))
+    return lwbc.fit(score, progress=True)
+
+
+def _open(options: Options, classes: list[str]) -> tuple[nn.Module, Preprocessing, Blueprint]:
+    """Return the model to refit, with exits unless it is to be plain."""
+    has_exits = False
     if names_a_folder(options.model):
-        model, preprocessing, blueprint = _trained(Path(options.model), classes, options)
+        run = load_run(folder := Path(options.model))
+        model, preprocessing, has_exits = run.model, run.preprocessing, not run.options.get("plain")
+        _check_can_refit(run, folder, classes, options)
+        if has_exits and (options.plain or options.exits):
+            raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")
+        blueprint = read_model(folder)[1]
     else:
         torch.manual_seed(0)  # the same weights for every --seed, so that runs can share a cache
         model, preprocessing, blueprint = build_plain(
@@ -74,7 +124,7 @@ def _open(options: RefitOptions, classes: list[str]) -> tuple[nn.Module, Preproc
             size=options.size,
             bare_logits=options.plain,
         )
-    if not options.plain and not isinstance(model, OccamNet):
+    if not options.plain and not has_exits:
         model = _with_exits(model, options.exits, preprocessing.size)
     elif options.plain and not ends_in_linear(model, preprocessing.size):
         raise ValueError(
@@ -85,7 +135,7 @@ def _open(options: RefitOptions, classes: list[str]) -> tuple[nn.Module, Preproc
 
 
 def _with_exits(model: nn.Module, exits: Sequence[str] | None, size: int) -> OccamNet:
-    """Keeps the model's own head if that has more to it than pooling and the layer to refit."""
+    """Wrap the model, keeping its own head if that does more than pool before its last layer."""
     wrapped = partial(wrap, model, exits, example_input=torch.empty(1, 3, size, size))
     if ends_in_linear(model, size):
         kept = wrapped(keep_head=True)
@@ -94,10 +144,7 @@ def _with_exits(model: nn.Module, exits: Sequence[str] | None, size: int) -> Occ
     return wrapped(keep_head=False)
 
 
-def _trained(
-    folder: Path, classes: list[str], options: RefitOptions
-) -> tuple[nn.Module, Preprocessing, Blueprint]:
-    run = load_run(folder)
+def _check_can_refit(run: Run, folder: Path, classes: list[str], options: Options) -> None:
     if options.pretrained or options.size not in (None, run.preprocessing.size):
         raise ValueError(f"{folder} has its own weights and size. Drop --pretrained and --size.")
     if run.classes != classes:
@@ -107,21 +154,15 @@ def _trained(
         )
     if isinstance(run.model, OnFeatures | Cascade):
         raise ValueError(f"{folder} has no last layer to refit. Give the model it was made from.")
-    has_exits = isinstance(run.model, OccamNet)
-    if has_exits and (options.plain or options.exits):
-        raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")
-    return run.model, run.preprocessing, read_model(folder)[1]
 
 
-def _features(
-    job: Job[RefitOptions], blueprint: Blueprint, samples: list[Sample]
-) -> FrozenFeatures:
+def _features(job: SupervisedJob, samples: list[Sample]) -> FrozenFeatures:
     run, batches = job.run, WithProgress(job.in_order(samples), "Features")
     if job.cache is None:
         return FrozenFeatures.of(run.model, batches)
     source = Source(batches, (3, run.preprocessing.size, run.preprocessing.size))
     reader = LayerReader.of(run.model, source.image_shape)
-    layers = replace(blueprint, name=f"{blueprint.name} at {list(reader.channels)}")
+    layers = replace(job.blueprint, name=f"{job.blueprint.name} at {list(reader.channels)}")
     rows = cached_features(
         Backbone(reader, run.preprocessing, layers),
         [sample.path for sample in samples],
@@ -130,20 +171,11 @@ def _features(
         batch_size=job.options.batch_size,
         workers=job.workers,
     ).rows
-    labels = torch.tensor([run.classes.index(sample.label) for sample in samples])
-    return FrozenFeatures.read_by(reader, rows, labels, source)
-
-
-def balanced_samples(data: DataSource, path: Path) -> list[Sample]:
-    """All of its images but a test split. A table is read with DATA's columns and image folder."""
-    found = read_splits(cast(DataSource, common.read_like(data, path)), with_test=False)
-    if not (samples := [sample for each in found.values() for sample in each]):
-        raise ValueError(f"{path} has only a test split, which is never trained on. Give others.")
-    return samples
+    return FrozenFeatures.read_by(reader, rows, job.labels_of(samples), source)
 
 
 def _without(balanced: list[Sample], training: list[Sample]) -> list[Sample]:
-    """An image in both sets could fall into two folds, and be scored by a fit that saw it."""
+    """Drop the balanced images from training, so that no image falls into two folds."""
     taken = {sample.path.resolve() for sample in balanced}
     rest = [sample for sample in training if sample.path.resolve() not in taken]
     if not rest:
@@ -171,73 +203,3 @@ def _describe_groups(refitted: Refitted, given: list[str] | None) -> dict[str, A
         "count": len(set(found.groups.tolist() if found else given or ())),
         "minority_images": refitted.against_images,
     }
-
-
-def train_lwbc(job: Job[LwbcOptions]) -> None:
-    """Keeps the epoch that is best on validation data. Nothing is replaced before that."""
-    backbone = _frozen_backbone(job.options, job.accelerator.device)
-    job.start(backbone.model, backbone.preprocessing)
-    is_own_cache, job.cache = job.cache is None, job.cache or job.out / FEATURES_FILE
-    features = cached_features(
-        backbone._replace(preprocessing=job.run.preprocessing),
-        [sample.path for sample in job.splits["train"] + job.splits["val"]],
-        job.cache,
-        may_replace=is_own_cache,
-        batch_size=job.options.batch_size,
-        workers=job.workers,
-    )
-    job.features_computed = features.computed
-    say_start(job)
-
-    lwbc = _fit(job, features.rows)
-    job.run = replace(
-        job.run,
-        model=OnFeatures(backbone.model, lwbc.classifier),
-        committee=_findings(lwbc.consensus, job.data.path, job.splits["train"], features.hashes),
-    )
-    job.writer(backbone.blueprint_for(len(job.classes))).keep(best_epoch(job.history))
-
-
-def _frozen_backbone(options: LwbcOptions, device: torch.device) -> Backbone:
-    torch.manual_seed(options.seed)
-    backbone = open_backbone(options.model, options.pretrained, options.size)
-    if not (options.pretrained or names_a_folder(options.model)):
-        warnings.warn(
-            "LWBC freezes the backbone, and this one is untrained. Add --pretrained, or give "
-            "--model the folder that `occamnets pretrain` wrote.",
-            stacklevel=2,
-        )
-    backbone.model.requires_grad_(False).to(device)
-    return backbone
-
-
-def _fit(job: Job[LwbcOptions], features: Tensor) -> LWBC:
-    """`features` are of the training images, and then of the validation ones."""
-    numbers = {name: number for number, name in enumerate(job.classes)}
-    labels, validation_labels = (
-        torch.tensor([numbers[sample.label] for sample in job.splits[name]])
-        for name in ("train", "val")
-    )
-    rows, validation_rows = features.to(job.accelerator.device).tensor_split([len(labels)])
-    settings, history = job.options.settings, job.history
-
-    def score(classifier: nn.Module) -> float:
-        outcomes = plain_answers(classifier(validation_rows), validation_labels)
-        history.append(job.selector.score(settings.warmup_epochs + len(history) + 1, outcomes))
-        return history[-1].merit
-
-    lwbc = LWBC(rows, labels, classes=job.classes, seed=job.options.seed, **asdict(settings))
-    return lwbc.fit(score, progress=True)
-
-
-def _findings(
-    consensus: Consensus, data: Path, training: list[Sample], hashes: list[int]
-) -> CommitteeRecord:
-    conflicting = bias_conflicting(training, count_cues(training))
-    return CommitteeRecord(
-        **vars(consensus),
-        paths=[name_within(data, sample.path) for sample in training],
-        labels=[sample.label for sample in training],
-        hashes=hashes[: len(training)],
-        conflicting=None if None in conflicting else list(map(bool, conflicting)),
-    )

@@ -1,288 +1,165 @@
-"""What every way to train shares: the data, the hold on `--out`, and the run that it writes."""
+"""What every training command shares: claiming its folder, its checkpoint, and running epochs."""
 
-from __future__ import annotations
-
+import io
 import math
-import warnings
-from collections.abc import Collection, Iterator, Sequence
+import zipfile
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
+import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
 from torch import nn
-from torch.utils.data import DataLoader
 
-from occamnets._common.display import note, with_progress
-from occamnets._common.files import claiming
-from occamnets.data.dataset import labelled_images, read_splits
-from occamnets.data.images import check_images_open, warn_of_copies
+from occamnets._common.copying import deep_copy
+from occamnets._common.files import check_writable, claiming, reporting_damage, settle
+from occamnets._common.probe import noise, probing
+from occamnets.data.images import check_images_open
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import (
-    ALL_LEARNED,
-    DataSource,
-    Sample,
-    Splits,
-    bias_conflicting,
-    class_names,
-    count_cues,
-    fingerprint,
-    with_validation,
-)
-from occamnets.debias import Refitted
-from occamnets.evaluation.answers import ExitAnswers, exit_answers
-from occamnets.evaluation.metrics import summarize
-from occamnets.model.blueprint import Blueprint
-from occamnets.model.net import OccamNet
+from occamnets.data.samples import DataSource
+from occamnets.evaluation.photos import inherited_hashes
 from occamnets.sources.names import names_a_folder
-from occamnets.store.formats import SplitHashes
-from occamnets.store.run import Run, check_hides_no_images, describe_data, hashes_by_path
-from occamnets.training.options import (
-    LwbcOptions,
-    PretrainOptions,
-    RefitOptions,
-    Selection,
-    TrainOptions,
-)
-from occamnets.training.writer import Checkpoint, Epoch, RunWriter, best_epoch, check_room_to_train
+from occamnets.store.formats import CHECKPOINT, Kind, SplitHashes, check_can_hold, check_free
+from occamnets.training.loop import LoadedBatches, Trainer
+from occamnets.training.options import Options, check_same_options
 
-Options = TypeVar("Options", TrainOptions, LwbcOptions, RefitOptions)
+Checkpoint = dict[str, Any]
 
 
-@contextmanager
-def claiming_together(out: Path, accelerator: Accelerator) -> Iterator[None]:
-    """The process that writes holds the claim for all of them."""
-    accelerator.wait_for_everyone()  # `out` may lie in the data that the others are listing
-    with claiming(out) if accelerator.is_main_process else nullcontext():
-        accelerator.wait_for_everyone()
-        yield
-        accelerator.wait_for_everyone()
+class Job:
+    """One run of `occamnets train` or `occamnets pretrain`, in one of its processes."""
 
+    fingerprint: int  # of the data, by which a resume notices other images
+    preprocessing: Preprocessing  # set by `prepare`
 
-@dataclass
-class Job(Generic[Options]):
-    """One `occamnets train`. A method calls `start`, fills `history`, and has `writer` keep it."""
+    def __init__(
+        self, options: Options, data: DataSource, out: Path, accelerator: Accelerator, workers: int
+    ) -> None:
+        self.options, self.data, self.out = options, data, out
+        self.accelerator, self.workers = accelerator, workers
+        self.checkpoint: Checkpoint | None = None  # the one to resume from
+        # Of the images that the model has been trained and validated on, earlier runs' included.
+        self.hashes = SplitHashes()
+        if names_a_folder(options.model):
+            self.hashes = inherited_hashes(Path(options.model), data)
 
-    data: DataSource
-    splits: Splits
-    hashes: SplitHashes
-    fingerprint: int
-    balanced: list[Sample]
-    out: Path
-    options: Options
-    accelerator: Accelerator
-    workers: int
-    cache: Path | None = None
-    checkpoint: Checkpoint | None = None  # to resume from
+    @contextmanager
+    def claiming(self, kind: Kind, resume: bool, overwrite: bool) -> Iterator[None]:
+        """Keep other commands from writing to `out`, and read any checkpoint to resume from."""
+        self.accelerator.wait_for_everyone()  # `out` may lie in the data that others are listing
+        with claiming(self.out) if self.accelerator.is_main_process else nullcontext():
+            self.accelerator.wait_for_everyone()
+            self.checkpoint = _checkpoint_to_resume(self.out, kind, resume, overwrite)
+            yield
+            self.accelerator.wait_for_everyone()
 
-    run: Run = field(init=False)
-    history: list[Epoch] = field(default_factory=list)
-    refitted: Refitted | None = None
-    features_computed: int | None = None  # images that were new to the cache
+    def check_resumes(self, checkpoint: Checkpoint, same_data: bool = True) -> None:
+        """Refuse a checkpoint that was made with other options, other data or more epochs."""
+        out, epochs = self.out, self.options.epochs
+        check_same_options(self.options, checkpoint["options"], out)
+        if not same_data or checkpoint["data"] != self.fingerprint:
+            raise ValueError(
+                f"{out} was started on other images, labels or groups. Resume with the same data, "
+                "or choose another --out."
+            )
+        if epochs < (done := checkpoint["trainer"]["epochs_done"]):
+            raise ValueError(
+                f"{out} has trained for {done} epochs already, which is more than --epochs "
+                f"{epochs}. Ask for {done} or more, or start again with --overwrite."
+            )
 
-    def __post_init__(self) -> None:
-        self.classes = class_names(self.splits)
-        self.selector = Selector(self.options.select, self.splits)
-
-    def start(self, model: nn.Module, preprocessing: Preprocessing) -> None:
-        """Checks the disk and every image, and sets `run`."""
+    def prepare(self, model: nn.Module, own: Preprocessing, paths: Sequence[Path]) -> None:
+        """Check the disk and every image, and suit the model's `own` preprocessing to them."""
         if self.accelerator.is_main_process:
-            check_room_to_train(model, self.out)
-        paths = [
-            sample.path for sample in (*self.splits["train"], *self.splits["val"], *self.balanced)
-        ]
+            _check_disk_space(model, self.out)
         check_images_open(paths, progress=self.accelerator.is_local_main_process)
-        self.run = Run(
-            model,
-            self.classes,
-            run_preprocessing(preprocessing, self.options, paths, self.checkpoint),
-            asdict(self.options),
-            validation={},
-            data_fingerprint=self.fingerprint,
-            data=describe_data(self.data, self.splits, self.out),
-            hashes=self.hashes,
-        )
+        name, fit = self.options.model, self.options.fit
+        if names_a_folder(name):  # weights that we trained keep what they were trained with
+            if fit not in (None, own.fit):
+                raise ValueError(f"{name} was trained with --fit {own.fit}. Drop --fit.")
+            self.preprocessing = own
+        elif self.checkpoint:  # version 0.1.0 recorded none, and always cropped
+            recorded = self.checkpoint.get("preprocessing", {"fit": "crop"})
+            self.preprocessing = replace(own, **recorded)
+        else:
+            self.preprocessing = own.suited_to(paths, fit)
 
-    def in_order(self, samples: list[Sample]) -> DataLoader[Any]:
-        """Batches of `(images, labels)`, with no augmentation."""
-        images = labelled_images(samples, self.classes, self.run.preprocessing)
-        return DataLoader(images, self.options.batch_size, num_workers=self.workers)
+    def shuffled(self, dataset: Any, workers: int) -> LoadedBatches:
+        options = self.options
+        return LoadedBatches(dataset, options.batch_size, options.seed, self.accelerator, workers)
 
-    def validate(self, epoch: int, loss: float | None = None) -> None:
-        """Adds the model's figures to `history`."""
-        size = self.options.batch_size
-        outcomes = self.selector.validate(self.run, size, self.workers, self.accelerator)
-        self.history.append(self.selector.score(epoch, outcomes, loss))
+    def epochs(self, trainer: Trainer) -> Iterator[float]:
+        """Train for the epochs that remain, and yield each one's loss."""
+        while trainer.epochs_done < self.options.epochs:
+            if not math.isfinite(loss := trainer.train_epoch()):
+                raise ValueError(f"The loss became {loss}. Start again with a lower --lr.")
+            yield loss
 
-    def writer(self, blueprint: Blueprint) -> RunWriter:
-        return RunWriter(self.run, blueprint, self.out, self.cache)
-
-    @property
-    def exits(self) -> list[str]:
-        return self.run.model.exit_names if isinstance(self.run.model, OccamNet) else []
-
-    @property
-    def frozen(self) -> bool:
-        return not isinstance(self.options, TrainOptions) or self.options.training.freeze_backbone
-
-    @property
-    def weights_from(self) -> str | None:
-        """The run whose committee weights the images."""
-        return None if self.run.groups else self.run.options.get("committee")
-
-    def to_dict(self) -> dict[str, Any]:
+    def checkpoint_of(self, trainer: Trainer) -> Checkpoint:
         return {
-            "run": str(self.out),
-            "classes": self.classes,
-            "exits": self.exits,
-            "method": self.options.method,
-            "select": self.options.select,
-            "groups": self.run.groups,
-            "weights_from": self.weights_from,
-            "train_images": len(self.splits["train"]),
-            "validation_images": len(self.splits["val"]),
-            "frozen": self.frozen,
-            "features_computed": self.features_computed,
-            "committee": self.run.committee and self.run.committee.summary(),
-            "refit": self.refitted and self.refitted.to_dict(),
-            "validation": best_epoch(self.history).to_dict(),
-            "history": [epoch.to_dict() for epoch in self.history],
+            "options": vars(self.options),
+            "data": self.fingerprint,
+            "preprocessing": asdict(self.preprocessing),
+            "trainer": trainer.state_dict(),
         }
 
 
-def run_preprocessing(
-    own: Preprocessing,
-    options: TrainOptions | LwbcOptions | RefitOptions | PretrainOptions,
-    paths: Sequence[Path],
-    checkpoint: Checkpoint | None = None,
-) -> Preprocessing:
-    """The model's `own`, suited to the images. Weights that we trained keep what they had."""
-    if names_a_folder(options.model):
-        if options.fit not in (None, own.fit):
-            raise ValueError(f"{options.model} was trained with --fit {own.fit}. Drop --fit.")
-        return own
-    if checkpoint is None:
-        return own.suited_to(paths, options.fit)
-    # Version 0.1.0 recorded none, and always cropped.
-    return replace(own, **checkpoint.get("preprocessing", {"fit": "crop"}))
+def takes_channels_last(model: nn.Module, size: int) -> bool:
+    """Say whether the model runs in channels-last memory. One that calls `view` may not."""
+    candidate, images = deep_copy(model), noise(model, (3, size, size))
+    try:
+        candidate.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        with probing(candidate):
+            candidate(images.contiguous(memory_format=torch.channels_last))
+    except RuntimeError:
+        return False
+    return True
 
 
-class TrainingSplits(NamedTuple):
-    splits: Splits
-    hashes: SplitHashes
-    fingerprint: int
-    """Of the splits before any image was left out of validation, as a checkpoint records it."""
+def write_checkpoint(draft: Path, state: Checkpoint) -> None:
+    """Write the checkpoint into a draft folder that `writing` gave."""
+    buffer = io.BytesIO()  # torch.save hides why a file could not be written
+    torch.save({"format_version": CHECKPOINT.version, **state}, buffer)
+    (draft / CHECKPOINT.name).write_bytes(buffer.getbuffer())
 
 
-def training_splits(
-    data: DataSource, seed: int, out: Path, inherited: SplitHashes, also_trained: Collection[Path]
-) -> TrainingSplits:
-    """DATA's own splits, or else those of the run that this one starts from, or else the seed's.
-
-    Args:
-        data: its test split is not read.
-        seed: chooses the images to hold out.
-        out: the run's folder, which must not hide any of them.
-        inherited: the hashes of the runs that this one starts from.
-        also_trained: files outside DATA's train split that it learns from.
-    """
-    found = read_splits(data, with_test=False)
-    splits = with_validation(found, seed)
-    paths = [sample.path for samples in splits.values() for sample in samples]
-    check_hides_no_images(out, data, paths)
-    _check_classes(splits, data)
-    hashes = hashes_by_path([*paths, *also_trained])
-
-    def hashes_of(name: str) -> frozenset[int]:
-        return frozenset(hashes[sample.path] for sample in splits[name])
-
-    # The seed's split stands if it is the inherited one, which may have had copies on both sides.
-    if hashes_of("train") != inherited.train:
-        learned, held = ({p for p in paths if hashes[p] in each} for each in inherited)
-        splits = with_validation(found, seed, learned, held)
-    # A checkpoint knows images by position, and a list may be sorted anew before a resume.
-    splits["train"].sort(key=lambda sample: sample.path)
-    drawn = fingerprint(splits)
-    trained = inherited.train.union(hashes_of("train"), map(hashes.__getitem__, also_trained))
-    if unseen := [sample for sample in splits["val"] if hashes[sample.path] not in trained]:
-        if count := len(splits["val"]) - len(unseen):
-            note(f"Leaving out {count:,} validation image(s) that are trained on too.")
-        splits["val"] = unseen
-    elif hashes_of("val") & inherited.train:
-        raise ValueError(ALL_LEARNED)
-    elif not hashes_of("val") <= hashes_of("train"):
-        warnings.warn(
-            "The balanced images are validation images too, so validation accuracy will be too "
-            "high.",
-            stacklevel=2,
-        )
-    warn_of_copies(splits, "val")
-    return TrainingSplits(splits, inherited.union(SplitHashes(trained, hashes_of("val"))), drawn)
+def read_checkpoint(folder: Path) -> Checkpoint:
+    settle(folder)
+    path = folder / CHECKPOINT.name
+    with reporting_damage(path):
+        with zipfile.ZipFile(path) as archive:  # torch.load does not read the checksums
+            if archive.testzip():
+                raise ValueError("its checksum is wrong")
+        state = dict(torch.load(path, map_location="cpu", weights_only=True))
+    CHECKPOINT.check_version(folder, state)
+    return state
 
 
-def _check_classes(splits: Splits, data: DataSource) -> None:
-    if "train" not in splits:
-        raise ValueError(f"{data} has no train split. Add one.")
-    trained = class_names({"train": splits["train"]})
-    if len(trained) < 2:
-        raise ValueError(
-            f"{data} has only one class to train on, {trained[0]!r}. Training needs at least "
-            "two classes: give the folder that holds all the class folders."
-        )
-    if untrained := sorted(set(class_names(splits)) - set(trained)):
-        warnings.warn(f"These classes have no training images: {untrained}.", stacklevel=2)
+def _checkpoint_to_resume(
+    out: Path, kind: Kind, resume: bool, overwrite: bool
+) -> Checkpoint | None:
+    """Return the checkpoint in `out`, or None after checking that a new run may go there."""
+    if resume and overwrite:
+        raise ValueError("--resume continues a run and --overwrite replaces it. Choose one.")
+    settle(out)
+    can_resume = (out / CHECKPOINT.name).exists()
+    if resume and can_resume:
+        check_can_hold(out, kind)
+        checkpoint = read_checkpoint(out)
+        found = "trained model" if "history" in checkpoint else "pretrained backbone"
+        if found != kind:
+            raise FileExistsError(f"{out} holds a {found}. Choose another --out.")
+        return checkpoint
+    other_way = f" It has no {CHECKPOINT.name} to resume from." * resume
+    check_free(out, kind, overwrite, " Or --resume it." if can_resume else other_way)
+    return None
 
 
-class Selector:
-    """Scores epochs by the measure that is to choose among them."""
-
-    def __init__(self, select: Selection, splits: Splits) -> None:
-        self._select = select
-        self._samples = splits["val"]
-        self._groups = [sample.group for sample in self._samples]
-        self._loader: DataLoader[Any] | None = None  # kept, and so are its workers
-        self._conflicting = None
-        if select == "conflicting":
-            self._conflicting = bias_conflicting(self._samples, count_cues(splits["train"]))
-        if ("group" in self._select and not any(self._groups)) or (
-            self._conflicting and not any(self._conflicting)
-        ):
-            kind = "that go against the bias" if self._conflicting else "with groups"
-            raise ValueError(
-                f"--select {select} needs validation images {kind}. List the images in a CSV "
-                "file with a 'group' column, or select by accuracy."
-            )
-
-    def validate(
-        self, run: Run, batch_size: int, workers: int, accelerator: Accelerator
-    ) -> ExitAnswers:
-        """Each process takes a share of the images, in the precision that it trains in."""
-        size, own = math.ceil(len(self._samples) / accelerator.num_processes), []
-        if share := self._samples[accelerator.process_index * size :][:size]:
-            if self._loader is None:
-                dataset = labelled_images(share, run.classes, run.preprocessing)
-                self._loader = DataLoader(
-                    dataset, batch_size, num_workers=workers, persistent_workers=workers > 0
-                )
-            batches = with_progress(self._loader, "Validating", accelerator.is_local_main_process)
-            with accelerator.autocast():  # Accelerate wraps `forward`, but not `forward_exits`
-                own = [exit_answers(run.model, batches)]
-        return ExitAnswers.join(gather_object(own))
-
-    def score(self, number: int, outcomes: ExitAnswers, loss: float | None = None) -> Epoch:
-        epoch = Epoch(number, outcomes.accuracy, list(outcomes.exit_rates), loss)
-        if self._select == "accuracy" and not any(self._groups):
-            return epoch
-        scores = summarize(outcomes, groups=self._groups, conflicting=self._conflicting)
-        if self._select != "accuracy":
-            name = f"{self._select.replace('-', '_')}_accuracy"
-            epoch = replace(epoch, score=getattr(scores, name))
-        worst = min(scores.class_groups, key=lambda each: each.accuracy, default=None)
-        return replace(
-            epoch,
-            group_balanced_accuracy=scores.group_balanced_accuracy,
-            worst_group_accuracy=scores.worst_group_accuracy,
-            worst_group_images=worst.images if worst else None,
-        )
+def _check_disk_space(model: nn.Module, out: Path) -> None:
+    """The model and a checkpoint with Adam's two moments must fit beside those they replace."""
+    weights = sum(tensor.nbytes for tensor in model.state_dict().values())
+    moments = 2 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    copies = 1 if (out / CHECKPOINT.name).exists() else 2
+    check_writable(out, copies * (2 * weights + moments))

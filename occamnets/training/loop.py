@@ -1,9 +1,9 @@
-"""Train for one epoch at a time, on one process or many."""
+"""The training loop, with its batches, learning-rate schedule and loss."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
@@ -16,10 +16,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
 
+from occamnets import debias
 from occamnets._common.display import with_progress
-from occamnets.training.objective import Objective
+from occamnets._common.inputs import Groups
+from occamnets.model.loss import OccamLoss
+from occamnets.model.output import OccamOutput
 
-OptimizerName = Literal["adamw", "adam", "sgd"]
+MethodName = Literal["erm", "sd", "upweight", "gdro", "pgi"]
 
 _OPTIMIZERS: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
@@ -29,12 +32,14 @@ _OPTIMIZERS: dict[str, Any] = {
 
 
 class Trainer:
-    """Each epoch seeds itself, so a run that is resumed between epochs equals an unbroken one.
+    """Trains a model for one epoch at a time, on one process or many.
 
-    With `compile`, the model and its loss are compiled together. On CUDA they are then replayed as
-    graphs, since a small model's step is otherwise spent launching kernels.
+    Each epoch seeds itself, so a run that is resumed between epochs equals an unbroken one.
 
-    With `last_layers`, the batches hold rows of a `Replay`, and those run in the model's place.
+    Args:
+        compile: compile the model and its loss together. On CUDA they are then replayed as graphs,
+            since a small model's step is otherwise spent launching kernels.
+        last_layers: run these in the model's place, where the batches hold a `Replay`'s features.
     """
 
     def __init__(
@@ -67,7 +72,7 @@ class Trainer:
         self._loss = partial(loss_of, self._prepared[0], self._objective)
 
     def train_epoch(self, title: str = "Epoch") -> float:
-        """The epoch's mean loss, which is the one number that it reads from the device."""
+        """Train for one epoch and return its mean loss, the only value read from the device."""
         accelerator, epoch, steps = self._accelerator, self.epochs_done, len(self._batches)
         set_seed(hash((self._seed, epoch, accelerator.process_index)) % 2**32)
         scheduler = self._schedule.start_epoch(self._optimizer, epoch, steps)
@@ -82,7 +87,7 @@ class Trainer:
             total += self._step(batch)
             scheduler.step()
         self.epochs_done += 1
-        # Every process validates the statistics that the first one saves.
+        # So that every process validates with the BatchNorm statistics that the first one saves.
         broadcast(list(self._model.buffers()))
         return float(accelerator.reduce(total, "mean")) / steps
 
@@ -130,7 +135,7 @@ class TrainingBatch(NamedTuple):
 
 
 class Batches(Protocol):
-    """Only whole batches: a last one of a few rows would spoil BatchNorm's statistics."""
+    """Gives an epoch's batches, all full: a short one would spoil BatchNorm's statistics."""
 
     def __len__(self) -> int: ...
 
@@ -138,7 +143,7 @@ class Batches(Protocol):
 
 
 class LoadedBatches:
-    """This process's share of a data set of `(image, label)`. Its workers last for all epochs."""
+    """Loads this process's share of a data set of `(image, label)`, with persistent workers."""
 
     def __init__(
         self, dataset: Any, batch_size: int, seed: int, accelerator: Accelerator, workers: int = 0
@@ -156,7 +161,7 @@ class LoadedBatches:
             num_workers=workers,
             pin_memory=accelerator.device.type == "cuda",
             persistent_workers=workers > 0,
-            # Starting the workers draws a number, which would set a resumed epoch apart.
+            # Starting workers would draw from the global generator, and change a resumed epoch.
             generator=torch.Generator() if workers else None,
         )
 
@@ -173,7 +178,7 @@ class LoadedBatches:
 
 
 class _Seeded(Dataset[Any]):
-    """Each sample brings its own seed, since the trainer's seeding does not reach a live worker."""
+    """Seeds a worker before each sample, since the trainer's seeding does not reach workers."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -186,43 +191,14 @@ class _Seeded(Dataset[Any]):
         return self._dataset[position], position
 
 
-class HeldBatches:
-    """For one process: uint8 images that stay on the device, served as floats from 0 to 1."""
-
-    def __init__(
-        self,
-        images: Tensor,
-        labels: Tensor,
-        batch_size: int,
-        device: torch.device,
-        augment: Callable[[Tensor], Tensor] | None = None,
-    ) -> None:
-        self._images = images.to(device, memory_format=torch.channels_last)
-        self._labels = labels.to(device)
-        self._batch_size = min(batch_size, len(labels))
-        self._augment = augment
-
-    def __len__(self) -> int:
-        return len(self._labels) // self._batch_size
-
-    def of_epoch(self, epoch: int) -> Iterator[TrainingBatch]:
-        """In an order that the trainer's seed for this epoch decides."""
-        order = torch.randperm(len(self._labels))[: len(self) * self._batch_size].view(
-            len(self), -1
-        )
-        for positions, rows in zip(order, order.to(self._labels.device), strict=True):
-            images = self._images[rows].float().div_(255)
-            yield TrainingBatch(
-                self._augment(images) if self._augment else images, self._labels[rows], positions
-            )
-
-
 @dataclass(frozen=True)
 class Schedule:
+    """An optimiser, and how its learning rate changes over the epochs."""
+
     epochs: int
     lr: float
     weight_decay: float = 0.0
-    optimizer: OptimizerName = "adamw"
+    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
     # The shares of training after which the rate falls tenfold. None is one cycle up and down.
     milestones: Sequence[float] | None = None
 
@@ -233,7 +209,7 @@ class Schedule:
         )
 
     def start_epoch(self, optimizer: Optimizer, epoch: int, steps: int) -> lr_scheduler.LRScheduler:
-        """Sets the rate, wherever the optimiser was before. Step the result after each batch."""
+        """Set the rate for the start of `epoch`, and return a scheduler to step after a batch."""
         total, last = self.epochs * steps, epoch * steps - 1
         if self.milestones is None:
             return lr_scheduler.OneCycleLR(optimizer, self.lr, total_steps=total, last_epoch=last)
@@ -241,3 +217,81 @@ class Schedule:
         return lr_scheduler.LambdaLR(
             optimizer, lambda step: 0.1 ** sum(step >= e for e in ends), last
         )
+
+
+@dataclass(frozen=True)
+class MethodChoice:
+    """A debiasing loss, by name, with its settings."""
+
+    name: MethodName = "erm"
+    # SD's decay, or its majority's and minority's; upweighting's gamma; Group DRO's step size;
+    # PGI's weight.
+    strength: float | Sequence[float] = 0.0
+    group_adjustment: float = 0.0
+
+    @property
+    def needs_groups(self) -> bool:
+        return self.name not in ("erm", "sd") or isinstance(self.strength, Sequence)
+
+
+class Objective(nn.Module):
+    """A loss that looks up each sample's group or weight by its position in the training set."""
+
+    groups: Tensor | None
+    weights: Tensor | None
+
+    def __init__(
+        self,
+        criterion: nn.Module,
+        groups: Tensor | None = None,
+        record_gate_targets: bool = False,
+        weights: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.criterion = criterion
+        self.record_gate_targets = record_gate_targets
+        self.register_buffer("groups", groups, persistent=False)
+        self.register_buffer("weights", weights, persistent=False)
+
+    def forward(self, output: OccamOutput | Tensor, labels: Tensor, positions: Tensor) -> Tensor:
+        extras = {"index": positions} if self.record_gate_targets else {}
+        for name, column in (("groups", self.groups), ("sample_weight", self.weights)):
+            if column is not None:
+                extras[name] = column[positions.to(column.device, non_blocking=column.is_cuda)]
+        return self.criterion(output, labels, **extras)
+
+
+def build_objective(
+    method: MethodChoice,
+    model: nn.Module,
+    loss: OccamLoss | None,
+    groups: Groups | None,
+    *,
+    total_steps: int,
+    record_gate_targets: bool,
+    weights: Tensor | None = None,
+) -> Objective:
+    """Build a method's loss on top of `loss`, which is None for a plain model.
+
+    `weights` holds one weight for each training image, for a method that takes no groups.
+    """
+    record = record_gate_targets and loss is not None
+    name, strength = method.name, method.strength
+    if name == "erm" and weights is None:
+        return Objective(nn.CrossEntropyLoss() if loss is None else loss, None, record)
+    if not method.needs_groups:  # weighted ERM is SD with no decay
+        return Objective(debias.SpectralDecoupling(strength, loss=loss), None, record, weights)
+    assert groups is not None
+    criterion: debias.Method
+    if isinstance(strength, Sequence):
+        criterion = debias.SpectralDecoupling(strength, loss=loss)
+    elif name == "pgi":
+        criterion = debias.PGI(model, total_steps, weight=strength, loss=loss)
+    elif name == "upweight":
+        criterion = debias.Upweighting(groups.counts, gamma=strength, loss=loss)
+    else:
+        criterion = debias.GroupDRO(
+            groups.counts, step_size=strength, adjustment=method.group_adjustment, loss=loss
+        )
+    two_sided = name in ("sd", "pgi")
+    return Objective(criterion, groups.minority.long() if two_sided else groups.numbers, record)

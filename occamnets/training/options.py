@@ -1,280 +1,215 @@
-"""What decides the result of each trainer. A field is the command's option of that name."""
+"""The training recipes, and the checks that turn a command's arguments into a run's options."""
 
-from __future__ import annotations
-
-from dataclasses import MISSING, dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal
 
-from occamnets.data.preprocessing import Fit
+from occamnets.data.preprocessing import Augmentation, Preprocessing
 from occamnets.debias.committee import Settings, settings_for
 from occamnets.sources.names import names_a_folder, takes_one_size
-from occamnets.training.objective import MethodChoice, MethodName
-from occamnets.training.recipes import RECIPES, RecipeName, TrainingRecipe
+from occamnets.store.run import recorded_options
+from occamnets.training.loop import MethodChoice, MethodName, Schedule
 
-Selection = Literal["accuracy", "class-balanced", "group-balanced", "conflicting", "worst-group"]
 Method = Literal[MethodName, "lwbc", "refit"]
-GROUP_SELECTIONS = ("group-balanced", "conflicting", "worst-group")
-GROUP_SOURCES = {
-    "data": "from the data",
-    "jtt": "inferred by JTT",
-    "committee": "from a committee",
-    "shallow": "found by a shallow layer",
+Selection = Literal["accuracy", "class-balanced", "group-balanced", "conflicting", "worst-group"]
+# Those in RECIPES, LWBC's, and "linear", which fits the last layers with no training loop.
+RecipeName = Literal[
+    "default",
+    "linear",
+    "pretrained",
+    "finetune",
+    "biased_mnist",
+    "coco_on_places",
+    "bar",
+    "imagenet100",
+    "celeba",
+    "nico",
+    "imagenet9",
+]
+
+_DEFAULT_STRENGTHS = {"erm": 0.0, "sd": 0.1, "upweight": 1.0, "gdro": 0.01, "pgi": 0.5}
+# Each method has its own flag for its setting, and a run records any of them as `strength`.
+_STRENGTH_OPTIONS = {
+    "refit": "strength",
+    "sd": "sd_decay",
+    "upweight": "upweight_gamma",
+    "gdro": "gdro_step",
+    "pgi": "pgi_weight",
 }
-_SETTING_FLAGS = {
-    "refit": "--strength",
-    "sd": "--sd-decay",
-    "upweight": "--upweight-gamma",
-    "gdro": "--gdro-step",
-    "pgi": "--pgi-weight",
+# The options that each kind of run takes, and records in its folder.
+_RECORDED = {
+    "backprop": "model pretrained size exits max_head_width epochs batch_size lr weight_decay tau "
+    "augment seed recipe plain method strength jtt select committee fit",
+    "lwbc": "model pretrained size recipe epochs batch_size lr members draws select seed method "
+    "fit",
+    "refit": "model pretrained size fit exits plain method strength balanced batch_size seed "
+    "select recipe",
+    "pretrain": "model pretrained size epochs batch_size lr least_crop seed fit",
 }
-_OF_THE_LOOP = (
-    *("epochs", "lr", "weight_decay", "tau", "max_head_width", "jtt", "committee"),
-    *("resume", "precision", "several_processes"),
-)
+# What a checkpoint from before an option existed was trained with.
+_BEFORE_RECORDED = {
+    "recipe": "default",
+    "plain": False,
+    "method": "erm",
+    "strength": None,
+    "jtt": False,
+    "select": "accuracy",
+    "committee": None,
+    "fit": None,
+}
 
 
-@dataclass(frozen=True)
-class TrainOptions:
-    """Of `occamnets train`, by backpropagation. Older runs lack the fields with defaults."""
-
-    model: str
-    pretrained: bool
-    size: int | None
-    exits: list[str] | None
-    max_head_width: int | None
-    epochs: int
-    batch_size: int
-    lr: float
-    weight_decay: float
-    tau: float | None
-    augment: bool
-    seed: int
-    recipe: RecipeName = "default"
-    plain: bool = False
-    method: MethodName = "erm"
-    strength: float | None = None  # the method's own setting, under its name in saved runs
-    jtt: bool = False
-    select: Selection = "accuracy"
-    committee: str | None = None
-    fit: Fit | None = None
-
-    def __post_init__(self) -> None:
-        if self.jtt and self.committee:
-            raise ValueError("--jtt and --committee both infer groups. Choose one.")
-        if self.plain and (self.exits or self.max_head_width):
-            raise ValueError("A --plain model has no exits. Drop --exits and --max-head-width.")
-        if self.jtt and not self.method_choice.needs_groups:
-            raise ValueError(f"--method {self.method} uses no groups. Drop --jtt.")
-        if self.training.freeze_backbone and not self.pretrained:
-            raise ValueError(f"--recipe {self.recipe} freezes the backbone. Add --pretrained.")
-        if self.training.freeze_backbone and self.method == "pgi":
-            raise ValueError("PGI trains the backbone, which is frozen. Add --recipe finetune.")
-
-    @classmethod
-    def over_recipe(cls, recipe: RecipeName | None, **given: Any) -> TrainOptions:
-        """Those given as None are the recipe's."""
-        recipe = recipe or ("pretrained" if given["pretrained"] else "default")
-        if given["plain"] and given["tau"] is not None:
-            raise ValueError("A --plain model has no gates. Drop --tau.")
-        if recipe not in RECIPES:
-            raise ValueError(f"--recipe {recipe} is the committee's. Add --method lwbc.")
-        defaults = vars(RECIPES[recipe].schedule) | vars(RECIPES[recipe])
-        if given["plain"] and defaults["plain_lr"]:
-            defaults["lr"] = defaults["plain_lr"]
-        if given["pretrained"] and takes_one_size(given["model"]):
-            defaults["size"] = None
-        return cls(recipe=recipe, **_own(cls, given, defaults))
-
-    @property
-    def training(self) -> TrainingRecipe:
-        named = RECIPES[self.recipe]
-        return replace(
-            named,
-            schedule=replace(
-                named.schedule, epochs=self.epochs, lr=self.lr, weight_decay=self.weight_decay
-            ),
-            batch_size=self.batch_size,
-            tau=self.tau,
-            augmentation=named.augmentation if self.augment else "none",
-        )
-
-    @property
-    def method_choice(self) -> MethodChoice:
-        return RECIPES[self.recipe].method(self.method, self.plain, self.strength)
+class Options(SimpleNamespace):
+    """The arguments that decide a run's result, named as in the command, with defaults filled."""
 
 
-@dataclass(frozen=True)
-class LwbcOptions:
-    """Of `occamnets train --method lwbc`."""
-
-    model: str
-    pretrained: bool
-    size: int | None
-    recipe: RecipeName
-    epochs: int
-    batch_size: int
-    lr: float
-    members: int
-    draws: int | None
-    select: Selection
-    seed: int
-    method: Literal["lwbc"] = "lwbc"
-    fit: Fit | None = None
-
-    def __post_init__(self) -> None:
-        self.settings  # noqa: B018 (checks them before any features are made)
-
-    @classmethod
-    def over_recipe(cls, recipe: RecipeName | None, **given: Any) -> LwbcOptions:
-        """Those given as None are the recipe's."""
-        del given["plain"], given["augment"]  # it is plain and unaugmented whatever they say
-        recipe = recipe or "default"
-        return cls(recipe=recipe, **_own(cls, given, vars(settings_for(recipe))))
-
-    @property
-    def settings(self) -> Settings:
-        names = ("epochs", "batch_size", "lr", "members", "draws")
-        return settings_for(self.recipe, **{name: getattr(self, name) for name in names})
-
-
-@dataclass(frozen=True)
-class RefitOptions:
-    """Of `occamnets train --method refit`, and of the `linear` recipe: an ordinary fit."""
-
-    model: str
-    pretrained: bool
-    size: int | None
-    fit: Fit | None
-    exits: list[str] | None
-    plain: bool
-    method: Literal["erm", "refit"]
-    strength: float
-    balanced: str | None
-    batch_size: int
-    seed: int
-    select: Selection
-    recipe: Literal["linear"] = "linear"
-
-    def __post_init__(self) -> None:
-        if not (self.pretrained or names_a_folder(self.model)):
-            raise ValueError(
-                "Only the last layers are fitted, so the backbone must be trained already. Add "
-                "--pretrained, or give --model the folder of a run."
-            )
-        if self.plain and self.exits:
-            raise ValueError("A --plain model has no exits. Drop --exits.")
-        if self.select != "accuracy":
-            raise ValueError("There are no epochs to choose among. Drop --select.")
-
-    @classmethod
-    def over_recipe(cls, recipe: RecipeName | None, **given: Any) -> RefitOptions:
-        """Those given as None are the recipe's."""
-        del given["augment"]  # it is unaugmented whatever that says
-        if recipe not in (None, "linear"):
-            raise ValueError(f"--method refit has no use for --recipe {recipe}. Drop it.")
-        defaults: dict[str, Any] = {"batch_size": 16, "strength": 1.0}
-        if given["method"] != "refit":
-            defaults["strength"] = 0.0
-            if not (names_a_folder(given["model"]) or takes_one_size(given["model"])):
-                defaults["size"] = RECIPES["pretrained"].size
-        return cls(**_own(cls, given, defaults))
-
-
-def method_setting(method: Method, **by_method: float | None) -> float | None:
-    """The value of the one option that is this method's. The others must not have been set."""
-    for other, value in by_method.items():
-        if value is not None and other != method:
-            own = f", or give {_SETTING_FLAGS[method]}" if method in _SETTING_FLAGS else ""
-            raise ValueError(f"{_SETTING_FLAGS[other]} is for --method {other}. Drop it{own}.")
-    return by_method.get(method)
-
-
-def options_to_train(
-    recipe: RecipeName | None, how: dict[str, Any], **given: Any
-) -> TrainOptions | LwbcOptions | RefitOptions:
-    """`how` has `resume`, `precision` and `several_processes`, which only the loop takes."""
-    method = given["method"]
+def train_options(arguments: Mapping[str, Any], several_processes: bool = False) -> Options:
+    """Check the arguments of `occamnets train`, and take any that are None from the recipe."""
+    given = {**arguments, "strength": _strength(arguments)}
+    method, features = given["method"], given["features"]
+    if given["resume"]:  # their defaults may have changed since the run began
+        started_with = recorded_options(given["out"])
+        given |= {n: started_with.get(n) for n in ("recipe", "size", "lr") if given[n] is None}
     if given["balanced"] and method != "refit":
         raise ValueError("--balanced gives images to refit on. Add --method refit.")
-    if recipe is None and method == "erm" and given["pretrained"]:
-        recipe = "linear"
+    if given["recipe"] is None and method == "erm" and given["pretrained"]:
+        given["recipe"] = "linear"
     if method not in ("lwbc", "refit"):
-        if recipe != "linear":
-            return TrainOptions.over_recipe(recipe, **given)
-        _check_needs_no_loop(given | how)
-    if how["resume"]:
+        if given["recipe"] != "linear":
+            return _backprop_options(given)
+        _check_needs_no_loop(given, several_processes)
+    if given["resume"]:
         raise ValueError(f"{method} starts again from its features. Use --overwrite for --resume.")
-    if how["precision"] or how["several_processes"]:
+    if given["precision"] or several_processes:
         raise ValueError(
             f"{method} runs in one process, in float32. Drop `accelerate launch` and --precision."
         )
-    return (LwbcOptions if method == "lwbc" else RefitOptions).over_recipe(recipe, **given)
+    options = _lwbc_options(given) if method == "lwbc" else _refit_options(given)
+    if features and (
+        features.is_dir() or given["out"].resolve().is_relative_to(features.resolve())
+    ):
+        raise ValueError("--features names a file, such as features.safetensors, not a folder.")
+    return options
 
 
-def _check_needs_no_loop(given: dict[str, Any]) -> None:
-    asking = [_flag(name) for name in _OF_THE_LOOP if _is_set(given[name])]
-    asking += ["--select"] * (given["select"] != "accuracy")
-    asking += [f"--method {given['method']}"] * (given["method"] != "erm")
-    if asking:
-        raise ValueError(
-            f"{asking[0].replace('--several-processes', '`accelerate launch`')} needs a training "
-            "loop, and the linear recipe, which is the default with --pretrained, has none. Add "
-            "--recipe pretrained to train the exits, or --recipe finetune to train every layer."
-        )
+def pretrain_options(arguments: Mapping[str, Any]) -> Options:
+    return _options_of("pretrain", arguments, {})
 
 
-@dataclass(frozen=True)
-class PretrainOptions:
-    """Of `occamnets pretrain`."""
-
-    model: str
-    pretrained: bool
-    size: int | None
-    epochs: int
-    batch_size: int
-    lr: float
-    least_crop: float
-    seed: int
-    fit: Fit | None = None
+def lwbc_settings(options: Options) -> Settings:
+    names = ("epochs", "batch_size", "lr", "members", "draws")
+    return settings_for(options.recipe, **{name: getattr(options, name) for name in names})
 
 
-def check_resumes(
-    options: TrainOptions | PretrainOptions, checkpoint: dict[str, Any], out: Path, same_data: bool
-) -> None:
-    defaults = {f.name: f.default for f in fields(options) if f.default is not MISSING}
-    started_with = defaults | checkpoint["options"]
-    if started_with.get("select") == "unbiased":  # as older checkpoints name it
+def check_same_options(options: Options, recorded: Mapping[str, Any], out: Path) -> None:
+    """Refuse to resume the run in `out` with other options than its checkpoint recorded."""
+    started_with = {**_BEFORE_RECORDED, **recorded}
+    if started_with["select"] == "unbiased":  # as older checkpoints name it
         started_with["select"] = "group-balanced"
     for name, value in vars(options).items():
         was = started_with.get(name, value)
         # A committee's folder may move, and its votes are compared with the data.
         may_differ = name == "epochs" or (name == "committee" and was and value)
         if value != was and not may_differ:
-            flag = _SETTING_FLAGS[started_with["method"]] if name == "strength" else _flag(name)
+            flag = _flag(_STRENGTH_OPTIONS[options.method] if name == "strength" else name)
             raise ValueError(
                 f"{out} was started with {flag} = {was}, not {value}. Resume with the same "
                 "options; only --epochs may change."
             )
-    if not same_data:
-        raise ValueError(
-            f"{out} was started on other images, labels or groups. Resume with the same data, or "
-            "choose another --out."
-        )
-    if options.epochs < (done := checkpoint["trainer"]["epochs_done"]):
-        raise ValueError(
-            f"{out} has trained for {done} epochs already, which is more than --epochs "
-            f"{options.epochs}. Ask for {done} or more, or start again with --overwrite."
-        )
 
 
-def _own(kind: type, given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """The options that are fields of `kind`. Any other must not have been set."""
-    names = {field.name for field in fields(kind)}
-    for name, value in given.items():
-        if name not in names and _is_set(value):
+def _backprop_options(given: dict[str, Any]) -> Options:
+    name = given["recipe"] or ("pretrained" if given["pretrained"] else "default")
+    if given["plain"] and given["tau"] is not None:
+        raise ValueError("A --plain model has no gates. Drop --tau.")
+    if name not in RECIPES:
+        raise ValueError(f"--recipe {name} is the committee's. Add --method lwbc.")
+    recipe = RECIPES[name]
+    defaults = vars(recipe.schedule) | vars(recipe) | {"recipe": name}
+    if given["plain"] and recipe.plain_lr:
+        defaults["lr"] = recipe.plain_lr
+    if given["pretrained"] and takes_one_size(given["model"]):
+        defaults["size"] = None
+    options = _options_of("backprop", given, defaults)
+    method = recipe.method(options.method, options.plain, options.strength)
+    if options.jtt and options.committee:
+        raise ValueError("--jtt and --committee both infer groups. Choose one.")
+    if options.plain and (options.exits or options.max_head_width):
+        raise ValueError("A --plain model has no exits. Drop --exits and --max-head-width.")
+    if options.jtt and not method.needs_groups:
+        raise ValueError(f"--method {method.name} uses no groups. Drop --jtt.")
+    if recipe.freeze_backbone and not options.pretrained:
+        raise ValueError(f"--recipe {name} freezes the backbone. Add --pretrained.")
+    if recipe.freeze_backbone and method.name == "pgi":
+        raise ValueError("PGI trains the backbone, which is frozen. Add --recipe finetune.")
+    if given["features"]:
+        raise ValueError(f"--method {method.name} has no use for --features. Drop it.")
+    return options
+
+
+def _lwbc_options(given: dict[str, Any]) -> Options:
+    recipe = given["recipe"] or "default"
+    options = _options_of("lwbc", given, vars(settings_for(recipe)) | {"recipe": recipe})
+    lwbc_settings(options)  # checks them before any features are computed
+    return options
+
+
+def _refit_options(given: dict[str, Any]) -> Options:
+    """These serve the linear recipe too, which is a refit of strength 0."""
+    if given["recipe"] not in (None, "linear"):
+        raise ValueError(f"--method refit has no use for --recipe {given['recipe']}. Drop it.")
+    model, is_refit = given["model"], given["method"] == "refit"
+    defaults: dict[str, Any] = {"recipe": "linear", "batch_size": 16, "strength": float(is_refit)}
+    if not (is_refit or names_a_folder(model) or takes_one_size(model)):
+        defaults["size"] = RECIPES["pretrained"].size
+    options = _options_of("refit", given, defaults)
+    if not (options.pretrained or names_a_folder(model)):
+        raise ValueError(
+            "Only the last layers are fitted, so the backbone must be trained already. Add "
+            "--pretrained, or give --model the folder of a run."
+        )
+    if options.plain and options.exits:
+        raise ValueError("A --plain model has no exits. Drop --exits.")
+    if options.select != "accuracy":
+        raise ValueError("There are no epochs to choose among. Drop --select.")
+    return options
+
+
+def _options_of(kind: str, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
+    """Pick the options that this kind of run takes, and refuse those that only another takes."""
+    names = _RECORDED[kind].split()
+    # A fit on frozen features never augments, and LWBC is always plain, so these do no harm.
+    allowed = {*names, "augment", "plain"}
+    for name in " ".join(_RECORDED.values()).split():
+        if name not in allowed and _is_set(given.get(name)):
             raise ValueError(f"--method {given['method']} has no use for {_flag(name)}. Drop it.")
-    return {n: defaults.get(n) if v is None else v for n, v in given.items() if n in names}
+    return Options(**{n: defaults.get(n) if given[n] is None else given[n] for n in names})
+
+
+def _strength(given: Mapping[str, Any]) -> float | None:
+    """Return the chosen method's own setting, and refuse any other method's."""
+    own = _STRENGTH_OPTIONS.get(given["method"])
+    for method, name in _STRENGTH_OPTIONS.items():
+        if given[name] is not None and name != own:
+            instead = f", or give {_flag(own)}" if own else ""
+            raise ValueError(f"{_flag(name)} is for --method {method}. Drop it{instead}.")
+    return given[own] if own else None
+
+
+def _check_needs_no_loop(given: dict[str, Any], several_processes: bool) -> None:
+    names = "epochs lr weight_decay tau max_head_width jtt committee resume precision"
+    asking = [_flag(name) for name in names.split() if _is_set(given[name])]
+    asking += ["`accelerate launch`"] * several_processes
+    asking += ["--select"] * (given["select"] != "accuracy")
+    asking += [f"--method {given['method']}"] * (given["method"] != "erm")
+    if asking:
+        raise ValueError(
+            f"{asking[0]} needs a training loop, and the linear recipe, which is the default with "
+            "--pretrained, has none. Add --recipe pretrained to train the exits, or --recipe "
+            "finetune to train every layer."
+        )
 
 
 def _is_set(option: Any) -> bool:
@@ -283,3 +218,114 @@ def _is_set(option: Any) -> bool:
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+@dataclass(frozen=True)
+class TrainingRecipe:
+    """The settings that `--recipe` names, for training by backpropagation."""
+
+    schedule: Schedule
+    batch_size: int
+    tau: float | None
+    augmentation: Augmentation
+    size: int | None = None
+    # Synthetic images are used whole, from 0 to 1; photos, as the model's library says.
+    whole_images: bool = False
+    record_gate_targets: bool = True
+    freeze_backbone: bool = False
+    # One linear layer needs a far higher rate than the exits' convolutions do.
+    plain_lr: float | None = None
+    # Each pair is for a plain model, and then for an OccamNet.
+    strengths: Mapping[str, Sequence[float | Sequence[float]]] = field(default_factory=dict)
+    group_adjustments: Sequence[float] = (0.0, 0.0)
+
+    def method(self, name: MethodName, plain: bool, strength: float | None = None) -> MethodChoice:
+        column = 0 if plain else 1
+        own = self.strengths[name][column] if name in self.strengths else _DEFAULT_STRENGTHS[name]
+        adjustment = self.group_adjustments[column] * (name == "gdro")
+        return MethodChoice(name, own if strength is None else strength, adjustment)
+
+    def adapt(self, preprocessing: Preprocessing, pretrained: bool) -> Preprocessing:
+        """Suit a model's preprocessing to the recipe. Pretrained weights keep their own scaling."""
+        if not self.whole_images:
+            return preprocessing
+        whole = replace(preprocessing, crop_share=1.0)
+        return whole if pretrained else replace(whole, mean=(0, 0, 0), std=(1, 1, 1))
+
+
+_FROM_SCRATCH = TrainingRecipe(
+    Schedule(10, 1e-3, 0.01),
+    batch_size=64,
+    tau=None,
+    augmentation="crop",
+    record_gate_targets=False,
+)
+
+# Our own recipes, and then the paper's (its Table A14 and appendix A.10).
+# The authors' PGI divides the KL by the number of classes, so here their weights are divided by it.
+RECIPES: dict[str, TrainingRecipe] = {
+    "default": _FROM_SCRATCH,
+    "pretrained": TrainingRecipe(
+        Schedule(6, 3e-3, 0.01),
+        batch_size=32,
+        tau=None,
+        augmentation="none",
+        size=320,
+        record_gate_targets=False,
+        freeze_backbone=True,
+        plain_lr=0.1,
+    ),
+    "finetune": _FROM_SCRATCH,
+    "biased_mnist": TrainingRecipe(
+        Schedule(90, 1e-3, 5e-4, "adam", (50 / 90, 70 / 90)),
+        batch_size=128,
+        tau=0.5,
+        augmentation="none",
+        size=160,
+        whole_images=True,
+        strengths={
+            "sd": (0.1, 1e-3),
+            "upweight": (2, 2),
+            "gdro": (1e-3, 1e-3),
+            "pgi": (100 / 10, 50 / 10),
+        },
+        group_adjustments=(0.5, 0.5),
+    ),
+    "coco_on_places": TrainingRecipe(
+        Schedule(150, 0.1, 5e-4, "sgd", (100 / 150, 120 / 150, 140 / 150)),
+        batch_size=64,
+        tau=0.5,
+        augmentation="shift",
+        size=64,
+        whole_images=True,
+        strengths={
+            "sd": ((0.1, 1e-3), (0.1, 1e-3)),
+            "upweight": (1, 1),
+            "gdro": (1e-3, 1e-4),
+            "pgi": (50 / 9, 1 / 9),
+        },
+        group_adjustments=(1, 0.5),
+    ),
+    "bar": TrainingRecipe(
+        Schedule(150, 5e-4, 5e-4, "adam", ()),
+        batch_size=128,
+        tau=0.1,
+        augmentation="wide_crop",
+        size=224,
+        strengths={
+            "sd": (0.1, 1e-3),
+            "upweight": (1, 1),
+            "gdro": (0.01, 0.01),
+            "pgi": (10 / 6, 50 / 6),
+        },
+        group_adjustments=(0.01, 0.5),
+    ),
+    # The paper gives only tau. The rest is the usual recipe for a ResNet.
+    "imagenet100": TrainingRecipe(
+        Schedule(90, 0.1, 1e-4, "sgd", (1 / 3, 2 / 3)),
+        batch_size=256,
+        tau=0.1,
+        augmentation="imagenet_crop",
+        size=224,
+    ),
+}

@@ -1,8 +1,11 @@
+import inspect
 import json
 
 from typer.testing import CliRunner
 
 from occamnets.commands.app import app
+from occamnets.commands.train import train
+from occamnets.training.options import train_options
 
 QUICK = [
     "--model",
@@ -32,3 +35,9 @@ def error(*arguments):
     result = invoke(*arguments)
     assert (result.exit_code, result.stdout) == (1, "")
     return result.stderr.rpartition("Error: ")[2]
+
+
+def options_for(**arguments):
+    """The options that `occamnets train` would run with, given these arguments."""
+    defaults = {name: each.default for name, each in inspect.signature(train).parameters.items()}
+    return train_options(defaults | arguments)

@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.commands import pretrain
 from occamnets.sources.names import open_backbone
-from occamnets.training.writer import read_checkpoint
+from occamnets.training.job import read_checkpoint
+from occamnets.training.loop import Trainer
 from tests.cli import QUICK, error, figures, invoke
 from tests.cli.test_report import Page
 from tests.helpers import COLORS, write_photo
@@ -145,13 +145,14 @@ def test_paths_that_would_lose_work_are_refused(lwbc, table, tmp_path):
 
 
 def test_pretraining_moves_the_backbone_and_resumes(table, backbone, tmp_path, monkeypatch):
-    def die_after(*args, write=pretrain.save_backbone):
-        write(*args)
-        raise KeyboardInterrupt
+    def die_in_the_second_epoch(trainer, train_epoch=Trainer.train_epoch):
+        if trainer.epochs_done:
+            raise KeyboardInterrupt
+        return train_epoch(trainer)
 
     arguments = ["pretrain", table, "--out", tmp_path, "--epochs", 2, *QUICK, "--resume"]
     with monkeypatch.context() as patch:
-        patch.setattr(pretrain, "save_backbone", die_after)
+        patch.setattr(Trainer, "train_epoch", die_in_the_second_epoch)
         invoke(*arguments)
     assert read_checkpoint(tmp_path)["trainer"]["epochs_done"] == 1
     halfway = open_backbone(str(tmp_path), False, None).model

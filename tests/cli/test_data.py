@@ -25,9 +25,8 @@ from occamnets.commands.app import app
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.sources.names import build_backbone
 from occamnets.sources.opening import read_class_names
-from occamnets.training.options import TrainOptions
-from occamnets.training.writer import read_checkpoint, write_checkpoint
-from tests.cli import error, figures, invoke
+from occamnets.training.job import read_checkpoint, write_checkpoint
+from tests.cli import error, figures, invoke, options_for
 from tests.helpers import COLORS, write_class_folders, write_photo
 from tests.released import RELEASES, TRAINING
 
@@ -169,9 +168,8 @@ def test_cached_features_of_unflattened_images_are_not_reused(tmp_path, monkeypa
     ("model", "size"), [("vit_b_32", None), ("mixer_b16_224.goog_in21k", None), ("resnet18", 320)]
 )
 def test_pretrained_leaves_a_fixed_size_model_its_size(model, size):
-    unset = "size exits max_head_width epochs batch_size lr weight_decay tau augment seed plain"
-    given = dict.fromkeys(unset.split()) | {"model": model, "pretrained": True}
-    assert TrainOptions.over_recipe(None, **given).size == size
+    for recipe in ("linear", "pretrained"):
+        assert options_for(model=model, pretrained=True, recipe=recipe).size == size
 
 
 def test_a_fixed_size_model_at_another_size():

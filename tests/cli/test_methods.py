@@ -11,7 +11,8 @@ from torch.testing import assert_close
 import occamnets
 from occamnets.sources.names import build_plain
 from occamnets.training import backprop as training
-from occamnets.training.writer import RunWriter, read_checkpoint, write_checkpoint
+from occamnets.training.job import read_checkpoint, write_checkpoint
+from occamnets.training.supervised import SupervisedJob
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import images, write_coco_on_places
 
@@ -50,12 +51,12 @@ def test_inferred_groups_and_a_methods_state_resume(method, data, tmp_path, monk
     unbroken = invoke(*arguments, tmp_path / "unbroken")
     assert "2 group(s), inferred by JTT; 7 image(s) are in a minority" in unbroken.stderr
 
-    def die_after(writer, *args, write=RunWriter.write_epoch):
-        write(writer, *args)
+    def die_after(job, *args, write=SupervisedJob.write_epoch):
+        write(job, *args)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(RunWriter, "write_epoch", die_after)
+        patch.setattr(SupervisedJob, "write_epoch", die_after)
         invoke(*arguments, tmp_path / "killed")
     monkeypatch.delattr(training, "infer_groups")
     figures(*arguments, tmp_path / "killed")

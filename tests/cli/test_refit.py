@@ -8,8 +8,7 @@ import torchvision
 
 import occamnets
 from occamnets.store.formats import read_weights, write_weights
-from occamnets.training.options import TrainOptions
-from tests.cli import error, figures, invoke
+from tests.cli import error, figures, invoke, options_for
 from tests.helpers import COLORS, write_class_folders, write_photo
 
 MODEL = ["--model", "test_resnet", "--size", 32, "--workers", 0, "--pretrained"]
@@ -130,9 +129,8 @@ def test_a_loop_on_features_that_are_computed_once_trains_alike(plain, data, tmp
 
 
 def test_in_the_loop_a_plain_model_gets_its_own_rate():
-    given = dict.fromkeys(("size", "exits", "max_head_width", "epochs", "batch_size", "lr", "tau"))
-    given |= {"model": "resnet18", "pretrained": True, "weight_decay": None, "augment": True}
-    rates = [TrainOptions.over_recipe(None, **given, seed=0, plain=p).lr for p in (True, False)]
+    given = {"model": "resnet18", "pretrained": True, "recipe": "pretrained"}
+    rates = [options_for(**given, plain=plain).lr for plain in (True, False)]
     assert rates == [0.1, 0.003]
 
 

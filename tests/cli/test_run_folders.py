@@ -15,9 +15,9 @@ import torch
 import occamnets
 from occamnets._common.files import claiming
 from occamnets.store.run import load_backbone
+from occamnets.training.job import read_checkpoint, write_checkpoint
 from occamnets.training.loop import Trainer
-from occamnets.training.recipes import RECIPES
-from occamnets.training.writer import read_checkpoint, write_checkpoint
+from occamnets.training.options import RECIPES
 from tests.cli import error, figures, invoke
 from tests.helpers import images, left_by_each_kill, write_class_folders
 from tests.released import COMMANDS, RELEASES, TRAINING

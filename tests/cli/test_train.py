@@ -9,8 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
+from occamnets.training.job import read_checkpoint, write_checkpoint
 from occamnets.training.loop import Trainer
-from occamnets.training.writer import read_checkpoint, write_checkpoint
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import free_port, write_class_folders, write_photo
 

@@ -3,18 +3,18 @@
 import os
 import random
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from occamnets._common import devices
-from occamnets.data.dataset import read_splits
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.training.job import Selector
+from occamnets.data.samples import DataSource
 from occamnets.training.loop import LoadedBatches
-from tests.helpers import COLORS, tiny_occamnet, tiny_resnet, write_class_folders
+from occamnets.training.supervised import SupervisedJob
+from tests.cli import options_for
+from tests.helpers import tiny_occamnet, tiny_resnet, write_class_folders
 
 
 class Draws:
@@ -58,12 +58,13 @@ def test_workers_suit_the_machine(device, cores, processes, workers, monkeypatch
 
 @pytest.mark.parametrize("build", [tiny_resnet, tiny_occamnet])
 def test_any_model_is_validated_in_the_precision_of_training(build, tmp_path, monkeypatch):
-    for split in ("train", "val"):
-        write_class_folders(tmp_path / split, 1)
+    write_class_folders(tmp_path / "data")
     accelerator, model, dtypes = devices.make_accelerator(), build(), set()
     monkeypatch.setattr(accelerator, "autocast", partial(torch.autocast, "cpu", torch.bfloat16))
     first = next(each for each in model.modules() if isinstance(each, torch.nn.Conv2d))
     first.register_forward_hook(lambda module, args, output: dtypes.add(output.dtype))
-    run = SimpleNamespace(model=model, classes=list(COLORS), preprocessing=Preprocessing(32))
-    Selector("accuracy", read_splits(tmp_path)).validate(run, 2, 0, accelerator)
+    options = options_for(model="test_resnet")
+    job = SupervisedJob(options, DataSource(tmp_path / "data"), tmp_path / "run", accelerator, 0)
+    job.start(model, Preprocessing(32), blueprint=None)
+    job.validate(1)
     assert dtypes == {torch.bfloat16}

@@ -1,12 +1,12 @@
 import pytest
 import torch
+from held_batches import HeldBatches
 
 from occamnets import OccamLoss
 from occamnets.data.preprocessing import shift_and_mirror
 from occamnets.data.samples import group_within_classes
-from occamnets.training.loop import HeldBatches, TrainingBatch
-from occamnets.training.objective import build_objective
-from occamnets.training.recipes import RECIPES
+from occamnets.training.loop import TrainingBatch, build_objective
+from occamnets.training.options import RECIPES
 from tests.helpers import images, labels
 
 
