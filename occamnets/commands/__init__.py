@@ -1,6 +1,4 @@
-"""The `occamnets` command: one module for each of its commands, and what those share."""
-
-from __future__ import annotations
+"""The `occamnets` command: the options and the text of each of its commands."""
 
 import importlib
 import io
@@ -19,6 +17,6 @@ def main() -> None:
             sys.exit(f"{package} is installed, but cannot be imported: {error}. Reinstall it.")
     from occamnets.commands.app import app
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that its encoding lacks stops nothing
+    if isinstance(sys.stdout, io.TextIOWrapper):  # escape what its encoding lacks, and do not fail
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="occamnets")

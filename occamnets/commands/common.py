@@ -1,27 +1,21 @@
 """Options and output that the commands share."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import math
-import re
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal, ParamSpec, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import torch
 import typer
 
-from occamnets._common.display import note, printable
+from occamnets._common.display import printable
 from occamnets.data import preprocessing
 from occamnets.data.images import MAX_PIXELS
 from occamnets.data.samples import DataSource
-
-P = ParamSpec("P")
 
 MAX_SIZE = math.isqrt(MAX_PIXELS)
 MODEL_HELP = (
@@ -31,7 +25,7 @@ MODEL_HELP = (
 _DATA_PANEL = "Reading the data"
 
 
-def _table_option(help: str, default: str, metavar: str = "NAME") -> Any:
+def table_option(help: str, default: str, metavar: str = "NAME") -> Any:
     return typer.Option(
         metavar=metavar, help=help, show_default=default, rich_help_panel=_DATA_PANEL
     )
@@ -82,32 +76,12 @@ TrainData = Annotated[
         show_default="what the run recorded, else DATA's train split",
     ),
 ]
-MaxGroupDrop = Annotated[
-    float | None,
-    typer.Option(
-        help="The accuracy that any one class may lose or, with a group column, any class in any "
-        "one group. Alone, it is also the --max-accuracy-drop."
-    ),
-]
-SourceColumn = Annotated[
-    str | None,
-    _table_option(
-        "The table's column of sources, such as videos or patients. The images of one source "
-        "count once, as near copies always do.",
-        "none",
-    ),
-]
-Confidence = Annotated[
-    float, typer.Option(help="The probability that the targets hold on other images like these.")
-]
 Anomalies = Annotated[
     Path | None,
     typer.Option(metavar="PATH", help="Images of no known class, to be told from DATA's."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images in a batch.")]
-ServedBatchSize = Annotated[int, typer.Option(min=1, help="The batch size that you will serve.")]
-Labels = Annotated[bool, typer.Option(help="Without labels, every changed answer counts as lost.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random choice.")]
 Size = Annotated[
     int | None,
@@ -163,15 +137,15 @@ Workers = Annotated[int, typer.Option(min=0, help="Processes that read images.")
 def _with_options(
     data: Path,
     path_column: Annotated[
-        str | None, _table_option("The table's column of image files.", "path, or file_name")
+        str | None, table_option("The table's column of image files.", "path, or file_name")
     ] = None,
     label_column: Annotated[
-        str | None, _table_option("Its column of classes, or CelebA's attribute.", "label")
+        str | None, table_option("Its column of classes, or CelebA's attribute.", "label")
     ] = None,
-    group_column: Annotated[str | None, _table_option("Its column of groups.", "group")] = None,
-    split_column: Annotated[str | None, _table_option("Its column of splits.", "split")] = None,
+    group_column: Annotated[str | None, table_option("Its column of groups.", "group")] = None,
+    split_column: Annotated[str | None, table_option("Its column of splits.", "split")] = None,
     image_folder: Annotated[
-        Path | None, _table_option("Where its paths start.", "the table's folder", "FOLDER")
+        Path | None, table_option("Where its paths start.", "the table's folder", "FOLDER")
     ] = None,
     skip_bad_files: SkipBadFiles = False,
 ) -> DataSource:
@@ -186,7 +160,7 @@ def _with_options(
 
 
 def reads_data(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the options that say how to read its `data`, which arrives with them set."""
+    """Add the options for reading tables to a command, and pass its `data` as a `DataSource`."""
     _, *options = inspect.signature(_with_options, eval_str=True).parameters.values()
     own = inspect.signature(command, eval_str=True)
     typed = Annotated[Path, get_args(own.parameters["data"].annotation)[1]]
@@ -206,48 +180,12 @@ def reads_data(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def read_like(data: DataSource, path: Path | None) -> DataSource | None:
-    """A second table is read with the first's options."""
+    """Describe a second data set, which is read with the first's options if both are tables."""
     if path is None:
         return None
     if path.is_file() and data.path.is_file():
         return replace(data, path=path)
     return DataSource(path, skip_bad_files=data.skip_bad_files)
-
-
-def with_plain_errors(command: Callable[P, None]) -> Callable[P, None]:
-    """Report bad input and warnings as a line of text, without a traceback."""
-
-    @wraps(command)
-    def run(*args: P.args, **kwargs: P.kwargs) -> None:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: note(f"Warning: {message}")  # type: ignore[assignment,misc]
-            try:
-                command(*args, **kwargs)
-            except (ValueError, OSError, ImportError, MemoryError, RuntimeError) as error:
-                if (message := _plain_message(error)) is None:
-                    raise
-                note(f"Error: {message}")
-                raise typer.Exit(1) from error
-
-    return run
-
-
-def _plain_message(error: Exception) -> str | None:
-    """None for a fault of ours, which keeps its traceback. torch has no classes for these."""
-    text = str(error)
-    if re.match(r"Caught \w+ in DataLoader worker", text):  # its traceback ends in its message
-        text = text.rstrip().rpartition("\n")[2].partition(": ")[2]
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in text:
-        return "There is not enough memory. Lower --size or --batch-size."
-    if not isinstance(error, RuntimeError):
-        return text
-    if re.match(r"DataLoader worker \(pid|unable to .*(shared memory|</torch_)", text):
-        return (
-            f"A process that reads images has failed ({text.partition('. ')[0].strip('. ')}). That "
-            "is usually for lack of memory, or of shared memory in a container. Lower --workers or "
-            "--batch-size, or give Docker a larger --shm-size; --workers 0 needs no such process."
-        )
-    return None
 
 
 def show(result: Any, text: object, as_json: bool) -> None:
@@ -270,7 +208,7 @@ def parse_dtype(name: str | None) -> torch.dtype | None:
 
 
 def check_file(file: Path, option: str, what: str, *examples: str) -> None:
-    """That an option names a file with the extension of one of the `examples`."""
+    """Check that an option names a file with the extension of one of the `examples`."""
     if file.is_dir() or file.suffix.lower() not in [Path(name).suffix for name in examples]:
         raise ValueError(f"{option} names the {what} to write, such as {examples[0]}, not {file}.")
 

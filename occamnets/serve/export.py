@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.files import check_replaces_only_ours, replacing, write_json, writing
+from occamnets._common.files import replacing, writing
 from occamnets._common.inputs import check_images
 from occamnets.backends.extras import require_onnx
+from occamnets.store.formats import Format, check_replaces_only_ours
 
 if TYPE_CHECKING:
     from occamnets.data.preprocessing import Preprocessing
@@ -75,7 +76,7 @@ def export_onnx(
     with writing(path, outdated=_STEP_FILES) as draft:
         for name, graph in graphs.items():
             (draft / name).write_bytes(graph)
-        write_json(draft / _MANIFEST_FILE, manifest, _MANIFEST_VERSION)
+        Format(_MANIFEST_FILE, _MANIFEST_VERSION).write(draft, manifest)
 
 
 def _check_is_for_steps(folder: Path) -> None:

@@ -1,11 +1,11 @@
 """The files that this package writes: their names, versions and checksums."""
 
-from __future__ import annotations
-
 import json
+import re
 import warnings
+import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -15,14 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from occamnets._common.files import (
-    check_replaces_only_ours,
-    is_ours,
-    reporting_damage,
-    safetensors_metadata,
-    settle,
-    write_json,
-)
+from occamnets._common.files import reporting_damage, settle
 
 Record = TypeVar("Record")
 
@@ -36,7 +29,9 @@ class Format(NamedTuple):
     def write(self, draft: Path, record: Any) -> None:
         """Write a dataclass or a dict as JSON, into a folder from `writing`."""
         fields = asdict(record) if is_dataclass(type(record)) else record
-        write_json(draft / self.name, fields, self.version)
+        text = json.dumps({"format_version": self.version, **fields}, indent=2, ensure_ascii=False)
+        # A path that is not UTF-8 becomes JSON's own escapes.
+        (draft / self.name).write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
     def read(self, folder: Path, kind: type[Record]) -> Record:
         """Read the JSON as a `kind`, and check the type of every field."""
@@ -105,9 +100,16 @@ _FILES: dict[Kind, tuple[str, ...]] = {
 }
 
 
+# Each of our JSON files has a `format_version`, and one of these.
+_KEYS = {"exits", "plain", "data_fingerprint", "recipe", "report", "members", "steps"}
+
+
+_CHECKSUM_IN_NAME = re.compile(r".+-[0-9a-f]{8}")
+
+
 def _kinds_in(folder: Path) -> list[Kind]:
     settle(folder)
-    kinds = [kind for kind, files in _FILES.items() if is_ours(folder / files[0]) is not False]
+    kinds = [kind for kind, files in _FILES.items() if _is_ours(folder / files[0]) is not False]
     return kinds[:1] if "trained model" in kinds else kinds
 
 
@@ -147,6 +149,42 @@ def check_free(out: Path, kind: Kind, overwrite: bool, other_way: str = "") -> N
         )
 
 
+def check_replaces_only_ours(folder: Path, patterns: Iterable[str]) -> None:
+    """Raise FileExistsError if something else wrote one of the files that match `patterns`.
+
+    A file that cannot be identified, such as a damaged one, is ours if another of them is.
+    """
+    ours = {path: _is_ours(path) for each in patterns for path in sorted(folder.glob(each))}
+    for path, verdict in ours.items():
+        if verdict is False or not any(ours.values()):
+            raise FileExistsError(
+                f"{folder} has another {path.name}, which occamnets did not write or cannot read. "
+                "Choose another folder, or move that file away. Nothing was written."
+            )
+
+
+def _is_ours(path: Path) -> bool | None:
+    """Whether occamnets wrote the file. None if the file does not show."""
+    if _CHECKSUM_IN_NAME.fullmatch(path.stem):  # as a cascade's large files have
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(1024)
+    if path.suffix == ".json":
+        try:
+            fields = json.loads(path.read_bytes())
+        except (ValueError, RecursionError):
+            return start.split()[:2] == [b"{", b'"format_version":'] or None
+        return isinstance(fields, dict) and "format_version" in fields and bool(_KEYS & {*fields})
+    if path.suffix == ".pt":
+        if zipfile.is_zipfile(path):
+            return b"format_version" in start
+        return None if b"PK".startswith(start[:2]) else False
+    metadata = _metadata(path)
+    return None if metadata is None else "crc32" in metadata
+
+
 def warn_of_stale_files(folder: Path) -> None:
     """Warn of any export or report in a folder whose model has just changed."""
     for name, remedy in ((ONNX_FILE, "Export it again"), (REPORT_FILE, "Write it again")):
@@ -180,7 +218,7 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
     with reporting_damage(path):
         # Not by its path: safetensors would map the file, and opens no path that is not UTF-8.
         state = safetensors.torch.load(path.read_bytes())
-        metadata = safetensors_metadata(path) or {}
+        metadata = _metadata(path) or {}
         if "crc32" not in metadata:
             return state, None
         if metadata["crc32"] != checksum(state):
@@ -190,10 +228,22 @@ def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
 
 def read_signatures(path: Path) -> list[Tensor]:
     """Read the model's signature and then its exits', as far as the file has them."""
-    metadata = safetensors_metadata(path) or {}
+    metadata = _metadata(path) or {}
     with reporting_damage(path):
         whole = [json.loads(metadata["signature"])] if "crc32" in metadata else []
         return list(map(torch.tensor, whole + json.loads(metadata.get("exit_signatures", "[]"))))
+
+
+def _metadata(path: Path) -> dict[str, str] | None:
+    """Read the metadata in a safetensors file's header. None if the header cannot be read."""
+    # safetensors' own reader maps the file, and opens no path that is not UTF-8.
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(length) if length < path.stat().st_size else b""
+    try:
+        return dict(dict(json.loads(header)).get("__metadata__") or {})
+    except (ValueError, TypeError):
+        return None
 
 
 def checksum(state: dict[str, Tensor]) -> str:
@@ -210,7 +260,7 @@ class SplitHashes(NamedTuple):
     """These include the training images of every run that it was made from."""
     val: frozenset[int] = frozenset()
 
-    def union(self, other: SplitHashes) -> SplitHashes:
+    def union(self, other: "SplitHashes") -> "SplitHashes":
         train = self.train | other.train
         return SplitHashes(train, (self.val | other.val) - train)
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import occamnets
-from occamnets.commands.predict import COLUMNS
 from occamnets.data.table import write_table
+from occamnets.evaluation.predictions import COLUMNS
 from tests.cli import error, figures
 from tests.helpers import COLORS, free_port, write_photo
 

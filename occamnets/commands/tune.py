@@ -1,13 +1,14 @@
-"""`occamnets speed-up`: choose the model, its class names and the photos, and save the cascade."""
+"""`occamnets speed-up` and `calibrate`: the commands that choose thresholds on photos."""
 
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import typer
 
 from occamnets._common.devices import default_workers
 from occamnets._common.display import note
-from occamnets._common.files import claiming
+from occamnets._common.files import check_writable, claiming
 from occamnets.commands import common
 from occamnets.data.images import find_images
 from occamnets.data.preprocessing import Fit
@@ -21,13 +22,36 @@ from occamnets.evaluation.photos import (
     with_hashes,
     with_sources,
 )
+from occamnets.model.net import OccamNet
 from occamnets.risk.control import DEFAULT_CONFIDENCE
 from occamnets.sources.names import names_a_folder
 from occamnets.sources.opening import Source, open_model
-from occamnets.sources.saved import save_cascade
-from occamnets.store.formats import CASCADE_PLOT, check_free
+from occamnets.sources.saved import save_calibration, save_cascade
+from occamnets.store.formats import CASCADE_PLOT, CURVE_FILE, WEIGHTS_FILE, check_free
 from occamnets.store.run import Run, check_hides_no_images
+from occamnets.tune.calibrate import calibrate as calibrate_model
 from occamnets.tune.speed_up import speed_up as speed_up_model
+
+MaxGroupDrop = Annotated[
+    float | None,
+    typer.Option(
+        help="The accuracy that any one class may lose or, with a group column, any class in any "
+        "one group. Alone, it is also the --max-accuracy-drop."
+    ),
+]
+SourceColumn = Annotated[
+    str | None,
+    common.table_option(
+        "The table's column of sources, such as videos or patients. The images of one source "
+        "count once, as near copies always do.",
+        "none",
+    ),
+]
+Confidence = Annotated[
+    float, typer.Option(help="The probability that the targets hold on other images like these.")
+]
+ServedBatchSize = Annotated[int, typer.Option(min=1, help="The batch size that you will serve.")]
+Labels = Annotated[bool, typer.Option(help="Without labels, every changed answer counts as lost.")]
 
 
 def _prepared(help: str, *names: str, **options: Any) -> Any:
@@ -75,10 +99,10 @@ def speed_up(
     min_agreement: Annotated[
         float | None, typer.Option(help="Such as 0.99: the share of answers that must not change.")
     ] = None,
-    max_group_drop: common.MaxGroupDrop = None,
-    source_column: common.SourceColumn = None,
-    confidence: common.Confidence = DEFAULT_CONFIDENCE,
-    labels: common.Labels = True,
+    max_group_drop: MaxGroupDrop = None,
+    source_column: SourceColumn = None,
+    confidence: Confidence = DEFAULT_CONFIDENCE,
+    labels: Labels = True,
     classes: Annotated[
         Path | None,
         typer.Option(
@@ -154,7 +178,7 @@ def speed_up(
             show_default="30% of PHOTOS",
         ),
     ] = None,
-    batch_size: common.ServedBatchSize = 32,
+    batch_size: ServedBatchSize = 32,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier cascade.")
     ] = False,
@@ -189,12 +213,12 @@ def speed_up(
         run = open_model(source, device, photos)
     sources = sources_of(photos.paths)
     check_hides_no_images(out, data, photos.paths)
-    lessons = None
+    teaching_batches = None
     if teach_on is not None:
         paths = find_images([teach_on], data.skip_bad_files)
         check_hides_no_images(out, DataSource(teach_on), paths)
         paths = from_other_sources(paths, sources_of(paths), sources)
-        lessons = unlabelled_batches(run, paths, batch_size, workers)
+        teaching_batches = unlabelled_batches(run, paths, batch_size, workers)
     with claiming(out):
         check_free(out, "cascade", overwrite)  # another may have finished meanwhile
         _say_start(run, photos)
@@ -212,12 +236,96 @@ def speed_up(
             sizes=sides,
             precisions=common.comma_separated([precisions or ""]),
             teach_minutes=teach_minutes,
-            teach_on=lessons,
+            teach_on=teaching_batches,
             progress=True,
         )
         save_cascade(cascade, run, out)
     result = {"out": str(out), "split": photos.split, **cascade.report.to_dict()}
     common.show(result, f"{cascade.report}\n\nWrote {out}, with a plot in {CASCADE_PLOT}.", as_json)
+
+
+@common.reads_data
+def calibrate(
+    run_folder: common.RunFolder,
+    data: common.Data,
+    max_accuracy_drop: Annotated[
+        float | None,
+        typer.Option(
+            help="Take the fastest thresholds that lose at most this much of the last exit's "
+            "accuracy; 0.01 is one point.",
+            show_default="0.01, unless --speedup is given",
+        ),
+    ] = None,
+    speedup: Annotated[
+        float | None,
+        typer.Option(
+            help="Take the most accurate thresholds that are this many times as fast as the "
+            "plain model."
+        ),
+    ] = None,
+    max_group_drop: MaxGroupDrop = None,
+    source_column: SourceColumn = None,
+    confidence: Confidence = DEFAULT_CONFIDENCE,
+    shallowest: Annotated[
+        bool,
+        typer.Option("--shallowest", help="Within the drop, take the least depth, not least time."),
+    ] = False,
+    labels: Labels = True,
+    split: Annotated[
+        common.SplitName | None,
+        typer.Option(help="Which images to use.", show_default="val, else all"),
+    ] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.png", help="Draw the curve here, as well as in RUN."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Leave RUN as it is.")] = False,
+    batch_size: ServedBatchSize = 64,
+    compile: common.Compile = False,
+    dtype: common.Dtype = None,
+    cuda_graphs: common.CudaGraphs = False,
+    workers: common.Workers = default_workers(),
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Set a run's thresholds from validation images and the stage times on this device."""
+    if plot is not None:
+        common.check_picture(plot, "--plot")
+        check_writable(plot.parent)
+    data, sources_of = with_sources(data, source_column, split)
+    with nullcontext() if dry_run else claiming(run_folder):
+        run = open_model(run_folder, device, needs_exits=True)
+        if not dry_run:
+            check_writable(run_folder, (run_folder / WEIGHTS_FILE).stat().st_size)
+        photos = photos_for_run(run, run_folder, data, split, labels)
+        if photos.samples is None:
+            note("There are no labels, so the last exit's answers stand in for them.")
+        point = calibrate_model(
+            cast(OccamNet, run.model),
+            photos.batches(run, batch_size, workers),
+            max_accuracy_drop=max_accuracy_drop,
+            speedup=speedup,
+            max_group_drop=max_group_drop,
+            confidence=confidence,
+            shallowest=shallowest,
+            groups=photos.groups,
+            sources=sources_of(photos.paths),
+            classes=run.classes,
+            batch_size=batch_size,
+            compile=compile,
+            dtype=common.parse_dtype(dtype),
+            cuda_graphs=cuda_graphs,
+            progress=True,
+        )
+        lines = [f"Split: {photos.split}", str(point), ""]
+        if plot is not None:
+            point.plot(plot)
+            lines.append(f"Curve: {plot}")
+        if not dry_run:
+            save_calibration(run, point, run_folder)
+            lines.append(f"Curve: {run_folder / CURVE_FILE}")
+    lines.append(f"{run_folder} {'is unchanged' if dry_run else 'now has these thresholds'}.")
+    common.show({"split": photos.split, **point.to_dict()}, "\n".join(lines), as_json)
 
 
 def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:
@@ -232,7 +340,7 @@ def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:
 
 
 def _say_start(run: Run, photos: Photos) -> None:
-    if not run.data_fingerprint:  # it is no run of ours, which would know them
+    if not run.data_fingerprint:  # only our own runs record their training images
         note("Any photos that the model was trained on will flatter the result.")
     note(
         f"Using {len(photos.paths):,} {'labelled' if photos.samples else 'unlabelled'} photos "
