@@ -1,4 +1,4 @@
-"""Run a model on labelled images, and keep what each exit made of each."""
+"""Run a model on labelled images, and keep each exit's answer to each."""
 
 from __future__ import annotations
 
@@ -10,32 +10,64 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.answers import exit_rates, exits_taken, first_met, gate_probability
+from occamnets._common.answers import (
+    exit_rates,
+    exits_taken,
+    first_met,
+    gate_probability,
+    probabilities,
+    top_class,
+)
 from occamnets._common.inputs import images_and_labels, read_classes
 from occamnets._common.probe import check_single_label, evaluating, logits_of, placement
 from occamnets.model.net import OccamNet
+from occamnets.risk.observations import at_exits
 from occamnets.serve.engine import by_thresholds
 from occamnets.serve.routers import Cascade
 from occamnets.tune.timing import time_in_turn
 
 
 class ExitAnswers(NamedTuple):
-    """For N images and E exits, or steps of a cascade. A plain model counts as one exit."""
+    """What E exits, or a cascade's steps, answered on N images. A plain model has one exit."""
 
     labels: Tensor  # (N,); -1 for an image that has none, and IGNORED as it was given
     answers: Tensor  # (N, E)
     confidence: Tensor  # (N, E): the answer's softmax score
-    in_top_five: Tensor  # (N, E): whether the label is
+    in_top_five: Tensor  # (N, E): whether the label is among the five likeliest classes
     gate: Tensor  # (N, E): the gate's probability
     exit: Tensor  # (N,): the one that the gates chose
+
+    @classmethod
+    def of(
+        cls, logits: Tensor, labels: Any, gate: Tensor | None = None, exit: Tensor | None = None
+    ) -> ExitAnswers:
+        """Summarise `(N, E, C)` logits. With one exit, no `gate` or `exit` is needed."""
+        scores = probabilities(logits).float().cpu()
+        if not scores.isfinite().all():
+            raise ValueError(
+                "The model's output holds NaN or infinity. Check its weights and input."
+            )
+        rows, _, classes = scores.shape
+        labels = torch.full((rows,), -1) if labels is None else read_classes(labels, rows, classes)
+        in_top_five = (scores.topk(min(5, classes)).indices == labels[:, None, None]).any(dim=2)
+        gate = torch.ones(rows, 1) if gate is None else gate.cpu()
+        exit = torch.zeros(rows, dtype=torch.long) if exit is None else exit.cpu()
+        return cls(labels, top_class(scores), scores.amax(dim=2), in_top_five, gate, exit)
+
+    @classmethod
+    def join(cls, parts: Iterable[ExitAnswers]) -> ExitAnswers:
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+    def take(self, rows: Tensor) -> ExitAnswers:
+        return ExitAnswers(*(each[rows] for each in self))
+
+    def routed(self, by_exit: Tensor) -> Tensor:
+        """From `(N, E)`, pick each image's entry at the exit that it took."""
+        return at_exits(by_exit, self.exit)
 
     @property
     def right(self) -> Tensor:
         return self.answers == self.labels[:, None]
-
-    @property
-    def num_exits(self) -> int:
-        return self.answers.shape[1]
 
     @property
     def accuracy(self) -> float:
@@ -43,30 +75,22 @@ class ExitAnswers(NamedTuple):
 
     @property
     def exit_rates(self) -> tuple[float, ...]:
-        """Empty for a plain model."""
-        return exit_rates(self.exit, self.num_exits) if self.num_exits > 1 else ()
+        """The share of the images that left at each exit. It is empty for a plain model."""
+        exits = self.answers.shape[1]
+        return exit_rates(self.exit, exits) if exits > 1 else ()
 
-    def routed(self, by_exit: Tensor) -> Tensor:
-        """From `(N, E)`, each image's entry at the exit that it took."""
-        return by_exit.take_along_dim(self.exit[:, None], dim=1)[:, 0]
-
-    def take(self, rows: Tensor) -> ExitAnswers:
-        return ExitAnswers(*(each[rows] for each in self))
-
-    @classmethod
-    def join(cls, parts: Iterable[ExitAnswers]) -> ExitAnswers:
-        return cls(*map(torch.cat, zip(*parts, strict=True)))
+    def gained_and_lost(self, baseline: ExitAnswers) -> tuple[int, int]:
+        """Count the images on which only this model is right, and those on which only that is."""
+        now, was = self.routed(self.right), baseline.routed(baseline.right)
+        return int((now & ~was).sum()), int((was & ~now).sum())
 
 
 def exit_answers(model: nn.Module, batches: Iterable[Any]) -> ExitAnswers:
     """Run every exit on batches of `(images, labels)`, or of images alone."""
     check_single_label(model)
     with evaluating(model), torch.no_grad():
-        parts = [
-            _of_batch(model, images, labels)
-            for images, labels in map(images_and_labels, batches)
-            if len(images)
-        ]
+        pairs = map(images_and_labels, batches)
+        parts = [_of_batch(model, images, labels) for images, labels in pairs if len(images)]
     if not parts:
         raise ValueError("There are no images to evaluate. A generator serves only once.")
     return ExitAnswers.join(parts)
@@ -75,44 +99,29 @@ def exit_answers(model: nn.Module, batches: Iterable[Any]) -> ExitAnswers:
 def _of_batch(model: nn.Module, images: Tensor, labels: Any) -> ExitAnswers:
     if isinstance(model, Cascade):
         logits, gate = (each.cpu() for each in model.run_every_step(images))
-        return _outcomes(logits, labels, gate, first_met(gate, torch.tensor(model.thresholds)))
+        return ExitAnswers.of(logits, labels, gate, first_met(gate, torch.tensor(model.thresholds)))
     images = images.to(*placement(model))
     if not isinstance(model, OccamNet):
-        return plain_answers(logits_of(model(images)), labels)
+        return ExitAnswers.of(logits_of(model(images))[:, None], labels)
     output = model.forward_exits(images)
     gate = gate_probability(output.gate_logits)
     logits = output.exit_logits / model.temperatures[:, None]
-    return _outcomes(logits, labels, gate, exits_taken(gate, model.thresholds))
+    return ExitAnswers.of(logits, labels, gate, exits_taken(gate, model.thresholds))
 
 
-def plain_answers(logits: Tensor, labels: Any) -> ExitAnswers:
-    exit = torch.zeros(len(logits), dtype=torch.long)
-    return _outcomes(logits[:, None], labels, torch.ones(len(logits), 1), exit)
+class Baseline(NamedTuple):
+    """The answers and the speed of the model that a cascade was made from."""
+
+    answers: ExitAnswers
+    seconds: float  # for an image
+    speedup: float  # the cascade's
+    verdict: str  # from the cascade's report
 
 
-def _outcomes(logits: Tensor, labels: Any, gate: Tensor, exit: Tensor) -> ExitAnswers:
-    scores = logits.float().softmax(dim=2).cpu()
-    if not scores.isfinite().all():
-        raise ValueError("The model's output holds NaN or infinity. Check its weights and input.")
-    rows, _, classes = scores.shape
-    labels = torch.full((rows,), -1) if labels is None else read_classes(labels, rows, classes)
-    top = scores.topk(min(5, classes), dim=2).indices
-    in_top_five = (top == labels[:, None, None]).any(dim=2)
-    confidence, answers = scores.max(dim=2)
-    return ExitAnswers(labels, answers, confidence, in_top_five, gate.cpu(), exit.cpu())
-
-
-class Contest(NamedTuple):
-    outcomes: ExitAnswers  # the original's
-    seconds: float  # for an image, as is the next
-    cascade_seconds: float
-    verdict: str
-
-
-def outcomes_and_contest(
+def answers_and_baseline(
     model: nn.Module, batches: Iterable[Any]
-) -> tuple[ExitAnswers, Contest | None]:
-    """Reads the batches once. Only a cascade that has its original gives a contest."""
+) -> tuple[ExitAnswers, Baseline | None]:
+    """Collect a model's answers. If it is a cascade, also run and time its original, if kept."""
     if not isinstance(model, Cascade) or (original := model.original()) is None:
         return exit_answers(model, batches), None
     parts: list[ExitAnswers] = []
@@ -120,10 +129,11 @@ def outcomes_and_contest(
     seconds: dict[Cascade, float] = defaultdict(float)
 
     def run(router: Cascade, images: Tensor) -> None:
-        """Past the audit, which is for images in service."""
+        """Call the engine itself, since the audit is only for images in service."""
         logits[router] = router.engine.route(images, by_thresholds(router.thresholds)).logits
 
-    def timing() -> Iterator[tuple[Tensor, Any]]:
+    def timed_batches() -> Iterator[tuple[Tensor, Any]]:
+        """Time both on each batch as it passes, since `batches` may serve only once."""
         for images, labels in map(images_and_labels, batches):
             yield images, labels
             if len(images):
@@ -133,13 +143,8 @@ def outcomes_and_contest(
                 )
                 for router, each in times.items():
                     seconds[router] += each
-                parts.append(plain_answers(logits[original], labels))
+                parts.append(ExitAnswers.of(logits[original][:, None], labels))
 
-    outcomes = exit_answers(model, timing())
-    images = len(outcomes.labels)
-    return outcomes, Contest(
-        ExitAnswers.join(parts),
-        seconds[original] / images,
-        seconds[model] / images,
-        model.report.verdict,
-    )
+    answers = exit_answers(model, timed_batches())
+    per_image, speedup = seconds[original] / len(answers.labels), seconds[original] / seconds[model]
+    return answers, Baseline(ExitAnswers.join(parts), per_image, speedup, model.report.verdict)

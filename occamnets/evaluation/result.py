@@ -1,20 +1,19 @@
 """What `evaluate` returns, and its tables."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from occamnets._common.display import Table
 from occamnets.risk.bounds import difference_interval
 
-_LISTED_GROUPS = 20
-# With fewer images, an accuracy may well be 20 points off.
-TRUSTED_IMAGES = 25
+LISTED_GROUPS = 20
+TRUSTED_IMAGES = 25  # with fewer, an accuracy may well be 20 points off
 
 
 @dataclass(frozen=True)
 class GroupScore:
+    """The accuracy on one class in one group."""
+
     label: str
     group: str
     images: int
@@ -22,7 +21,6 @@ class GroupScore:
 
     @property
     def too_small(self) -> bool:
-        """To trust its accuracy."""
         return self.images < TRUSTED_IMAGES
 
 
@@ -44,23 +42,17 @@ class FactorScore:
 
 @dataclass(frozen=True)
 class Original:
-    """The model that a cascade was made from, on the same images."""
+    """The scores, on the same images, of the model that a cascade was made from."""
 
     accuracy: float
     calibration_error: float
     class_accuracy: dict[str, float]
-    seconds: float
-    """For an image, without its decoding."""
-    speedup: float
-    """The cascade's, over it."""
-    changed: int
-    """The answers that the cascade gives otherwise."""
-    gained: int
-    """Those of them that it corrects."""
-    lost: int
-    """Those that it spoils."""
-    verdict: str
-    """From the cascade's report, such as that it is just plain int8."""
+    seconds: float  # for an image, without its decoding
+    speedup: float  # of the cascade over this model
+    changed: int  # answers that the cascade changes
+    gained: int  # wrong answers that it corrects
+    lost: int  # right answers that it spoils
+    verdict: str  # from the cascade's report, such as that it is just plain int8
 
 
 @dataclass(frozen=True)
@@ -81,11 +73,11 @@ class Evaluation:
     calibration_error: float
     """The expected gap between the answer's softmax score and its accuracy."""
     anomaly_average_precision: float | None
-    """Of a low softmax score as the sign of an anomaly."""
+    """How well a low softmax score tells anomalies from the labelled images."""
 
     class_accuracy: dict[str, float]
     group_accuracy: dict[str, float]
-    """Over all classes."""
+    """Each group's accuracy over all classes."""
     class_groups: tuple[GroupScore, ...]
     """Each pair of a class and a group that has images."""
     factors: dict[str, FactorScore]
@@ -93,15 +85,15 @@ class Evaluation:
     # One entry for each exit, and none for a plain model.
     exit_rates: tuple[float, ...]
     exited_accuracy: tuple[float | None, ...]
-    """On the images that left there."""
+    """The accuracy on the images that left at each exit."""
     exit_accuracy: tuple[float, ...]
-    """If every image left there."""
+    """The accuracy if every image left at that exit."""
     exit_calibration_error: tuple[float, ...]
     gate_calibration_error: tuple[float, ...]
-    """Of the gate's probability, read as the chance that its exit is right."""
+    """The error of each gate's probability, read as the chance that its exit is right."""
 
     original: Original | None = None
-    """Of a cascade that has kept it."""
+    """For a cascade, the scores of the model that it was made from, if that was kept."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -118,22 +110,22 @@ class Evaluation:
         return "\n\n".join([headline, *map(str, self.tables().values())])
 
     def tables(self) -> dict[str, Table]:
-        """Those that have rows."""
+        """Return the tables that have rows, by name."""
         tables = {
-            "scores": self._score_table(),
+            "scores": _score_table("score", "value", self.overall_scores()),
             "factors": self._factor_table(),
             "exits": self._exit_table(),
-            "classes": _accuracy_table("class", self.class_accuracy),
-            "groups": _accuracy_table("group", self.group_accuracy),
+            "classes": _score_table("class", "accuracy", self.class_accuracy),
+            "groups": _score_table("group", "accuracy", self.group_accuracy),
             "class_groups": self._class_group_table(),
         }
         if self.original:
-            tables = {"original": self._beside(self.original)} | tables
+            tables = {"original": self._original_table(self.original)} | tables
             del tables["classes"]
         return {name: table for name, table in tables.items() if table.rows}
 
     def overall_scores(self) -> dict[str, float]:
-        """Those beside `accuracy` that these images give, by their printed names."""
+        """Return the scores other than `accuracy` that apply, by their printed names."""
         scores = {
             "top-5 accuracy": self.top5_accuracy if len(self.class_accuracy) > 10 else None,
             "class-balanced accuracy": self.class_balanced_accuracy,
@@ -145,36 +137,30 @@ class Evaluation:
         }
         return {name: score for name, score in scores.items() if score is not None}
 
-    def _beside(self, original: Original) -> Table:
+    def _original_table(self, original: Original) -> Table:
         seconds = (original.seconds, original.seconds / original.speedup)
         before, after = original.class_accuracy, self.class_accuracy
         rows: list[tuple[str, ...]] = [
             ("ms/image", *(f"{1e3 * each:.2f}" for each in seconds), ""),
-            ("accuracy", *pair(original.accuracy, self.accuracy)),
-            ("calibration error", *pair(original.calibration_error, self.calibration_error)),
+            ("accuracy", *side_by_side(original.accuracy, self.accuracy)),
+            (
+                "calibration error",
+                *side_by_side(original.calibration_error, self.calibration_error),
+            ),
         ]
         worst_first = sorted(after, key=lambda name: after[name] - before[name])
-        rows += [(f"class {name}", *pair(before[name], after[name])) for name in worst_first]
+        rows += [
+            (f"class {name}", *side_by_side(before[name], after[name])) for name in worst_first
+        ]
         return Table(("", "original", "cascade", "points"), rows)
 
-    def _score_table(self) -> Table:
-        scores = self.overall_scores().items()
-        return Table(("score", "value"), [(name, percent(score)) for name, score in scores])
-
     def _factor_table(self) -> Table:
-        return Table(
-            ("factor", "majority", "minority", "gap, points", "images"),
-            [
-                (
-                    name,
-                    percent(score.majority),
-                    percent(score.minority),
-                    "-" if score.gap is None else f"{100 * score.gap:+.1f}",
-                    f"{image_count(score.majority_images)} / {image_count(score.minority_images)}",
-                )
-                for name, score in self.factors.items()
-            ],
-        )
+        rows: list[tuple[str, ...]] = []
+        for name, score in self.factors.items():
+            images = f"{image_count(score.majority_images)} / {image_count(score.minority_images)}"
+            minority, majority, gap = side_by_side(score.minority, score.majority)
+            rows.append((name, majority, minority, gap, images))
+        return Table(("factor", "majority", "minority", "gap, points", "images"), rows)
 
     def _exit_table(self) -> Table:
         columns = {
@@ -188,22 +174,19 @@ class Evaluation:
         return Table(("exit", *columns), [(str(j), *map(percent, row)) for j, row in rows])
 
     def _class_group_table(self) -> Table:
-        worst = sorted(self.class_groups, key=lambda cell: cell.accuracy)[:_LISTED_GROUPS]
-        cut = f"(worst {len(worst)} of {len(self.class_groups):,})"
-        return Table(
-            (
-                "class",
-                f"group {cut}" if len(worst) < len(self.class_groups) else "group",
-                "images",
-                "accuracy",
-            ),
-            [(c.label, c.group, image_count(c.images), percent(c.accuracy)) for c in worst],
-            name_columns=2,
-        )
+        cells = sorted(self.class_groups, key=lambda cell: cell.accuracy)
+        rows = [(c.label, c.group, image_count(c.images), percent(c.accuracy)) for c in cells]
+        header = ("class", f"group{worst_of(len(cells))}", "images", "accuracy")
+        return Table(header, list(rows[:LISTED_GROUPS]), name_columns=2)
 
 
-def _accuracy_table(title: str, scores: dict[str, float]) -> Table:
-    return Table((title, "accuracy"), [(name, percent(score)) for name, score in scores.items()])
+def _score_table(names: str, values: str, scores: dict[str, float]) -> Table:
+    return Table((names, values), [(name, percent(score)) for name, score in scores.items()])
+
+
+def worst_of(groups: int) -> str:
+    """Say, for a table's heading, that it lists only the worst of so many groups."""
+    return f" (worst {LISTED_GROUPS} of {groups:,})" if groups > LISTED_GROUPS else ""
 
 
 def image_count(images: int, unit: str = "") -> str:
@@ -214,13 +197,14 @@ def percent(score: float | None) -> str:
     return "-" if score is None else f"{score:.1%}"
 
 
-def pair(one: float | None, other: float | None) -> tuple[str, str, str]:
+def side_by_side(one: float | None, other: float | None) -> tuple[str, str, str]:
+    """Format two scores, and the points by which the second is higher."""
     change = "-" if one is None or other is None else f"{100 * (other - one):+.1f}"
     return percent(one), percent(other), change
 
 
 def paired_change(gained: int, lost: int, images: int) -> str:
-    """In accuracy. Pairing by image tells a real difference on far fewer of them."""
+    """Describe a change in accuracy on the same images, with its paired confidence interval."""
     low, high = (100 * end for end in difference_interval(gained, lost, images))
     return (
         f"{100 * (gained - lost) / images:+.1f} points (95% interval: {low:+.1f} to {high:+.1f})."

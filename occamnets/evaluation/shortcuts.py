@@ -1,17 +1,17 @@
 """Judge whether a model takes a shortcut.
 
-It takes two things. In training, a cue is tied to a class. And on images where the two part, the
-model fails. A tie alone is no fault: a model may have learned the object all the same.
+A shortcut takes two things: a cue is tied to a class in training, and the model fails on images
+that break the tie. A tie alone is no fault, since a model may have learned the object anyway.
 """
-
-from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from occamnets.data.samples import Sample
 from occamnets.risk.bounds import Interval, share_interval
 
 Level = Literal["likely", "possible", "none", "unknown"]
@@ -28,26 +28,31 @@ HEADLINES: dict[Level, str] = {
 }
 _NAMED_TIES = 4
 _UNNAMED = "a style of its own"
-_FEWEST_TO_NAME, _SHARE_TO_NAME = 5, 0.6
+_FEWEST_TO_NAME, _SHARE_TO_NAME = 5, 0.6  # of a found style's images, that must share a group
 
 
-class _Proof(NamedTuple):
-    images: int  # against the cue, at least
-    loss: float  # on those, at the kinder end of its 95% interval
-    suspicious_loss: float  # that makes a shortcut possible, however few the images
+class _Limits(NamedTuple):
+    """How much accuracy a model must lose, on the images that go against a cue, to be suspect."""
+
+    images: int  # the fewest that can make a shortcut likely
+    likely_loss: float  # at the lower end of its 95% interval
+    possible_loss: float  # however few the images
 
 
-# One class among many may look bad by chance, so it must show more.
-_OF_ALL_CLASSES, _OF_ONE_CLASS = _Proof(5, 0.08, 0.2), _Proof(10, 0.2, 0.4)
+# One class among many may look bad by chance, so it must lose more.
+_OF_ALL_CLASSES, _OF_ONE_CLASS = _Limits(5, 0.08, 0.2), _Limits(10, 0.2, 0.4)
+
+_Cases = Counter[tuple[str, str, str]]  # scored images, by label, value of the cue, and answer
 
 
 class Cue(NamedTuple):
-    """Something beside the label that is known of each image."""
+    """Something known of each image beside its label: a group, a factor, or a found style."""
 
-    name: str | None  # of its column; None if found, and then each value is a class's name
+    name: str | None  # None for the style that `find_groups` found, whose values are class names
     values: Sequence[str | None]  # of the scored images
-    counts: Mapping[str, Mapping[str, int]]  # in training: by class, the images with each value
-    tied: Collection[str] = ()  # if found: the classes that `find_groups` ties to it
+    counts: Mapping[str, Mapping[str, int]]  # of training images, by class and value
+    tied: Collection[str] = ()  # for a found style, the classes that `find_groups` ties to it
+    examples: Sequence[tuple[Sample, str | None]] = ()  # training images, with their values
 
 
 @dataclass(frozen=True)
@@ -68,9 +73,9 @@ class Share:
 class Reliance:
     """How a model does on images that keep to some ties, and on those that break them."""
 
-    keeping: Share  # that are right
-    against: Share  # that are right
-    misled: Share  # of those against, taken for the class that their cue is tied to
+    keeping: Share  # right, of the images that keep to them
+    against: Share  # right, of the images that break them
+    misled: Share  # of the latter, taken for the class that their cue is tied to
 
 
 @dataclass(frozen=True)
@@ -81,17 +86,17 @@ class Tie:
     value: str
     share: float  # of the class's training images that have the value
     share_elsewhere: float  # of the other classes'
-    strong: bool
-    own_with: Share  # that are right
-    own_without: Share  # that are right
+    strong: bool  # whether the class counts as tied to the value
+    own_with: Share  # right, of the class's scored images with the value
+    own_without: Share  # right, of those without it
     mistaken_for: tuple[tuple[str, int], ...]  # what those without are taken for, commonest first
     drawn_in: Share  # of the other classes' images with the value, those taken for this class
     level: Level
 
 
 @dataclass(frozen=True)
-class Finding:
-    """What a model makes of one cue."""
+class CueResult:
+    """Whether a model takes a shortcut by one cue."""
 
     cue: str | None
     level: Level
@@ -105,89 +110,62 @@ class Finding:
 
     @property
     def suspects(self) -> list[Tie]:
-        """The strong ties that the model is not seen to withstand."""
+        """The strong ties that the model may rely on."""
         if self.level == "none":
             return []
         return [tie for tie in self.strong_ties if tie.level != "none"] or self.strong_ties
 
 
-class _Case(NamedTuple):
-    label: str
-    value: str
-    answer: str
-
-
-def judge(cue: Cue, labels: Sequence[str], answers: Sequence[str]) -> Finding:
-    """From the scored images' labels and the model's answers, as class names."""
-    found = cue.name is None
+def judge(cue: Cue, labels: Sequence[str], answers: Sequence[str]) -> CueResult:
+    """Judge one cue from the scored images' labels and the model's answers, as class names."""
+    found, totals = cue.name is None, sum(map(Counter, cue.counts.values()), Counter[str]())
     usual = {
         label: label if found else max(counts, key=counts.__getitem__)
         for label, counts in sorted(cue.counts.items())
     }
-    cases = Counter(
-        _Case(label, value, answer)
-        for label, value, answer in zip(labels, cue.values, answers, strict=True)
-        if value is not None and label in usual
-    )
-    by_label: dict[str, Counter[_Case]] = defaultdict(Counter)
-    by_value: dict[str, Counter[_Case]] = defaultdict(Counter)
+    rows = zip(labels, cue.values, answers, strict=True)
+    cases = Counter((y, value, a) for y, value, a in rows if value is not None and y in usual)
+    # Indexed, so that each of a thousand classes need not go through all the cases.
+    by_label: dict[str, _Cases] = defaultdict(Counter)
+    by_value: dict[str, _Cases] = defaultdict(Counter)
     for case, count in cases.items():
-        by_label[case.label][case] = by_value[case.value][case] = count
-    totals = Counter[str]()
-    for counts in cue.counts.values():
-        totals.update(counts)
-
-    ties = []
-    for label, value in usual.items():
-        touched = by_label[label] | by_value[value]
-        level = _level(_reliance(touched, usual, {label}), found, _OF_ONE_CLASS)
-        ties.append(_tie(cue, label, usual, totals, touched, level))
+        by_label[case[0]][case] = by_value[case[1]][case] = count
+    ties = [_tie(cue, y, usual, totals, by_label[y] | by_value[usual[y]]) for y in usual]
     ties.sort(key=lambda t: (not t.strong, LEVELS.index(t.level), t.share_elsewhere - t.share))
 
     strong = {tie.label for tie in ties if tie.strong}
     overall = reliance = _reliance(cases, usual, strong)
     # Among many classes, a few have a legitimate style of their own.
     exceptions = found and 2 * len(strong) < len(usual)
-    proof = _OF_ONE_CLASS if exceptions else _OF_ALL_CLASSES
-    level = _level(reliance, found, proof) if strong else "none"
+    limits = _OF_ONE_CLASS if exceptions else _OF_ALL_CLASSES
+    level = _level(reliance, found, limits) if strong else "none"
     if level != "likely" and (few := {tie.label for tie in ties if tie.level == "likely"}):
         level, reliance = "likely", _reliance(cases, usual, few)
     if level == "unknown":
         level = "none" if exceptions else "possible"
-    return Finding(cue.name, level, tuple(ties), overall, reliance)
+    return CueResult(cue.name, level, tuple(ties), overall, reliance)
 
 
-def _tie(
-    cue: Cue,
-    label: str,
-    usual: Mapping[str, str],
-    totals: Counter[str],
-    cases: Counter[_Case],
-    level: Level,
-) -> Tie:
-    value, counts = usual[label], cue.counts[label]
-    size = sum(counts.values())
-    share = counts.get(value, 0) / size
-    elsewhere = (totals[value] - counts.get(value, 0)) / max(totals.total() - size, 1)
-    strong = label in cue.tied if cue.name is None else share - elsewhere >= _LEAST_LEAD
-    having, lacking, others = Counter[str](), Counter[str](), Counter[str]()
-    for case, count in cases.items():
-        if case.label == label:
-            (having if case.value == value else lacking)[case.answer] += count
-        elif usual[case.label] != value:
-            others[case.answer] += count
-    own_with, own_without, drawn_in = (
-        Share(c[label], c.total()) for c in (having, lacking, others)
-    )
+def _tie(cue: Cue, label: str, usual: dict[str, str], totals: Counter[str], cases: _Cases) -> Tie:
+    """Judge one class from the cases that have its label or its usual value."""
+    found, value, counts = cue.name is None, usual[label], Counter(cue.counts[label])
+    share = counts[value] / counts.total()
+    elsewhere = (totals[value] - counts[value]) / max(totals.total() - counts.total(), 1)
+    strong = label in cue.tied if found else share - elsewhere >= _LEAST_LEAD
+    having, lacking, others = Counter[str](), Counter[str](), Counter[str]()  # by answer
+    for (its_label, its_value, answer), count in cases.items():
+        if its_label == label:
+            (having if its_value == value else lacking)[answer] += count
+        elif usual[its_label] != value:
+            others[answer] += count
+    with_it, without, drawn_in = (Share(c[label], c.total()) for c in (having, lacking, others))
     mistakes = tuple(pair for pair in lacking.most_common() if pair[0] != label)
-    level = level if strong else "none"
-    return Tie(
-        label, value, share, elsewhere, strong, own_with, own_without, mistakes, drawn_in, level
-    )
+    level = _level(_reliance(cases, usual, {label}), found, _OF_ONE_CLASS) if strong else "none"
+    return Tie(label, value, share, elsewhere, strong, with_it, without, mistakes, drawn_in, level)
 
 
-def _reliance(cases: Counter[_Case], usual: Mapping[str, str], classes: set[str]) -> Reliance:
-    """An image goes against these classes' ties if it lacks its own value, or has another's."""
+def _reliance(cases: _Cases, usual: dict[str, str], classes: set[str]) -> Reliance:
+    """Score these classes' ties. An image is against them if it lacks its value or has another."""
     values = {usual[label] for label in classes}
     keeping, against, misled = Counter[bool](), Counter[bool](), 0
     for (label, value, answer), count in cases.items():
@@ -196,14 +174,11 @@ def _reliance(cases: Counter[_Case], usual: Mapping[str, str], classes: set[str]
         elif label in classes or value in values:
             against[answer == label] += count
             misled += count * (usual.get(answer) == value)
-    return Reliance(
-        Share(keeping[True], keeping.total()),
-        Share(against[True], against.total()),
-        Share(misled, against.total()),
-    )
+    right = Share(keeping[True], keeping.total()), Share(against[True], against.total())
+    return Reliance(*right, Share(misled, against.total()))
 
 
-def _level(reliance: Reliance, found: bool, proof: _Proof) -> Level:
+def _level(reliance: Reliance, found: bool, limits: _Limits) -> Level:
     keeping, against, misled = reliance.keeping, reliance.against, reliance.misled
     if keeping.value is None or against.value is None or misled.value is None:
         return "unknown"
@@ -211,15 +186,15 @@ def _level(reliance: Reliance, found: bool, proof: _Proof) -> Level:
     least = loss - math.hypot(
         keeping.value - keeping.interval[0], against.interval[1] - against.value
     )
-    may_be_suspicious = min(loss, misled.interval[1]) >= proof.suspicious_loss
+    may_be_suspicious = min(loss, misled.interval[1]) >= limits.possible_loss
     if found:
         # Whatever a shallow layer gets wrong is hard for any model, so only mistakes that follow
         # the cue count.
         loss, least = min(loss, misled.value), min(least, misled.interval[0])
-    if against.images >= proof.images and least >= proof.loss:
+    if against.images >= limits.images and least >= limits.likely_loss:
         return "likely"
     if against.images - against.count > 1:
-        if loss >= proof.suspicious_loss:
+        if loss >= limits.possible_loss:
             return "possible"
         if may_be_suspicious:
             return "unknown"
@@ -228,51 +203,38 @@ def _level(reliance: Reliance, found: bool, proof: _Proof) -> Level:
 
 @dataclass(frozen=True)
 class Verdict:
-    cues: tuple[Cue, ...]
-    findings: tuple[Finding, ...]
-    """One for each cue, the most telling first."""
-    caveats: tuple[str, ...] = ()
-    """What could not be checked."""
-    columns: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
-    """The scored images' groups and factors, by name."""
+    """Whether a model takes a shortcut by any of the cues, as a level and in words."""
 
-    @classmethod
-    def of(
-        cls,
-        cues: Sequence[Cue],
-        labels: Sequence[str],
-        answers: Sequence[str],
-        caveats: Sequence[str] = (),
-        columns: Mapping[str, Sequence[str | None]] | None = None,
-    ) -> Verdict:
-        judged = [(cue, judge(cue, labels, answers)) for cue in cues]
-        judged.sort(key=lambda pair: _rank(pair[1]))
-        ranked, findings = tuple(c for c, _ in judged), tuple(f for _, f in judged)
-        return cls(ranked, findings, tuple(caveats), columns or {})
+    cues: Sequence[Cue]
+    labels: Sequence[str]  # of the scored images, as class names
+    answers: Sequence[str]
+    caveats: Sequence[str] = ()  # what could not be checked
+    columns: Mapping[str, Sequence[str | None]] = field(default_factory=dict)  # groups and factors
+
+    @cached_property
+    def results(self) -> list[CueResult]:
+        """The result for each cue, the most telling first."""
+        return sorted((judge(cue, self.labels, self.answers) for cue in self.cues), key=_rank)
 
     @property
     def level(self) -> Level:
-        return self.findings[0].level if self.findings else "unknown"
+        return self.results[0].level if self.results else "unknown"
 
     @property
     def headline(self) -> str:
         return HEADLINES[self.level]
 
-    @property
-    def suspect(self) -> bool:
-        return self.level in ("likely", "possible")
-
     def paragraphs(self) -> list[str]:
-        if not self.findings:
+        if not self.results:
             return list(self.caveats)
-        first, *others = self.findings
+        first, *others = self.results
         paragraphs = [self._ties(first), _scores(first)]
         if also := [_title(each) for each in others if each.level == "likely"]:
             paragraphs.append(f"The model also leans on {', '.join(also)}.")
-        return [*filter(None, paragraphs), self._caution(first), *self.caveats]
+        return [*filter(None, paragraphs), _caution(first), *self.caveats]
 
     def describe(self, cue: str | None, value: str) -> str:
-        """A found group is called after the data's own, if most of its images share one."""
+        """Name a cue's value. A found style is named after a group that most of its images have."""
         if cue is not None:
             return f"{cue} “{value}”"
         found = next(each for each in self.cues if each.name is None)
@@ -287,62 +249,44 @@ class Verdict:
         return _UNNAMED
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "shortcut": self.level,
-            "text": self.paragraphs(),
-            "findings": list(map(asdict, self.findings)),
-        }
+        results = list(map(asdict, self.results))
+        return {"shortcut": self.level, "text": self.paragraphs(), "findings": results}
 
-    def _ties(self, finding: Finding) -> str:
-        if not finding.strong_ties:
-            if finding.cue is None:
+    def _ties(self, result: CueResult) -> str:
+        if not result.strong_ties:
+            if result.cue is None:
                 return "Colour and texture alone tell no class nearly as well as the model does."
-            return f"In training, no class is tied to a value of {_title(finding)}."
-        ties = finding.suspects or finding.strong_ties
-        named = [self._tie(finding.cue, tie) for tie in ties[:_NAMED_TIES]]
+            return f"In training, no class is tied to a value of {_title(result)}."
+        ties = result.suspects or result.strong_ties
+        named = []
+        for tie in ties[:_NAMED_TIES]:
+            what = self.describe(result.cue, tie.value)
+            named.append(f"{tie.share:.0%} of “{tie.label}”" + f" has {what}" * (what != _UNNAMED))
         named += [f"and {len(ties) - _NAMED_TIES:,} more"] * (len(ties) > _NAMED_TIES)
-        if finding.cue is not None:
+        if result.cue is not None:
             return f"In training, {'; '.join(named)}."
-        told = len(finding.strong_ties)
+        told = len(result.strong_ties)
         return (
             "The model's shallow layers see colour and texture, but hardly objects. Yet they tell "
-            f"{told:,} of the {len(finding.ties):,} classes in training by their style"
+            f"{told:,} of the {len(result.ties):,} classes in training by their style"
             f"{', such as' if len(ties) < told else ':'} {'; '.join(named)}."
         )
 
-    def _tie(self, cue: str | None, tie: Tie) -> str:
-        if (what := self.describe(cue, tie.value)) == _UNNAMED:
-            return f"{tie.share:.0%} of “{tie.label}”"
-        return f"{tie.share:.0%} of “{tie.label}” has {what}"
 
-    def _caution(self, finding: Finding) -> str:
-        if not self.suspect:
-            return (
-                "That is no proof: a shortcut that deeper layers learn, or that no image breaks, "
-                "does not show here."
-            )
-        if finding.cue is not None:
-            return "Those images may also just be harder, so let the pictures decide."
-        return (
-            "A shallow cue can be legitimate, as colour is for ripe fruit, so let the pictures "
-            "decide. If a group shares a background, a style or a mark, it is a shortcut."
-        )
-
-
-def _rank(finding: Finding) -> tuple[int, bool, bool, float]:
-    """Of two that are as sure, the data's own cue says more than a found one."""
-    keeping, against = finding.reliance.keeping.value, finding.reliance.against.value
+def _rank(result: CueResult) -> tuple[int, bool, bool, float]:
+    """Order results by level. At one level, the data's own cues come before a found style."""
+    keeping, against = result.reliance.keeping.value, result.reliance.against.value
     loss = 0 if keeping is None or against is None else keeping - against
-    return LEVELS.index(finding.level), not finding.strong_ties, finding.cue is None, -loss
+    return LEVELS.index(result.level), not result.strong_ties, result.cue is None, -loss
 
 
-def _title(finding: Finding) -> str:
-    return "what its shallow layers see" if finding.cue is None else f"“{finding.cue}”"
+def _title(result: CueResult) -> str:
+    return "what its shallow layers see" if result.cue is None else f"“{result.cue}”"
 
 
-def _scores(finding: Finding) -> str | None:
-    keeping, against, misled = vars(finding.reliance).values()
-    if not finding.strong_ties:
+def _scores(result: CueResult) -> str | None:
+    keeping, against, misled = vars(result.reliance).values()
+    if not result.strong_ties:
         return None
     if not against.images:
         return "None of the scored images goes against that. Add some that do, to test the model."
@@ -353,12 +297,24 @@ def _scores(finding: Finding) -> str | None:
         f"{counted(against)} of those that go against it. It takes {misled.count:,} of the "
         f"{misled.images:,} for the class that the cue points to."
     )
-    if finding.level == "none" and finding.cue is None:
+    if result.level == "none" and result.cue is None:
         return f"{text} Such images are hard for any model, and only those mistakes count."
-    return text + " They are too few to be sure." * (finding.level == "possible")
+    return text + " They are too few to be sure." * (result.level == "possible")
+
+
+def _caution(result: CueResult) -> str:
+    if result.level not in ("likely", "possible"):
+        return (
+            "That is no proof: a shortcut that deeper layers learn, or that no image breaks, "
+            "does not show here."
+        )
+    if result.cue is not None:
+        return "Those images may also just be harder, so let the pictures decide."
+    return (
+        "A shallow cue can be legitimate, as colour is for ripe fruit, so let the pictures "
+        "decide. If a group shares a background, a style or a mark, it is a shortcut."
+    )
 
 
 def counted(share: Share) -> str:
-    return (
-        "-" if share.value is None else f"{share.value:.0%} ({share.count:,} of {share.images:,})"
-    )
+    return f"{share.value:.0%} ({share.count:,} of {share.images:,})"

@@ -17,7 +17,7 @@ from occamnets.debias import LWBC, FrozenFeatures, Refitted, refit
 from occamnets.debias.committee import OnFeatures
 from occamnets.debias.features import LayerReader
 from occamnets.debias.refitting.frozen import Source
-from occamnets.evaluation.answers import plain_answers
+from occamnets.evaluation.answers import ExitAnswers
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
@@ -98,7 +98,7 @@ def _fit_lwbc(job: SupervisedJob, features: Tensor, validation_features: Tensor)
     labels, validation_labels = (job.labels_of(job.splits[name]) for name in ("train", "val"))
 
     def score(classifier: nn.Module) -> float:
-        answers = plain_answers(classifier(validation_features), validation_labels)
+        answers = ExitAnswers.of(classifier(validation_features)[:, None], validation_labels)
         return job.add_epoch(settings.warmup_epochs + len(job.history) + 1, answers).selection_score
 
     lwbc = LWBC(features, labels, classes=job.classes, seed=job.options.seed, **asdict(settings))

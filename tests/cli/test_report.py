@@ -16,9 +16,9 @@ from occamnets.data import biased_mnist
 from occamnets.data.dataset import read_splits
 from occamnets.data.images import open_image
 from occamnets.data.preprocessing import Preprocessing
+from occamnets.evaluation import gallery
 from occamnets.evaluation.answers import exit_answers
-from occamnets.evaluation.report import gallery
-from occamnets.evaluation.report.charts import speed_curve
+from occamnets.evaluation.charts import speed_curve
 from occamnets.store.run import write_description
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, as_if_trained, images, spread_over_exits, write_photo
@@ -189,11 +189,11 @@ def test_calibrate_takes_the_tables_groups(run, tmp_path):
 def test_the_speed_curve_runs_from_the_first_exit_to_the_last(model):
     batch = images(20)
     spread_over_exits(as_if_trained(model, batch), batch)
-    outcomes = exit_answers(model, [(batch, model(batch).argmax(1))])
-    sweep, own, _ = speed_curve(model, outcomes, batch[:2])
-    assert (own.accuracy, own.exit_rates) == (1, pytest.approx(outcomes.exit_rates))
+    collected = exit_answers(model, [(batch, model(batch).argmax(1))])
+    sweep, own, _ = speed_curve(model, collected, batch[:2])
+    assert (own.accuracy, own.exit_rates) == (1, pytest.approx(collected.exit_rates))
     assert (sweep[0].exit_rates[1], sweep[-1].exit_rates[3]) == (1, 1)
-    alone = outcomes.right.double().mean(0)
+    alone = collected.right.double().mean(0)
     assert (sweep[0].accuracy, sweep[-1].accuracy) == (alone[1], alone[3])
     assert len({point.exit_rates for point in sweep}) > 10
 
@@ -205,17 +205,16 @@ def test_cards_show_the_surest_mistakes_and_the_map_of_the_exit_taken(model, tmp
     batch = torch.stack([preprocessing(open_image(path)) for path in paths])
     exits = spread_over_exits(as_if_trained(model, batch), batch)
     confidence, answers = model(batch).detach().softmax(1).max(1)
-    outcomes = exit_answers(model, [(batch, (answers + (torch.arange(20) < 15)) % 5)])
-    cards = gallery.galleries(model, preprocessing, "abcde", paths, outcomes)["Confident mistakes"]
+    collected = exit_answers(model, [(batch, (answers + (torch.arange(20) < 15)) % 5)])
+    run = occamnets.Run(model, list("abcde"), preprocessing, {}, {}, 0)
+    cards = gallery.galleries(run, paths, collected)["Confident mistakes"]
     rows = confidence[:15].argsort(descending=True)[:12].tolist()
     assert [(card.path, card.exit) for card in cards] == [(paths[i], exits[i]) for i in rows]
     assert len({card.exit for card in cards}) > 1
     for row, card in zip(rows, cards, strict=True):
         heat = model.forward_exits(batch[row, None]).cam(card.exit, answers[row]).detach()
         expected = gallery._overlay(gallery._resized(preprocessing.picture(batch[row])), heat)
-        assert (
-            np.abs(np.asarray(card.class_map) - 255 * expected.permute(1, 2, 0).numpy()).max() < 2
-        )
+        assert (card.class_map - expected).abs().max() < 2 / 255
 
 
 def test_generated_digits_from_the_command_line_to_a_plain_models_report(tmp_path):

@@ -13,7 +13,7 @@ from occamnets.data.biased_digits import FACTORS
 from occamnets.data.dataset import read_splits
 from occamnets.data.images import find_images, open_image
 from occamnets.data.samples import DataSource, bias_conflicting, count_cues
-from occamnets.evaluation.answers import plain_answers
+from occamnets.evaluation.answers import ExitAnswers
 from occamnets.evaluation.metrics import factor_balanced_accuracy
 from tests.helpers import write_coco_on_places, write_photo
 
@@ -200,10 +200,12 @@ def test_celeba_cut_short_or_incomplete(celeba):
 
 def test_imagenet_9s_score_averages_clusterings_without_their_small_cells():
     right = torch.arange(40) < 15
-    outcomes = plain_answers(torch.eye(2)[(~right).long()], torch.zeros(40, dtype=torch.long))
+    collected = ExitAnswers.of(
+        torch.eye(2)[(~right).long(), None], torch.zeros(40, dtype=torch.long)
+    )
     first = "a" * 10 + "b" * 30  # 10 of 10, and 5 of 30
     second = "a" * 9 + "b" * 31  # too few, and 6 of 31
     factors = [(("first", x), ("second", y)) for x, y in zip(first, second, strict=True)]
     expected = ((1 + 5 / 30) / 2 + 6 / 31) / 2
-    assert factor_balanced_accuracy(factors, outcomes) == pytest.approx(expected)
-    assert factor_balanced_accuracy([()] * 40, outcomes) is None
+    assert factor_balanced_accuracy(factors, collected) == pytest.approx(expected)
+    assert factor_balanced_accuracy([()] * 40, collected) is None

@@ -12,7 +12,7 @@ from occamnets.evaluation.result import FactorScore, GroupScore
 from tests.helpers import images, labels, spread_over_exits, tiny_resnet
 
 # Routed, images 0 and 3 are right, at confidences 0.9 and 0.5; 1, 2 and 4 wrong, at 0.9, 0.7, 0.5.
-OUTCOMES = ExitAnswers(
+ANSWERS = ExitAnswers(
     labels=torch.tensor([0, 0, 0, 1, 1]),
     answers=torch.tensor([[0, 0, 1], [1, 1, 0], [1, 0, 2], [0, 1, 1], [0, 0, 1]]),
     confidence=torch.tensor([[1, 0.9, 1], [1, 0.9, 1], [1, 0.5, 0.7], [1, 0.5, 1], [1, 0.5, 1]]),
@@ -23,7 +23,7 @@ OUTCOMES = ExitAnswers(
 
 
 def test_each_kind_of_accuracy_has_its_own_value():
-    scores = summarize(OUTCOMES, "abc", groups=["x", "y", "y", "x", "x"])
+    scores = summarize(ANSWERS, "abc", groups=["x", "y", "y", "x", "x"])
     assert scores.accuracy == 2 / 5
     assert scores.class_accuracy == {"a": 1 / 3, "b": 1 / 2}  # c is only ever an answer
     assert scores.class_balanced_accuracy == pytest.approx(5 / 12)
@@ -37,37 +37,37 @@ def test_each_kind_of_accuracy_has_its_own_value():
 
 
 def test_unknown_groups_count_in_no_group_and_group_0_does():
-    scores = summarize(OUTCOMES, groups=[0, None, None, 0, None])
+    scores = summarize(ANSWERS, groups=[0, None, None, 0, None])
     assert (scores.group_accuracy, scores.worst_group_accuracy) == ({"0": 1}, 1)
-    assert summarize(OUTCOMES).worst_group_accuracy is None
+    assert summarize(ANSWERS).worst_group_accuracy is None
 
 
 def test_conflicting_accuracy_is_a_mean_over_the_conflicting_classes_and_groups():
     conflicting = [True, True, True, False, None]
     assert (
-        summarize(OUTCOMES, groups=[*"xyyxx"], conflicting=conflicting).conflicting_accuracy == 0.5
+        summarize(ANSWERS, groups=[*"xyyxx"], conflicting=conflicting).conflicting_accuracy == 0.5
     )
-    assert summarize(OUTCOMES, conflicting=conflicting).conflicting_accuracy == 1 / 3
-    assert summarize(OUTCOMES, conflicting=[False] * 5).conflicting_accuracy is None
+    assert summarize(ANSWERS, conflicting=conflicting).conflicting_accuracy == 1 / 3
+    assert summarize(ANSWERS, conflicting=[False] * 5).conflicting_accuracy is None
 
 
 def test_majority_and_minority():
     majority = {"place": [True, True, False, True, None], "light": torch.ones(5).bool()}
-    assert summarize(OUTCOMES, majority=majority).factors == {
+    assert summarize(ANSWERS, majority=majority).factors == {
         "place": FactorScore(2 / 3, 0, 3, 1),
         "light": FactorScore(2 / 5, None, 5, 0),
     }
 
 
 def test_each_exit():
-    scores = summarize(OUTCOMES)
+    scores = summarize(ANSWERS)
     assert scores.exit_rates == (0, 0.8, 0.2)
     assert scores.exited_accuracy == (None, 0.5, 0)
     assert scores.exit_accuracy == (0.2, 0.6, 0.6)
 
 
 def test_calibration_errors_worked_out_by_hand():
-    scores = summarize(OUTCOMES)
+    scores = summarize(ANSWERS)
     assert scores.calibration_error == pytest.approx((2 * 0.4 + 0.7 + 2 * 0) / 5)
     expected = (0.8, (2 * 0.4 + 3 * (2 / 3 - 0.5)) / 5, (4 * 0.25 + 0.7) / 5)
     assert scores.exit_calibration_error == pytest.approx(expected)
@@ -75,20 +75,20 @@ def test_calibration_errors_worked_out_by_hand():
 
 
 def test_anomalies_are_ranked_by_low_confidence():
-    two = ExitAnswers(*(field[:2] for field in OUTCOMES))
+    two = ExitAnswers(*(field[:2] for field in ANSWERS))
     anomalies = two._replace(confidence=torch.tensor([[1, 0.3, 1], [1, 0.6, 1]]))
     # They come first and fourth.
-    assert summarize(OUTCOMES, anomalies=anomalies).anomaly_average_precision == (1 + 2 / 4) / 2
+    assert summarize(ANSWERS, anomalies=anomalies).anomaly_average_precision == (1 + 2 / 4) / 2
 
 
-def test_outcomes_route_as_eval_forward_and_keeps_the_mode(model):
+def test_answers_route_as_eval_forward_and_keeps_the_mode(model):
     exits = spread_over_exits(model, images(30))
     expected = model(images(30)).argmax(1)
-    outcomes = exit_answers(
+    collected = exit_answers(
         model.train(), zip(images(30).split(7), labels(30).split(7), strict=True)
     )
-    assert torch.equal(outcomes.exit, exits)
-    assert torch.equal(outcomes.routed(outcomes.answers), expected)
+    assert torch.equal(collected.exit, exits)
+    assert torch.equal(collected.routed(collected.answers), expected)
     assert model.training
 
 

@@ -18,7 +18,7 @@ def cases(**counts):
 
 def birds(**against):
     labels, values, answers = cases(gull_sea_gull=48, gull_sea_crow=2, crow_land_crow=50, **against)
-    return Verdict.of([Cue("place", values, BIRDS)], labels, answers)
+    return Verdict([Cue("place", values, BIRDS)], labels, answers)
 
 
 def test_the_verdict_names_the_ties_and_what_is_mistaken_for_what():
@@ -28,7 +28,7 @@ def test_the_verdict_names_the_ties_and_what_is_mistaken_for_what():
     assert ties == "In training, 90% of “crow” has place “land”; 95% of “gull” has place “sea”."
     assert "98% (98 of 100)" in scores
     assert "23% (7 of 30)" in scores
-    _, gull = verdict.findings[0].ties
+    _, gull = verdict.results[0].ties
     assert (gull.own_without, gull.drawn_in) == (Share(5, 20), Share(8, 10))
     assert (gull.mistaken_for, gull.share_elsewhere) == ((("crow", 15),), 0.1)
 
@@ -61,8 +61,8 @@ def test_a_tie_of_one_class_is_enough():
         blond_f_blond=90, blond_m_dark=12, blond_m_blond=8, dark_f_dark=99, dark_m_dark=99
     )
     counts = {"blond": {"f": 94, "m": 6}, "dark": {"f": 520, "m": 480}}
-    finding = judge(Cue("sex", values, counts), labels, answers)
-    assert (finding.level, [tie.label for tie in finding.suspects]) == ("likely", ["blond"])
+    result = judge(Cue("sex", values, counts), labels, answers)
+    assert (result.level, [tie.label for tie in result.suspects]) == ("likely", ["blond"])
 
 
 def found(classes, images, shallow, follows, seed=0, marked=()):
@@ -109,15 +109,15 @@ def test_mistakes_that_seldom_follow_a_found_cue_acquit_only_if_there_are_many(t
 def test_the_verdict_counts_every_tied_class_though_it_names_only_the_suspects():
     labels, styles, answers = cases(a_a_a=40, b_b_b=40, c_c_c=40, a_b_b=30, c_a_c=30, c_b_c=60)
     cue = Cue(None, styles, {name: {name: 300} for name in "abc"}, tied="abc")
-    text = Verdict.of([cue], labels, answers).paragraphs()[0]
+    text = Verdict([cue], labels, answers).paragraphs()[0]
     assert "3 of the 3 classes in training by their style, such as 100% of “a”" in text
     assert "“c”" not in text
 
 
 def test_one_marked_class_is_found_among_many_with_a_legitimate_style():
-    finding = found(30, 6000, 0.9, 0, marked=["c7"])
-    assert (finding.level, [tie.label for tie in finding.suspects]) == ("likely", ["c7"])
-    assert finding.reliance.misled.value > 0.4 > 0.08 > finding.overall.misled.value
+    result = found(30, 6000, 0.9, 0, marked=["c7"])
+    assert (result.level, [tie.label for tie in result.suspects]) == ("likely", ["c7"])
+    assert result.reliance.misled.value > 0.4 > 0.08 > result.overall.misled.value
 
 
 def test_a_few_classes_with_a_style_of_their_own_must_show_more():
@@ -131,10 +131,9 @@ def test_a_found_group_is_called_after_the_datas_own_if_they_match():
     labels, places, answers = cases(gull_sea_gull=45, crow_land_crow=45, crow_sea_gull=10)
     counts = {"gull": {"gull": 95, "crow": 5}, "crow": {"crow": 9, "gull": 1}}
     styles = Cue(None, answers, counts, tied=counts)
-    verdict = Verdict.of([styles], labels, answers, columns={"place": places})
+    verdict = Verdict([styles], labels, answers, columns={"place": places})
     assert "95% of “gull” has a style that is 100% place “sea”" in verdict.paragraphs()[0]
     assert "can be legitimate" in verdict.paragraphs()[2]
     assert (
-        "style: 90% of “crow”; 95% of “gull”."
-        in Verdict.of([styles], labels, answers).paragraphs()[0]
+        "style: 90% of “crow”; 95% of “gull”." in Verdict([styles], labels, answers).paragraphs()[0]
     )

@@ -1,8 +1,6 @@
 """The report's charts."""
 
-from __future__ import annotations
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +17,6 @@ from occamnets.debias import Consensus
 from occamnets.evaluation.answers import ExitAnswers
 from occamnets.evaluation.metrics import BINS
 from occamnets.evaluation.result import Evaluation
-from occamnets.model.net import OccamNet
 from occamnets.risk.thresholds import Search
 from occamnets.serve.results import CurvePoint, points
 from occamnets.tune.timing import describe_device, stage_costs
@@ -58,15 +55,15 @@ def _bars(names: list[str], series: dict[str, Any], title: str) -> Figure:
     return figure
 
 
-def reliability(outcomes: ExitAnswers) -> list[Figure]:
-    """The model's answers; then each usable exit's, and the gates that decide anything.
+def reliability(answers: ExitAnswers) -> list[Figure]:
+    """Plot accuracy against confidence for the answers, each usable exit and each deciding gate.
 
     Each is a figure of its own, so that a narrow page can wrap them and need not shrink them.
     """
-    right, last = outcomes.right, outcomes.num_exits - 1
-    panels = {"answers": (outcomes.routed(outcomes.confidence), outcomes.routed(right))}
-    panels |= {f"exit {j}": (outcomes.confidence[:, j], right[:, j]) for j in range(1, last + 1)}
-    panels |= {f"gate {j}": (outcomes.gate[:, j], right[:, j]) for j in range(1, last)}
+    right, last = answers.right, answers.gate.shape[1] - 1
+    panels = {"answers": (answers.routed(answers.confidence), answers.routed(right))}
+    panels |= {f"exit {j}": (answers.confidence[:, j], right[:, j]) for j in range(1, last + 1)}
+    panels |= {f"gate {j}": (answers.gate[:, j], right[:, j]) for j in range(1, last)}
     return [_reliability_panel(title, *panel) for title, panel in panels.items()]
 
 
@@ -83,39 +80,36 @@ def _reliability_panel(title: str, probability: Tensor, right: Tensor) -> Figure
     return figure
 
 
-class SpeedCurve(NamedTuple):
-    sweep: list[CurvePoint]  # one threshold for every gate: from 0, where all leave, to never
-    own: CurvePoint
-    timed_on: str
+def speed_curve(
+    model: Any, answers: ExitAnswers, batch: Tensor
+) -> tuple[list[CurvePoint], CurvePoint, str]:
+    """Return a sweep of one threshold for every gate, the model's own point, and what was timed.
 
-
-def speed_curve(model: OccamNet, outcomes: ExitAnswers, batch: Tensor) -> SpeedCurve:
-    """No label chooses a point, so unlike calibration's curve this one is fair on test images."""
+    No label chooses a point, so unlike calibration's curve this one is fair on test images.
+    """
     device, options = placement(model)[0], Options()
     costs = stage_costs(tuned_copy(model), options, batch.to(*placement(model)), progress=True)
-    gates = outcomes.gate.index_fill(1, torch.tensor(0), torch.nan)  # nobody leaves at exit 0
-    search = Search(gates, outcomes.right, costs)
-    ranked = outcomes.gate[:, 1:-1].flatten().sort().values
+    gates = answers.gate.index_fill(1, torch.tensor(0), torch.nan)  # nobody leaves at exit 0
+    search = Search(gates, answers.right, costs)
+    ranked = answers.gate[:, 1:-1].flatten().sort().values
     spread = ranked[torch.linspace(0, len(ranked) - 1, _STEPS if len(ranked) else 0).long()]
     common = torch.cat([spread, torch.tensor([0.0, NEVER])]).unique()
-    *sweep, own = points(
-        search,
-        torch.cat([common[:, None].expand(-1, outcomes.num_exits), model.thresholds[None].cpu()]),
-    )
-    return SpeedCurve(sweep, own, f"batches of {len(batch)} on {describe_device(device, options)}")
+    swept = common[:, None].expand(-1, gates.shape[1])
+    *sweep, own = points(search, torch.cat([swept, model.thresholds[None].cpu()]))
+    return sweep, own, f"batches of {len(batch)} on {describe_device(device, options)}"
 
 
-def speed(curve: SpeedCurve) -> Figure:
+def speed(sweep: list[CurvePoint], own: CurvePoint, timed_on: str) -> Figure:
     figure = Figure((5, 3.8), layout="constrained")
-    axes, own = figure.subplots(), curve.own
-    speedups, accuracies = zip(*((p.speedup, p.accuracy) for p in curve.sweep), strict=True)
+    axes = figure.subplots()
+    speedups, accuracies = zip(*((p.speedup, p.accuracy) for p in sweep), strict=True)
     axes.plot(speedups, accuracies, ".-", color=_BLUE, label="one threshold for every gate")
     label = f"this run's: {own.speedup:.2f}x at {own.accuracy:.1%}"
     axes.plot(own.speedup, own.accuracy, "*", markersize=14, color=_ORANGE, label=label)
     axes.plot(speedups[-1], accuracies[-1], "s", color="black", label="last exit alone")
     axes.axvline(1, color=_GREY, linestyle=":", label="plain model's speed")
     axes.set(xlabel="Speed-up over the equally optimised plain model", ylabel="accuracy")
-    axes.set_title(curve.timed_on, fontsize=10)
+    axes.set_title(timed_on, fontsize=10)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
@@ -123,7 +117,7 @@ def speed(curve: SpeedCurve) -> Figure:
 
 
 def committee(consensus: Consensus, conflicting: list[bool] | None) -> Figure:
-    """The images by how many members were right and, where known, the conflicting ones' share."""
+    """Plot the images by how many members were right and, if known, the share that conflict."""
     panels = 1 + (conflicting is not None)
     figure = Figure((4.6, 2.8 * panels), layout="constrained")
     counts, axes = consensus.histogram().numpy(), figure.subplots(panels, squeeze=False)[:, 0]

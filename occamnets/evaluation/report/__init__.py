@@ -1,1 +1,0 @@
-"""One self-contained HTML page that shows where a model fails, and what it looked at."""
