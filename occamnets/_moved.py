@@ -13,8 +13,12 @@ _EARLIER_MODULES = {
     "backends.runner": "inference.runtimes.runner serve.runtimes.runner",
     "debias.committee": "debias.committee.consensus debias.committee.heads debias.committee.lwbc "
     "debias.committee.recipes runs.plain training.plain_files",
+    "debias.features": "debias.refitting.frozen",
+    "debias.linear_probe": "debias.refitting.linear",
     "debias.losses": "debias.group_dro debias.method debias.spectral_decoupling debias.upweighting",
     "debias.pgi": "debias.tap",
+    "debias.retraining": "debias.refitting.layers debias.refitting.result",
+    "debias.shortcut": "debias.refitting.shortcut",
     "model.blueprint": "model.recipe",
     "model.head": "model.kept_head",
     "model.learned_gates": "loss.gate_record",
@@ -34,7 +38,12 @@ _EARLIER_MODULES = {
     "tune.benchmark": "inference.benchmark inference.result",
     "tune.evidence": "inference.search.evidence",
 }
-_RENAMED = {"Findings": "CommitteeRecord", "Ledger": "ExitPolicy", "Recipe": "Blueprint"}
+_RENAMED = {
+    "Findings": "CommitteeRecord",
+    "Fitted": "LinearProbe",
+    "Ledger": "ExitPolicy",
+    "Recipe": "Blueprint",
+}
 
 
 def _find(module: str, name: str) -> object:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from occamnets import wrap
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import FrozenFeatures
-from occamnets.debias.refitting.frozen import Source
+from occamnets.debias.features import Source
 from shifted.planted import Photo, paste, plant
 
 

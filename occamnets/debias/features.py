@@ -1,53 +1,42 @@
-"""Read a frozen model's features: at its last layer, and wherever it has or would have exits."""
+"""Run a frozen model over the images once, and keep its features in memory or on disk."""
 
 from __future__ import annotations
 
+import math
 import mmap
+import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
-from occamnets._common.inputs import check_batches, check_in_order, images_and_labels
-from occamnets._common.probe import (
-    agree,
-    classifier_of,
-    evaluating,
-    logits_of,
-    noise,
-    placement,
-    probing,
+from occamnets._common.display import with_progress
+from occamnets._common.inputs import (
+    IGNORED,
+    check_batches,
+    check_in_order,
+    images_and_labels,
+    is_in_order,
+    read_classes,
+    read_rows,
+    repeatable,
 )
-from occamnets.backbone.stage import Carried, feature_map
-from occamnets.backbone.survey import Survey, default_sites, is_trained, private_copy
-from occamnets.backends.pytorch import tuned_copy
-from occamnets.model.head import ExitHead, KeptHead, cell_weights, mean_and_deviation
-from occamnets.model.net import OccamNet
+from occamnets._common.probe import agree, evaluating, noise, placement
+from occamnets.debias.reader import FeatureReader, parts_of
 
-MEMORY_LIMIT = 2**31
-
-FOCUS = 4  # of a refitted last exit, where held-out images favour one
+MEMORY_LIMIT = 2**31  # bytes
 
 
 def without_classifier(model: nn.Module) -> nn.Module:
     """A copy of a timm or torchvision model, in eval mode, that gives pooled features."""
-    if isinstance(model, OccamNet):
-        raise TypeError("Give without_classifier a model that is not wrapped.")
-    model = private_copy(model).eval()
-    if reset := getattr(model, "reset_classifier", None):
-        reset(0)
-        return model
-    with suppress(ValueError):  # it has none
-        model.set_submodule(classifier_of(model)[0], nn.Identity())
-    return model
+    return parts_of(model).without_classifier()
 
 
-@torch.no_grad()
 def extract_features(
     backbone: nn.Module,
     batches: Iterable[Any],
@@ -55,7 +44,7 @@ def extract_features(
     memory_limit: int = MEMORY_LIMIT,
     device: torch.device | str | None = None,
 ) -> Tensor:
-    """`(N, width)` in float32.
+    """Run a backbone over the batches, and give its features as `(N, width)` in float32.
 
     Args:
         backbone: one that gives features, as `without_classifier` returns. It runs in eval mode.
@@ -66,23 +55,29 @@ def extract_features(
     """
     check_batches(batches)
     check_in_order(batches)
+    inputs = (images.to(*placement(backbone)) for images, _ in map(images_and_labels, batches))
     with evaluating(backbone):
-        parts = (
-            backbone(images.to(*placement(backbone))).flatten(1).float().to(device)
-            for images, _ in map(images_and_labels, batches)
-        )
-        held, size = [], 0
-        for part in parts:
-            held.append(part)
-            if (size := size + part.nbytes) > memory_limit:
-                return _on_disk(held, parts)
+        return collect_rows(map(backbone, inputs), memory_limit, device)
+
+
+@torch.no_grad()
+def collect_rows(
+    outputs: Iterable[Tensor], limit: int = MEMORY_LIMIT, device: torch.device | str | None = "cpu"
+) -> Tensor:
+    """Join lazily computed batches into float32 rows. Past `limit` bytes they go to a file."""
+    parts = (output.flatten(1).float().to(device) for output in outputs)
+    held, size = [], 0
+    for part in parts:
+        held.append(part)
+        if (size := size + part.nbytes) > limit:
+            return _on_disk(held, parts)
     if not held:
         raise ValueError("There are no images to take features from. A generator serves only once.")
     return torch.cat(held)
 
 
 def _on_disk(held: list[Tensor], rest: Iterable[Tensor]) -> Tensor:
-    """Empties `held`, to free its memory."""
+    """Write all the rows to a temporary file, and map it. `held` is emptied to free its memory."""
     width = held[0].shape[1]
     with tempfile.TemporaryFile() as file:
         for part in chain((held.pop(0) for _ in range(len(held))), rest):
@@ -98,144 +93,239 @@ def _on_disk(held: list[Tensor], rest: Iterable[Tensor]) -> Tensor:
         return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.float32).view(-1, width)
 
 
-def own_classifier(model: nn.Module) -> nn.Linear | nn.Conv2d | None:
-    """The last layer of a plain model, or of the classifier that `wrap` kept."""
-    if isinstance(model, OccamNet):
-        kept = model.cut.keeps_classifier
-        return (model.moved_layer or own_classifier(model.backbone)) if kept else None
-    with suppress(ValueError):
-        return classifier_of(model)[1]
-    return None
+@dataclass(frozen=True)
+class Source:
+    """The batches that features came from, which style augmentation reads again."""
+
+    batches: Iterable[Any]
+    image_shape: tuple[int, ...]
+    memory_limit: int = MEMORY_LIMIT
+    restyled_rows: dict[Hashable, Tensor] = field(default_factory=dict)  # by seed and groups
 
 
-def trained_heads(model: nn.Module) -> list[ExitHead]:
-    """An OccamNet's, if its last was trained too. Their convolutions then hold its accuracy."""
-    exits = model.exits if isinstance(model, OccamNet) else []
-    heads = [head for head in exits if isinstance(head, ExitHead)]
-    return heads if heads and heads[-1] is exits[-1] and is_trained(heads[-1]) else []
+@dataclass(frozen=True)
+class FrozenFeatures:
+    """A model's features of some images. `find_groups` and `refit` take them in place of batches.
 
+    >>> import timm
+    >>> model = timm.create_model("resnet10t", num_classes=2)
+    >>> features = FrozenFeatures.of(model, [(torch.randn(3, 3, 64, 64), [0, 1, 1])])
+    >>> features.means("layer2").shape
+    torch.Size([3, 128])
 
-class LayerReader(nn.Module):
-    """Gives the rows of `FrozenFeatures`. Build it with `of`."""
+    A row holds each layer's channel means and deviations, then the last layer's again with
+    activation-weighted pooling, each trained head's features, and the classifier's input.
+    """
 
-    channels: dict[str, int]
+    rows: Tensor
+    labels: Tensor
+    channels: dict[str, int]  # of each layer that was read, from the shallowest
     num_classes: int
-    channels_last = False
-    edit_first_map: Callable[[Tensor], Tensor] | None = None
-    """Gives the map that the later layers get in its place."""
-
-    def __init__(self, model: nn.Module, image_shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.model, self.reads_classifier = model, False
-        if isinstance(model, OccamNet):
-            names = model.exit_names
-        else:
-            sites = default_sites(Survey(private_copy(model), noise(model, image_shape)))
-            self._layouts = {site.endpoint.name: site.layouts for site in sites}
-            names = list(self._layouts)
-        with probing(model):
-            maps, pooled, logits = self.read(noise(model, image_shape))
-            layer = own_classifier(model)
-            self.reads_classifier = layer is not None and _gives(layer, pooled, logits)
-        self.only_pools = self.reads_classifier and agree(pooled, maps[-1].mean(dim=(2, 3)))
-        """Whether nothing but average pooling lies between the last map and the classifier."""
-        self.channels = {name: each.shape[1] for name, each in zip(names, maps, strict=True)}
-        self.head_widths = tuple(head.widths[1] for head in trained_heads(model))
-        self.map_shapes = [each.shape[1:] for each in maps]
-        self.num_classes = model.num_classes if isinstance(model, OccamNet) else logits.shape[1]
+    in_order: bool = True  # if not, groups cannot be matched to the rows
+    weight_norms: dict[str, float] = field(default_factory=dict, repr=False)  # name the backbone
+    source: Source | None = field(default=None, repr=False)  # lost in a pickle or a deep copy
+    focused_width: int = 0  # of the activation-weighted block, which older pickles lack
+    head_widths: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, model: nn.Module, image_shape: tuple[int, ...]) -> LayerReader:
-        """On a copy of the model, tuned for speed."""
-        tuned = tuned_copy(cls(model, image_shape), image_shape=image_shape)
-        tuned.model.channels_last = tuned.channels_last
-        return tuned.model
+    def of(
+        cls, model: nn.Module, batches: Iterable[Any], *, memory_limit: int = MEMORY_LIMIT
+    ) -> FrozenFeatures:
+        """Read an OccamNet where its exits are, and a plain model where `wrap` would put them.
 
-    def forward(self, images: Tensor) -> Tensor:
-        maps, pooled, _ = self.read(images)
-        parts = [value for each in maps for value in mean_and_deviation(each)]
-        parts += mean_and_deviation(maps[-1], cell_weights(maps[-1], FOCUS))
-        if self.head_widths:
-            heads: Any = self.model.exits
-            parts += [
-                h(each).features.mean(dim=(2, 3)) for h, each in zip(heads, maps, strict=True)
-            ]
-        parts += [pooled] if self.reads_classifier else []
-        return torch.cat([part.flatten(1).float() for part in parts], dim=1)
+        Args:
+            batches: `(images, labels)`, with no augmentation.
+            memory_limit: in bytes. Features beyond it are kept in a temporary file.
+        """
+        check_batches(batches)
+        in_order, batches = is_in_order(batches), repeatable(batches)
+        pairs = map(images_and_labels, batches)
+        if (first := next(pairs, None)) is None:
+            raise ValueError("There are no images. A generator serves only once.")
+        reader, labels = FeatureReader.tuned(model, tuple(first[0].shape[1:])), []
 
-    def read(self, images: Tensor) -> tuple[list[Tensor], Any, Any]:
-        """The layers' maps, and the input and the logits of the model's own classifier."""
-        if self.channels_last:
-            images = images.contiguous(memory_format=torch.channels_last)
-        model, size = self.model, images.shape[2:]
-        maps: list[Tensor] = []
+        def outputs() -> Iterator[Tensor]:
+            for images, target in chain([first], pairs):
+                target = torch.full((len(images),), IGNORED) if target is None else target
+                labels.append(read_classes(target, len(images), reader.num_classes))
+                yield reader(images)
 
-        def edited(view: Tensor) -> Tensor:
-            return (
-                view if maps or not self.edit_first_map else view.copy_(self.edit_first_map(view))
+        rows = collect_rows(outputs(), memory_limit)
+        features = cls.from_rows(reader, rows, torch.cat(labels), batches, memory_limit)
+        return replace(features, in_order=in_order, weight_norms=_weight_norms(model))
+
+    @classmethod
+    def from_rows(
+        cls,
+        reader: FeatureReader,
+        rows: Tensor,
+        labels: Tensor,
+        batches: Any,
+        limit: int = MEMORY_LIMIT,
+    ) -> FrozenFeatures:
+        """Hold the rows that a reader has already made of these batches."""
+        source = Source(batches, reader.image_shape, limit)
+        widths = 2 * reader.map_shapes[-1][0], reader.head_widths
+        return cls(rows, labels, reader.channels, reader.num_classes, True, {}, source, *widths)
+
+    @classmethod
+    def from_arrays(
+        cls, features: Any, labels: Any, num_classes: int | None = None, width: int | None = None
+    ) -> FrozenFeatures:
+        """Check a user's own features, and hold them as the input of a classifier."""
+        rows = read_rows(features, "features", width)
+        labels = labels.tolist() if hasattr(labels, "tolist") else labels
+        labels = read_classes(labels, len(rows), num_classes)
+        if (labels == IGNORED).any():
+            raise ValueError(f"Every row needs a label. Leave out those labelled {IGNORED}.")
+        return cls(rows, labels, {}, num_classes or int(labels.max()) + 1)
+
+    def means(self, layer: str) -> Tensor:
+        return self.means_and_deviations(layer)[:, : self.channels[layer]]
+
+    def means_and_deviations(self, layer: str) -> Tensor:
+        return self._blocks()[list(self.channels).index(layer)]
+
+    def up_to(self, layer: str) -> Tensor:
+        """The means and deviations of this layer and all shallower ones."""
+        blocks = self._blocks()[: list(self.channels).index(layer) + 1]
+        return self.rows[:, : sum(block.shape[1] for block in blocks)]
+
+    @property
+    def classifier_input(self) -> Tensor:
+        """What the model's own last layer reads or, if it has none, the last exit's means."""
+        own = self._blocks()[-1]
+        return own if own.shape[1] else self.means(list(self.channels)[-1])
+
+    def exit_inputs(self, model: nn.Module, focused: bool = False) -> list[Tensor]:
+        """What each exit's classifier reads after a refit. A plain model counts as one exit."""
+        parts, blocks, depth = parts_of(model), self._blocks(), len(self.channels)
+        inputs = list(map(self.means, self.channels)) if parts.exit_names else []
+        matches = parts.exit_names in ((), list(self.channels))
+        if self.keeps_classifier(model):
+            if not blocks[-1].shape[1] or (own := parts.classifier) is None:
+                raise ValueError(
+                    "The model's logits do not come from one last linear layer with a bias. Refit "
+                    "occamnets.wrap(model, keep_head=False), which has classifiers of its own."
+                )
+            inputs[-1:] = [blocks[-1]]
+            matches &= own.weight.shape[:2] == (self.num_classes, blocks[-1].shape[1])
+        elif heads := parts.trained_heads:
+            inputs = list(blocks[depth + 1 : -1])
+            matches &= self.head_widths == tuple(head.widths[1] for head in heads)
+        elif focused:
+            inputs[-1] = blocks[depth]
+            matches &= self.focused_width > 0
+        else:
+            inputs[-1] = blocks[depth - 1]
+        if not matches:
+            raise ValueError(
+                "These FrozenFeatures are another model's. Compute them with this one."
             )
+        return inputs
 
-        def keep(name: str, _: nn.Module, args: Any, output: Any) -> None:
-            # A copy, since the next layer may work in place.
-            maps.append(edited(feature_map(output, self._layouts[name], size)).clone())
+    def keeps_classifier(self, model: nn.Module) -> bool:
+        """Whether a refit keeps the model's own last layer.
 
-        with _pooled_inputs(own_classifier(model)) as pooled, ExitStack() as hooks:
-            if isinstance(model, OccamNet):
-                carried: Carried = (images,)
-                for stage in model.cut.eval:
-                    each, carried = stage(model.backbone, carried, size)
-                    maps.append(edited(each))
-                last = model.exits[-1]
-                logits = last.logits(carried) if isinstance(last, KeptHead) else None
-            else:
-                for name in self._layouts:
-                    layer = model.get_submodule(name)
-                    hooks.enter_context(layer.register_forward_hook(partial(keep, name)))
-                logits = logits_of(model(images))
-        return maps, pooled[-1] if pooled else None, logits
+        One that `wrap` kept by default gives way to a linear head if it reads only the pooled map.
+        """
+        if not (parts := parts_of(model)).moved_layer:
+            return parts.keeps_classifier
+        return not agree(self.classifier_input[:64], self.means(list(self.channels)[-1])[:64])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"source": None}
+
+    def _blocks(self) -> Sequence[Tensor]:
+        widths = [2 * count for count in self.channels.values()]
+        widths += [self.focused_width, *self.head_widths]
+        return self.rows.split([*widths, self.rows.shape[1] - sum(widths)], dim=1)
 
 
-class FirstMap(nn.Module):
-    """Gives a reader's first map, and runs nothing after it."""
+Images = Iterable[Any] | FrozenFeatures
 
-    def __init__(self, reader: LayerReader) -> None:
+
+def features_of(model: nn.Module, batches: Images, *, labelled: bool = False) -> FrozenFeatures:
+    """Compute the features of batches, or check that those given came from this model."""
+    if isinstance(batches, FrozenFeatures):
+        features, norms = batches, _weight_norms(model)
+        shared = norms.keys() & features.weight_norms.keys()  # `wrap` drops what no exit needs
+        if not all(math.isclose(norms[k], features.weight_norms[k], rel_tol=1e-4) for k in shared):
+            raise ValueError(
+                "These FrozenFeatures are another model's, or its backbone has changed since. "
+                "Compute them with this one."
+            )
+    else:
+        features = FrozenFeatures.of(model, batches)
+    if labelled and (features.labels == IGNORED).any():
+        raise ValueError("Every image needs a label here. Give batches of (images, labels).")
+    return features
+
+
+def _weight_norms(model: nn.Module) -> dict[str, float]:
+    """Identify a model by the norm of each tensor that a refit leaves as it is."""
+    parts = parts_of(model)
+    heads = [(f"exit {j}", head.conv2) for j, head in enumerate(parts.trained_heads)]
+    last = parts.classifier
+    return {
+        f"{name}.{key}": float(tensor.detach().float().norm())
+        for name, module in chain(parts.backbone.named_modules(), heads)
+        if module is not last
+        for key, tensor in chain(
+            module.named_parameters(recurse=False), module.named_buffers(recurse=False)
+        )
+        if tensor.is_floating_point()
+    }
+
+
+class Replay(nn.Module):
+    """Trains the layers on a frozen backbone from stored features, so that it runs only once.
+
+    `rows` holds `(row, label)` in the images' order. Called on a batch of rows, it gives what the
+    model gives for those images.
+    """
+
+    def __init__(self, model: nn.Module, reader: FeatureReader, rows: TensorDataset) -> None:
         super().__init__()
-        self.reader = reader
+        self.model: Any = model
+        self.rows, self._map_shapes = rows, reader.map_shapes
 
-    def forward(self, images: Tensor) -> Tensor:
-        maps = []
+    @classmethod
+    def of(
+        cls, model: nn.Module, images: Iterable[Tensor], labels: Tensor, size: int
+    ) -> Replay | None:
+        """Give None if a plain model ends in more than a linear layer, or the rows do not fit."""
+        try:
+            reader = FeatureReader.tuned(model, (3, size, size))
+        except ValueError:  # it has no layers to read
+            return None
 
-        def stop(first: Tensor) -> Tensor:
-            maps.append(first)
-            raise _FarEnoughError
+        def to_rows(batch: Any) -> Tensor:
+            maps, pooled, _ = reader.read(images_and_labels(batch)[0])
+            if reader.reads_classifier:
+                return pooled
+            return torch.cat([each.permute(0, 2, 3, 1).flatten(1) for each in maps], dim=1)
 
-        self.reader.edit_first_map = stop
-        with suppress(_FarEnoughError):
-            self.reader(images)
-        self.reader.edit_first_map = None
-        return maps[0]
+        size = len(labels) * to_rows(noise(model, reader.image_shape))[0].nbytes
+        if not ((reader.reads_classifier or parts_of(model).exit_names) and _fits(size, model)):
+            return None
+        rows = collect_rows(map(to_rows, with_progress(images, "Features")))
+        return cls(model, reader, TensorDataset(rows, labels))
 
-
-class _FarEnoughError(Exception):
-    pass
-
-
-@contextmanager
-def _pooled_inputs(layer: nn.Module | None) -> Iterator[list[Tensor]]:
-    inputs: list[Tensor] = []
-
-    def keep(_: nn.Module, args: Any) -> None:
-        inputs.append(args[0].mean(dim=(2, 3)) if args[0].ndim == 4 else args[0])
-
-    with ExitStack() as hook:
-        if layer is not None:
-            hook.enter_context(layer.register_forward_pre_hook(keep))
-        yield inputs
+    def forward(self, rows: Tensor) -> Any:
+        if (layer := parts_of(self.model).classifier) is not None:
+            return nn.functional.linear(rows, layer.weight.flatten(1), layer.bias)
+        blocks = rows.split([math.prod(shape) for shape in self._map_shapes], dim=1)
+        maps = [
+            block.reshape(-1, height, width, channels).permute(0, 3, 1, 2)
+            for block, (channels, height, width) in zip(blocks, self._map_shapes, strict=True)
+        ]
+        heads = [head(each) for head, each in zip(self.model.exits, maps, strict=True)]
+        return self.model.routed(heads)
 
 
-def _gives(layer: nn.Linear | nn.Conv2d, pooled: Tensor | None, logits: Tensor) -> bool:
-    """Whether the logits are this layer's, or their log-softmax. A refit needs a bias too."""
-    if layer.bias is None or pooled is None or pooled.shape[1:] != layer.weight.shape[1:2]:
-        return False
-    expected = nn.functional.linear(pooled, layer.weight.flatten(1), layer.bias)
-    return agree(logits, expected) or agree(logits, expected.log_softmax(dim=1))
+def _fits(size: int, model: nn.Module) -> bool:
+    """Whether to store so many bytes. Only a CPU is slower to compute a map than to load it."""
+    on_cpu = placement(model)[0].type == "cpu"
+    room = shutil.disk_usage(tempfile.gettempdir()).free // 2 if on_cpu else 0
+    return size <= max(MEMORY_LIMIT, room)

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from occamnets._common.inputs import Labels, full_precision, read_labels
-from occamnets._common.probe import classifier_of
 from occamnets.debias.losses import Method, check_not_negative
-from occamnets.model.head import HeadOutput, PooledHead
+from occamnets.debias.reader import parts_of
+from occamnets.model.head import HeadOutput
 from occamnets.model.loss import OccamLoss
 from occamnets.model.net import OccamNet
 from occamnets.model.output import OccamOutput
@@ -48,7 +48,7 @@ class PGI(Method):
         loss: OccamLoss | None = None,
     ) -> None:
         check_not_negative(weight=weight, total_steps=total_steps)
-        if isinstance(model, OccamNet) and model.backbone_frozen:
+        if parts_of(model).backbone_frozen:
             warnings.warn("PGI does nothing while the backbone is frozen.", stacklevel=2)
         super().__init__(loss)
         self.weight = weight
@@ -88,18 +88,18 @@ class PGI(Method):
 
 
 def _classifiers(model: nn.Module, given: nn.Module | None) -> list[nn.Module]:
-    heads: list[nn.Module] = []
-    if isinstance(model, OccamNet):
-        heads = [head for head in model.exits if isinstance(head, PooledHead)]
-        if not model.cut.keeps_classifier:
-            return heads
-        model = model.backbone if model.moved_layer is None else model.moved_layer
-    elif any(isinstance(module, OccamNet) for module in model.modules()):
+    """Find the module that gives the logits at each exit."""
+    parts = parts_of(model)
+    if any(isinstance(module, OccamNet) for module in parts.backbone.modules()):
         raise TypeError("Give PGI what occamnets.wrap returned, with nothing around it.")
-    try:
-        return [*heads, classifier_of(model)[1] if given is None else given]
-    except ValueError as error:
-        raise ValueError(f"{error} Pass classifier=, the module of its logits.") from None
+    if not parts.keeps_classifier:
+        return [*parts.heads]
+    if (last := parts.classifier if given is None else given) is None:
+        raise ValueError(
+            f"{type(parts.backbone).__name__} has no linear layer or final 1x1 convolution. "
+            "Pass classifier=, the module of its logits."
+        )
+    return [*parts.heads, last]
 
 
 def _divergence(logits: Tensor, labels: Labels, minority: Tensor) -> tuple[Tensor, Tensor]:

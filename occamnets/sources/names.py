@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from occamnets._common.probe import classifier_of
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import without_classifier
-from occamnets.debias.features import LayerReader
+from occamnets.debias.reader import FeatureReader
 from occamnets.model import presets
 from occamnets.model.blueprint import (
     Blueprint,
@@ -171,7 +171,7 @@ def _hub_blueprint(name: str, model: nn.Module, size: int) -> Blueprint:
 def ends_in_linear(model: nn.Module, size: int) -> bool:
     """Whether a plain model's logits come from one last layer that `refit` can fit."""
     try:
-        return LayerReader(model, (3, size, size)).reads_classifier
+        return FeatureReader(model, (3, size, size)).reads_classifier
     except ValueError:  # it has no layers to read
         return False
 

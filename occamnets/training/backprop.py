@@ -19,6 +19,7 @@ from occamnets.data.dataset import labelled_images
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import groups_of
 from occamnets.debias import jtt_groups
+from occamnets.debias.features import Replay
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.loss import OccamLoss
 from occamnets.sources.names import build_occamnet, build_plain, freeze_backbone
@@ -36,7 +37,6 @@ from occamnets.training.loop import (
     build_objective,
 )
 from occamnets.training.options import RECIPES, Options, TrainingRecipe
-from occamnets.training.replay import Replay
 from occamnets.training.supervised import Epoch, SupervisedJob
 
 
@@ -132,7 +132,7 @@ def _prepare(job: SupervisedJob) -> tuple[Trainer, Checkpoint]:
         job.accelerator,
         seed=options.seed,
         channels_last=takes_channels_last(model, job.preprocessing.size),
-        last_layers=replay.last_layers if replay else None,
+        last_layers=replay,
     )
     return trainer, saved_groups
 

@@ -15,8 +15,7 @@ from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import Sample, abridged, bias_conflicting, count_cues
 from occamnets.debias import LWBC, FrozenFeatures, Refitted, refit
 from occamnets.debias.committee import OnFeatures
-from occamnets.debias.features import LayerReader
-from occamnets.debias.refitting.frozen import Source
+from occamnets.debias.reader import FeatureReader
 from occamnets.evaluation.answers import ExitAnswers
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.net import OccamNet
@@ -139,7 +138,7 @@ def _with_exits(model: nn.Module, exits: Sequence[str] | None, size: int) -> Occ
     wrapped = partial(wrap, model, exits, example_input=torch.empty(1, 3, size, size))
     if ends_in_linear(model, size):
         kept = wrapped(keep_head=True)
-        if not LayerReader(kept, (3, size, size)).only_pools:
+        if not FeatureReader(kept, (3, size, size)).only_pools:
             return kept
     return wrapped(keep_head=False)
 
@@ -160,8 +159,7 @@ def _features(job: SupervisedJob, samples: list[Sample]) -> FrozenFeatures:
     run, batches = job.run, WithProgress(job.in_order(samples), "Features")
     if job.cache is None:
         return FrozenFeatures.of(run.model, batches)
-    source = Source(batches, (3, run.preprocessing.size, run.preprocessing.size))
-    reader = LayerReader.of(run.model, source.image_shape)
+    reader = FeatureReader.tuned(run.model, (3, run.preprocessing.size, run.preprocessing.size))
     layers = replace(job.blueprint, name=f"{job.blueprint.name} at {list(reader.channels)}")
     rows = cached_features(
         Backbone(reader, run.preprocessing, layers),
@@ -171,7 +169,7 @@ def _features(job: SupervisedJob, samples: list[Sample]) -> FrozenFeatures:
         batch_size=job.options.batch_size,
         workers=job.workers,
     ).rows
-    return FrozenFeatures.read_by(reader, rows, job.labels_of(samples), source)
+    return FrozenFeatures.from_rows(reader, rows, job.labels_of(samples), batches)
 
 
 def _without(balanced: list[Sample], training: list[Sample]) -> list[Sample]:

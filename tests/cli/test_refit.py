@@ -121,7 +121,7 @@ def test_a_loop_on_features_that_are_computed_once_trains_alike(plain, data, tmp
     arguments += ["--recipe", "pretrained"]
     losses = []
     for fits in (True, False):
-        monkeypatch.setattr("occamnets.training.replay._fits", lambda *_, fits=fits: fits)
+        monkeypatch.setattr("occamnets.debias.features._fits", lambda *_, fits=fits: fits)
         result = invoke(*arguments, "--json")
         assert ("Features" in result.stderr) == fits
         losses.append([epoch["loss"] for epoch in json.loads(result.stdout)["history"]])

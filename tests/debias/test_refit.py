@@ -11,8 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import occamnets
 import occamnets.evaluation
 from occamnets import debias
-from occamnets.debias.refitting.linear import fit_linear
-from occamnets.debias.refitting.task import FOLDS, Task
+from occamnets.debias.linear_probe import FOLDS, Targets, find_originals, fit_probe
 from tests.debias.layered import (
     CLASSES,
     CUES,
@@ -144,15 +143,15 @@ def test_a_refitted_occamnet_saves_routes_and_trains(keep_head, tmp_path):
 
 def test_the_solver_reaches_the_optimum_and_holds_folds_out():
     rows, labels = torch.randn(60, 4) * torch.tensor([1, 3, 0.1, 0]) + 5, torch.arange(60) % 3
-    task = Task.of(torch.eye(60), labels, 3, seed=0)
-    fitted = fit_linear(rows.split(25), task, [1e-2])
+    targets = Targets.of(find_originals(torch.eye(60), labels), labels, 3, seed=0)
+    fitted = fit_probe(rows.split(25), targets, [1e-2])
     # With a free bias, the optimum gives each class its share.
     shares = fitted(rows).softmax(dim=1).mean(dim=0)
     torch.testing.assert_close(shares, torch.full((3,), 1 / 3), atol=2e-3, rtol=0)
-    assert task.folds.bincount().tolist() == [60 // FOLDS] * FOLDS
-    own = task.folds == 0
-    relabelled = Task(labels.where(~own, 0), task.weights, task.offsets, task.folds)
-    again = fit_linear([rows], relabelled, [1e-2])
+    assert targets.folds.bincount().tolist() == [60 // FOLDS] * FOLDS
+    own = targets.folds == 0
+    relabelled = Targets(labels.where(~own, 0), targets.weights, targets.offsets, targets.folds)
+    again = fit_probe([rows], relabelled, [1e-2])
     torch.testing.assert_close(again.held_out[own], fitted.held_out[own], atol=0.02, rtol=0)
     assert (again.held_out[~own] - fitted.held_out[~own]).abs().max() > 0.2
 

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import occamnets
 from occamnets import debias
-from occamnets.debias.refitting.restyling import Styles, restyled
+from occamnets.debias.linear_probe import Targets
+from occamnets.debias.style_augmentation import Styles, restyle_images
 from tests.debias.layered import CUES, TRAINING, Layered, accuracy, photos, wrapped
 from tests.helpers import images, stock
 
@@ -23,9 +24,9 @@ def test_a_map_takes_the_other_classs_mark_and_colours_and_keeps_its_content():
     maps = content.clone()
     maps[::2, 0, 0, 0] += 20
     maps[1::2, 1] = 5 + 2 * (content[1::2, 1] + content[1::2, 0])
-    styles = Styles.of(maps, labels, 3)
+    styles = Styles(maps, labels, 3)
     assert styles.marks.abs().amax(dim=1).nonzero().tolist() == [[0, 0, 0]]
-    swapped = styles.swap(labels, draw, maps)
+    swapped = styles.swap_(labels, draw, maps.clone())
     assert (swapped[:, 0, 0, 0] > 10).equal(labels == 1)
     assert_close(swapped[:, 1].mean(dim=(1, 2)), 5.0 * (labels == 0), atol=0.7, rtol=0)
     (first, second), was = swapped[0].flatten(1), content[0, 1].flatten()
@@ -55,14 +56,16 @@ def test_only_groups_that_are_of_the_style_lead_to_restyling():
 def test_copies_stay_in_their_originals_fold_and_are_computed_once():
     model, batches = Layered(), [TRAINING]
     features = debias.FrozenFeatures.of(model, batches)
-    copies = restyled(model, features, AGAINST, seed=0)
+    copies = restyle_images(model, features, AGAINST, seed=0)
     assert (copies.originals.bincount() > 1).equal(AGAINST)
-    ordinary = features.task(seed=0)
-    task = copies.task(ordinary, 1.0 + AGAINST)
-    assert task.folds.equal(ordinary.folds[copies.originals])
-    assert_close(copies.originals.bincount(task.weights), 1.0 + AGAINST)
+    ordinary = Targets.of(torch.arange(600), features.labels, 3, seed=0)
+    targets = copies.targets(ordinary, 1.0 + AGAINST)
+    assert targets.folds.equal(ordinary.folds[copies.originals])
+    assert_close(copies.originals.bincount(targets.weights), 1.0 + AGAINST)
     batches.clear()
-    assert restyled(model, features, AGAINST, seed=0).features.rows.equal(copies.features.rows)
+    assert restyle_images(model, features, AGAINST, seed=0).features.rows.equal(
+        copies.features.rows
+    )
 
 
 def test_a_transformers_tokens_are_restyled_alike_with_and_without_exits():
@@ -71,7 +74,7 @@ def test_a_transformers_tokens_are_restyled_alike_with_and_without_exits():
     rows = []
     for model in (plain, occamnets.wrap(plain, example_input=batch, keep_head=True)):
         features = debias.FrozenFeatures.of(model, [(batch, labels)])
-        rows.append(restyled(model, features, labels < 0, seed=0).features.rows)
+        rows.append(restyle_images(model, features, labels < 0, seed=0).features.rows)
     assert_close(*rows, atol=1e-3, rtol=1e-3)
 
 

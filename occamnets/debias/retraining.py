@@ -1,0 +1,329 @@
+"""Last-layer retraining: refit a model's classifiers on frozen features, against a shortcut."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from occamnets._common.answers import (
+    NEVER,
+    exit_rates,
+    first_met,
+    gate_probability,
+    margin_logit,
+    margin_of,
+    top_class,
+)
+from occamnets._common.display import Table
+from occamnets._common.inputs import (
+    Column,
+    Groups,
+    check_in_order,
+    group_names,
+    numbered,
+    read_rows,
+)
+from occamnets._common.probe import check_single_label, placement
+from occamnets.debias.features import FrozenFeatures, Images, features_of
+from occamnets.debias.linear_probe import FEW, LinearProbe, find_originals
+from occamnets.debias.reader import parts_of
+from occamnets.debias.selection import Plan, Selection
+from occamnets.debias.shortcut import FoundGroups, cell_counts, find_groups
+from occamnets.debias.style_augmentation import is_a_style, restyle_images
+from occamnets.risk.control import RiskController, RiskTarget
+from occamnets.risk.observations import Observations
+from occamnets.risk.thresholds import Costs
+
+
+def refit(
+    model: nn.Module,
+    batches: Images,
+    *,
+    groups: Column | FoundGroups | None = None,
+    balanced: Images | None = None,
+    strength: float = 1.0,
+    restyle: bool = True,
+    seed: int = 0,
+) -> Refitted:
+    """Fit new last layers that do not lean on a shortcut, and say what that gained and cost.
+
+    Each classifier is fitted with logit adjustment: what an image's group says of its class is
+    added to the logits during the fit alone, so the classifier must learn the rest. The model is
+    changed in place, and its backbone is not. Cross-validation chooses the weight decay, and drops
+    the adjustment, style augmentation or activation-weighted pooling where they do not help.
+
+    An OccamNet that was trained with a new last head keeps its heads, and lets as many images leave
+    as before. Any other gets linear ones, whose gates let an image leave only where the last exit
+    would nearly always agree, and never if there is a shortcut.
+
+    Args:
+        model: a plain classifier or an OccamNet, best with pretrained weights. Its last layers
+            need no training.
+        batches: `(images, labels)` of the training set, with no augmentation, or their
+            `FrozenFeatures`.
+        groups: for each image in order, a name or number for its cue, such as its background. By
+            default `find_groups` looks for them, and if it sees no shortcut nothing is adjusted.
+        balanced: more labelled images, in which the cue tells nothing of the class. A few for each
+            class and group help.
+        strength: more gains on images that go against the shortcut, and loses on the others. 0 is
+            an ordinary fit.
+        restyle: where a shallow layer holds the whole shortcut, also fit each image in the colours,
+            texture and marks of another class. That reads the batches again, which a generator
+            does not allow.
+        seed: assigns the images to folds, and chooses their new styles.
+    """
+    if not 0 <= strength < math.inf:
+        raise ValueError(f"strength must be 0 or more, not {strength}.")
+    check_single_label(model)
+    if groups is not None:
+        check_in_order(batches)
+    features = features_of(model, batches, labelled=True)
+    features.exit_inputs(model)  # refuses the wrong model before any work
+    # Groups that are found on these very rows match them in any order.
+    find = partial(find_groups, model, replace(features, in_order=True), seed=seed)
+    groups = find() if groups is None else groups
+    found, cue = groups if isinstance(groups, FoundGroups) else None, _read_groups(groups, features)
+    against = found.against if found else cue.minority
+    sets = (
+        [features] if balanced is None else [features, features_of(model, balanced, labelled=True)]
+    )
+
+    selection = Selection(model, sets, cue, found is None or found.likely, strength, seed)
+    restyled = None
+    if restyle and selection.adjusts and is_a_style(found or find(), cue.minority):
+        restyled = restyle_images(model, features, cue.minority, seed)
+    plan = selection.best(against, restyled)
+    layers = _last_layers(model, features, selection, plan)
+    ordinary = _last_layers(model, features, selection, Plan()) if any(plan) else layers
+    layers.write_to(model, features)
+
+    labels, num_exits = selection.labels, len(layers.classifiers)
+    if absent := features.num_classes - len(labels.unique()):
+        warnings.warn(
+            f"{absent:,} of the model's {features.num_classes:,} classes have no images here, and "
+            "it will no longer answer with those. To keep them, give images of every class.",
+            stacklevel=2,
+        )
+    before, after = (each.held_out(len(labels)) for each in (ordinary, layers))
+    return Refitted(
+        model,
+        found,
+        int(against.sum()),
+        _accuracies(before.classes == labels, against),
+        _accuracies(after.classes == labels, against),
+        exit_rates(after.exits[: len(against)], num_exits) if num_exits > 1 else (),
+        any(plan),
+        plan.restyled,
+        layers,
+    )
+
+
+def refit_from_arrays(
+    features: Any,
+    labels: Any,
+    groups: Column | FoundGroups,
+    *,
+    balanced: tuple[Any, Any] | None = None,
+    strength: float = 1.0,
+    seed: int = 0,
+) -> Refitted:
+    """Fit a linear layer that does not lean on a shortcut. It is the result's `model`.
+
+    >>> features, labels, groups = torch.randn(60, 8), torch.arange(60) % 2, ["a", "b", "c"] * 20
+    >>> refit_from_arrays(features, labels, groups).model
+    Linear(in_features=8, out_features=2, bias=True)
+
+    Args:
+        features: `(N, width)`, of the training images.
+        labels: `(N,)` classes, numbered from 0.
+        groups: for each image, a name or number for its cue, such as its background; or what
+            `find_groups_from_arrays` gave.
+        balanced: the `(features, labels)` of more images, in which the cue tells nothing.
+        strength, seed: as for `refit`.
+    """
+    if groups is None:
+        raise ValueError("Give each image's group, or what find_groups_from_arrays gives.")
+    if not (balanced is None or (isinstance(balanced, tuple | list) and len(balanced) == 2)):
+        raise ValueError("balanced must be a pair: (features, labels).")
+    training = FrozenFeatures.from_arrays(features, labels)
+    with torch.inference_mode(False):
+        layer = nn.utils.skip_init(nn.Linear, training.rows.shape[1], training.num_classes)
+    extra = None if balanced is None else FrozenFeatures.from_arrays(*balanced, *layer.weight.shape)
+    return refit(
+        layer, training, groups=groups, balanced=extra, strength=strength, restyle=False, seed=seed
+    )
+
+
+class Accuracies(NamedTuple):
+    """Cross-validated accuracies. Each is None where there are no such images."""
+
+    familiar: float  # on all of the training images
+    against: float | None  # on those of them that go against the shortcut
+    balanced: float | None
+
+
+class Answers(NamedTuple):
+    classes: Tensor  # (N,)
+    exits: Tensor  # (N,); 0 for a plain model
+
+
+@dataclass(frozen=True)
+class Refitted:
+    """What `refit` did, and what that gained and cost. Print it for a summary."""
+
+    model: nn.Module = field(repr=False)  # the one that was given
+    found: FoundGroups | None  # None if the groups were given
+    against_images: int
+    ordinary: Accuracies  # of last layers that were fitted with no regard for the shortcut
+    refitted: Accuracies
+    exit_rates: tuple[float, ...]  # on the training images; empty for a plain model
+    adjusted: bool  # whether the fit was anything but the ordinary one
+    restyled: bool  # whether it used style augmentation
+    _layers: LastLayers = field(repr=False)
+
+    @property
+    def focused(self) -> bool:
+        """Whether the last exit uses activation-weighted pooling."""
+        return self._layers.focused
+
+    def answer(self, batches: Images) -> Answers:
+        """The `classes` and `exits` that the refit gives images, or their `FrozenFeatures`."""
+        if isinstance(layer := self.model, nn.Linear):  # it was fitted from arrays
+            rows = read_rows(batches, "features", layer.in_features)
+            batches = FrozenFeatures(rows, torch.empty(0), {}, layer.out_features)
+        inputs = features_of(self.model, batches).exit_inputs(self.model, self.focused)
+        pairs = zip(self._layers.classifiers, inputs, strict=True)
+        return self._layers.route([classifier(rows) for classifier, rows in pairs])
+
+    def to_dict(self) -> dict[str, Any]:
+        found = self.found
+        return {
+            "shortcut": found
+            and {"likely": found.likely, "strength": found.strength, "layer": found.layer},
+            "adjusted": self.adjusted,
+            "restyled": self.restyled,
+            "focused": self.focused,
+            "against_images": self.against_images,
+            "ordinary": self.ordinary._asdict(),
+            "refitted": self.refitted._asdict(),
+            "exit_rates": list(self.exit_rates),
+        }
+
+    def __str__(self) -> str:
+        lines = [str(self.found)] if self.found else []
+        if not self.adjusted:
+            accuracy = f"{self.refitted.familiar:.1%}"
+            return "\n".join([*lines, f"The fit is an ordinary one, with {accuracy} held out."])
+        if self.restyled:
+            lines.append("Each image was also fitted in the style of another class.")
+        if self.focused:
+            lines.append("The last exit looks most at the most active parts of an image.")
+        names = "All training images", f"The {self.against_images:,} against it", "The balanced set"
+        rows: list[tuple[str, ...]] = [
+            (name, f"{before:.1%}", f"{after:.1%}")
+            for name, before, after in zip(names, self.ordinary, self.refitted, strict=True)
+            if before is not None
+        ]
+        lines.append(str(Table(("Held-out accuracy", "Ordinary fit", "Refitted"), rows)))
+        if self.against_images < FEW and self.refitted.balanced is None:
+            lines.append(
+                f"Under {FEW} images go against the shortcut, so there is little to learn from, "
+                "and these figures are rough. A small balanced set would help."
+            )
+        return "\n".join(lines)
+
+
+class LastLayers(NamedTuple):
+    """A classifier and a gate for each exit. A plain model counts as one exit."""
+
+    classifiers: Sequence[LinearProbe]
+    least_margins: Sequence[float]  # of the top logit, for an image to leave at each exit
+    shut: bool = False  # whether the early exits may take a shortcut, and so must stay shut
+    focused: bool = False
+
+    def route(self, exit_logits: list[Tensor]) -> Answers:
+        margins = torch.stack([margin_of(logits) for logits in exit_logits], dim=1)
+        classes = torch.stack([top_class(logits) for logits in exit_logits], dim=1)
+        exits = first_met(margins, torch.tensor(self.least_margins))
+        return Answers(classes.gather(1, exits[:, None])[:, 0], exits)
+
+    def held_out(self, images: int) -> Answers:
+        """Route the first rows that were fitted, each by the fit that did not see it."""
+        return self.route([each.held_out[:images] for each in self.classifiers])
+
+    @torch.inference_mode(False)  # or new heads could never be trained or loaded into
+    @torch.no_grad()
+    def write_to(self, model: nn.Module, features: FrozenFeatures) -> None:
+        layers = parts_of(model).reset_exits(
+            torch.tensor(self.least_margins),
+            features.source.image_shape if features.source else None,
+            keep_classifier=features.keeps_classifier(model),
+            shut=self.shut,
+            focused=self.focused,
+        )
+        for layer, probe in zip(layers, self.classifiers, strict=True):
+            layer.weight.copy_(probe.weight.reshape(layer.weight.shape))
+            layer.bias.copy_(probe.bias)
+
+
+@torch.no_grad()
+def _last_layers(
+    model: Any, features: FrozenFeatures, selection: Selection, plan: Plan
+) -> LastLayers:
+    """Fit the classifiers by a plan, and choose the margin at which each exit opens."""
+    probes, heads = selection.probes(plan), parts_of(model).trained_heads
+    margins = torch.full((len(probes),), torch.inf)
+    # On training images, a new head that takes the shortcut would look right.
+    shut = selection.has_shortcut and not heads
+    for j in range(1, len(heads) - 1):  # trained heads let as many images leave as before
+        rows = features.exit_inputs(model)[j]
+        _, gate_logit = heads[j].gated(rows.to(*placement(heads[j]))[..., None, None])
+        if leaving := int((gate_probability(gate_logit) >= model.thresholds[j]).sum()):
+            margins[j] = margin_of(probes[j](rows)).topk(leaving).values[-1]
+    if not (heads or shut) and len(probes) > 2:
+        margins = _risk_controlled_margins(probes, features)
+    return LastLayers(probes, [*margins[:-1].tolist(), 0.0], shut, plan.focused)
+
+
+def _risk_controlled_margins(probes: Sequence[LinearProbe], features: FrozenFeatures) -> Tensor:
+    """Open the exits as far as `calibrate` would by default, on the held-out logits."""
+    images = len(features.labels)
+    logits = torch.stack([each.held_out[:images] for each in probes], dim=1)
+    gates = gate_probability(margin_logit(logits)).index_fill(1, torch.tensor(0), torch.nan)
+    places = torch.randperm(images, generator=torch.Generator().manual_seed(0)).argsort()
+    originals = find_originals(features.classifier_input, features.labels)
+    seen = Observations(gates, top_class(logits), None, torch.arange(images))
+    seen = seen.by_source(places[originals])  # near copies count once
+    chosen = RiskController(seen, Costs.by_depth(len(probes)), RiskTarget()).kept()[-1]
+    return (chosen / (1 - chosen)).where(chosen < NEVER, torch.inf)
+
+
+def _read_groups(given: Column | FoundGroups, features: FrozenFeatures) -> Groups:
+    labels = features.labels
+    if isinstance(given, FoundGroups):
+        if not given.labels.equal(labels):
+            raise ValueError("These groups were found on other images, or in another order.")
+        # The fit gains from every image whose group is not its class, even an ambiguous one.
+        return Groups(given.groups, given.groups != labels)
+    numbers, names = numbered(group_names(given))
+    if len(numbers) != len(labels) or (numbers < 0).any() or len(names) == len(labels) > 1:
+        raise ValueError(
+            f"groups must hold a name or a whole number for each of the {len(labels):,} images, "
+            f"which several share. It has {int((numbers >= 0).sum()):,}, such as {names[:3]}."
+        )
+    counts = cell_counts(labels, numbers, features.num_classes, len(names))
+    return Groups(numbers, 2 * counts[labels, numbers] <= counts.amax(dim=1)[labels])
+
+
+def _accuracies(right: Tensor, against: Tensor) -> Accuracies:
+    """`right` holds the training images, and then the balanced ones."""
+    training, balanced = right.double().tensor_split([len(against)])
+    others = (float(each.mean()) if len(each) else None for each in (training[against], balanced))
+    return Accuracies(float(training.mean()), *others)
