@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from occamnets.training.loop import TrainingBatch
-
 
 class HeldBatches:
     """Keeps uint8 images on the device, and gives batches of floats from 0 to 1, to one process."""
@@ -27,13 +25,11 @@ class HeldBatches:
     def __len__(self) -> int:
         return len(self._labels) // self._batch_size
 
-    def of_epoch(self, epoch: int) -> Iterator[TrainingBatch]:
+    def of_epoch(self, epoch: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """The order comes from the global generator, which the trainer seeds for each epoch."""
         order = torch.randperm(len(self._labels))[: len(self) * self._batch_size].view(
             len(self), -1
         )
         for positions, rows in zip(order, order.to(self._labels.device), strict=True):
             images = self._images[rows].float().div_(255)
-            yield TrainingBatch(
-                self._augment(images) if self._augment else images, self._labels[rows], positions
-            )
+            yield self._augment(images) if self._augment else images, self._labels[rows], positions

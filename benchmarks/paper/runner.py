@@ -153,15 +153,11 @@ class Job:
             total_steps=schedule.epochs * len(task.batches),
             record_gate_targets=self.recipe.record_gate_targets,
         )
-        return Trainer(
-            model,
-            objective,
-            task.batches,
-            schedule,
-            accelerator,
-            seed=self.seed,
-            compile=self.compile,
-        )
+        trainer = Trainer(model, objective, task.batches, schedule, accelerator, seed=self.seed)
+        if self.compile:  # as CUDA graphs, since a small model's step is spent launching kernels
+            mode = "reduce-overhead" if accelerator.device.type == "cuda" else None
+            trainer.loss = torch.compile(trainer.loss, mode=mode, dynamic=False)
+        return trainer
 
     def _infer_groups(self, task: Task, accelerator: Accelerator) -> Groups:
         plain = self._plain._network(task)

@@ -19,7 +19,7 @@ from occamnets.data.dataset import ImageFiles, labelled_images, read_splits
 from occamnets.data.images import ANOMALIES, find_images
 from occamnets.data.preprocessing import Preprocessing, shift_and_mirror
 from occamnets.data.samples import class_names, count_cues, group_within_classes, in_majority
-from occamnets.training.loop import Batches, LoadedBatches
+from occamnets.training.loop import LoadedBatches
 from occamnets.training.options import TrainingRecipe
 from paper.experiment import Experiment, Scale
 
@@ -43,7 +43,7 @@ class Sources:
 @dataclass(frozen=True)
 class Task:
     classes: list[str]
-    batches: Batches
+    batches: LoadedBatches | HeldBatches
     evaluations: dict[str, dict[str, Any]]  # by split, the arguments of `evaluate`
     groups: Groups | None = None
     in_order: Iterable[Any] = ()  # where there are no groups, the training images for JTT to rank

@@ -14,9 +14,8 @@ from occamnets._common.display import note
 from occamnets.commands.evaluate import evaluate
 from occamnets.commands.models import bench, endpoints, export, predict
 from occamnets.commands.paper import demo, generate
-from occamnets.commands.pretrain import pretrain
 from occamnets.commands.report import report
-from occamnets.commands.train import train
+from occamnets.commands.train import pretrain, train
 from occamnets.commands.tune import calibrate, speed_up
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -1,4 +1,4 @@
-"""`occamnets train`: its options, and what it prints."""
+"""`occamnets train` and `occamnets pretrain`: their options, and what they print."""
 
 from functools import partial
 from pathlib import Path
@@ -9,12 +9,20 @@ import typer
 from occamnets._common.devices import default_workers, make_accelerator
 from occamnets._common.display import note
 from occamnets.commands import common
-from occamnets.data.samples import abridged
+from occamnets.data.samples import DataSource, abridged
 from occamnets.evaluation.result import image_count
 from occamnets.model.net import OccamNet
 from occamnets.training.backprop import train_by_backprop
 from occamnets.training.frozen import train_lwbc, train_refit
-from occamnets.training.options import RECIPES, Method, RecipeName, Selection, train_options
+from occamnets.training.job import Job
+from occamnets.training.options import (
+    RECIPES,
+    Method,
+    RecipeName,
+    Selection,
+    options_of,
+    train_options,
+)
 from occamnets.training.supervised import Epoch, SupervisedJob
 
 GROUP_SOURCES = {
@@ -180,12 +188,52 @@ def train(
         else:
             train_by_backprop(job, on_start, lambda e: note(f"Epoch {e.epoch}: {_figures(e)}"))
     if accelerator.is_main_process:
-        common.show(_result(job), _describe_result(job), as_json)
+        common.show(_summary(job), _describe_result(job), as_json)
     accelerator.end_training()
 
 
-def _setup(job: SupervisedJob) -> dict[str, Any]:
-    """Return the part of the JSON result that is known before training."""
+@common.reads_data
+def pretrain(
+    data: Annotated[
+        DataSource,
+        typer.Argument(
+            metavar="DATA",
+            help="Images at any depth or, if it has splits, its training images.",
+        ),
+    ],
+    model: Annotated[str, typer.Option(metavar="NAME", help=common.MODEL_HELP)],
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The folder to write.")],
+    pretrained: common.Pretrained = False,
+    size: common.Size = None,
+    fit: common.Fit = None,
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the images.")] = 100,
+    batch_size: common.BatchSize = 128,
+    lr: Annotated[float, typer.Option(min=0, help="The peak learning rate.")] = 1e-3,
+    least_crop: Annotated[
+        float, typer.Option(min=0.01, max=1, help="The least share of an image that a view shows.")
+    ] = 0.08,
+    seed: common.Seed = 0,
+    precision: common.Precision = None,
+    workers: common.Workers = default_workers(),
+    resume: common.Resume = False,
+    overwrite: common.Overwrite = False,
+    device: common.Device = None,
+    as_json: common.Json = False,
+) -> None:
+    """Train a backbone without labels, by BYOL, for `train --method lwbc --model FOLDER`."""
+    options = options_of("pretrain", locals(), defaults={})
+    from occamnets.paper import byol  # it needs lightly, which is optional
+
+    accelerator = make_accelerator(precision, device)
+    images, losses = byol.pretrain(Job(options, data, out, accelerator, workers), resume, overwrite)
+    if accelerator.is_main_process:
+        text = f"{out} holds a backbone trained on {images:,} images"
+        common.show({"out": str(out), "images": images, "losses": losses}, text, as_json)
+    accelerator.end_training()
+
+
+def _summary(job: SupervisedJob) -> dict[str, Any]:
+    """Return what `--json` prints, as far as training has got."""
     options, run = job.options, job.run
     is_lwbc = options.method == "lwbc"
     return {
@@ -200,35 +248,30 @@ def _setup(job: SupervisedJob) -> dict[str, Any]:
         "validation_images": len(job.splits["val"]),
         "frozen": is_lwbc or options.recipe == "linear" or RECIPES[options.recipe].freeze_backbone,
         "features_computed": job.features_computed,
-    }
-
-
-def _result(job: SupervisedJob) -> dict[str, Any]:
-    return _setup(job) | {
-        "committee": job.run.committee and job.run.committee.summary(),
+        "committee": run.committee and run.committee.summary(),
         "refit": job.refitted and job.refitted.to_dict(),
-        "validation": job.best_epoch.to_dict(),
+        "validation": job.best_epoch.to_dict() if job.history else None,
         "history": [epoch.to_dict() for epoch in job.history],
     }
 
 
 def _say_start(job: SupervisedJob) -> None:
-    options, setup = job.options, _setup(job)
-    exits = f"exits at {', '.join(setup['exits'])}" if setup["exits"] else "no exits"
+    options, summary = job.options, _summary(job)
+    exits = f"exits at {', '.join(summary['exits'])}" if summary["exits"] else "no exits"
     note(
-        f"Training on {setup['train_images']:,} images and validating on "
-        f"{setup['validation_images']:,}, with {exits}, by the {options.recipe} recipe."
+        f"Training on {summary['train_images']:,} images and validating on "
+        f"{summary['validation_images']:,}, with {exits}, by the {options.recipe} recipe."
     )
     note(f"{len(job.classes):,} classes: {abridged(job.classes)}")
-    if setup["frozen"] and options.method not in ("lwbc", "refit"):
+    if summary["frozen"] and options.method not in ("lwbc", "refit"):
         note("The backbone is frozen. --recipe finetune would train every layer.")
-    if groups := setup["groups"]:
+    if groups := summary["groups"]:
         note(
             f"{options.method} uses {groups['count']:,} group(s), {GROUP_SOURCES[groups['source']]}"
             f"; {groups['minority_images']:,} image(s) are in a minority."
         )
-    if setup["weights_from"]:
-        note(f"The committee of {setup['weights_from']} weights the images.")
+    if summary["weights_from"]:
+        note(f"The committee of {summary['weights_from']} weights the images.")
     if job.features_computed is not None:
         note(f"{job.features_computed:,} image(s) were new to the feature cache.")
     if options.select not in ("accuracy", "class-balanced"):

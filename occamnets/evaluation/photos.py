@@ -65,14 +65,6 @@ class Photos(NamedTuple):
         return unlabelled_batches(run, self.paths, batch_size, workers)
 
 
-def training_images(data: DataSource) -> list[Path]:
-    """The train split's files, or all where there are no splits. They need no labels."""
-    found = image_files(data, with_test=False)
-    if not (paths := found.get("train") or found.get(UNSPLIT)):
-        raise ValueError(f"{data} has no train split. Add one.")
-    return sorted(paths)
-
-
 def samples_to_score(
     runs: dict[Path, Run], data: DataSource, name: str | None
 ) -> tuple[str, list[Sample]]:

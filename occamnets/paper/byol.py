@@ -12,12 +12,13 @@ from torch.utils.data import StackDataset
 from occamnets._common.display import note
 from occamnets._common.files import writing
 from occamnets._common.probe import noise, probing
-from occamnets.data.dataset import ImageFiles
+from occamnets.data.dataset import ImageFiles, image_files
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import names_checksum
+from occamnets.data.samples import UNSPLIT, names_checksum
 from occamnets.sources.names import open_backbone
 from occamnets.store.formats import TRAINED_ON_FILE, write_hashes
 from occamnets.store.model import write_backbone
+from occamnets.store.run import check_hides_no_images
 from occamnets.training.job import Checkpoint, Job, takes_channels_last, write_checkpoint
 from occamnets.training.loop import Objective, Schedule, Trainer
 
@@ -34,8 +35,17 @@ _MOMENTUM = 0.99  # at the start. BYOL's 0.996 is for runs of 300,000 steps.
 _SIZE_FOR_BLUR = 224
 
 
-def pretrain(job: Job, paths: list[Path]) -> list[float]:
-    """Train a backbone on these images, save it after each epoch, and return each epoch's loss."""
+def pretrain(job: Job, resume: bool, overwrite: bool) -> tuple[int, list[float]]:
+    """Train a backbone on the job's images, and return their number and each epoch's loss."""
+    found = image_files(job.data, with_test=False)
+    if not (paths := sorted(found.get("train") or found.get(UNSPLIT, ()))):
+        raise ValueError(f"{job.data} has no train split. Add one.")
+    check_hides_no_images(job.out, job.data, paths)
+    with job.claiming("pretrained backbone", resume, overwrite):
+        return len(paths), _train(job, paths)
+
+
+def _train(job: Job, paths: list[Path]) -> list[float]:
     options, checkpoint, accelerator = job.options, job.checkpoint, job.accelerator
     job.fingerprint = names_checksum([path.name for path in paths])
     if checkpoint:

@@ -12,7 +12,6 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from occamnets._common.probe import classifier_of
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import without_classifier
 from occamnets.debias.reader import FeatureReader
@@ -174,20 +173,6 @@ def ends_in_linear(model: nn.Module, size: int) -> bool:
         return FeatureReader(model, (3, size, size)).reads_classifier
     except ValueError:  # it has no layers to read
         return False
-
-
-def freeze_backbone(model: nn.Module) -> None:
-    """Of a plain model, all but the last layer."""
-    if isinstance(model, OccamNet):
-        model.freeze_backbone()
-        return
-    _, last = classifier_of(model)
-    model.requires_grad_(False).register_forward_pre_hook(_stay_in_eval_mode)
-    last.requires_grad_()
-
-
-def _stay_in_eval_mode(model: nn.Module, _: Any) -> None:
-    model.eval()
 
 
 def copy_matching_weights(state: Mapping[str, Tensor], model: nn.Module) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from occamnets._common.display import with_progress
 from occamnets._common.inputs import Groups
+from occamnets._common.probe import classifier_of
 from occamnets.data.dataset import labelled_images
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import groups_of
@@ -22,20 +23,14 @@ from occamnets.debias import jtt_groups
 from occamnets.debias.features import Replay
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.loss import OccamLoss
-from occamnets.sources.names import build_occamnet, build_plain, freeze_backbone
+from occamnets.model.net import OccamNet
+from occamnets.sources.names import build_occamnet, build_plain
 from occamnets.sources.saved import load_run
 from occamnets.store.formats import read_hashes
 from occamnets.store.model import find_blueprint
 from occamnets.store.run import consensus_on
 from occamnets.training.job import Checkpoint, takes_channels_last
-from occamnets.training.loop import (
-    Batches,
-    LoadedBatches,
-    Objective,
-    Schedule,
-    Trainer,
-    build_objective,
-)
+from occamnets.training.loop import LoadedBatches, Objective, Schedule, Trainer, build_objective
 from occamnets.training.options import RECIPES, Options, TrainingRecipe
 from occamnets.training.supervised import Epoch, SupervisedJob
 
@@ -68,7 +63,7 @@ def train_by_backprop(
 
 def infer_groups(
     plain: nn.Module,
-    batches: Batches,
+    batches: LoadedBatches,
     in_order: Iterable[Any],
     schedule: Schedule,
     accelerator: Accelerator,
@@ -104,7 +99,7 @@ def _prepare(job: SupervisedJob) -> tuple[Trainer, Checkpoint]:
             same_data &= not before & job.hashes.val
             job.hashes = job.hashes._replace(train=job.hashes.train | before)
         job.check_resumes(checkpoint, same_data)
-    model, preprocessing, blueprint = _build_model(job, recipe, options.plain)
+    model, preprocessing, blueprint = _build_model(job, options.plain)
     if checkpoint:  # before it is parallelised, since that may change its last exit
         model.load_state_dict(checkpoint["trainer"]["model"])
     job.start(model, preprocessing, blueprint)
@@ -166,10 +161,8 @@ def _known_groups_or_weights(
     return "committee", Groups.of_two(consensus.groups.bool()), None
 
 
-def _build_model(
-    job: SupervisedJob, recipe: TrainingRecipe, plain: bool
-) -> tuple[nn.Module, Preprocessing, Blueprint]:
-    options, count = job.options, len(job.classes)
+def _build_model(job: SupervisedJob, plain: bool) -> tuple[nn.Module, Preprocessing, Blueprint]:
+    options, count, recipe = job.options, len(job.classes), _recipe(job.options)
     arguments: dict[str, Any] = {"pretrained": options.pretrained, "size": options.size}
     torch.manual_seed(options.seed)
     blueprint: Blueprint | None
@@ -187,17 +180,22 @@ def _build_model(
             f"A saved {options.model} could not be rebuilt from its name, so the run would not "
             "open. Choose another model, or train this one in Python."
         )
-    if recipe.freeze_backbone:
-        freeze_backbone(model)
+    if recipe.freeze_backbone and plain:
+        model.requires_grad_(False).register_forward_pre_hook(_stay_in_eval_mode)
+        classifier_of(model)[1].requires_grad_()
+    elif recipe.freeze_backbone:
+        cast(OccamNet, model).freeze_backbone()
     return model, recipe.adapt(preprocessing, options.pretrained), blueprint
 
 
+def _stay_in_eval_mode(model: nn.Module, _: Any) -> None:
+    model.eval()
+
+
 def _jtt_groups(job: SupervisedJob, recipe: TrainingRecipe) -> Groups:
-    plain, _, _ = _build_model(job, recipe, plain=True)
+    plain, seed = _build_model(job, plain=True)[0], job.options.seed
     batches, in_order = _augmented(job, recipe), job.in_order(job.splits["train"])
-    return infer_groups(
-        plain, batches, in_order, recipe.schedule, job.accelerator, job.options.seed
-    )
+    return infer_groups(plain, batches, in_order, recipe.schedule, job.accelerator, seed)
 
 
 def _replay(job: SupervisedJob, recipe: TrainingRecipe) -> Replay | None:

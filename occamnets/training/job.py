@@ -5,7 +5,7 @@ import math
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,27 +23,38 @@ from occamnets.evaluation.photos import inherited_hashes
 from occamnets.sources.names import names_a_folder
 from occamnets.store.formats import CHECKPOINT, Kind, SplitHashes, check_can_hold, check_free
 from occamnets.training.loop import LoadedBatches, Trainer
-from occamnets.training.options import Options, check_same_options
+from occamnets.training.options import STRENGTH_OPTIONS, Options, flag
 
 Checkpoint = dict[str, Any]
 
+# What an older checkpoint was trained with, if it does not record the option. Any other was None.
+_UNRECORDED = {
+    "recipe": "default",
+    "plain": False,
+    "method": "erm",
+    "jtt": False,
+    "select": "accuracy",
+}
 
+
+@dataclass
 class Job:
     """One run of `occamnets train` or `occamnets pretrain`, in one of its processes."""
 
-    fingerprint: int  # of the data, by which a resume notices other images
-    preprocessing: Preprocessing  # set by `prepare`
+    options: Options
+    data: DataSource
+    out: Path
+    accelerator: Accelerator
+    workers: int
+    fingerprint: int = field(init=False)  # of the data, by which a resume notices other images
+    preprocessing: Preprocessing = field(init=False)  # set by `prepare`
 
-    def __init__(
-        self, options: Options, data: DataSource, out: Path, accelerator: Accelerator, workers: int
-    ) -> None:
-        self.options, self.data, self.out = options, data, out
-        self.accelerator, self.workers = accelerator, workers
+    def __post_init__(self) -> None:
         self.checkpoint: Checkpoint | None = None  # the one to resume from
         # Of the images that the model has been trained and validated on, earlier runs' included.
         self.hashes = SplitHashes()
-        if names_a_folder(options.model):
-            self.hashes = inherited_hashes(Path(options.model), data)
+        if names_a_folder(self.options.model):
+            self.hashes = inherited_hashes(Path(self.options.model), self.data)
 
     @contextmanager
     def claiming(self, kind: Kind, resume: bool, overwrite: bool) -> Iterator[None]:
@@ -58,7 +69,19 @@ class Job:
     def check_resumes(self, checkpoint: Checkpoint, same_data: bool = True) -> None:
         """Refuse a checkpoint that was made with other options, other data or more epochs."""
         out, epochs = self.out, self.options.epochs
-        check_same_options(self.options, checkpoint["options"], out)
+        started_with = _UNRECORDED | checkpoint["options"]
+        if started_with["select"] == "unbiased":  # as older checkpoints name it
+            started_with["select"] = "group-balanced"
+        for name, value in vars(self.options).items():
+            was = started_with.get(name)
+            # A committee's folder may move, and its votes are compared with the data.
+            may_differ = name == "epochs" or (name == "committee" and was and value)
+            if value != was and not may_differ:
+                option = STRENGTH_OPTIONS[self.options.method] if name == "strength" else name
+                raise ValueError(
+                    f"{out} was started with {flag(option)} = {was}, not {value}. Resume with the "
+                    "same options; only --epochs may change."
+                )
         if not same_data or checkpoint["data"] != self.fingerprint:
             raise ValueError(
                 f"{out} was started on other images, labels or groups. Resume with the same data, "
@@ -73,7 +96,11 @@ class Job:
     def prepare(self, model: nn.Module, own: Preprocessing, paths: Sequence[Path]) -> None:
         """Check the disk and every image, and suit the model's `own` preprocessing to them."""
         if self.accelerator.is_main_process:
-            _check_disk_space(model, self.out)
+            # The model and a checkpoint with Adam's two moments, beside those that they replace.
+            weights = sum(tensor.nbytes for tensor in model.state_dict().values())
+            moments = 2 * sum(each.nbytes for each in model.parameters() if each.requires_grad)
+            copies = 1 if (self.out / CHECKPOINT.name).exists() else 2
+            check_writable(self.out, copies * (2 * weights + moments))
         check_images_open(paths, progress=self.accelerator.is_local_main_process)
         name, fit = self.options.model, self.options.fit
         if names_a_folder(name):  # weights that we trained keep what they were trained with
@@ -155,11 +182,3 @@ def _checkpoint_to_resume(
     other_way = f" It has no {CHECKPOINT.name} to resume from." * resume
     check_free(out, kind, overwrite, " Or --resume it." if can_resume else other_way)
     return None
-
-
-def _check_disk_space(model: nn.Module, out: Path) -> None:
-    """The model and a checkpoint with Adam's two moments must fit beside those they replace."""
-    weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-    moments = 2 * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-    copies = 1 if (out / CHECKPOINT.name).exists() else 2
-    check_writable(out, copies * (2 * weights + moments))

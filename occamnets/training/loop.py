@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -35,24 +35,19 @@ class Trainer:
     """Trains a model for one epoch at a time, on one process or many.
 
     Each epoch seeds itself, so a run that is resumed between epochs equals an unbroken one.
-
-    Args:
-        compile: compile the model and its loss together. On CUDA they are then replayed as graphs,
-            since a small model's step is otherwise spent launching kernels.
-        last_layers: run these in the model's place, where the batches hold a `Replay`'s features.
+    `last_layers` run in the model's place, where the batches hold a frozen backbone's features.
     """
 
     def __init__(
         self,
         model: nn.Module,
         objective: Objective,
-        batches: Batches,
+        batches: LoadedBatches,
         schedule: Schedule,
         accelerator: Accelerator,
         *,
         seed: int,
         channels_last: bool = True,
-        compile: bool = False,
         last_layers: nn.Module | None = None,
     ) -> None:
         self.epochs_done = 0
@@ -66,17 +61,16 @@ class Trainer:
         self._accelerator = accelerator
         self._seed = seed
         self._optimizer = schedule.make_optimizer(model.parameters(), accelerator.device)
-        self._prepared = accelerator.prepare(last_layers or model, self._optimizer)
-        mode = "reduce-overhead" if accelerator.device.type == "cuda" else None
-        loss_of = torch.compile(_loss_of, mode=mode, dynamic=False) if compile else _loss_of
-        self._loss = partial(loss_of, self._prepared[0], self._objective)
+        self._prepared_model, self._prepared_optimizer = accelerator.prepare(
+            last_layers or model, self._optimizer
+        )
 
     def train_epoch(self, title: str = "Epoch") -> float:
         """Train for one epoch and return its mean loss, the only value read from the device."""
         accelerator, epoch, steps = self._accelerator, self.epochs_done, len(self._batches)
         set_seed(hash((self._seed, epoch, accelerator.process_index)) % 2**32)
         scheduler = self._schedule.start_epoch(self._optimizer, epoch, steps)
-        self._prepared[0].train()
+        self._prepared_model.train()
         total = torch.zeros((), device=accelerator.device)
         for batch in with_progress(
             self._batches.of_epoch(epoch),
@@ -84,22 +78,25 @@ class Trainer:
             show=accelerator.is_local_main_process,
             total=steps,
         ):
-            total += self._step(batch)
+            total += self._step(*batch)
             scheduler.step()
         self.epochs_done += 1
         # So that every process validates with the BatchNorm statistics that the first one saves.
         broadcast(list(self._model.buffers()))
         return float(accelerator.reduce(total, "mean")) / steps
 
-    def _step(self, batch: TrainingBatch) -> Tensor:
-        optimizer, device = self._prepared[1], self._accelerator.device
-        early = device.type == "cuda"  # on MPS, a copy that does not block can corrupt data
-        images = batch.images.to(device, memory_format=self._memory_format, non_blocking=early)
-        labels = batch.labels.to(device, non_blocking=early)
-        loss = self._loss(images, labels, batch.positions)
+    def loss(self, images: Tensor, labels: Tensor, positions: Tensor) -> Tensor:
+        return self._objective(self._prepared_model(images), labels, positions)
+
+    def _step(self, images: Tensor, labels: Tensor, positions: Tensor) -> Tensor:
+        device = self._accelerator.device
+        is_cuda = device.type == "cuda"  # on MPS, a copy that does not block can corrupt data
+        images = images.to(device, memory_format=self._memory_format, non_blocking=is_cuda)
+        # The positions stay on the CPU, where reading them stalls no device.
+        loss = self.loss(images, labels.to(device, non_blocking=is_cuda), positions)
         self._accelerator.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
+        self._prepared_optimizer.step()
+        self._prepared_optimizer.zero_grad()
         return loss.detach()
 
     def state_dict(self) -> dict[str, Any]:
@@ -122,28 +119,11 @@ class Trainer:
             self._accelerator.scaler.load_state_dict(state["scaler"])
 
 
-def _loss_of(
-    model: nn.Module, objective: Objective, images: Tensor, labels: Tensor, positions: Tensor
-) -> Tensor:
-    return objective(model(images), labels, positions)
-
-
-class TrainingBatch(NamedTuple):
-    images: Tensor
-    labels: Tensor
-    positions: Tensor  # in the data set; on the CPU, where reading them stalls no device
-
-
-class Batches(Protocol):
-    """Gives an epoch's batches, all full: a short one would spoil BatchNorm's statistics."""
-
-    def __len__(self) -> int: ...
-
-    def of_epoch(self, epoch: int) -> Iterator[TrainingBatch]: ...
-
-
 class LoadedBatches:
-    """Loads this process's share of a data set of `(image, label)`, with persistent workers."""
+    """Loads this process's share of a data set of `(image, label)`, with persistent workers.
+
+    A last, short batch is dropped, since it would spoil BatchNorm's statistics.
+    """
 
     def __init__(
         self, dataset: Any, batch_size: int, seed: int, accelerator: Accelerator, workers: int = 0
@@ -168,13 +148,12 @@ class LoadedBatches:
     def __len__(self) -> int:
         return len(self._sampler) // self._batch_size
 
-    def of_epoch(self, epoch: int) -> Iterator[TrainingBatch]:
+    def of_epoch(self, epoch: int) -> Iterator[Sequence[Tensor]]:
+        """Give batches of images, their labels, and their positions in the data set."""
         self._sampler.set_epoch(epoch)
         seeds = np.random.default_rng(torch.initial_seed()).integers(2**32, size=len(self._sampler))
         self._order[:] = zip(self._sampler, seeds.tolist(), strict=True)
-        return (
-            TrainingBatch(images, labels, positions) for (images, labels), positions in self._loader
-        )
+        return iter(self._loader)
 
 
 class _Seeded(Dataset[Any]):
@@ -183,12 +162,12 @@ class _Seeded(Dataset[Any]):
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 
-    def __getitem__(self, position_and_seed: tuple[int, int]) -> tuple[Any, int]:
+    def __getitem__(self, position_and_seed: tuple[int, int]) -> tuple[Any, ...]:
         position, seed = position_and_seed
         if get_worker_info() is not None:
             for seed_with in (torch.default_generator.manual_seed, np.random.seed, random.seed):
                 seed_with(seed)
-        return self._dataset[position], position
+        return *self._dataset[position], position
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -31,7 +30,7 @@ RecipeName = Literal[
 
 _DEFAULT_STRENGTHS = {"erm": 0.0, "sd": 0.1, "upweight": 1.0, "gdro": 0.01, "pgi": 0.5}
 # Each method has its own flag for its setting, and a run records any of them as `strength`.
-_STRENGTH_OPTIONS = {
+STRENGTH_OPTIONS = {
     "refit": "strength",
     "sd": "sd_decay",
     "upweight": "upweight_gamma",
@@ -47,17 +46,6 @@ _RECORDED = {
     "refit": "model pretrained size fit exits plain method strength balanced batch_size seed "
     "select recipe",
     "pretrain": "model pretrained size epochs batch_size lr least_crop seed fit",
-}
-# What a checkpoint from before an option existed was trained with.
-_BEFORE_RECORDED = {
-    "recipe": "default",
-    "plain": False,
-    "method": "erm",
-    "strength": None,
-    "jtt": False,
-    "select": "accuracy",
-    "committee": None,
-    "fit": None,
 }
 
 
@@ -94,30 +82,24 @@ def train_options(arguments: Mapping[str, Any], several_processes: bool = False)
     return options
 
 
-def pretrain_options(arguments: Mapping[str, Any]) -> Options:
-    return _options_of("pretrain", arguments, {})
+def options_of(kind: str, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
+    """Pick the options that this kind of run takes, and refuse those that only another takes."""
+    names = _RECORDED[kind].split()
+    # A fit on frozen features never augments, and LWBC is always plain, so these do no harm.
+    allowed = {*names, "augment", "plain"}
+    for name in " ".join(_RECORDED.values()).split():
+        if name not in allowed and _is_set(given.get(name)):
+            raise ValueError(f"--method {given['method']} has no use for {flag(name)}. Drop it.")
+    return Options(**{n: defaults.get(n) if given[n] is None else given[n] for n in names})
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def lwbc_settings(options: Options) -> Settings:
     names = ("epochs", "batch_size", "lr", "members", "draws")
     return settings_for(options.recipe, **{name: getattr(options, name) for name in names})
-
-
-def check_same_options(options: Options, recorded: Mapping[str, Any], out: Path) -> None:
-    """Refuse to resume the run in `out` with other options than its checkpoint recorded."""
-    started_with = {**_BEFORE_RECORDED, **recorded}
-    if started_with["select"] == "unbiased":  # as older checkpoints name it
-        started_with["select"] = "group-balanced"
-    for name, value in vars(options).items():
-        was = started_with.get(name, value)
-        # A committee's folder may move, and its votes are compared with the data.
-        may_differ = name == "epochs" or (name == "committee" and was and value)
-        if value != was and not may_differ:
-            flag = _flag(_STRENGTH_OPTIONS[options.method] if name == "strength" else name)
-            raise ValueError(
-                f"{out} was started with {flag} = {was}, not {value}. Resume with the same "
-                "options; only --epochs may change."
-            )
 
 
 def _backprop_options(given: dict[str, Any]) -> Options:
@@ -132,7 +114,7 @@ def _backprop_options(given: dict[str, Any]) -> Options:
         defaults["lr"] = recipe.plain_lr
     if given["pretrained"] and takes_one_size(given["model"]):
         defaults["size"] = None
-    options = _options_of("backprop", given, defaults)
+    options = options_of("backprop", given, defaults)
     method = recipe.method(options.method, options.plain, options.strength)
     if options.jtt and options.committee:
         raise ValueError("--jtt and --committee both infer groups. Choose one.")
@@ -151,7 +133,7 @@ def _backprop_options(given: dict[str, Any]) -> Options:
 
 def _lwbc_options(given: dict[str, Any]) -> Options:
     recipe = given["recipe"] or "default"
-    options = _options_of("lwbc", given, vars(settings_for(recipe)) | {"recipe": recipe})
+    options = options_of("lwbc", given, vars(settings_for(recipe)) | {"recipe": recipe})
     lwbc_settings(options)  # checks them before any features are computed
     return options
 
@@ -164,7 +146,7 @@ def _refit_options(given: dict[str, Any]) -> Options:
     defaults: dict[str, Any] = {"recipe": "linear", "batch_size": 16, "strength": float(is_refit)}
     if not (is_refit or names_a_folder(model) or takes_one_size(model)):
         defaults["size"] = RECIPES["pretrained"].size
-    options = _options_of("refit", given, defaults)
+    options = options_of("refit", given, defaults)
     if not (options.pretrained or names_a_folder(model)):
         raise ValueError(
             "Only the last layers are fitted, so the backbone must be trained already. Add "
@@ -177,30 +159,19 @@ def _refit_options(given: dict[str, Any]) -> Options:
     return options
 
 
-def _options_of(kind: str, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Options:
-    """Pick the options that this kind of run takes, and refuse those that only another takes."""
-    names = _RECORDED[kind].split()
-    # A fit on frozen features never augments, and LWBC is always plain, so these do no harm.
-    allowed = {*names, "augment", "plain"}
-    for name in " ".join(_RECORDED.values()).split():
-        if name not in allowed and _is_set(given.get(name)):
-            raise ValueError(f"--method {given['method']} has no use for {_flag(name)}. Drop it.")
-    return Options(**{n: defaults.get(n) if given[n] is None else given[n] for n in names})
-
-
 def _strength(given: Mapping[str, Any]) -> float | None:
     """Return the chosen method's own setting, and refuse any other method's."""
-    own = _STRENGTH_OPTIONS.get(given["method"])
-    for method, name in _STRENGTH_OPTIONS.items():
+    own = STRENGTH_OPTIONS.get(given["method"])
+    for method, name in STRENGTH_OPTIONS.items():
         if given[name] is not None and name != own:
-            instead = f", or give {_flag(own)}" if own else ""
-            raise ValueError(f"{_flag(name)} is for --method {method}. Drop it{instead}.")
+            instead = f", or give {flag(own)}" if own else ""
+            raise ValueError(f"{flag(name)} is for --method {method}. Drop it{instead}.")
     return given[own] if own else None
 
 
 def _check_needs_no_loop(given: dict[str, Any], several_processes: bool) -> None:
     names = "epochs lr weight_decay tau max_head_width jtt committee resume precision"
-    asking = [_flag(name) for name in names.split() if _is_set(given[name])]
+    asking = [flag(name) for name in names.split() if _is_set(given[name])]
     asking += ["`accelerate launch`"] * several_processes
     asking += ["--select"] * (given["select"] != "accuracy")
     asking += [f"--method {given['method']}"] * (given["method"] != "erm")
@@ -214,10 +185,6 @@ def _check_needs_no_loop(given: dict[str, Any], several_processes: bool) -> None
 
 def _is_set(option: Any) -> bool:
     return option is not None and option is not False
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 @dataclass(frozen=True)

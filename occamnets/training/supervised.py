@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -54,7 +53,6 @@ from occamnets.store.run import (
     write_description,
 )
 from occamnets.training.job import Checkpoint, Job, write_checkpoint
-from occamnets.training.options import Options
 
 
 @dataclass
@@ -78,32 +76,19 @@ class Epoch:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
+@dataclass
 class SupervisedJob(Job):
-    """One `occamnets train`. A way to fit calls `start`, adds to `history`, and calls `keep`.
+    """One `occamnets train`. A way to fit calls `start`, adds to `history`, and calls `keep`."""
 
-    Args:
-        cache: the file of a frozen backbone's features.
-        balanced: more images for refit to learn from.
-    """
+    cache: Path | None = None  # the file of a frozen backbone's features
+    balanced_data: DataSource | None = None  # more images for refit to learn from
 
-    run: Run  # these two are set by `start`
-    blueprint: Blueprint
-
-    def __init__(
-        self,
-        options: Options,
-        data: DataSource,
-        out: Path,
-        accelerator: Accelerator,
-        workers: int,
-        cache: Path | None = None,
-        balanced: DataSource | None = None,
-    ) -> None:
-        super().__init__(options, data, out, accelerator, workers)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        options = self.options
         if committee := getattr(options, "committee", None):
-            self.hashes = self.hashes.union(inherited_hashes(Path(committee), data))
-        self.cache = cache
-        self.balanced = _all_but_test(balanced) if balanced else []
+            self.hashes = self.hashes.union(inherited_hashes(Path(committee), self.data))
+        self.balanced = _all_but_test(self.balanced_data) if self.balanced_data else []
         self.splits = self._split()
         self.classes = class_names(self.splits)
         self.history: list[Epoch] = []
@@ -128,7 +113,7 @@ class SupervisedJob(Job):
         samples = (*self.splits["train"], *self.splits["val"], *self.balanced)
         self.prepare(model, preprocessing, [sample.path for sample in samples])
         self.blueprint = blueprint
-        self.run = Run(
+        self.run: Run = Run(
             model,
             self.classes,
             self.preprocessing,

@@ -5,7 +5,7 @@ from held_batches import HeldBatches
 from occamnets import OccamLoss
 from occamnets.data.preprocessing import shift_and_mirror
 from occamnets.data.samples import group_within_classes
-from occamnets.training.loop import TrainingBatch, build_objective
+from occamnets.training.loop import build_objective
 from occamnets.training.options import RECIPES
 from tests.helpers import images, labels
 
@@ -36,10 +36,10 @@ def test_the_papers_schedules(name, kind, expected):
 def test_held_batches_pair_each_image_with_its_label_and_position():
     pixels = torch.arange(11, dtype=torch.uint8)[:, None, None, None].expand(-1, 3, 2, 2)
     batches = list(HeldBatches(pixels, 2 * torch.arange(11), 4, torch.device("cpu")).of_epoch(0))
-    seen = TrainingBatch(*map(torch.cat, zip(*batches, strict=True)))
-    assert len(seen.positions.unique()) == 8
-    assert (255 * seen.images[:, 0, 0, 0]).round().equal(seen.positions.float())
-    assert seen.labels.equal(2 * seen.positions)
+    seen, targets, positions = map(torch.cat, zip(*batches, strict=True))
+    assert len(positions.unique()) == 8
+    assert (255 * seen[:, 0, 0, 0]).round().equal(positions.float())
+    assert targets.equal(2 * positions)
 
 
 @pytest.mark.parametrize("method", ["erm", "sd", "upweight", "gdro", "pgi"])
@@ -55,6 +55,6 @@ def test_a_step_with_the_papers_gate_targets_reads_nothing_from_the_device(metho
         record_gate_targets=True,
     ).to("meta")
     held = HeldBatches(images(16).byte(), labels(16), 8, torch.device("meta"), shift_and_mirror)
-    for batch in held.of_epoch(0):
-        objective(model(batch.images), batch.labels, batch.positions).backward()
+    for batch, targets, positions in held.of_epoch(0):
+        objective(model(batch), targets, positions).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
