@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 import typer
 
@@ -15,16 +15,12 @@ from occamnets.model.net import OccamNet
 from occamnets.training.backprop import train_by_backprop
 from occamnets.training.frozen import train_lwbc, train_refit
 from occamnets.training.job import Job
-from occamnets.training.options import (
-    RECIPES,
-    Method,
-    RecipeName,
-    Selection,
-    options_of,
-    train_options,
-)
+from occamnets.training.loop import MethodName
+from occamnets.training.options import RECIPE_NAMES, RECIPES, options_of, train_options
 from occamnets.training.supervised import Epoch, SupervisedJob
 
+Method = Literal[MethodName, "lwbc", "refit"]
+Selection = Literal["accuracy", "class-balanced", "group-balanced", "conflicting", "worst-group"]
 GROUP_SOURCES = {
     "data": "from the data",
     "jtt": "inferred by JTT",
@@ -132,7 +128,7 @@ def train(
         Selection, typer.Option(help="The validation accuracy that chooses the epoch.")
     ] = "accuracy",
     recipe: Annotated[
-        RecipeName | None,
+        Literal[RECIPE_NAMES] | None,  # type: ignore[valid-type]
         typer.Option(
             help="The optimiser, augmentation, size and the defaults below. linear fits "
             "only the last layers, at 320 px; pretrained trains convolutional exits on the frozen "

@@ -62,7 +62,7 @@ class Job:
         self.accelerator.wait_for_everyone()  # `out` may lie in the data that others are listing
         with claiming(self.out) if self.accelerator.is_main_process else nullcontext():
             self.accelerator.wait_for_everyone()
-            self.checkpoint = _checkpoint_to_resume(self.out, kind, resume, overwrite)
+            self.checkpoint = self._read_checkpoint(kind, resume, overwrite)
             yield
             self.accelerator.wait_for_everyone()
 
@@ -132,6 +132,24 @@ class Job:
             "trainer": trainer.state_dict(),
         }
 
+    def _read_checkpoint(self, kind: Kind, resume: bool, overwrite: bool) -> Checkpoint | None:
+        """Return the checkpoint in `out`, or None after checking that a new run may go there."""
+        out = self.out
+        if resume and overwrite:
+            raise ValueError("--resume continues a run and --overwrite replaces it. Choose one.")
+        settle(out)
+        can_resume = (out / CHECKPOINT.name).exists()
+        if resume and can_resume:
+            check_can_hold(out, kind)
+            checkpoint = read_checkpoint(out)
+            found = "trained model" if "history" in checkpoint else "pretrained backbone"
+            if found != kind:
+                raise FileExistsError(f"{out} holds a {found}. Choose another --out.")
+            return checkpoint
+        other_way = f" It has no {CHECKPOINT.name} to resume from." * resume
+        check_free(out, kind, overwrite, " Or --resume it." if can_resume else other_way)
+        return None
+
 
 def takes_channels_last(model: nn.Module, size: int) -> bool:
     """Say whether the model runs in channels-last memory. One that calls `view` may not."""
@@ -162,23 +180,3 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         state = dict(torch.load(path, map_location="cpu", weights_only=True))
     CHECKPOINT.check_version(folder, state)
     return state
-
-
-def _checkpoint_to_resume(
-    out: Path, kind: Kind, resume: bool, overwrite: bool
-) -> Checkpoint | None:
-    """Return the checkpoint in `out`, or None after checking that a new run may go there."""
-    if resume and overwrite:
-        raise ValueError("--resume continues a run and --overwrite replaces it. Choose one.")
-    settle(out)
-    can_resume = (out / CHECKPOINT.name).exists()
-    if resume and can_resume:
-        check_can_hold(out, kind)
-        checkpoint = read_checkpoint(out)
-        found = "trained model" if "history" in checkpoint else "pretrained backbone"
-        if found != kind:
-            raise FileExistsError(f"{out} holds a {found}. Choose another --out.")
-        return checkpoint
-    other_way = f" It has no {CHECKPOINT.name} to resume from." * resume
-    check_free(out, kind, overwrite, " Or --resume it." if can_resume else other_way)
-    return None

@@ -72,12 +72,9 @@ class Trainer:
         scheduler = self._schedule.start_epoch(self._optimizer, epoch, steps)
         self._prepared_model.train()
         total = torch.zeros((), device=accelerator.device)
-        for batch in with_progress(
-            self._batches.of_epoch(epoch),
-            f"{title} {epoch + 1}/{self._schedule.epochs}",
-            show=accelerator.is_local_main_process,
-            total=steps,
-        ):
+        title = f"{title} {epoch + 1}/{self._schedule.epochs}"
+        show = accelerator.is_local_main_process
+        for batch in with_progress(self._batches.of_epoch(epoch), title, show, total=steps):
             total += self._step(*batch)
             scheduler.step()
         self.epochs_done += 1

@@ -3,30 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 from occamnets.data.preprocessing import Augmentation, Preprocessing
-from occamnets.debias.committee import Settings, settings_for
+from occamnets.debias import committee
 from occamnets.sources.names import names_a_folder, takes_one_size
 from occamnets.store.run import recorded_options
 from occamnets.training.loop import MethodChoice, MethodName, Schedule
-
-Method = Literal[MethodName, "lwbc", "refit"]
-Selection = Literal["accuracy", "class-balanced", "group-balanced", "conflicting", "worst-group"]
-# Those in RECIPES, LWBC's, and "linear", which fits the last layers with no training loop.
-RecipeName = Literal[
-    "default",
-    "linear",
-    "pretrained",
-    "finetune",
-    "biased_mnist",
-    "coco_on_places",
-    "bar",
-    "imagenet100",
-    "celeba",
-    "nico",
-    "imagenet9",
-]
 
 _DEFAULT_STRENGTHS = {"erm": 0.0, "sd": 0.1, "upweight": 1.0, "gdro": 0.01, "pgi": 0.5}
 # Each method has its own flag for its setting, and a run records any of them as `strength`.
@@ -97,9 +80,11 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def lwbc_settings(options: Options) -> Settings:
+def lwbc_settings(options: Options) -> committee.Settings:
     names = ("epochs", "batch_size", "lr", "members", "draws")
-    return settings_for(options.recipe, **{name: getattr(options, name) for name in names})
+    return committee.settings_for(
+        options.recipe, **{name: getattr(options, name) for name in names}
+    )
 
 
 def _backprop_options(given: dict[str, Any]) -> Options:
@@ -133,7 +118,7 @@ def _backprop_options(given: dict[str, Any]) -> Options:
 
 def _lwbc_options(given: dict[str, Any]) -> Options:
     recipe = given["recipe"] or "default"
-    options = options_of("lwbc", given, vars(settings_for(recipe)) | {"recipe": recipe})
+    options = options_of("lwbc", given, vars(committee.settings_for(recipe)) | {"recipe": recipe})
     lwbc_settings(options)  # checks them before any features are computed
     return options
 
@@ -296,3 +281,5 @@ RECIPES: dict[str, TrainingRecipe] = {
         size=224,
     ),
 }
+# The linear recipe fits the last layers with no training loop, and so has no settings.
+RECIPE_NAMES = tuple(dict.fromkeys(["default", "linear", *RECIPES, *committee.RECIPES]))

@@ -34,15 +34,7 @@ from occamnets.evaluation.metrics import summarize
 from occamnets.evaluation.photos import inherited_hashes
 from occamnets.model.blueprint import Blueprint
 from occamnets.sources.saved import load_run
-from occamnets.store.formats import (
-    CHECKPOINT,
-    COMMITTEE,
-    CURVE_FILE,
-    FEATURES_FILE,
-    SplitHashes,
-    warn_of_stale_files,
-    write_hashes,
-)
+from occamnets.store import formats
 from occamnets.store.model import write_model
 from occamnets.store.run import (
     Run,
@@ -167,19 +159,20 @@ class SupervisedJob(Job):
 
     def keep(self, checkpoint: Checkpoint | None = None) -> None:
         """Save the model as the best epoch's, and remove what went with an earlier model."""
-        was_calibrated = (self.out / CURVE_FILE).exists()
-        outdated = [CURVE_FILE, COMMITTEE.name, CHECKPOINT.name]
-        if self.cache is None or self.cache.resolve() != (self.out / FEATURES_FILE).resolve():
-            outdated.append(FEATURES_FILE)
+        was_calibrated = (self.out / formats.CURVE_FILE).exists()
+        outdated = [formats.CURVE_FILE, formats.COMMITTEE.name, formats.CHECKPOINT.name]
+        own_cache = self.out / formats.FEATURES_FILE
+        if self.cache is None or self.cache.resolve() != own_cache.resolve():
+            outdated.append(own_cache.name)
         with writing(self.out, outdated) as draft:
             write_model(self.run.model, draft, self.blueprint)
             write_description(replace(self.run, validation=self.best_epoch.to_dict()), draft)
-            write_hashes(self.hashes, draft)
+            formats.write_hashes(self.hashes, draft)
             if self.run.committee:
                 write_committee(self.run.committee, draft)
             if checkpoint:
                 write_checkpoint(draft, checkpoint)
-        warn_of_stale_files(self.out)
+        formats.warn_of_stale_files(self.out)
         if was_calibrated:
             warnings.warn("The new weights are not calibrated. Calibrate again.", stacklevel=2)
 
@@ -191,7 +184,7 @@ class SupervisedJob(Job):
         else:
             with writing(self.out) as draft:
                 write_checkpoint(draft, checkpoint)
-                write_hashes(self.hashes, draft)  # a resumed run may have new files
+                formats.write_hashes(self.hashes, draft)  # a resumed run may have new files
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Check that `out` holds the best epoch, or else write it again from the checkpoint."""
@@ -256,7 +249,7 @@ class SupervisedJob(Job):
                 stacklevel=2,
             )
         warn_of_copies(splits, "val")
-        self.hashes = inherited.union(SplitHashes(trained, hashes_of(splits["val"])))
+        self.hashes = inherited.union(formats.SplitHashes(trained, hashes_of(splits["val"])))
         return splits
 
 
