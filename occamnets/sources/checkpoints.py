@@ -44,18 +44,14 @@ def load_checkpoint(
         needs_class_order: refuse a checkpoint whose classes were ordered by a file of the user's.
     """
     state, recorded = _read(file)
-    if recorded is None:
-        # timm's Inception has the same keys as torchvision's, but for these.
-        if name == "inception_v3" and any("AuxLogits." in key for key in state):
-            name = f"torchvision/{name}"
-        stock, published, blueprint = build_plain(name, 2, size=size, bare_logits=False)
-        model = _with_weights(name, stock, blueprint, state, file)
-        return Loaded(model, published if as_published else None)
-
-    recorded.check_supported()
-    trained, size = recorded.model_name(name), size or recorded.size
+    trained = name
+    if recorded:
+        recorded.check_supported()
+        trained, size = recorded.model_name(name), size or recorded.size
+    elif name == "inception_v3" and any("AuxLogits." in key for key in state):
+        trained = f"torchvision/{name}"  # timm's has the same keys, but for those
     stock, published, blueprint = build_plain(trained, 2, size=size, bare_logits=False)
-    if recorded.options:
+    if recorded and recorded.options:
         blueprint = replace(blueprint, arguments=blueprint.arguments | recorded.options)
         try:
             stock = blueprint.build()
@@ -66,6 +62,8 @@ def load_checkpoint(
             ) from error
         trained = f"{trained} ({recorded.describe()})"  # for error messages
     model = _with_weights(trained, stock, blueprint, state, file)
+    if recorded is None:
+        return Loaded(model, published if as_published else None)
     if recorded.class_map and needs_class_order:
         raise ValueError(
             f"{recorded.describe('class_map')}, which set the order of the classes. List them in "

@@ -28,7 +28,7 @@ from occamnets.evaluation.photos import Photos, labelled_batches
 from occamnets.serve.passes import TORCH
 from occamnets.serve.routers import Cascade
 from occamnets.sources.checkpoints import load_checkpoint
-from occamnets.sources.hub import check_single_label_files, holds_a_hub_model
+from occamnets.sources.hub import Loaded, check_single_label_files, holds_a_hub_model
 from occamnets.sources.names import is_from_hub, load_named, names_a_folder
 from occamnets.sources.saved import load_run
 from occamnets.store.formats import holds_cascade
@@ -127,31 +127,10 @@ def move(model: nn.Module, device: str | None) -> None:
 
 
 def _open_named(source: Source, device: str | None, photos: Photos) -> Run:
-    name, weights = source.model, source.weights
-    if weights and weights.name in _HUB_WEIGHTS and holds_a_hub_model(weights.parent):
-        name, weights = str(weights.parent.absolute()), None
-    if weights is None:
-        loaded = load_named(name, True, source.size)
-    else:
-        loaded = load_checkpoint(
-            weights,
-            name,
-            source.size,
-            as_published=source.as_published,
-            needs_class_order=bool(photos.samples) and source.classes is None,
-        )
-    if not loaded.has_classifier:
-        raise ValueError(
-            f"{name} has no trained classifier, so there are no answers to keep. Give a model "
-            "that was trained on your classes, as by `occamnets train --pretrained`."
-        )
-    model, count = loaded.model.eval(), len(classifier_of(loaded.model)[1].weight)
-    if is_from_hub(name):
-        check_single_label_files(name, count)
-    _set_transform_input(model, source)
-    preprocessing = _preprocessing(source, loaded.preprocessing)
-    model.to(parse_device(device))
-
+    """Open a model that was trained elsewhere, and name its classes."""
+    loaded = _load(source, is_labelled=bool(photos.samples))
+    model, preprocessing = loaded.model.eval(), _preprocessing(source, loaded.preprocessing)
+    count = len(classifier_of(model.to(parse_device(device)))[1].weight)
     labels = sorted({sample.label for sample in photos.samples or ()})
     if source.classes is None:
         known = known_names(count, labels, loaded.classes, source.pretrained)
@@ -177,6 +156,32 @@ def _open_named(source: Source, device: str | None, photos: Photos) -> Run:
         keep_classes(model, [classes.index(label) for label in labels], preprocessing.size)
         return replace(run, classes=labels)
     return run
+
+
+def _load(source: Source, is_labelled: bool) -> Loaded:
+    """Load the published weights or a checkpoint, and refuse what is no single-label classifier."""
+    name, weights = source.model, source.weights
+    if weights and weights.name in _HUB_WEIGHTS and holds_a_hub_model(weights.parent):
+        name, weights = str(weights.parent.absolute()), None
+    if weights is None:
+        loaded = load_named(name, True, source.size)
+    else:
+        loaded = load_checkpoint(
+            weights,
+            name,
+            source.size,
+            as_published=source.as_published,
+            needs_class_order=is_labelled and source.classes is None,
+        )
+    if not loaded.has_classifier:
+        raise ValueError(
+            f"{name} has no trained classifier, so there are no answers to keep. Give a model "
+            "that was trained on your classes, as by `occamnets train --pretrained`."
+        )
+    if is_from_hub(name):
+        check_single_label_files(name, len(classifier_of(loaded.model)[1].weight))
+    _set_transform_input(loaded.model, source)
+    return loaded
 
 
 def _preprocessing(source: Source, own: Preprocessing | None) -> Preprocessing:
