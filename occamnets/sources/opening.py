@@ -108,13 +108,15 @@ def open_model(
             files do not, and check the order of those classes.
         needs_exits: refuse a folder that holds a cascade or a plain model.
     """
-    if isinstance(source, Source) and not names_a_folder(source.model):
-        return _open_named(source, device, photos or Photos("", [], None))
-    run = load_run(folder := Path(source.model) if isinstance(source, Source) else source)
+    if isinstance(source, Source):
+        if not names_a_folder(source.model):
+            return _open_named(source, device, photos or Photos("", [], None))
+        source = Path(source.model)
+    run = load_run(source)
     move(run.model, device)
-    if needs_exits and holds_cascade(folder):
+    if needs_exits and holds_cascade(source):
         raise ValueError("This folder holds a cascade. Give the run that it was made from.")
-    if needs_exits and not has_exits(folder):
+    if needs_exits and not has_exits(source):
         raise ValueError("This run's model has no exits. Train one without --plain or lwbc.")
     return run
 
@@ -159,7 +161,7 @@ def _open_named(source: Source, device: str | None, photos: Photos) -> Run:
 
 
 def _load(source: Source, is_labelled: bool) -> Loaded:
-    """Load the published weights or a checkpoint, and refuse what is no single-label classifier."""
+    """Load the published weights or a checkpoint, which must be a single-label classifier."""
     name, weights = source.model, source.weights
     if weights and weights.name in _HUB_WEIGHTS and holds_a_hub_model(weights.parent):
         name, weights = str(weights.parent.absolute()), None
@@ -185,7 +187,7 @@ def _load(source: Source, is_labelled: bool) -> Loaded:
 
 
 def _preprocessing(source: Source, own: Preprocessing | None) -> Preprocessing:
-    """Apply the options to the model's `own` preprocessing. Without one, they must be whole."""
+    """Apply the options to the model's `own` preprocessing, or else build one from them alone."""
     if own is not None:
         return replace(own, **source.stated)
     if missing := [flag for name, flag in _REQUIRED_OPTIONS.items() if name not in source.stated]:

@@ -77,7 +77,7 @@ class _Data(TypedDict):
 
 
 class _Description(TypedDict):
-    """The keys of `run.json` that commands read. Its objects have more."""
+    """The keys of `run.json` that commands read. The objects in it have other keys too."""
 
     classes: list[str]
     preprocessing: Preprocessing
