@@ -16,13 +16,13 @@ from typing import Any
 import timm
 import torch
 import torchvision
-from occamnets.model.recipe import torchvision_names
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 import occamnets
+from occamnets.model.blueprint import torchvision_names
 
 RESULTS = Path(__file__).parent / "results/coverage.json"
 PAGE = Path(__file__).parents[1] / "docs/coverage.md"

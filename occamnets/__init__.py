@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from occamnets import _moved, debias  # noqa: F401
 from occamnets.backbone.survey import Endpoint, endpoints
-from occamnets.model.hooks import stop_gradient
+from occamnets.model.head import stop_gradient
 from occamnets.model.loss import OccamLoss
 from occamnets.model.net import OccamNet
 from occamnets.model.output import OccamOutput

@@ -107,9 +107,9 @@ def test_data_and_evaluation(capsys):
     assert "worst-group accuracy" in printed
 
 
-def test_each_loop_keeps_the_ledger(tmp_path):
+def test_each_loop_updates_the_exit_policy(tmp_path):
     setup, *loops = examples(ROOT / "docs/loops.md")
-    report = "print('\\ntrained:', bool(model.ledger.steps > 0))\n"
+    report = "print('\\ntrained:', bool(model.exit_policy.steps > 0))\n"
     script = setup + "".join(loop + report for loop in loops)
     printed = run_in_a_new_process(script, tmp_path)
     assert re.findall(r"^trained: (\w+)", printed, re.MULTILINE) == ["True"] * 4

@@ -222,7 +222,7 @@ class OccamNetParts:
         heads: list[Any] = parts.trained_heads or use_linear_heads(model)
         model.set_gates((margins / (1 + margins)).nan_to_num(NEVER)[1:-1], read_margin=True)
         model.threshold_floors[1:-1] = NEVER * shut
-        model.ledger.classes.note_every_class()
+        model.exit_policy.assume_all_classes_known()
         if image_shape is not None:
             model.served_shape = image_shape
         if focused:

@@ -1,30 +1,24 @@
-"""The loss that trains an OccamNet."""
+"""The loss that trains an OccamNet: classification at each exit, class maps, and learned gates."""
 
-from __future__ import annotations
-
-import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from occamnets._common.answers import log_probabilities, probabilities, top_class
 from occamnets._common.inputs import Labels, check_probabilities, full_precision, read_labels
-from occamnets.model.learned_gates import GateRecord, balanced_gate_loss, quantile_targets
-from occamnets.model.output import NO_AUXILIARY, NamedOutput, OccamOutput, class_maps
+from occamnets.model.output import NO_AUXILIARY, NamedOutput, OccamOutput, suppression
 
 _PAPER_TAU_0 = 0.5
-_LEARNED_THRESHOLD = 0.5
+_UNSEEN = -1
 _Terms = tuple[Tensor, Tensor, Tensor]  # each row's part in `output`, `cam` and `gate`
 
-# From `(B, E)` cross-entropies and `(B, E, C)` logits, the losses to use in their place.
+# Takes `(B, E)` cross-entropies and `(B, E, C)` logits, and gives the losses to use instead.
 Adjust = Callable[[Tensor, Tensor, Labels], Tensor]
-
-# Larger class maps are built this many numbers at a time, and again in the backward pass.
-_CHUNK_SIZE = 2**23
 
 
 class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gives logits
@@ -83,11 +77,8 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
         if self.reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}.")
-        for name, value in {
-            "label_smoothing": label_smoothing,
-            "tau_0": tau_0,
-            "tau_max": tau_max,
-        }.items():
+        shares = {"label_smoothing": label_smoothing, "tau_0": tau_0, "tau_max": tau_max}
+        for name, value in shares.items():
             if value is not None and not 0 <= value <= 1:
                 raise ValueError(f"{name} must be between 0 and 1, not {value}.")
         if criterion is not None and (weight is not None or label_smoothing):
@@ -130,12 +121,12 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         return terms["output"] + terms["cam"] + terms["gate"]
 
     def activation(self, logits: Tensor) -> Tensor:
-        """Probabilities, for fastai's `predict` and `get_preds`."""
-        return logits.softmax(dim=-1)
+        """Turn logits into probabilities, for fastai's `predict` and `get_preds`."""
+        return probabilities(logits)
 
     def decodes(self, scores: Tensor) -> Tensor:
-        """Classes, for the same."""
-        return scores.argmax(dim=-1)
+        """Turn probabilities into classes, for fastai's `predict`."""
+        return top_class(scores)
 
     def terms(
         self,
@@ -147,8 +138,15 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
     ) -> dict[str, Tensor]:
         """The weighted terms `output`, `cam` and `gate`, which sum to the loss."""
         output = output.logits if isinstance(output, NamedOutput) else output
-        if isinstance(output, Tensor) and output.requires_grad and output.ndim == 2:
-            self._warn_of_plain_logits()
+        trains_logits = isinstance(output, Tensor) and output.requires_grad and output.ndim == 2
+        if trains_logits and not self._warned and not torch.compiler.is_compiling():
+            self._warned = True
+            warnings.warn(
+                "OccamLoss was given plain logits that need gradients, so it is only "
+                "cross-entropy and trains no gates. To train, call model.train() and pass the "
+                "whole output; to validate, use torch.no_grad().",
+                stacklevel=1,
+            )
         return self.adjusted_terms(output, target, index, sample_weight)
 
     def adjusted_terms(
@@ -159,6 +157,7 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         sample_weight: Tensor | None = None,
         adjust: Adjust | None = None,
     ) -> dict[str, Tensor]:
+        """Compute `terms`, with the classification losses first passed through `adjust`."""
         if isinstance(output, Tensor):
             return self._plain_terms(full_precision(output), target, sample_weight, adjust)
         if not isinstance(output, OccamOutput):
@@ -168,72 +167,60 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
             )
         logits = full_precision(output.exit_logits)
         labels = self._labels(target, logits[:, 0])
-        for model, _ in self._learners(output):
-            model.note_training_size()
-        if index is None and self.tau_0 is None:
-            losses, cam, gate = self._ledger_terms(output, logits, labels, adjust)
+        losses = self._exit_losses(logits, labels, adjust)
+        if learned_gates := index is not None or self.tau_0 is not None:
+            losses, cam, gate = self._learned_gate_terms(output, logits, labels, losses, index)
         else:
-            losses, cam, gate = self._learned_gate_terms(output, logits, labels, adjust, index)
+            losses, cam, gate = self._default_terms(output, logits, labels, losses)
+        if self.training and torch.is_grad_enabled() and output.exit_logits.requires_grad:
+            for model, process_groups in output.learners.items():
+                model.record_batch(output, labels, process_groups, learned_gates)
         return {
             "output": self._weighted_mean(losses.sum(dim=1), labels, sample_weight),
             "cam": self.cam_weight * self._reduced(cam, labels),
             "gate": self.gate_weight * self._reduced(gate.sum(dim=1), labels),
         }
 
-    def _ledger_terms(
-        self, output: OccamOutput, logits: Tensor, labels: Labels, adjust: Adjust | None
+    def _default_terms(
+        self, output: OccamOutput, logits: Tensor, labels: Labels, losses: Tensor
     ) -> _Terms:
-        """The gates learn nothing: they read the margin, against the ledger's thresholds."""
-        losses, num_exits = self._exit_losses(logits, labels, adjust), logits.shape[1]
-        for model, process_groups in self._learners(output):
-            ledger, kept = model.ledger, model.cut.keeps_classifier
-            if kept and not output.features[-1].requires_grad:  # the backbone is frozen
-                model.exits[-1].focus_if_untrained(ledger.steps == 0)
-            judged = _without_dropout(output, logits) if model.head_options.dropout else logits
-            ledger.record(judged, labels, model.thresholds, kept, process_groups)
-            model.set_gates(ledger.thresholds(kept)[1:-1], read_margin=True)
-        # In the graph all the same, since DistributedDataParallel waits for every gradient.
-        gate = output.gate_logits[:, :0].to(logits)
+        # The gates learn nothing, but DistributedDataParallel waits for a gradient for each weight.
+        gate, last = output.gate_logits[:, :0].to(logits), logits.shape[1] - 1
         if any(model.cut.keeps_classifier for model in output.learners):
-            # It trains as it would without exits, and the others learn partly from its answers.
-            answers = logits[:, -1:].detach().softmax(dim=2)
-            following = -(answers * logits[:, :-1].log_softmax(dim=2)).sum(dim=2)
-            losses = torch.cat([(losses[:, :-1] + following) / 2, losses[:, -1:]], dim=1)
-            return losses, self._suppression(output, labels, range(1, num_exits - 1)), gate
+            # That classifier trains as it would alone, and is distilled into the other exits.
+            teacher = probabilities(logits[:, -1:].detach())
+            distillation = -(teacher * log_probabilities(logits[:, :-1])).sum(dim=2)
+            losses = torch.cat([(losses[:, :-1] + distillation) / 2, losses[:, -1:]], dim=1)
+            return losses, self._suppression(output, labels, range(1, last)), gate
         scores = _label_scores(logits, labels)
         # The last exit is what the others are judged by, so it gets the plain model's loss.
         weights = F.pad(self._exit_weights(scores, 1 - scores, labels)[:, :-1], (0, 1), value=1.0)
-        return weights * losses, self._suppression(output, labels, range(num_exits - 1)), gate
+        return weights * losses, self._suppression(output, labels, range(last)), gate
 
     def _learned_gate_terms(
-        self, output: OccamOutput, logits: Tensor, labels: Labels, adjust: Adjust | None, index: Any
+        self, output: OccamOutput, logits: Tensor, labels: Labels, losses: Tensor, index: Any
     ) -> _Terms:
         gate_logits, scores = full_precision(output.gate_logits), _label_scores(logits, labels)
-        right = logits.argmax(dim=2) == labels.classes[:, None]
+        right = top_class(logits) == labels.classes[:, None]
         first = _PAPER_TAU_0 if self.tau_0 is None else self.tau_0
         steps = torch.arange(logits.shape[1], device=logits.device)
         taus = (first + self.tau_step * steps).clamp(0, self.tau_max)
         if index is not None:  # even with an empty batch, since the other ranks wait for this one
             leave = self.record(index, right, labels, taus, logits.shape[2])
         else:
-            leave = quantile_targets(right, scores, labels, taus) if len(right) else right
-        for model, _ in self._learners(output):
-            model.set_gates(_LEARNED_THRESHOLD, read_margin=False)
-        weights = self._exit_weights(scores, (-gate_logits).sigmoid(), labels)
+            leave = right & _most_confident(scores, labels, taus) if len(right) else right
         return (
-            weights * self._exit_losses(logits, labels, adjust),
+            self._exit_weights(scores, (-gate_logits).sigmoid(), labels) * losses,
             self._suppression(output, labels, range(logits.shape[1])),
-            balanced_gate_loss(gate_logits, leave, labels, self.beta),
+            _balanced_gate_loss(gate_logits, leave, labels, self.beta),
         )
-
-    def _learners(self, output: OccamOutput) -> Iterable[tuple[Any, Any]]:
-        is_step = self.training and torch.is_grad_enabled() and output.exit_logits.requires_grad
-        return output.learners.items() if is_step else ()
 
     def _exit_weights(self, scores: Tensor, doubts: Tensor, labels: Labels) -> Tensor:
-        return exit_weights(
-            scores, doubts, labels, gamma=self.gamma, offset=self.weight_offset, eps=self.weight_eps
-        )
+        """Weight a sample at exit 0 by how easy it is, and later by the previous exit's doubt."""
+        weights = torch.cat([scores[:, :1] ** self.gamma, doubts[:, :-1]], dim=1)
+        weights = labels.only_counted(weights.detach())
+        largest = F.pad(weights, (0, 0, 0, 1)).amax(dim=0)  # the padding serves an empty batch
+        return weights / (largest + self.weight_eps) + self.weight_offset
 
     def _suppression(self, output: OccamOutput, labels: Labels, exits: range) -> Tensor:
         total = torch.zeros_like(labels.counted, dtype=torch.float32)
@@ -245,11 +232,11 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
     def _labels(self, target: Tensor, logits: Tensor) -> Labels:
         labels = read_labels(target, logits, self.ignore_index)
         if self.weight is not None and self.weight.device != logits.device:
-            # Once, since each copy waits for the device. Validation may come before training.
+            # Move it once, since each copy waits for the device. This call may be a validation.
             with torch.inference_mode(False):
                 self.weight = self.weight.to(logits.device)
         if labels.soft and self.criterion is None:
-            # Waiting for the device gives the better message, so the first batch does.
+            # Only the first batch waits for the device, which gives the clearer error.
             wait = not torch.compiler.is_compiling() and not self._has_read_probabilities
             check_probabilities(labels, wait)
             if wait:
@@ -267,16 +254,6 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         losses = self._exit_losses(logits[:, None], labels, adjust)[:, 0]
         loss = self._weighted_mean(losses, labels, sample_weight)
         return {"output": loss, "cam": torch.zeros_like(loss), "gate": torch.zeros_like(loss)}
-
-    def _warn_of_plain_logits(self) -> None:
-        if not self._warned and not torch.compiler.is_compiling():
-            self._warned = True
-            warnings.warn(
-                "OccamLoss was given plain logits that need gradients, so it is only "
-                "cross-entropy and trains no gates. To train, call model.train() and pass the "
-                "whole output; to validate, use torch.no_grad().",
-                stacklevel=2,
-            )
 
     def _exit_losses(self, logits: Tensor, labels: Labels, adjust: Adjust | None) -> Tensor:
         losses = torch.stack([self._losses(each, labels) for each in logits.unbind(1)], dim=1)
@@ -327,65 +304,112 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         return losses if self.reduction == "none" else losses.sum()
 
 
-def _without_dropout(output: OccamOutput, logits: Tensor) -> Tensor:
-    """Dropout makes the last exit look worse than it is, and so would flatter the others."""
-    weight, bias = output.class_weights[-1][0], output.class_biases[-1][0]
-    if weight.shape[0] == 0:  # it has no class maps to take the logits from
-        return logits
-    pooled = output.features[-1].detach().mean(dim=(2, 3))
-    last = F.linear(*(each.detach().to(logits) for each in (pooled, weight, bias)))
-    return torch.cat([logits[:, :-1], last[:, None].to(logits)], dim=1)
+class GateRecord(nn.Module):
+    """The paper's targets for learned gates: whether each exit was right on each sample.
+
+    They are frozen while the exit is more accurate than its tau. Accuracy is the mean per class
+    over every sample's latest visit, so the loop need not say when an epoch ends.
+    """
+
+    classes: Tensor  # (N,)
+    right: Tensor  # (N, E), at the latest visit
+    leave: Tensor  # (N, E), the gate targets
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("classes", torch.zeros(0, dtype=torch.long))
+        self.register_buffer("right", torch.zeros(0, 0, dtype=torch.bool))
+        self.register_buffer("leave", torch.zeros(0, 0, dtype=torch.bool))
+
+    @torch.compiler.disable
+    def forward(
+        self, index: Any, right: Tensor, labels: Labels, taus: Tensor, num_classes: int
+    ) -> Tensor:
+        """Return the batch's targets, and in training mode record the batches of all ranks.
+
+        On one process, with `index` on the CPU, nothing is read back from the device.
+        """
+        index, rows = torch.as_tensor(index), len(right)
+        if index.shape != (rows,) or (rows and (index.is_floating_point() or index.min() < 0)):
+            raise ValueError(
+                f"index must hold each sample's position in the data set: {rows} integers from "
+                "0 up."
+            )
+        self.to(right.device)
+        self._make_room(index, num_exits=right.shape[1])
+        index = index.long().to(right.device, non_blocking=right.is_cuda)  # unsafe on MPS
+        frozen = self._accuracy(num_classes) > taus
+        targets = self._targets(index, right, frozen)
+        if self.training:
+            classes = labels.classes.where(labels.counted, _UNSEEN)
+            visits = torch.column_stack([index, classes, right])
+            if dist.is_available() and dist.is_initialized():
+                gathered: list[Any] = [None] * dist.get_world_size()
+                dist.all_gather_object(gathered, visits.cpu())  # their lengths may differ
+                visits = torch.cat(gathered).to(right.device)
+                self._make_room(visits[:, 0], num_exits=right.shape[1])
+            self._write(visits[:, 0], visits[:, 1], visits[:, 2:].bool(), frozen)
+        return targets
+
+    def _targets(self, index: Tensor, right: Tensor, frozen: Tensor) -> Tensor:
+        seen = self.classes[index, None] != _UNSEEN
+        return torch.where(seen & frozen, self.leave[index], right)
+
+    def _write(self, index: Tensor, classes: Tensor, right: Tensor, frozen: Tensor) -> None:
+        counted = classes != _UNSEEN
+        leave = self._targets(index, right, frozen)
+        self.leave[index] = leave.where(counted[:, None], self.leave[index])
+        self.right[index] = right.where(counted[:, None], self.right[index])
+        self.classes[index] = classes.where(counted, self.classes[index])
+
+    def _accuracy(self, num_classes: int) -> Tensor:
+        # Unseen samples are summed in a first column, which is then dropped.
+        rows = F.pad(self.right.T.float(), (0, 0, 1, 0), value=1.0)
+        totals = rows.new_zeros(len(rows), 1 + num_classes)
+        totals = totals.scatter_add(1, (self.classes + 1).expand_as(rows), rows)[:, 1:]
+        counts, hits = totals[0], totals[1:]
+        return (hits / counts.clamp(min=1)).sum(dim=1) / (counts > 0).sum().clamp(min=1)
+
+    def _make_room(self, index: Tensor, num_exits: int) -> None:
+        rows, recorded_exits = self.right.shape
+        if rows and recorded_exits != num_exits:
+            raise ValueError(
+                f"This loss has a record for {recorded_exits} exits, but the model has "
+                f"{num_exits}. Give each model its own OccamLoss."
+            )
+        missing = max(0, int(index.max()) + 1 - rows) if len(index) else 0
+        if missing or not rows:
+            blank = self.right.new_zeros(missing, num_exits)
+            self.classes = F.pad(self.classes, (0, missing), value=_UNSEEN)
+            self.right = torch.cat([self.right.reshape(rows, num_exits), blank])
+            self.leave = torch.cat([self.leave.reshape(rows, num_exits), blank])
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        for name, buffer in self.named_buffers():
+            if prefix + name in state_dict:
+                setattr(self, name, buffer.new_empty(state_dict[prefix + name].shape))
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 def _label_scores(logits: Tensor, labels: Labels) -> Tensor:
-    return labels.score(logits.detach().softmax(dim=2).transpose(1, 2))
+    return labels.score(probabilities(logits.detach()).transpose(1, 2))
 
 
-def exit_weights(
-    label_scores: Tensor,
-    doubts: Tensor,
-    labels: Labels,
-    *,
-    gamma: float,
-    offset: float,
-    eps: float,
-) -> Tensor:
-    """`(B, E)`. Exit 0 favours what it finds easy; later exits, what the one before doubts."""
-    weights = torch.cat([label_scores[:, :1] ** gamma, doubts[:, :-1]], dim=1)
-    weights = labels.only_counted(weights.detach())
-    largest = F.pad(weights, (0, 0, 0, 1)).amax(dim=0)  # also of an empty batch
-    return weights / (largest + eps) + offset
+def _most_confident(scores: Tensor, labels: Labels, taus: Tensor) -> Tensor:
+    """Mark, at each exit, the share `tau` of the batch whose labels have the highest scores."""
+    ascending = labels.only_counted(scores, fill=torch.inf).sort(dim=0).values
+    position = (1 - taus) * (labels.counted.sum() - 1).clamp(min=0)
+    # A score reaches the interpolated quantile when it reaches the next score up. The slack
+    # keeps 0.3 * 10 from rounding up to 4.
+    rank = (position * (1 - 1e-5)).ceil().long()
+    return scores >= ascending.gather(0, rank[None])
 
 
-def suppression(output: OccamOutput, exit: int, labels: Labels) -> Tensor:
-    """`(B,)`: the mean over cells of KL(uniform || cell), where the label's logit is low.
-
-    Cells that do not speak for the label should speak for no class.
-    """
-    features = output.features[exit]
-    weight, bias = output.class_weights[exit][0], output.class_biases[exit][0]
-    rows, _, height, width = features.shape
-    if weight.shape[0] == 0:  # a kept classifier that has no class maps
-        return torch.zeros_like(labels.counted, dtype=torch.float32)
-    chunk_rows = max(1, _CHUNK_SIZE // (weight.shape[0] * height * width))
-    if rows <= chunk_rows:
-        return _suppression(features, weight, bias, *labels)
-    chunks = zip(*(tensor.split(chunk_rows) for tensor in (features, *labels)), strict=True)
-    return torch.cat(
-        [
-            checkpoint(_suppression, chunk, weight, bias, target, counted, use_reentrant=False)
-            for chunk, target, counted in chunks
-        ]
-    )
-
-
-def _suppression(
-    features: Tensor, weight: Tensor, bias: Tensor, target: Tensor, counted: Tensor
-) -> Tensor:
-    maps = class_maps(features, weight, bias)
-    # Classes outermost: reducing over a short innermost axis is slow.
-    maps = full_precision(maps).contiguous()
-    label_map = Labels(target, counted).score(maps.detach())
-    suppressed = label_map <= label_map.mean(dim=(1, 2), keepdim=True)
-    divergence = maps.logsumexp(dim=1) - maps.mean(dim=1) - math.log(maps.shape[1])
-    return (divergence * suppressed).mean(dim=(1, 2))
+def _balanced_gate_loss(gate_logits: Tensor, leave: Tensor, labels: Labels, beta: float) -> Tensor:
+    """`(B, E)` binary cross-entropy, with the rarer of leaving and staying weighted up."""
+    targets = leave.to(gate_logits.dtype)
+    leaving = labels.only_counted(targets).sum(dim=0)
+    staying = labels.counted.sum() - leaving
+    own_count = torch.where(leave, leaving, staying).clamp(min=1)
+    balance = (torch.maximum(leaving, staying) / own_count) ** beta
+    return balance * F.binary_cross_entropy_with_logits(gate_logits, targets, reduction="none")

@@ -1,7 +1,6 @@
-"""What an OccamNet returns, where that is more than logits."""
+"""What an OccamNet returns when that is more than logits, and the class maps built from it."""
 
-from __future__ import annotations
-
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from opcode import opname
@@ -12,6 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from occamnets._common.inputs import Labels, full_precision
+
+_CHUNK_SIZE = 2**23  # the most numbers of class maps that the loss builds at a time
 
 # What a loop does to logits to count its right answers. `log_softmax` is the start of a loss.
 _READS = {
@@ -51,9 +55,9 @@ class OccamOutput(NamedTuple):
     class_weights: tuple[Tensor, ...]
     class_biases: tuple[Tensor, ...]
     learners: Mapping[Any, Iterable[Any]] = {}
-    """The model in training, whose thresholds the loss sets, and any process group that shares it.
+    """The model in training, to which the loss hands the batch, and its process groups.
 
-    Both as keys, the only objects that DataParallel's gather and fastai's casts pass on.
+    Both are dict keys, the only objects that DataParallel's gather and fastai's casts pass on.
     """
 
     def cam(self, exit: int, classes: Tensor | int | None = None) -> Tensor:
@@ -112,7 +116,7 @@ class OccamOutput(NamedTuple):
 
 
 def _from_fields_or_iterable(cls: Any, *args: Any, **kwargs: Any) -> OccamOutput:
-    """fastai and skorch map over any tuple with `type(output)(items)`."""
+    """Also take the fields as one iterable, since fastai and skorch call `type(output)(items)`."""
     return _from_fields(cls, *(args[0] if len(args) == 1 and not kwargs else args), **kwargs)
 
 
@@ -121,7 +125,7 @@ OccamOutput.__new__ = staticmethod(_from_fields_or_iterable)  # type: ignore[ass
 
 
 class NamedOutput(dict[str, Tensor]):
-    """`logits`, and perhaps `loss`, by key or attribute. Hugging Face's `Trainer` needs a dict.
+    """Holds `logits`, and perhaps `loss`, by key or attribute, as Hugging Face's `Trainer` needs.
 
     Code that reads it as a tensor reads `logits`.
     """
@@ -147,7 +151,7 @@ def _for_reading(value: Any) -> Any:
 
 
 class _NoLoss(torch.autograd.Function):
-    """A loss on the routed logits alone would leave the gates and most exits untrained."""
+    """Refuses a backward pass, since a loss on the routed logits leaves most exits untrained."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor) -> Tensor:
@@ -160,3 +164,36 @@ class _NoLoss(torch.autograd.Function):
 
 def class_maps(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.conv2d(features, weight[:, :, None, None].to(features.dtype), bias.to(features.dtype))
+
+
+def suppression(output: OccamOutput, exit: int, labels: Labels) -> Tensor:
+    """Compute each image's penalty for cells that favour some class where the label's logit is low.
+
+    It is the mean of KL(uniform || cell). Large maps are built in chunks, and again for backward.
+    """
+    features = output.features[exit]
+    weight, bias = output.class_weights[exit][0], output.class_biases[exit][0]
+    rows, _, height, width = features.shape
+    if weight.shape[0] == 0:  # a kept classifier that has no class maps
+        return torch.zeros_like(labels.counted, dtype=torch.float32)
+    chunk_rows = max(1, _CHUNK_SIZE // (weight.shape[0] * height * width))
+    if rows <= chunk_rows:
+        return _suppression(features, weight, bias, *labels)
+    chunks = zip(*(tensor.split(chunk_rows) for tensor in (features, *labels)), strict=True)
+    return torch.cat(
+        [
+            checkpoint(_suppression, chunk, weight, bias, target, counted, use_reentrant=False)
+            for chunk, target, counted in chunks
+        ]
+    )
+
+
+def _suppression(
+    features: Tensor, weight: Tensor, bias: Tensor, target: Tensor, counted: Tensor
+) -> Tensor:
+    # Not channels-last, since reducing over a short innermost axis is slow.
+    maps = full_precision(class_maps(features, weight, bias)).contiguous()
+    label_map = Labels(target, counted).score(maps.detach())
+    suppressed = label_map <= label_map.mean(dim=(1, 2), keepdim=True)
+    divergence = maps.logsumexp(dim=1) - maps.mean(dim=1) - math.log(maps.shape[1])
+    return (divergence * suppressed).mean(dim=(1, 2))

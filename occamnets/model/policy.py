@@ -1,99 +1,297 @@
-"""The rule that opens exits during training, from what leaving at each would have cost.
+"""The exit policy: the rule that sets the thresholds from statistics of the training batches.
 
-A shut exit has the threshold 2, so the plain average of an exit that is sometimes shut lets no
-image leave. Each threshold therefore has a history of three numbers that do average well: whether
-the exit is open, its threshold if so, and its threshold as it was written. The last tells an
-average from a threshold that somebody has set since.
+An exit *loses* an answer when it is wrong and the last exit is right. Each early exit gets the
+lowest threshold at which its lost answers stay within a budget. docs/method.md gives the reasons
+for each part of the rule. E is the number of exits, and C the number of classes.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from occamnets._common.answers import NEVER, exits_taken, gate_probability, margin_logit
-from occamnets._common.inputs import Labels
+from occamnets._common.answers import NEVER, exits_taken, gate_probability, margin_logit, top_class
+from occamnets._common.inputs import Labels, full_precision
+from occamnets.model.output import OccamOutput
 
-RANKS = 16  # coarser than the ledger's, since there may be thousands of classes
-_RARE = 0.2  # of the share of a typical image's class
-_ENOUGH_MISTAKES = 200  # on a rare class, which then has too many images to learn by heart
-_PRIOR_IMAGES = 5  # of each class, so that chance in the first batches makes none small
-_TRACE = 1e-6  # of an image, which is more than none and too little to move a share
-_NAMED_CLASSES = 5
-_OVERDUE = 12  # missed turns. In shuffled batches, that happens about once in e^12 steps.
+POLICY_KEY = "ledger"  # the policy's name in saved state dicts and pickles
 
-_BINS = 256
-_BUDGET = 0.008  # of accuracy, for all early exits together
+_LEARNED_GATE_THRESHOLD = 0.5
+_BUDGET = 0.008  # the accuracy that all early exits together may lose
+_BINS = 256  # of gate probability, and of its rank among recent images
+_RECENT_IMAGES = 512
+_DECAY_POWER = 4  # a batch's weight is the exit's error count at that time, to this power
+_MIN_ERROR = 0.025  # an exit that errs less may have memorised its images, so they count less
+_MIN_STEPS = 20  # until then a head's BatchNorm gives other results in eval mode
+_MAX_RANK = 0.9 * _BINS  # an exit that takes under a tenth of the images costs time
+_OUTLIERS = 0.002  # the share of least confident images that never leaves early
+_USUAL_ERROR, _MAX_SHORTCUT_FACTOR = 0.25, 30  # of exit 0: see `_shortcut_factor`
+
+_CLASS_BINS = 16  # fewer than `_BINS`, since there may be thousands of classes
 _CLASS_ALLOWANCE = 5  # one class may lose this many times the budget
-_CLASS_SLACK = 2  # answers, or among many small classes one would always fail by chance
-_RECENT_ROWS = 512
-_FADING = 4  # a visit weighs as the exit's mistakes up to then, to this power
-_LEAST_ERROR = 0.025  # an exit that errs less may know its images by heart, so they count less
-_LEAST_STEPS = 20  # before which a head's BatchNorm answers otherwise in eval mode
-_LEAST_SHARE = 0.1  # below which a head costs more time than it saves
-_OUTLIERS = 0.002
-_COMMON_ERROR, _MOST_RARITY = 0.25, 30
+_CLASS_SLACK = 2  # extra answers, or one of many small classes would always fail by chance
+_RARE = 0.2  # a class is rare below this fraction of the size of a typical image's class
+_ENOUGH_MISTAKES = 200  # a rare class with this many errors has too many images to memorise
+_PRIOR_IMAGES = 5  # added to each class, so that none looks small by chance in the first batches
+_OVERDUE = 12  # expected images that a class has missed; by chance, about once in e^12 steps
+_NAMED_CLASSES = 5
+
+
+class ExitPolicy(nn.Module):
+    """Counts the answers that each exit loses in training, and derives thresholds from the counts.
+
+    Accuracy on training images overstates accuracy on new ones, which the counts allow for in two
+    ways. They decay with each error, not with each step, so an exit that has memorised its images
+    gains no more budget. And they are binned by the rank of an image's margin among recent ones.
+    Memorising raises the margin at each rank, and with it the threshold.
+
+    `keeps_classifier` says that the last exit is the wrapped model's own classifier, which may know
+    classes that this training never shows.
+    """
+
+    recent: Tensor  # (3, E, bins): recent images, errors and departures, by gate probability
+    lost: Tensor  # (E, bins): lost answers, by rank
+    visits: Tensor  # (E,): the number of images that the budget is a share of
+    mistakes: Tensor  # (E,): errors in all of training
+    steps: Tensor
+
+    def __init__(self, num_exits: int, num_classes: int, keeps_classifier: bool) -> None:
+        super().__init__()
+        self.keeps_classifier = keeps_classifier
+        binned, each = (num_exits, _BINS), (num_exits,)
+        _add_counters(self, recent=(3, *binned), lost=binned, steps=(), visits=each, mistakes=each)
+        self.classes = ClassCounts(num_exits, num_classes)
+
+    @torch.no_grad()
+    def update(
+        self,
+        output: OccamOutput,
+        labels: Labels,
+        thresholds: Tensor,
+        process_groups: Iterable[Any],
+        learned_gates: bool,
+        has_dropout: bool,
+    ) -> Tensor | float:
+        """Count a batch that was routed by `thresholds`, and return the early exits' new ones.
+
+        The batches of the other ranks in `process_groups` are counted too, and nothing is read back
+        from the device. Learned gates decide by themselves, so they get a fixed threshold.
+        """
+        if learned_gates:
+            return _LEARNED_GATE_THRESHOLD
+        logits = full_precision(output.exit_logits)
+        logits = _without_dropout(output, logits) if has_dropout else logits
+        self._count(logits, labels, thresholds, process_groups)
+        return self.thresholds()[1:-1]
+
+    def thresholds(self) -> Tensor:
+        """The lowest threshold that keeps each exit within its budget, overall and by class."""
+        overall, by_class = self._first_safe_ranks()
+        first_rank = overall.maximum(by_class.amax(dim=1))
+        stays = (self._ranks() < first_rank[:, None]) | (self._shares().cumsum(dim=1) < _OUTLIERS)
+        is_open = (first_rank <= _MAX_RANK) & ~self.classes.rare(self.keeps_classifier).any(dim=1)
+        is_open &= self.classes.mixed_steps >= _MIN_STEPS
+        return (stays.sum(dim=1) / _BINS).where(is_open, NEVER).float()
+
+    def unknown_classes(self) -> Tensor:
+        """An `(E, C)` mask of the classes that each exit has seen too seldom, or not lately."""
+        return self.classes.rare(self.keeps_classifier) | self.classes.overdue()
+
+    def assume_all_classes_known(self) -> None:
+        """Record that the model has learnt every class, in training that was not counted here."""
+        self.classes.shown.data.clamp_(min=1e-6)  # above zero, and too small to change any share
+
+    def summary(self, names: Sequence[str], thresholds: Tensor, floors: Tensor) -> str:
+        """Format the table of `OccamNet.summary` for a model with these exits and thresholds."""
+        if thresholds.is_meta:
+            return "The thresholds are on the meta device."
+        # The shares and costs hold only for the policy's own thresholds.
+        own = self.thresholds()
+        is_current = bool(self.steps > 0) and thresholds[1:-1].equal(own[1:-1])
+        left, costs = self.recent[2].sum(dim=1), self._costs(own)
+        rates, width = left / left.sum().clamp(min=1), max(map(len, [*names, "Exit"]))
+        lines = [f"{'Exit':{width}}  Threshold" + is_current * "  Share  Points lost"]
+        shut: dict[str, list[str]] = {}  # the exits that are shut for each reason
+        for j, name in enumerate(names[1:], start=1):
+            state, cost = f"{float(thresholds[j]):.3f}", round(100 * float(costs[j]), 1) + 0
+            figures = f"{float(rates[j]):7.0%}{cost:13.1f}"
+            if j == len(names) - 1:
+                state, figures = "last", f"{float(rates[j]):7.0%}"
+            elif thresholds[j] > 1:
+                state = "shut"
+                why = "refit found a shortcut that it may take" if floors[j] else self._why_shut(j)
+                shut.setdefault(why, []).append(name)
+            lines.append(f"{name:{width}}  {state:>9}" + is_current * figures)
+        if is_current:
+            lines.append("Estimated on recent training images. A loss below 0 is a gain.")
+        lines += [f"Shut at {', '.join(exits)}: {why}." for why, exits in shut.items()]
+        return "\n".join(lines)
+
+    def _why_shut(self, exit: int) -> str:
+        classes = self.classes
+        if self.thresholds()[exit] <= 1:
+            return "calibrate or your code shut it"
+        if self.steps == 0 or classes.shown.sum() < 1:
+            return "neither training with OccamLoss() nor calibrate has shown that it loses little"
+        if (rare := classes.rare(self.keeps_classifier)[exit]).any():
+            return f"training seldom or never showed {named_classes(rare)}, which it may not know"
+        if classes.mixed_steps < self.steps.clamp(max=_MIN_STEPS):
+            missing = named_classes(late) if (late := classes.overdue()).any() else "some classes"
+            return f"recent batches lacked {missing}. Shuffle them, and train on every class"
+        if self.steps < _MIN_STEPS:
+            return f"it has trained for fewer than {_MIN_STEPS} steps"
+        if self._budget()[exit] < 1:
+            return "it has seen too few images, or knew them all by heart"
+        overall, by_class = self._first_safe_ranks()
+        if overall[exit] > _MAX_RANK:
+            return "it loses too many answers, even where it is surest"
+        return f"it loses too many answers in {named_classes(by_class[exit] > _MAX_RANK)}"
+
+    def _count(
+        self, logits: Tensor, labels: Labels, thresholds: Tensor, process_groups: Iterable[Any]
+    ) -> None:
+        _, num_exits, num_classes = logits.shape
+        answers, probability = top_class(logits), gate_probability(margin_logit(logits))
+        if labels.soft:  # an answer is worth its share of a mixed label
+            wrong = labels.target.amax(dim=1, keepdim=True) - labels.target.gather(1, answers)
+        else:
+            wrong = (answers != labels.target[:, None]).float()
+        lost = weighted = wrong - wrong[:, -1:]
+        if self.keeps_classifier:
+            # A new head can memorise faster than that classifier, so its corrections do not count.
+            lost = lost.clamp(min=0)
+            # Or the whole budget would be spent on the few images that go against a shortcut.
+            weighted = lost * (1 + wrong[:, :1] * (self._shortcut_factor() - 1))
+        class_weights = self.classes.weights()[labels.classes, None]
+        weighted = weighted.where(weighted < 0, weighted * class_weights)
+        exits = torch.arange(num_exits, device=logits.device)
+        left = exits_taken(probability, thresholds)[:, None] == exits
+        counted = (labels.counted & logits.sum(dim=(1, 2)).isfinite())[:, None]
+        amounts = torch.stack([lost, torch.ones_like(lost), wrong, left, weighted])
+        amounts = amounts.where(counted, 0).float().transpose(1, 2)
+
+        bins = (probability.T * _BINS).nan_to_num().long().clamp(0, _BINS - 1)
+        class_ranks = self._ranks().gather(1, bins) // (_BINS // _CLASS_BINS)
+        class_bins = labels.classes * _CLASS_BINS + class_ranks
+        overall = _histogram(amounts[1:], bins, _BINS)
+        by_class = _histogram(amounts[:3], class_bins, num_classes * _CLASS_BINS)
+        for group in process_groups:
+            dist.all_reduce(both := torch.cat([overall.flatten(), by_class.flatten()]), group=group)
+            first, second = both.split([overall.numel(), by_class.numel()])
+            overall, by_class = first.view_as(overall), second.view_as(by_class)
+
+        images, mistakes = overall[:2].sum(dim=2)
+        self.recent.mul_((-images[:, None] / _RECENT_IMAGES).exp()).add_(overall[:3])
+        recent_images, recent_mistakes = self.recent[:2].sum(dim=2)
+        error = recent_mistakes / recent_images.clamp(min=1)
+        decay = ((self.mistakes + 1) / (self.mistakes + 1 + mistakes)) ** _DECAY_POWER
+        self.lost.copy_((self.lost * decay[:, None]).scatter_add(1, self._ranks(), overall[3]))
+        self.visits.mul_(decay).add_(images * (error / _MIN_ERROR).clamp(max=1))
+        self.mistakes.add_(mistakes)
+        self.steps.add_(1)
+        self.classes.add(by_class.unflatten(2, (num_classes, _CLASS_BINS)), decay)
+
+    def _costs(self, thresholds: Tensor) -> Tensor:
+        """Estimate the accuracy that each exit loses at its threshold."""
+        first_bin = (thresholds * _BINS).long()[:, None]
+        first_rank = self._ranks().gather(1, first_bin.clamp(max=_BINS - 1))
+        lost = _from_each_rank_up(self.lost).gather(1, first_rank).where(first_bin < _BINS, 0)
+        return lost[:, 0] / self.visits.clamp(min=1)
+
+    def _budget(self) -> Tensor:
+        """The number of answers that each exit may lose.
+
+        The early exits get equal parts. But in a model that learns a shortcut from scratch, exit 1
+        is the least biased, so it takes over most of the others' parts.
+        """
+        early = max(len(self.lost) - 2, 1)
+        parts = torch.full_like(self.visits, 1 / early)
+        if not self.keeps_classifier:
+            parts = parts / self._shortcut_factor()
+            parts[1] += 1 - early * parts[0]
+        return _BUDGET * parts * self.visits
+
+    def _first_safe_ranks(self) -> tuple[Tensor, Tensor]:
+        """The lowest rank from which images may leave: `(E,)` overall, and `(E, C)` by class."""
+        budget = self._budget()[:, None]
+        # The count is noisy, so hold back one answer, or a standard error where corrections count.
+        overall = budget - (1 if self.keeps_classifier else budget.sqrt().clamp(min=1))
+        by_class = _CLASS_ALLOWANCE * budget * self.classes.shares() + _CLASS_SLACK
+        return (
+            _first_rank_within(overall, self.lost),
+            _first_rank_within(by_class[..., None], self.classes.lost),
+        )
+
+    def _shortcut_factor(self) -> Tensor:
+        """This is 1 on ordinary data, and more if exit 0 seldom errs, a sign of a shortcut."""
+        images, mistakes = self.recent[:2, 0].sum(dim=1)
+        factor = (_USUAL_ERROR * (images + 1) / (mistakes + 1)).square()
+        return factor.clamp(1, _MAX_SHORTCUT_FACTOR)
+
+    def _shares(self) -> Tensor:
+        """The share of recent images in each bin of gate probability."""
+        return self.recent[0] / self.recent[0].sum(dim=1, keepdim=True).clamp(min=1e-6)
+
+    def _ranks(self) -> Tensor:
+        """The rank among recent images, from 0 to `_BINS - 1`, of each bin of gate probability."""
+        shares = self._shares()
+        return ((shares.cumsum(dim=1) - shares / 2) * _BINS).long().clamp(0, _BINS - 1)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        own = self.classes.shown
+        if state.get(f"{prefix}classes.shown", own).shape != own.shape:
+            # A checkpoint for other classes, loaded without its classifiers: start counting again.
+            state |= {prefix + name: torch.zeros_like(each) for name, each in self.named_buffers()}
+        super()._load_from_state_dict(state, prefix, *args)
 
 
 class ClassCounts(nn.Module):
-    """The part of a `ExitPolicy` that has an entry for each of C classes."""
+    """The exit policy's statistics for each class."""
 
     shown: Tensor  # (C,): images in all of training
-    waited: Tensor  # (C,): images of other classes since the last batch that had one
-    mistakes: Tensor  # (E, C), in all of training
-    lost: Tensor  # (E, C, RANKS), fading as the ledger's do
-    mixed_steps: Tensor  # since any class was overdue
+    waited: Tensor  # (C,): images seen since the last batch that had the class
+    mistakes: Tensor  # (E, C): errors in all of training
+    lost: Tensor  # (E, C, class bins): lost answers, by rank
+    mixed_steps: Tensor  # steps since any class was overdue
 
     def __init__(self, num_exits: int, num_classes: int) -> None:
         super().__init__()
-        shapes = dict.fromkeys(("shown", "waited"), (num_classes,)) | {
-            "mistakes": (num_exits, num_classes),
-            "lost": (num_exits, num_classes, RANKS),
-            "mixed_steps": (),
-        }
-        for name, shape in shapes.items():
-            self.register_buffer(name, torch.zeros(shape, dtype=torch.float32))
+        each, by_exit = (num_classes,), (num_exits, num_classes)
+        lost = (*by_exit, _CLASS_BINS)
+        _add_counters(self, shown=each, waited=each, mistakes=by_exit, lost=lost, mixed_steps=())
 
-    def record(self, tally: Tensor, kept: Tensor) -> None:
-        """Add a batch's `(3, E, C, RANKS)` lost answers, images and mistakes.
-
-        Each exit's earlier lost answers are first multiplied by its entry in `kept`.
-        """
-        shown, mistakes = tally[1:].sum(dim=3)
+    def add(self, counts: Tensor, decay: Tensor) -> None:
+        """Decay each exit's lost answers, then add a batch's lost answers, images and errors."""
+        shown, mistakes = counts[1:].sum(dim=3)
         self.shown.add_(shown[0])
         self.waited.add_(shown[0].sum()).mul_(shown[0] == 0)
         self.mistakes.add_(mistakes)
-        self.lost.mul_(kept[:, None, None]).add_(tally[0])
+        self.lost.mul_(decay[:, None, None]).add_(counts[0])
         self.mixed_steps.add_(1).mul_(~self.overdue().any())
-
-    def note_every_class(self) -> None:
-        """Say that the model has learnt them all, in training that was not counted here."""
-        self.shown.data.clamp_(min=_TRACE)
 
     def shares(self) -> Tensor:
         return self.shown / self.shown.sum().clamp(min=1)
 
     def weights(self) -> Tensor:
-        """`(C,)`: how many answers a lost one counts for, which tests small classes together.
+        """The weight of a lost answer in each class, which is higher in small classes.
 
-        The ratio of sizes is squared, since a small class is also learnt by heart sooner.
+        The ratio of sizes is squared, since a small class is also memorised sooner.
         """
         shown = self.shown + _PRIOR_IMAGES
         return (shown.square().sum() / shown.sum() / shown).clamp(1, 1 / _RARE).square()
 
     def rare(self, even_if_never_shown: bool) -> Tensor:
-        """`(E, C)`: the classes that an exit may know only by heart, or not at all."""
+        """An `(E, C)` mask of the classes that an exit may have only memorised, or never seen."""
         shares = self.shares()
         is_rare = (shares < _RARE * shares.square().sum()) & ((shares > 0) | even_if_never_shown)
         return is_rare & (self.mistakes < _ENOUGH_MISTAKES)
 
     def overdue(self) -> Tensor:
-        """`(C,)`: the classes that have been missing for longer than chance explains.
+        """A `(C,)` mask of the classes that have been absent for longer than chance explains.
 
         The batches are then sorted by class, or training has moved on to some classes only.
         """
@@ -101,6 +299,7 @@ class ClassCounts(nn.Module):
 
 
 def named_classes(is_listed: Tensor) -> str:
+    """Put a `(C,)` mask into words, such as "classes 3, 4"."""
     numbers = is_listed.nonzero()[:, 0].tolist()
     listed = ", ".join(map(str, numbers[:_NAMED_CLASSES]))
     if len(numbers) > _NAMED_CLASSES:
@@ -108,205 +307,13 @@ def named_classes(is_listed: Tensor) -> str:
     return f"class{'es' * (len(numbers) > 1)} {listed}"
 
 
-class ExitPolicy(nn.Module):
-    """Counts the answers that each exit loses against the last exit, and sets thresholds by them.
-
-    Training batches cannot tell a memorised image from an understood one, so two things keep the
-    counts honest. They decay with each of the exit's errors, and not with each step: once the
-    errors stop, nothing fades and no budget accrues. And they are kept by the rank of an image's
-    margin among recent ones: memorising raises the margin at each rank, so fewer unseen images
-    meet the threshold.
-
-    `pretrained` says, wherever it is asked, that the last exit is the model's own classifier. That
-    may know classes that this training never shows.
-    """
-
-    recent: Tensor  # (3, E, bins): visits, mistakes and rows that left, by gate probability
-    lost: Tensor  # (E, bins), by rank
-    visits: Tensor  # (E,) that count as evidence
-    mistakes: Tensor  # (E,) in all of training
-    steps: Tensor
-
-    def __init__(self, num_exits: int, num_classes: int) -> None:
-        super().__init__()
-        shapes = {"recent": (3, num_exits, _BINS), "lost": (num_exits, _BINS), "steps": ()}
-        for name, shape in (shapes | dict.fromkeys(("visits", "mistakes"), (num_exits,))).items():
-            self.register_buffer(name, torch.zeros(shape, dtype=torch.float32))
-        self.classes = ClassCounts(num_exits, num_classes)
-
-    @torch.no_grad()
-    def record(
-        self,
-        logits: Tensor,
-        labels: Labels,
-        thresholds: Tensor,
-        pretrained: bool,
-        process_groups: Iterable[Any] = (),
-    ) -> None:
-        """Count a batch's `(B, E, C)` logits, and those of the other ranks.
-
-        With mixed labels, an answer is worth its share of the label. Nothing is read from the
-        device.
-        """
-        _, num_exits, num_classes = logits.shape
-        answers, probability = logits.argmax(dim=2), gate_probability(margin_logit(logits))
-        if labels.soft:
-            mistaken = labels.target.amax(dim=1, keepdim=True) - labels.target.gather(1, answers)
-        else:
-            mistaken = (answers != labels.target[:, None]).float()
-        lost = weighted = mistaken - mistaken[:, -1:]
-        if pretrained:
-            # A new head can memorise faster than that classifier, so its corrections prove nothing.
-            lost = lost.clamp(min=0)
-            # A budget for all images would give away the few that go against a shortcut.
-            weighted = lost * (1 + mistaken[:, :1] * (self._rarity() - 1))
-        weights = self.classes.weights()[labels.classes, None]
-        weighted = weighted.where(weighted < 0, weighted * weights)
-        exits = torch.arange(num_exits, device=logits.device)
-        left = exits_taken(probability, thresholds)[:, None] == exits
-        counted = (labels.counted & logits.sum(dim=(1, 2)).isfinite())[:, None]
-        amounts = torch.stack([lost, torch.ones_like(lost), mistaken, left, weighted])
-        amounts = amounts.where(counted, 0).float().transpose(1, 2)
-
-        bins = (probability.T * _BINS).nan_to_num().long().clamp(0, _BINS - 1)
-        cells = labels.classes * RANKS + self._ranks().gather(1, bins) // (_BINS // RANKS)
-        tallies = (
-            _summed(amounts[1:], bins, _BINS),
-            _summed(amounts[:3], cells, num_classes * RANKS),
-        )
-        tally, by_class = _with_other_ranks(tallies, process_groups)
-
-        rows, mistakes = tally[:2].sum(dim=2)
-        self.recent.mul_((-rows[:, None] / _RECENT_ROWS).exp()).add_(tally[:3])
-        recent_rows, recent_mistakes = self.recent[:2].sum(dim=2)
-        error = recent_mistakes / recent_rows.clamp(min=1)
-        kept = ((self.mistakes + 1) / (self.mistakes + 1 + mistakes)) ** _FADING
-        self.lost.copy_((self.lost * kept[:, None]).scatter_add(1, self._ranks(), tally[3]))
-        self.visits.mul_(kept).add_(rows * (error / _LEAST_ERROR).clamp(max=1))
-        self.mistakes.add_(mistakes)
-        self.steps.add_(1)
-        self.classes.record(by_class.unflatten(2, (num_classes, RANKS)), kept)
-
-    def thresholds(self, pretrained: bool) -> Tensor:
-        """The lowest that keep each exit within its budget, in all and for every class."""
-        in_all, by_class = self._first_safe_ranks(pretrained)
-        first_rank = in_all.maximum(by_class.amax(dim=1))
-        stays = (self._ranks() < first_rank[:, None]) | (self._shares().cumsum(dim=1) < _OUTLIERS)
-        is_open = (first_rank <= (1 - _LEAST_SHARE) * _BINS) & ~self.classes.rare(pretrained).any(1)
-        is_open &= self.classes.mixed_steps >= _LEAST_STEPS
-        return (stays.sum(dim=1) / _BINS).where(is_open, NEVER).float()
-
-    def why_shut(self, exit: int, pretrained: bool) -> str | None:
-        """The reason, as the end of a sentence. None if the counts would open the exit."""
-        if self.thresholds(pretrained)[exit] <= 1:
-            return None
-        classes, too_high = self.classes, (1 - _LEAST_SHARE) * _BINS
-        if self.steps == 0 or classes.shown.sum() < 1:
-            return "neither training with OccamLoss() nor calibrate has shown that it loses little"
-        if (rare := classes.rare(pretrained)[exit]).any():
-            return f"training seldom or never showed {named_classes(rare)}, which it may not know"
-        if classes.mixed_steps < self.steps.clamp(max=_LEAST_STEPS):
-            missing = (
-                named_classes(classes.overdue()) if classes.overdue().any() else "some classes"
-            )
-            return f"recent batches lacked {missing}. Shuffle them, and train on every class"
-        if self.steps < _LEAST_STEPS:
-            return f"it has trained for fewer than {_LEAST_STEPS} steps"
-        if self._budget(pretrained)[exit] < 1:
-            return "it has seen too few images, or knew them all by heart"
-        in_all, by_class = self._first_safe_ranks(pretrained)
-        if in_all[exit] > too_high:
-            return "it loses too many answers, even where it is surest"
-        return f"it loses too many answers in {named_classes(by_class[exit] > too_high)}"
-
-    def exit_rates(self) -> Tensor:
-        """Of recent training images."""
-        left = self.recent[2].sum(dim=1)
-        return left / left.sum().clamp(min=1)
-
-    def costs(self, thresholds: Tensor) -> Tensor:
-        """The accuracy that each exit is estimated to lose at its threshold."""
-        first_bin = (thresholds * _BINS).long()[:, None]
-        first_rank = self._ranks().gather(1, first_bin.clamp(max=_BINS - 1))
-        lost = _from_each_rank_up(self.lost).gather(1, first_rank).where(first_bin < _BINS, 0)
-        return lost[:, 0] / self.visits.clamp(min=1)
-
-    def _budget(self, pretrained: bool) -> Tensor:
-        """`(E,)`: the answers that each exit may lose.
-
-        The early exits have equal parts. But where a model learns a shortcut from scratch, the
-        shallowest is the least biased, and so takes over the others' parts.
-        """
-        early = max(len(self.lost) - 2, 1)
-        parts = torch.full_like(self.visits, 1 / early)
-        if not pretrained:
-            parts = parts / self._rarity()
-            parts[1] += 1 - early * parts[0]
-        return _BUDGET * parts * self.visits
-
-    def _first_safe_ranks(self, pretrained: bool) -> tuple[Tensor, Tensor]:
-        """`(E,)` for all images together, and `(E, C)` for each class."""
-        budget = self._budget(pretrained)[:, None]
-        # Room for chance: one more lost answer, or a standard error where corrections offset them.
-        in_all = budget - (1 if pretrained else budget.sqrt().clamp(min=1))
-        by_class = _CLASS_ALLOWANCE * budget * self.classes.shares() + _CLASS_SLACK
-        return (
-            _first_rank_within(in_all, self.lost),
-            _first_rank_within(by_class[..., None], self.classes.lost),
-        )
-
-    def _rarity(self) -> Tensor:
-        """From 1 up: how seldom exit 0 errs. So shallow an exit is right by a shortcut."""
-        visits, mistakes = self.recent[:2, 0].sum(dim=1)
-        return (_COMMON_ERROR * (visits + 1) / (mistakes + 1)).square().clamp(1, _MOST_RARITY)
-
-    def _shares(self) -> Tensor:
-        return self.recent[0] / self.recent[0].sum(dim=1, keepdim=True).clamp(min=1e-6)
-
-    def _ranks(self) -> Tensor:
-        """Of each bin of gate probability, among recent visits."""
-        shares = self._shares()
-        return ((shares.cumsum(dim=1) - shares / 2) * _BINS).long().clamp(0, _BINS - 1)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Counts stay in float32, whatever the model is cast to."""
-        for module in self.modules():
-            for name, old in module.named_buffers(recurse=False):
-                setattr(module, name, in_float32(fn, old))
-        return self
-
-
-def in_float32(fn: Callable[[Tensor], Tensor], old: Tensor) -> Tensor:
-    """`fn(old)`, without any change of dtype."""
-    return new if (new := fn(old)).dtype == old.dtype else old.to(new.device)
-
-
-def _summed(amounts: Tensor, cells: Tensor, size: int) -> Tensor:
-    """`(K, E, size)`, from `(K, E, B)` amounts and the `(E, B)` cells that they go to."""
-    sums = amounts.new_zeros(*amounts.shape[:2], size)
-    return sums.scatter_add(2, cells.expand_as(amounts), amounts)
-
-
-def _with_other_ranks(tallies: Sequence[Tensor], process_groups: Iterable[Any]) -> Sequence[Tensor]:
-    for group in process_groups:
-        dist.all_reduce(joined := torch.cat([each.flatten() for each in tallies]), group=group)
-        parts = joined.split([tally.numel() for tally in tallies])
-        tallies = [part.view_as(tally) for part, tally in zip(parts, tallies, strict=True)]
-    return tallies
-
-
-def _first_rank_within(allowed: Tensor, lost: Tensor) -> Tensor:
-    """From 0 to `_BINS`: images may leave from here up. `lost` has the ranks on its last axis."""
-    step = _BINS // lost.shape[-1]
-    ends = torch.arange(step, _BINS + 1, step, device=lost.device)
-    return ((_from_each_rank_up(lost) > allowed) * ends).amax(dim=-1)
-
-
-def _from_each_rank_up(lost: Tensor) -> Tensor:
-    return lost.flip(-1).cumsum(dim=-1).flip(-1)
-
-
 def history_of(thresholds: Tensor) -> Tensor:
+    """Three rows from which `correct_average` can repair a moving average of the thresholds.
+
+    A shut exit has the threshold 2, so the plain average of an exit that is sometimes shut lets no
+    image leave. These do average well: whether the exit is open, its threshold if so, and the
+    threshold as written, which tells an average from a value that someone has set since.
+    """
     is_open = thresholds <= 1
     return torch.stack([is_open.float(), thresholds * is_open, thresholds])
 
@@ -321,29 +328,33 @@ def correct_average(thresholds: Tensor, history: Tensor) -> None:
             each.copy_(corrected.where(is_averaged, each))
 
 
-def summary(
-    names: Sequence[str], thresholds: Tensor, floors: Tensor, ledger: ExitPolicy, pretrained: bool
-) -> str:
-    if thresholds.is_meta:
-        return "The thresholds are on the meta device."
-    # Its figures hold for its own thresholds, and not for those that anyone else has set.
-    own = ledger.thresholds(pretrained)
-    is_current = bool(ledger.steps > 0) and thresholds[1:-1].equal(own[1:-1])
-    rates, costs, width = ledger.exit_rates(), ledger.costs(own), max(map(len, [*names, "Exit"]))
-    lines = [f"{'Exit':{width}}  Threshold" + is_current * "  Share  Points lost"]
-    shut: dict[str, list[str]] = {}  # by the reason
-    for j, name in list(enumerate(names))[1:]:
-        is_last = j == len(names) - 1
-        state = (
-            "last" if is_last else "shut" if thresholds[j] > 1 else f"{float(thresholds[j]):.3f}"
-        )
-        cost = "" if is_last else f"{round(100 * float(costs[j]), 1) + 0:13.1f}"
-        lines.append(f"{name:{width}}  {state:>9}" + is_current * f"{float(rates[j]):7.0%}{cost}")
-        if state == "shut":
-            reason = "refit found a shortcut that it may take" if floors[j] else None
-            reason = reason or ledger.why_shut(j, pretrained) or "calibrate or your code shut it"
-            shut.setdefault(reason, []).append(name)
-    if is_current:
-        lines.append("Estimated on recent training images. A loss below 0 is a gain.")
-    lines += [f"Shut at {', '.join(exits)}: {reason}." for reason, exits in shut.items()]
-    return "\n".join(lines)
+def _without_dropout(output: OccamOutput, logits: Tensor) -> Tensor:
+    """Recompute the last exit's logits, since its dropout would make the others look better."""
+    weight, bias = output.class_weights[-1][0], output.class_biases[-1][0]
+    if weight.shape[0] == 0:  # it has no class maps to take the logits from
+        return logits
+    pooled = output.features[-1].mean(dim=(2, 3))
+    last = F.linear(*(each.detach().to(logits) for each in (pooled, weight, bias)))
+    return torch.cat([logits[:, :-1], last[:, None].to(logits)], dim=1)
+
+
+def _add_counters(module: nn.Module, **shapes: tuple[int, ...]) -> None:
+    for name, shape in shapes.items():
+        module.register_buffer(name, torch.zeros(shape, dtype=torch.float32))
+
+
+def _histogram(amounts: Tensor, bins: Tensor, size: int) -> Tensor:
+    """Sum `(K, E, B)` amounts by their `(E, B)` bins, into `(K, E, size)`."""
+    sums = amounts.new_zeros(*amounts.shape[:2], size)
+    return sums.scatter_add(2, bins.expand_as(amounts), amounts)
+
+
+def _first_rank_within(allowed: Tensor, lost: Tensor) -> Tensor:
+    """The lowest rank, out of `_BINS`, from which up the lost answers never exceed `allowed`."""
+    step = _BINS // lost.shape[-1]
+    ends = torch.arange(step, _BINS + 1, step, device=lost.device)
+    return ((_from_each_rank_up(lost) > allowed) * ends).amax(dim=-1)
+
+
+def _from_each_rank_up(lost: Tensor) -> Tensor:
+    return lost.flip(-1).cumsum(dim=-1).flip(-1)

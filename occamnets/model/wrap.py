@@ -1,7 +1,5 @@
 """Turn a model into an OccamNet, whose last exit is its own classifier or a new head."""
 
-from __future__ import annotations
-
 import gc
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,6 +14,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from occamnets._common.probe import (
+    agree,
     answers_in,
     check_single_label,
     classifier_of,
@@ -27,18 +26,18 @@ from occamnets._common.probe import (
     tensors_in,
 )
 from occamnets.backbone.cut import cut, restore
-from occamnets.backbone.stage import Cut
+from occamnets.backbone.stage import Carried, Cut
 from occamnets.backbone.survey import Site, Survey, default_sites, is_trained, private_copy
 from occamnets.model.head import (
     ExitHead,
     HeadOptions,
     KeptHead,
+    MovedLayer,
     check_class_count,
-    find_linear_layer,
     make_head,
     resize_classifier,
+    update_hooks,
 )
-from occamnets.model.hooks import update_hooks
 from occamnets.model.net import OccamNet
 
 _ENDINGS = {
@@ -99,30 +98,29 @@ def wrap(
     survey = Survey(backbone, example_input)
     sites = default_sites(survey) if exits is None else survey.named(exits)
     if keep_head:
-        check_own_classifier(survey, num_classes)
-    num_classes = class_count(survey) if num_classes is None else num_classes
+        _check_own_classifier(survey, num_classes)
+    num_classes = _class_count(survey) if num_classes is None else num_classes
     check_class_count(num_classes)
-    check_ending(survey, sites[-1], bool(keep_head))
+    _check_ending(survey, sites[-1], bool(keep_head))
 
-    dropout = classifier_dropout(survey, sites[-1])
+    dropout = _classifier_dropout(survey, sites[-1])
     widths = min_head_width, wide_heads, gate_width, max_head_width
     options = HeadOptions(*widths, dropout=dropout, skip=keep_head is None)
     trained, stages = is_trained(backbone), None
     if keep_head is None and trained:
-        stages = cut_keeping_classifier(survey, sites)
+        stages = _cut_keeping_classifier(survey, sites)
     stages = stages or cut(backbone, sites, survey.recording, bool(keep_head))
+    *early, last = (site.endpoint for site in sites)
     heads: dict[str, nn.Module] = {
-        site.endpoint.name: ExitHead(site.endpoint.channels, num_classes, options)
-        for site in sites[:-1]
+        e.name: ExitHead(e.channels, num_classes, options) for e in early
     }
-    last = sites[-1]
-    heads[last.endpoint.name] = last_head(survey, last, stages, num_classes, options)
+    heads[last.name] = _last_head(survey, last.channels, stages, num_classes, options)
     for head in heads.values():
         head.to(*placement(backbone))
     net = OccamNet(backbone, stages, heads, options)
     net.training = model.training
-    net.exits.train(model.training)
-    net.ledger.train(model.training)
+    for part in (net.exits, net.exit_policy):
+        part.train(model.training)
 
     detached = ["exits.0"] if detach_first_exit else []
     detached += [f"exits.{j}.gate" for j in range(len(heads)) if detach_gates]
@@ -136,28 +134,116 @@ def wrap(
 
 
 def renew_last_head(model: OccamNet, options: HeadOptions) -> None:
-    """Build it with these options. A saved model's may not be those that `wrap` would choose."""
-    old: Any = model.exits[-1]
-    model._head_options = options
-    head = ExitHead(old.widths[0], model.num_classes, options, is_last=True)
-    model.exits[-1] = head.to(*placement(old)).train(old.training)
+    """Build the last head again with a saved model's options, which may not be `wrap`'s own."""
+    model.head_options = options
+    _renew_head(model, len(model.exits) - 1)
 
 
 def use_linear_heads(model: OccamNet, deviations: bool = True) -> list[Any]:
-    """Put fresh ones in place of the model's heads, but for a classifier that `wrap` kept."""
-    options = model._head_options = replace(model._head_options, linear=True, deviations=deviations)
-    heads, num_classes = [], model.num_classes
-    for j in range(len(model.exits) - model.cut.keeps_classifier):
-        old: Any = model.exits[j]
-        head = make_head(old.widths[0], num_classes, options, is_last=j == len(model.exits) - 1)
-        model.exits[j] = head.to(*placement(old)).train(old.training)
-        heads.append(head)
+    """Replace every head but a kept classifier with a fresh linear one, and return those."""
+    model.head_options = replace(model.head_options, linear=True, deviations=deviations)
+    heads = [_renew_head(model, j) for j in range(len(model.exits) - model.cut.keeps_classifier)]
     update_hooks(model, model.gradient_stops)
     model.shut_exits()
     return heads
 
 
-def class_count(survey: Survey) -> int:
+def move_last_layer(model: OccamNet) -> None:
+    """Move the last layer of a kept classifier from the backbone into the last exit."""
+    head, (name, layer) = model.exits[-1], classifier_of(model.backbone)
+    head.classifier, head.moved_from, head.moved_type = layer.requires_grad_(), name, type(layer)
+    model.backbone.set_submodule(name, MovedLayer().train(layer.training))
+    if name in (kept := model.cut.kept or ()):
+        rest = tuple(each for each in kept if each != name)
+        model.cut = replace(model.cut, kept=rest, dropped=(*model.cut.dropped, name))
+
+
+def change_last_exit(model: OccamNet, keep_head: bool) -> None:
+    """Swap the model's own classifier for a new head, or the reverse. New weights are untrained."""
+    old, backbone, before = model.exits[-1], model.backbone, list(model.parameters())
+    assert model.cut.removed is not None
+    if not keep_head:
+        backbone.set_submodule(old.moved_from, old.classifier)
+    with torch.inference_mode(False), torch.random.fork_rng([]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # `wrap` has given them
+        restore(backbone, model.cut.removed)
+        survey = Survey(backbone, torch.empty(1, *model.cut.image_shape, device="meta"))
+        sites = survey.named(model.exit_names)
+        model.cut = cut(backbone, sites, survey.recording, keep_head)
+        model.exit_policy.keeps_classifier, channels = keep_head, sites[-1].endpoint.channels
+        head = _last_head(survey, channels, model.cut, model.num_classes, model.head_options)
+        model.exits[-1] = head.to(*placement(backbone)).train(old.training)
+        if keep_head:
+            move_last_layer(model)
+    model.detach_early_exits(keep_head)
+    _update_optimizers(before, list(model.parameters()))
+
+
+def follow_state_dict(model: OccamNet, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    """Before a state dict loads, give the model the kind of last exit that the dict has."""
+    head = f"{prefix}exits.{len(model.exits) - 1}."
+    has_head = f"{head}gate.0.weight" in state and f"{head}classifier.weight" in state
+    kept = not any(key.startswith(f"{head}conv1.") for key in state)
+    if has_head and not model.head_options.linear and kept != model.cut.keeps_classifier:
+        change_last_exit(model, kept)
+
+
+def _renew_head(model: OccamNet, j: int) -> nn.Module:
+    old, is_last = model.exits[j], j == len(model.exits) - 1
+    head = make_head(old.widths[0], model.num_classes, model.head_options, is_last)
+    model.exits[j] = head.to(*placement(old)).train(old.training)
+    return head
+
+
+def _last_head(
+    survey: Survey, channels: int, stages: Cut, num_classes: int, options: HeadOptions
+) -> nn.Module:
+    if not stages.keeps_classifier:
+        return ExitHead(channels, num_classes, options, is_last=True)
+    if _class_count(survey) != num_classes:
+        resize_classifier(survey.model, num_classes)
+    return KeptHead(channels, options, _find_linear_layer(survey.model, stages))
+
+
+def _find_linear_layer(backbone: nn.Module, stages: Cut) -> str | None:
+    """Name the last layer if it reads the plain mean of the last map, and so gives class maps."""
+    try:
+        name, layer = classifier_of(backbone)
+    except ValueError:
+        return None
+    calls: list[tuple[Tensor, Tensor]] = []
+
+    def keep(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+        calls.append((tensors_in((args, kwargs))[0], output.clone()))
+
+    with probing(backbone), layer.register_forward_hook(keep, with_kwargs=True):
+        carried: Carried = (noise(backbone, stages.image_shape),)
+        for stage in stages.eval:
+            feature_map, carried = stage(backbone, carried, stages.image_shape[1:])
+    expected = (feature_map.mean(dim=(2, 3)), carried[0])
+    return name if calls and all(map(agree, calls[-1], expected)) else None
+
+
+def _update_optimizers(before: list[nn.Parameter], after: list[nn.Parameter]) -> None:
+    """Swap the parameters in live optimisers too, since a script builds one before it resumes."""
+    gone, new = set(before) - set(after), set(after) - set(before)
+    position = {parameter: i for i, parameter in enumerate(after)}
+    for optimizer in (each for each in gc.get_objects() if issubclass(type(each), Optimizer)):
+        groups = [g["params"] for g in vars(optimizer).get("param_groups", ())]
+        if not (groups := [group for group in groups if gone.intersection(group)]):
+            continue
+        # Scripts keep vectors in another group than matrices, to spare them the weight decay.
+        homes = {p.ndim > 1: group for group in groups for p in gone.intersection(group)}
+        for parameter in new:
+            homes.get(parameter.ndim > 1, groups[0]).append(parameter)
+        for group in groups:
+            staying = (parameter for parameter in group if parameter not in gone)
+            group[:] = sorted(staying, key=lambda p: position.get(p, len(after)))
+        for parameter in gone:
+            optimizer.state.pop(parameter, None)
+
+
+def _class_count(survey: Survey) -> int:
     widths = {answer.shape[1] for answer in _answers(survey) if answer.ndim == 2}
     if _is_headless(survey.model) or len(widths) != 1:
         raise ValueError(
@@ -167,29 +253,36 @@ def class_count(survey: Survey) -> int:
     return widths.pop()
 
 
-def check_own_classifier(survey: Survey, num_classes: int | None) -> None:
+def _check_own_classifier(survey: Survey, num_classes: int | None) -> None:
     name = model_name(survey.model)
     if not _has_classifier(survey):
         raise ValueError(
             f"{name} does not return just (batch, classes) logits, so it has no classifier to "
             "keep. Drop keep_head=True."
         )
-    if num_classes not in (None, own := class_count(survey)):
+    if num_classes not in (None, own := _class_count(survey)):
         raise ValueError(
             f"{name}'s own classifier has {own} classes, not {num_classes}. Drop num_classes= to "
             "keep it, or keep_head=True to replace it."
         )
 
 
-def cut_keeping_classifier(survey: Survey, sites: Sequence[Site]) -> Cut | None:
-    """None, with the model left as it was, unless its logits come from a last linear layer."""
+def _cut_keeping_classifier(survey: Survey, sites: Sequence[Site]) -> Cut | None:
+    """Cut the model with its classifier if that ends in a linear layer, or else return None."""
+    if not _has_classifier(survey):
+        return None
+    model, given = survey.model, []
     with suppress(ValueError):
-        if _has_classifier(survey) and _ends_in_linear_layer(survey):
-            return cut(survey.model, sites, survey.recording, keep_classifier=True)
+        _, layer = classifier_of(model)
+        with probing(model), layer.register_forward_hook(lambda *a: given.append(a[2].clone())):
+            logits = logits_of(model(noise(model, survey.recording.image_shape)))
+        gives_logits = len(given) == 1 and isinstance(logits, Tensor) and given[0].equal(logits)
+        if gives_logits and isinstance(layer, nn.Linear):
+            return cut(model, sites, survey.recording, keep_classifier=True)
     return None
 
 
-def classifier_dropout(survey: Survey, last: Site) -> float:
+def _classifier_dropout(survey: Survey, last: Site) -> float:
     """The rate of the model's last dropout, if that comes after the last exit, or else 0."""
     model, calls = survey.model, _DropoutCalls()
     endpoint = model.get_submodule(last.endpoint.name)
@@ -199,7 +292,7 @@ def classifier_dropout(survey: Survey, last: Site) -> float:
 
 
 class _DropoutCalls(TorchFunctionMode):
-    """Sees dropout layers and bare calls alike, and in eval mode too."""
+    """Records the rate of each dropout, whether a layer or a bare call, and in eval mode too."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -211,81 +304,12 @@ class _DropoutCalls(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def last_head(
-    survey: Survey, site: Site, stages: Cut, num_classes: int, options: HeadOptions
-) -> nn.Module:
-    if not stages.keeps_classifier:
-        return ExitHead(site.endpoint.channels, num_classes, options, is_last=True)
-    if class_count(survey) != num_classes:
-        resize_classifier(survey.model, num_classes)
-    return KeptHead(site.endpoint.channels, options, find_linear_layer(survey.model, stages))
-
-
-def move_last_layer(model: OccamNet) -> None:
-    """Of a kept classifier, from the backbone to the last exit."""
-    head: Any = model.exits[-1]
-    head.take_last_layer(model.backbone)
-    if head.moved_from in (kept := model.cut.kept or ()):
-        rest = tuple(name for name in kept if name != head.moved_from)
-        model.cut = replace(model.cut, kept=rest, dropped=(*model.cut.dropped, head.moved_from))
-
-
-def change_last_exit(model: OccamNet, keep_head: bool) -> None:
-    """Gives it a new head for its own classifier, or the reverse. The new weights are untrained."""
-    old: Any = model.exits[-1]
-    backbone, before = model.backbone, list(model.parameters())
-    assert model.cut.removed is not None
-    if not keep_head:
-        backbone.set_submodule(old.moved_from, old.classifier)
-    with torch.inference_mode(False), torch.random.fork_rng([]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # `wrap` has given them
-        restore(backbone, model.cut.removed)
-        survey = Survey(backbone, torch.empty(1, *model.cut.image_shape, device="meta"))
-        sites = survey.named(model.exit_names)
-        model.cut = cut(backbone, sites, survey.recording, keep_head)
-        head = last_head(survey, sites[-1], model.cut, model.num_classes, model._head_options)
-        model.exits[-1] = head.to(*placement(backbone)).train(old.training)
-        if keep_head:
-            move_last_layer(model)
-    model.detach_early_exits(keep_head)
-    _update_optimizers(before, list(model.parameters()))
-
-
-def _update_optimizers(before: list[nn.Parameter], after: list[nn.Parameter]) -> None:
-    """A script builds its optimiser before it resumes, and that would not train the new weights."""
-    gone, new = set(before) - set(after), set(after) - set(before)
-    position = {parameter: i for i, parameter in enumerate(after)}
-    for optimizer in (each for each in gc.get_objects() if issubclass(type(each), Optimizer)):
-        groups = [g["params"] for g in vars(optimizer).get("param_groups", ())]
-        if not (groups := [group for group in groups if gone.intersection(group)]):
-            continue
-        # Scripts part matrices from vectors, to spare those the weight decay.
-        homes = {p.ndim > 1: group for group in groups for p in gone.intersection(group)}
-        for parameter in new:
-            homes.get(parameter.ndim > 1, groups[0]).append(parameter)
-        for group in groups:
-            staying = (parameter for parameter in group if parameter not in gone)
-            group[:] = sorted(staying, key=lambda p: position.get(p, len(after)))
-        for parameter in gone:
-            optimizer.state.pop(parameter, None)
-
-
-def follow_state_dict(model: OccamNet, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
-    """A hook, by which trained weights load into a model that was built without any."""
-    head = f"{prefix}exits.{len(model.exits) - 1}."
-    if {
-        f"{head}gate.0.weight",
-        f"{head}classifier.weight",
-    } <= state.keys() and not model._head_options.linear:
-        kept = not any(key.startswith(f"{head}conv1.") for key in state)
-        if kept != model.cut.keeps_classifier:
-            change_last_exit(model, kept)
-
-
-def check_ending(survey: Survey, last: Site, keep_head: bool) -> None:
-    """The exits give logits, so say if the model gave something else."""
-    name, ending = model_name(survey.model), _ending(survey, last)
-    if ending is None and keep_head and _gives_probabilities(survey):
+def _check_ending(survey: Survey, last: Site, keep_head: bool) -> None:
+    """Warn or raise if the model ends in a softmax or the like, since the exits give logits."""
+    name, answers = model_name(survey.model), _answers(survey)
+    operators = survey.recording.dataflow.last_operators(answers, after=last.call.ends_at)
+    ending = next(filter(None, map(_ENDINGS.get, operators)), None)
+    if ending is None and keep_head and _are_probabilities(answers[0]):
         ending = "softmax"  # written out by hand
     if ending is None:
         return
@@ -314,23 +338,7 @@ def _is_headless(model: nn.Module) -> bool:
     return 0 in (getattr(model, "num_classes", None), getattr(model, "num_labels", None))
 
 
-def _ends_in_linear_layer(survey: Survey) -> bool:
-    model, given = survey.model, []
-    _, layer = classifier_of(model)
-    with probing(model), layer.register_forward_hook(lambda *call: given.append(call[2].clone())):
-        logits = logits_of(model(noise(model, survey.recording.image_shape)))
-    is_all = len(given) == 1 and isinstance(logits, Tensor) and given[0].equal(logits)
-    return is_all and isinstance(layer, nn.Linear)
-
-
-def _ending(survey: Survey, last: Site) -> str | None:
-    dataflow = survey.recording.dataflow
-    operators = dataflow.last_operators(_answers(survey), after=last.call.ends_at)
-    return next(filter(None, map(_ENDINGS.get, operators)), None)
-
-
-def _gives_probabilities(survey: Survey) -> bool:
-    (answer,) = _answers(survey)
-    if answer.is_meta:
-        return False
-    return bool(answer.min() >= 0 and (answer.float().sum(1) - 1).abs().max() < 0.01)
+def _are_probabilities(rows: Tensor) -> bool:
+    return not rows.is_meta and bool(
+        rows.min() >= 0 and (rows.float().sum(1) - 1).abs().max() < 0.01
+    )

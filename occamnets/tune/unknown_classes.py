@@ -22,8 +22,7 @@ def without_untested_exits(
     """
     if not isinstance(model, OccamNet):
         return seen, None
-    counts = model.ledger.classes
-    unknown = (counts.rare(model.cut.keeps_classifier) | counts.overdue()).cpu()
+    unknown = model.exit_policy.unknown_classes().cpu()
     unknown[:, seen.classes] = unknown[0] = unknown[-1] = False
     if not unknown.any():
         return seen, None

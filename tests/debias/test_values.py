@@ -89,7 +89,7 @@ def test_pgi_trains_the_backbone_alone_and_moves_no_statistics(model, plain):
     names = dict(model.named_parameters())
     assert gradient_holders(model) == {n for n in names if not n.startswith(("fc.", "exits."))}
     assert_close(list(norms.buffers()), statistics)
-    assert plain or model.ledger.steps == 1
+    assert plain or model.exit_policy.steps == 1
     with pytest.raises(ValueError, match="once after each forward pass"):
         method(output, target, torch.arange(8) % 2)
 

@@ -32,8 +32,8 @@ def assert_compiles(model, backend, sizes):
             rtol=1e-3,
             atol=1e-4,
         )
-        assert_close(twin.ledger.mistakes, model.ledger.mistakes)
-        assert twin.ledger.steps == model.ledger.steps > 0
+        assert_close(twin.exit_policy.mistakes, model.exit_policy.mistakes)
+        assert twin.exit_policy.steps == model.exit_policy.steps > 0
 
 
 def test_forward_and_loss_compile_whole_with_inductor():

@@ -39,7 +39,7 @@ def with_the_default_loss(rank):
         criterion((model if step else compiled)(second), other).backward()
         optimizer.step()
         optimizer.zero_grad()
-    shared = model.module.ledger.state_dict() | {"change": model.module.thresholds - 2}
+    shared = model.module.exit_policy.state_dict() | {"change": model.module.thresholds - 2}
     shared = copy.deepcopy(shared)
     with Join([model]):  # in which one rank has more batches, and must not wait for the other
         for _ in range(1 + rank):
@@ -48,7 +48,7 @@ def with_the_default_loss(rank):
 
 
 def sharded(rank):
-    """With FSDP, old and new. Each rank has other images, and the ledger must count them all."""
+    """With FSDP, old and new. Each rank has other images, and the exit policy counts them all."""
     in_16_bits = MixedPrecision(torch.bfloat16, buffer_dtype=torch.bfloat16)
     first, second, results = tiny_occamnet(), tiny_occamnet(), []
     for model, wrapped in (
@@ -57,7 +57,7 @@ def sharded(rank):
     ):
         for step in range(3):
             OccamLoss()(wrapped(images(seed=2 * step + rank)), labels(seed=rank)).backward()
-        results.append(copy.deepcopy(dict(model.ledger.named_buffers())))
+        results.append(copy.deepcopy(dict(model.exit_policy.named_buffers())))
     return results
 
 
@@ -90,7 +90,7 @@ def test_two_ranks_keep_the_same_weights_and_share_the_record(tmp_path):
     torch.multiprocessing.spawn(train_on_rank, (tmp_path,), nprocs=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert_close(first, second, rtol=0, atol=0)
-    assert [ledger["classes.shown"].sum() for ledger in first.pop("sharded")] == [48, 48]
+    assert [each["classes.shown"].sum() for each in first.pop("sharded")] == [48, 48]
     assert all(result["change"].any() for result in first.values())
     assert torch.equal(first["index"]["record.classes"], labels(SAMPLES))
     assert_close(first["loss inside"], first["index"])

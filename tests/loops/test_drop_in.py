@@ -96,7 +96,7 @@ def test_an_output_that_is_rebuilt_from_its_parts_trains_the_model(model, monkey
     assert (type(rebuilt), rebuilt.logits.dtype) == (occamnets.OccamOutput, torch.float32)
     assert_close(rebuilt.exit_logits, output.exit_logits.float())
     OccamLoss()(rebuilt, labels()).backward()
-    assert (model.ledger.steps, groups) == (1, [ddp.process_group])
+    assert (model.exit_policy.steps, groups) == (1, [ddp.process_group])
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 

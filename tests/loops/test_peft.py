@@ -12,7 +12,7 @@ def test_exits_train_beside_an_adapter(trained, tmp_path):
     config = peft.LoraConfig(target_modules=r"backbone.*conv2", modules_to_save=trained)
     model = peft.get_peft_model(occamnets.wrap(original, example_input=batch), config)
     train(model, occamnets.OccamLoss(), steps=3).eval()
-    assert model.ledger.steps == 3
+    assert model.exit_policy.steps == 3
 
     model.thresholds[1] = 0
     expected = model.forward_exits(batch).exit_logits[:, 1]

@@ -34,7 +34,7 @@ def test_it_trains_evaluates_and_predicts_a_row_for_each_image(loss, smoothing, 
     model, given = occamnets.wrap(resnet(), example_input=BATCH), options(tmp_path, max_steps=2)
     trainer = transformers.Trainer(model, given, train_dataset=ROWS, compute_loss_func=loss)
     trainer.train()
-    assert model.ledger.steps == 2
+    assert model.exit_policy.steps == 2
 
     with torch.no_grad():
         logits = model.eval()(BATCH)

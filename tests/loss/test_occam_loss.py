@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from occamnets import OccamLoss
-from occamnets.model import learned_gates as terms_module
+from occamnets.model import output as output_module
 from tests.helpers import CLASSES, SHARED, HostReads, images, labels, needs
 from tests.loss.outputs import output_of, random_output, rows_of
 
@@ -159,10 +159,10 @@ def test_large_class_maps_are_built_in_chunks_with_the_same_result(monkeypatch):
         loss = OccamLoss()(output, TARGET)
         return loss, torch.autograd.grad(loss, output.features)
 
-    whole, sizes, class_maps = loss_and_gradients(), [], terms_module.class_maps
-    monkeypatch.setattr(terms_module, "_CHUNK_SIZE", 3 * 24)
+    whole, sizes, class_maps = loss_and_gradients(), [], output_module.class_maps
+    monkeypatch.setattr(output_module, "_CHUNK_SIZE", 3 * 24)
     monkeypatch.setattr(
-        terms_module, "class_maps", lambda f, *r: sizes.append(len(f)) or class_maps(f, *r)
+        output_module, "class_maps", lambda f, *r: sizes.append(len(f)) or class_maps(f, *r)
     )
     assert_close(loss_and_gradients(), whole)
     assert max(sizes) == 4

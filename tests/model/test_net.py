@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets._common.answers import choose_exits
+from occamnets.model.policy import POLICY_KEY
 from tests.helpers import CLASSES, images, labels, spread_over_exits, stock, tiny_occamnet
 
 
@@ -65,7 +66,7 @@ def test_the_loss_finds_the_model_behind_data_parallels_replicas(model, monkeypa
     replicas = [model._replicate_for_data_parallel() for _ in range(2)]
     parts = [each(batch) for each, batch in zip(replicas, images().split(4), strict=True)]
     occamnets.OccamLoss()(scatter_gather.gather(parts, 0), labels())
-    assert model.ledger.recent[0, 1].sum() == 8
+    assert model.exit_policy.recent[0, 1].sum() == 8
 
 
 @pytest.mark.parametrize("rows", [0, 1])
@@ -143,7 +144,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics_until_it_is_freed(mo
         torch.optim.SGD(model.parameters(), 0.1).step()
         return {key for key in weights if not model.state_dict()[key].equal(before[key])}
 
-    routing = "ledger|threshold|margin|temperatures|image_size"
+    routing = f"{POLICY_KEY}|threshold|margin|temperatures|image_size"
     weights = {key for key in model.state_dict() if not re.search(routing, key)}
     of_exits = {key for key in weights if key.startswith("exits.")}
     assert model.freeze_backbone() is model

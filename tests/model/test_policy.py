@@ -159,15 +159,15 @@ def test_only_against_a_new_head_do_corrections_count(keep_head, takes_all):
 def test_mixed_labels_count_an_answer_by_its_share(model):
     logits = 5 * F.one_hot(torch.tensor([[0, 1, 2, 0]]), CLASSES).float()
     enter(model, logits, torch.tensor([[0.7, 0.3, 0, 0, 0]]))
-    assert_close(model.ledger.lost.sum(dim=1), torch.tensor([0, 0.4, 0.7, 0]))
+    assert_close(model.exit_policy.lost.sum(dim=1), torch.tensor([0, 0.4, 0.7, 0]))
 
 
 def test_ignored_and_overflowed_rows_are_not_entered(model):
     logits = answers(3, [1, 1, 1, 1])
     logits[1, 2, 0] = torch.nan
     enter(model, logits, torch.tensor([0, 0, -100]))
-    assert model.ledger.recent[0].sum(dim=1).tolist() == [1] * 4
-    assert all(buffer.isfinite().all() for buffer in model.ledger.buffers())
+    assert model.exit_policy.recent[0].sum(dim=1).tolist() == [1] * 4
+    assert all(buffer.isfinite().all() for buffer in model.exit_policy.buffers())
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +189,7 @@ def test_the_two_lines_send_easy_images_out_early_and_right(trained):
     assert (exits < 3).float().mean() > 0.5
 
 
-def test_the_summary_gives_shares_and_costs_only_for_the_ledgers_own_thresholds(trained):
+def test_the_summary_gives_shares_and_costs_only_for_the_policys_own_thresholds(trained):
     rows = [line.split() for line in trained.summary().splitlines()[1:4]]
     assert [row[0] for row in rows] == ["layer2", "layer3", "layer4"]
     assert float(rows[0][1]) == pytest.approx(float(trained.thresholds[1]), abs=1e-3)
@@ -274,12 +274,12 @@ def test_dropout_in_the_last_exit_does_not_flatter_the_others():
     clean = output.cam(3).mean(dim=(2, 3)).argmax(1)
     assert (output.exit_logits[:, 3].argmax(1) != clean).any()
     OccamLoss()(output, clean)
-    assert model.ledger.mistakes[3] == 0
+    assert model.exit_policy.mistakes[3] == 0
 
 
 def test_a_cast_leaves_the_counts_exact(trained):
-    before = copy.deepcopy(trained.ledger.state_dict())
-    assert_close(trained.bfloat16().ledger.state_dict(), before, rtol=0, atol=0)
+    before = copy.deepcopy(trained.exit_policy.state_dict())
+    assert_close(trained.bfloat16().exit_policy.state_dict(), before, rtol=0, atol=0)
 
 
 def test_a_step_reads_nothing_back(trained):
@@ -300,7 +300,7 @@ def test_new_classifiers_shut_the_exits(trained, by_hand):
     else:
         trained.reset_classifier(3)
     assert trained.thresholds[1:3].tolist() == SHUT
-    assert not any(buffer.any() for buffer in trained.ledger.buffers())
+    assert not any(buffer.any() for buffer in trained.exit_policy.buffers())
 
 
 def test_a_checkpoint_for_other_classes_loads_without_its_classifiers(trained):
