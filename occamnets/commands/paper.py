@@ -12,18 +12,13 @@ from occamnets.data.biased_digits import FACTORS, MIN_SIZE, SPLIT_SIZES, biased_
 from occamnets.data.images import entries
 from occamnets.paper.demo import run_demo, write_archive
 
-Digits = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="DIR", help="A folder with MNIST's four files.", show_default="digits from fonts"
-    ),
-]
+_mnist_option = partial(typer.Option, metavar="DIR", help="A folder with MNIST's four files.")
 _PICTURE = Path("occamnets-demo.png")
 _TRAIN_IMAGES, _TEST_IMAGES = SPLIT_SIZES["train"], SPLIT_SIZES["test"]
 
 
 def demo(
-    digits: Digits = None,
+    digits: Annotated[Path | None, _mnist_option(show_default="digits drawn from fonts")] = None,
     out: Annotated[Path, typer.Option(help="Where to draw the class maps.")] = _PICTURE,
     seed: common.Seed = 0,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the images, for each model.")] = 5,
@@ -48,7 +43,7 @@ def demo(
 
 def generate(
     out: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.")],
-    digits: Digits = None,
+    digits: Annotated[Path | None, _mnist_option(show_default="digits from fonts")] = None,
     p_bias: Annotated[
         float,
         typer.Option(min=0, max=1, help="How often a cue matches in training. 0.1 is chance."),

@@ -11,7 +11,8 @@ from occamnets._common.devices import default_workers
 from occamnets._common.files import check_writable
 from occamnets.commands import common
 from occamnets.commands.train import GROUP_SOURCES
-from occamnets.data.samples import DataSource, abridged
+from occamnets.data.samples import DataSource
+from occamnets.data.spelling import abridged
 from occamnets.evaluation.photos import with_hashes
 from occamnets.evaluation.report import Side, judge_runs, score_table, write_page
 from occamnets.evaluation.scoring import EvaluationSet

@@ -9,7 +9,8 @@ import typer
 from occamnets._common.devices import default_workers, make_accelerator
 from occamnets._common.display import note
 from occamnets.commands import common
-from occamnets.data.samples import DataSource, abridged
+from occamnets.data.samples import DataSource
+from occamnets.data.spelling import abridged
 from occamnets.evaluation.result import image_count
 from occamnets.model.net import OccamNet
 from occamnets.training.backprop import train_by_backprop

@@ -12,7 +12,8 @@ from occamnets._common.files import check_writable, claiming
 from occamnets.commands import common
 from occamnets.data.images import find_images
 from occamnets.data.preprocessing import Fit
-from occamnets.data.samples import DataSource, abridged
+from occamnets.data.samples import DataSource
+from occamnets.data.spelling import abridged
 from occamnets.evaluation.photos import (
     Photos,
     from_other_sources,

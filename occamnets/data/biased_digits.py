@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.datasets.mnist import read_image_file, read_label_file
@@ -39,21 +39,8 @@ FACTORS = tuple(PARENTS)
 _GO_WITH_THEIR_PARENT = ("texture_color", "letter_color")
 
 _CELLS = 5
-_COLORS = np.array(
-    [
-        (255, 0, 0),
-        (0, 255, 0),
-        (64, 96, 255),
-        (255, 255, 0),
-        (255, 0, 255),
-        (0, 255, 255),
-        (255, 140, 0),
-        (160, 64, 255),
-        (255, 170, 190),
-        (255, 255, 255),
-    ],
-    dtype=np.float32,
-)
+_COLOR_NAMES = "red lime #4060ff yellow magenta cyan darkorange #a040ff #ffaabe white"
+_COLORS = np.array([ImageColor.getrgb(name) for name in _COLOR_NAMES.split()], np.float32)
 _DIGIT_BRIGHTNESS, _TEXTURE_BRIGHTNESS = 1 / 2, 2 / 3
 _DIGIT_CELLS = np.linspace(1, 4, VALUES)
 # Down and across, as shares of the room that the digit has to move in.
@@ -179,7 +166,9 @@ def biased_digits(
     rng = np.random.default_rng(seed)
     factors = draw_factors(digits.labels.numpy(), p_bias, rng, without)
     cell = size / _CELLS
-    textures = np.stack([_texture(*each, size) for each in zip(_TEXTURES, _TILES, strict=True)])
+    tiles = (F.pad(draw_character(character), (8, 8, 8, 8)) for character in _TEXTURES)
+    sheets = (tile.repeat(1, count, count) for tile, count in zip(tiles, _TILES, strict=True))
+    textures = np.concatenate([_resize(sheet, size) for sheet in sheets])
     grounds = (_COLORS * _TEXTURE_BRIGHTNESS)[:, :, None, None] * textures[:, None, None]
     letters = _resize(font_glyphs(_LETTERS, 200 * VALUES, seed).images / 255, int(cell * 7 / 8))
     letters = letters.reshape(-1, VALUES, *letters.shape[1:])
@@ -227,11 +216,6 @@ def draw_factors(
         values[name] = (values[parent] + shift * (name not in without)) % VALUES
     absent = {*without, *(name for name in _GO_WITH_THEIR_PARENT if PARENTS[name] in without)}
     return {name: values[name] for name in FACTORS if name not in absent}
-
-
-def _texture(character: str, tiles: int, size: int) -> np.ndarray:
-    tile = F.pad(draw_character(character), (8, 8, 8, 8))
-    return _resize(tile.repeat(tiles, tiles)[None], size)[0]
 
 
 def _resize(inks: Tensor, size: int) -> np.ndarray:

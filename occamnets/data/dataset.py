@@ -15,19 +15,8 @@ from torch.utils.data import Dataset, StackDataset
 
 from occamnets.data import images, manifest, published
 from occamnets.data.images import entries, files_under, is_image, open_image
-from occamnets.data.samples import (
-    SPLIT_NAMES,
-    UNSPLIT,
-    DataSource,
-    Sample,
-    Splits,
-    abridged,
-    class_names,
-    clean_name,
-    is_utf8,
-    spelled_as,
-    with_one_spelling,
-)
+from occamnets.data.samples import SPLIT_NAMES, UNSPLIT, DataSource, Sample, Splits, class_names
+from occamnets.data.spelling import abridged, clean_name, is_utf8, spelled_as, with_one_spelling
 from occamnets.data.table import TABLE_SUFFIXES
 
 # BAR's file names. What cameras and scripts put before a number is not a class.

@@ -17,18 +17,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from occamnets.data.images import is_image, warn_of_leaks
-from occamnets.data.samples import (
-    NUMBERED_SPLITS,
-    SPLIT_NAMES,
-    UNSPLIT,
-    DataSource,
-    Sample,
-    Splits,
-    abridged,
-    clean_name,
-    is_utf8,
-    plain_spelling,
-)
+from occamnets.data.samples import NUMBERED_SPLITS, SPLIT_NAMES, UNSPLIT, DataSource, Sample, Splits
+from occamnets.data.spelling import abridged, clean_name, is_utf8, plain_spelling
 from occamnets.data.table import Records, check_length, read_table
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # Hugging Face's

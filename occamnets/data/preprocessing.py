@@ -20,6 +20,7 @@ from occamnets.data.images import MAX_PIXELS, open_image
 
 Augmentation = Literal["none", "crop", "wide_crop", "imagenet_crop", "shift"]
 Fit = Literal["crop", "pad", "squash"]
+_Box = tuple[float, float, float, float] | None  # left, top, right and bottom, or the whole image
 
 TIMM_FITS: dict[str, Fit] = {"center": "crop", "border": "pad", "squash": "squash"}
 # The least share of the area that a crop keeps, and the least ratio of its width to its height.
@@ -75,11 +76,11 @@ class Preprocessing:
         image = self.prepared(image, int(self.size / self.crop_share))
         if self.fit != "crop":
             margin = round((image.width - self.size) / 2)
-            return self._tensor(image, margin, margin, self.size, self.size)
+            return self._tensor(image, (margin, margin, margin + self.size, margin + self.size))
         side = self.crop_share * min(image.size)
         left, top = (image.width - side) / 2, (image.height - side) / 2
         image = self._resized(image, (self.size, self.size), (left, top, left + side, top + side))
-        return self._tensor(image, 0, 0, self.size, self.size)
+        return self._tensor(image)
 
     def augmented(self, image: Image.Image, kind: Augmentation = "crop") -> Tensor:
         """Make a training input: by default a crop of 70% to 100% of the area, mirrored or not."""
@@ -91,7 +92,8 @@ class Preprocessing:
         top, left, height, width = transforms.RandomResizedCrop.get_params(
             image, scale=[area, 1.0], ratio=[ratio, 4 / 3]
         )
-        return transforms.RandomHorizontalFlip()(self._tensor(image, left, top, width, height))
+        box = (left, top, left + width, top + height)
+        return transforms.RandomHorizontalFlip()(self._tensor(image, box))
 
     def prepared(self, image: Image.Image, side: int | None = None) -> Image.Image:
         """Convert to RGB and, unless `fit` is crop, pad or squash to `side` pixels square."""
@@ -109,8 +111,8 @@ class Preprocessing:
 
     def suited_to(self, paths: Sequence[Path], fit: Fit | None = None) -> "Preprocessing":
         """Adapt to a new run's images. With no `fit` given, warn if cropping would lose much."""
-        step, lost, deep = max(1, len(paths) // _SURVEYED), [], False
-        for image in map(open_image, paths[::step]):
+        lost, deep = [], False
+        for image in map(open_image, paths[:: max(1, len(paths) // _SURVEYED)]):
             lost.append(1 - min(image.size) / max(image.size))
             deep |= _is_16_bit(image)
         if fit is None and self.fit == "crop" and (cut := np.quantile(lost, 0.75)) > 0.5:
@@ -129,20 +131,15 @@ class Preprocessing:
         mean, std = (image.new_tensor(each)[:, None, None] for each in (self.mean, self.std))
         return (image * std + mean).clamp(0, 1)
 
-    def _resized(
-        self, image: Image.Image, size: tuple[int, int], box: Sequence[float] | None = None
-    ) -> Image.Image:
+    def _resized(self, image: Image.Image, size: tuple[int, int], box: _Box = None) -> Image.Image:
         """Resize the width first, as an exported file does. Pillow's order, and rounding, vary."""
         left, top, right, bottom = box or (0, 0, *image.size)
         resample = Image.Resampling[self.interpolation.upper()]
         image = image.resize((size[0], image.height), resample, (left, 0, right, image.height))
         return image.resize(size, resample, (0, top, size[0], bottom))
 
-    def _tensor(
-        self, image: Image.Image, left: float, top: float, width: float, height: float
-    ) -> Tensor:
+    def _tensor(self, image: Image.Image, box: _Box = None) -> Tensor:
         """Crop, resize and normalise."""
-        box = (left, top, left + width, top + height)
         image = image.resize((self.size,) * 2, Image.Resampling[self.interpolation.upper()], box)
         return functional.normalize(functional.to_tensor(image), self.mean, self.std)
 

@@ -1,14 +1,11 @@
-"""Labelled images by split: how their names are spelled, which are held out, and their groups."""
+"""Labelled images by split: which of them are held out, and which group each is in."""
 
 import random
-import re
-import unicodedata
 import warnings
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,10 +23,6 @@ ALL_LEARNED = (
 )
 
 _VALIDATION_SHARE = 0.1
-_SHOWN = 80  # characters of a name, in a list of them
-_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
-_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
-_LOOKS_BLANK = {"na", "n/a", "#n/a", "nan", "<na>", "null"}
 
 CueCounts = dict[str, dict[str, dict[str, int]]]  # by cue, class and value: the number of images
 
@@ -77,79 +70,9 @@ class Sample(NamedTuple):
 Splits = dict[str, list[Sample]]
 
 
-def clean_name(name: str) -> str:
-    """Strip a name and normalise its accents, which macOS spells differently in file names."""
-    return unicodedata.normalize("NFC", name.strip())
-
-
-def is_utf8(name: str) -> bool:
-    """Whether a name is free of the lone surrogates that stand for bytes which are not UTF-8."""
-    return not re.search("[\ud800-\udfff]", name)
-
-
-def plain_spelling(name: str) -> str:
-    """Reduce a name to the spelling that it shares with look-alikes, and with equal whole numbers.
-
-    >>> plain_spelling("sea\\xa0lion"), plain_spelling("2.0"), plain_spelling("2.10")
-    ('sea lion', '2', '2.10')
-    """
-    name = " ".join(_INVISIBLE.sub("", name).split())
-    return match[1] if (match := _WHOLE_NUMBER.fullmatch(name)) else name
-
-
-def spelled_as(classes: Sequence[str], labels: Collection[str]) -> dict[str, str]:
-    """Map each label to its spelling in `classes`, or to itself if it is none of them."""
-    exact, alike = set(classes), {plain_spelling(name): name for name in classes}
-    return {x: x if x in exact else alike.get(plain_spelling(x), x) for x in labels}
-
-
-def with_one_spelling(splits: Splits, data: Path) -> Splits:
-    """Merge names that must mean the same, such as 0 and 0.0, and warn of those that may."""
-    used: dict[str, set[str]] = defaultdict(set)
-    for sample in chain(*splits.values()):
-        for column, value in (("label", sample.label), *sample.cues.items()):
-            used[column].add(value)
-    joined = {column: _join_spellings(names, column, data) for column, names in used.items()}
-
-    def respelled(sample: Sample) -> Sample:
-        return sample._replace(
-            label=joined["label"][sample.label],
-            group=sample.group and joined["group"][sample.group],
-            factors=tuple((name, joined[name][value]) for name, value in sample.factors),
-        )
-
-    return {name: list(map(respelled, samples)) for name, samples in splits.items()}
-
-
-def _join_spellings(names: set[str], column: str, data: Path) -> dict[str, str]:
-    def warn(found: Collection[str], effect: str) -> None:
-        listed = " and ".join(map(repr, sorted(found)))
-        warnings.warn(f"{data} has {listed} under {column!r}, which {effect}.", stacklevel=2)
-
-    same, similar = defaultdict(list), defaultdict(set)
-    for name in sorted(names):
-        same[plain := plain_spelling(name)].append(name)
-        similar[plain.casefold().lstrip("0")].add(plain)
-    for spellings in same.values():
-        if len(spellings) > 1:
-            warn(spellings, "count as one")
-    for folded, values in similar.items():
-        if len(values) > 1:
-            warn(values, "count as different. Spell them alike")
-        elif folded in _LOOKS_BLANK:
-            warn(values, "counts as a value. Unknown is blank")
-    # A name with one spelling keeps it, since saved runs name their classes by it.
-    return {name: plain if len(each) > 1 else name for plain, each in same.items() for name in each}
-
-
 def class_names(splits: Splits) -> list[str]:
     """List the classes of all splits, so that a class missing from one shifts no label."""
     return sorted({sample.label for samples in splits.values() for sample in samples})
-
-
-def abridged(names: Sequence[str]) -> str:
-    shown = (repr(name[:_SHOWN]) + "..." * (len(name) > _SHOWN) for name in names[:10])
-    return ", ".join(shown) + (", ..." if len(names) > 10 else "")
 
 
 def with_validation(
@@ -202,17 +125,24 @@ def names_checksum(names: Sequence[object]) -> int:
 
 def groups_of(samples: Sequence[Sample]) -> Groups | None:
     """Group images by class and cues, or else by class and `conflicting`. None if neither."""
-    names = sorted({name for sample in samples for name in sample.cues})
-    if not names:
-        return _groups_by_conflict(samples)
-    values = [tuple(map(sample.cues.get, names)) for sample in samples]
-    if unknown := [sample for sample, each in zip(samples, values, strict=True) if None in each]:
+    labels, marks = [s.label for s in samples], [s.conflicting for s in samples]
+    if not (names := sorted(count_cues(samples))):
+        if set(marks) == {True, False}:
+            return Groups(group_within_classes(labels, marks).numbers, torch.tensor(marks))
+        if set(marks) != {None}:
+            warnings.warn(
+                "'conflicting' gives the groups only if every training image has it, some yes and "
+                "some no. They will be inferred in its place.",
+                stacklevel=2,
+            )
+        return None
+    if unknown := [sample for sample in samples if len(sample.cues) < len(names)]:
         missing = next(name for name in names if name not in unknown[0].cues)
         raise ValueError(
             f"{len(unknown):,} training image(s) lack a group or factor: {unknown[0].path} has no "
             f"{missing!r}. Fill them in, or infer groups with --jtt."
         )
-    groups = group_within_classes([sample.label for sample in samples], values)
+    groups = group_within_classes(labels, [tuple(map(s.cues.get, names)) for s in samples])
     if not groups.minority.any():
         warnings.warn(
             "Every class has a single group, so there is no minority to favour. Add images that "
@@ -220,20 +150,6 @@ def groups_of(samples: Sequence[Sample]) -> Groups | None:
             stacklevel=2,
         )
     return groups
-
-
-def _groups_by_conflict(samples: Sequence[Sample]) -> Groups | None:
-    marks = [sample.conflicting for sample in samples]
-    if set(marks) == {True, False}:
-        numbers = group_within_classes([sample.label for sample in samples], marks).numbers
-        return Groups(numbers, torch.tensor(marks))
-    if set(marks) != {None}:
-        warnings.warn(
-            "'conflicting' gives the groups only if every training image has it, some yes and "
-            "some no. They will be inferred in its place.",
-            stacklevel=2,
-        )
-    return None
 
 
 def group_within_classes(labels: Sequence[Hashable], values: Sequence[Hashable]) -> Groups:
@@ -277,9 +193,8 @@ def bias_conflicting(samples: Sequence[Sample], training: CueCounts) -> list[boo
     """
     majority = in_majority(samples, training)
     cues = [majority["group"]] if "group" in majority else list(majority.values())
-
-    def inferred(row: int) -> bool | None:
-        usual = {cue[row] for cue in cues} - {None}
-        return False in usual if usual else None
-
-    return [inferred(i) if s.conflicting is None else s.conflicting for i, s in enumerate(samples)]
+    marks = [sample.conflicting for sample in samples]
+    for row, usual in enumerate(zip(*cues, strict=True)):
+        if marks[row] is None and set(usual) != {None}:
+            marks[row] = False in usual
+    return marks

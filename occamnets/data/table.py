@@ -62,7 +62,6 @@ def check_length(text: str, where: str) -> None:
 
 def _read_parquet(file: Path) -> Records:
     try:
-        import pyarrow as pa  # type: ignore[import-untyped]
         import pyarrow.parquet  # type: ignore[import-untyped]
     except ImportError as error:
         raise ImportError(
@@ -73,11 +72,11 @@ def _read_parquet(file: Path) -> Records:
         fields, count = parquet.schema_arrow, parquet.metadata.num_rows
         columns: list[list[Any]] = []
         for field in fields:
-            if pa.types.is_nested(field.type) or "binary" in str(field.type):
+            if pyarrow.types.is_nested(field.type) or "binary" in str(field.type):
                 columns.append([{}] * count)  # not read, since it may hold whole images
                 continue
             column = parquet.read([field.name]).column(0)
-            column = column.cast("string") if pa.types.is_temporal(field.type) else column
+            column = column.cast("string") if pyarrow.types.is_temporal(field.type) else column
             columns.append([_as_text(c if c == c else None) for c in column.to_pylist()])  # NaN
     header = [name.strip().lower() for name in fields.names]
     rows = enumerate(zip(*columns, strict=True), 1)

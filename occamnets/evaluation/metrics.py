@@ -75,7 +75,7 @@ def summarize(
     class_accuracy = {names[label]: score for label, score in _accuracy_by(labels, right).items()}
     groups = [None if g is None else str(g) for g in _entries("groups", groups, counted)]
     pairs = [(names[y], group) if group else None for y, group in zip(labels, groups, strict=True)]
-    cells = tuple(GroupScore(*k, len(v), fmean(v)) for k, v in _results_by(pairs, right).items())
+    cells = [GroupScore(y, g, len(r), fmean(r)) for (y, g), r in _results_by(pairs, right).items()]
     marks = _marks("conflicting", _entries("conflicting", conflicting, counted))
     against = [(y, str(g)) if m else None for m, y, g in zip(marks, labels, groups, strict=True)]
     exits = range(len(answers.exit_rates))
@@ -91,7 +91,7 @@ def summarize(
         anomaly_average_precision=anomalies and _anomaly_precision(confidence, anomalies),
         class_accuracy=class_accuracy,
         group_accuracy=_accuracy_by(groups, right),
-        class_groups=cells,
+        class_groups=tuple(cells),
         factors={
             name: _factor_score(_entries(f"majority[{name!r}]", usual, counted), right)
             for name, usual in (majority or {}).items()

@@ -25,7 +25,7 @@ from occamnets.debias import find_groups
 from occamnets.evaluation import charts, gallery, result
 from occamnets.evaluation.answers import ExitAnswers
 from occamnets.evaluation.scoring import EvaluationSet
-from occamnets.evaluation.shortcuts import Cue, Verdict, counted, judge
+from occamnets.evaluation.shortcuts import Cue, Verdict, judge
 from occamnets.store.run import Run
 
 # The most training images in which to find groups, unless that leaves a class fewer than 20.
@@ -71,14 +71,14 @@ def _look_for_shortcuts(
     columns = {name: [sample.cues.get(name) for sample in samples] for name in count_cues(samples)}
     for name, counts in (images.training_cues or count_cues(samples)).items():
         cue = Cue(name, columns[name], counts, examples=[(s, s.cues.get(name)) for s in searched])
-        if images.training_cues:
-            cues.append(cue)
-        elif judge(cue, labels, answers).strong_ties:  # a balanced test says nothing of training
-            cues.append(cue)
+        if not images.training_cues:
+            if not judge(cue, labels, answers).strong_ties:
+                continue  # a test set is often balanced on purpose, which says nothing of training
             caveats.append(
                 f"“{name}” is not known for the training images, and is taken to be spread "
                 "there as it is here."
             )
+        cues.append(cue)
     if {sample.path for sample in samples} & {sample.path for sample in training}:
         caveats.append(
             "The model was trained on some of these images, and knowing them by heart hides a "
@@ -158,8 +158,7 @@ def write_page(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(svg=_svg, jpeg=_jpeg, counted=counted)
-    environment.filters["picture"] = partial(gallery.picture, run)
+    environment.filters.update(svg=_svg, jpeg=_jpeg, picture=partial(gallery.picture, run))
     environment.filters["short"] = _short_names({shown.path for shown in chain(*rows)}).get
     page = environment.get_template("report.html").render(
         run=sides[0],
@@ -167,7 +166,7 @@ def write_page(
         images=images,
         describe=describe,
         next_steps=next_steps,
-        accuracy_change=_accuracy_change,
+        paired_change=result.paired_change,
         score_table=score_table,
         group_table=_group_table,
         trusted_images=result.TRUSTED_IMAGES,
@@ -214,15 +213,6 @@ def _group_table(first: Side, second: Side) -> Table:
     names = (f"class and group{cut}", "images") if by_group else (f"class{cut}",)
     rows = [(*key, *result.side_by_side(ones[key], others[key])) for key in worst]
     return Table((*names, first.name, second.name, "points"), rows)
-
-
-def _accuracy_change(first: Side, second: Side) -> str:
-    gained, lost = second.answers.gained_and_lost(first.answers)
-    change = result.paired_change(gained, lost, first.evaluation.images)
-    return (
-        f"{second.name} is right on {gained:,} image(s) that {first.name} gets wrong, and wrong on "
-        f"{lost:,} that it gets right: {change}"
-    )
 
 
 def _short_names(paths: set[Path]) -> dict[Path, str]:

@@ -17,8 +17,8 @@ from occamnets.data.samples import (
     bias_conflicting,
     count_cues,
     in_majority,
-    spelled_as,
 )
+from occamnets.data.spelling import spelled_as
 from occamnets.evaluation import photos
 from occamnets.evaluation.answers import ExitAnswers, answers_and_baseline, exit_answers
 from occamnets.evaluation.metrics import factor_balanced_accuracy, summarize

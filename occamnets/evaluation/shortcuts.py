@@ -15,17 +15,16 @@ from occamnets.data.samples import Sample
 from occamnets.risk.bounds import Interval, share_interval
 
 Level = Literal["likely", "possible", "none", "unknown"]
-LEVELS: tuple[Level, ...] = ("likely", "possible", "unknown", "none")
+_HEADLINES = {  # the most telling first
+    "likely": "A shortcut is likely",
+    "possible": "A shortcut is possible",
+    "unknown": "A shortcut could not be looked for",
+    "none": "No shortcut was found",
+}
+_LEVELS = list(_HEADLINES)
 
 # A value is tied to a class if its share of the class exceeds its share of the rest by this much.
 _LEAST_LEAD = 0.2
-
-HEADLINES: dict[Level, str] = {
-    "likely": "A shortcut is likely",
-    "possible": "A shortcut is possible",
-    "none": "No shortcut was found",
-    "unknown": "A shortcut could not be looked for",
-}
 _NAMED_TIES = 4
 _UNNAMED = "a style of its own"
 _FEWEST_TO_NAME, _SHARE_TO_NAME = 5, 0.6  # of a found style's images, that must share a group
@@ -67,6 +66,9 @@ class Share:
     @property
     def interval(self) -> Interval:
         return share_interval(self.count, self.images)
+
+    def __str__(self) -> str:
+        return f"{self.value:.0%} ({self.count:,} of {self.images:,})"
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,7 @@ def judge(cue: Cue, labels: Sequence[str], answers: Sequence[str]) -> CueResult:
     for case, count in cases.items():
         by_label[case[0]][case] = by_value[case[1]][case] = count
     ties = [_tie(cue, y, usual, totals, by_label[y] | by_value[usual[y]]) for y in usual]
-    ties.sort(key=lambda t: (not t.strong, LEVELS.index(t.level), t.share_elsewhere - t.share))
+    ties.sort(key=lambda t: (not t.strong, _LEVELS.index(t.level), t.share_elsewhere - t.share))
 
     strong = {tie.label for tie in ties if tie.strong}
     overall = reliance = _reliance(cases, usual, strong)
@@ -183,9 +185,8 @@ def _level(reliance: Reliance, found: bool, limits: _Limits) -> Level:
     if keeping.value is None or against.value is None or misled.value is None:
         return "unknown"
     loss = keeping.value - against.value
-    least = loss - math.hypot(
-        keeping.value - keeping.interval[0], against.interval[1] - against.value
-    )
+    errors = keeping.value - keeping.interval[0], against.interval[1] - against.value
+    least = loss - math.hypot(*errors)
     may_be_suspicious = min(loss, misled.interval[1]) >= limits.possible_loss
     if found:
         # Whatever a shallow layer gets wrong is hard for any model, so only mistakes that follow
@@ -222,14 +223,15 @@ class Verdict:
 
     @property
     def headline(self) -> str:
-        return HEADLINES[self.level]
+        return _HEADLINES[self.level]
 
     def paragraphs(self) -> list[str]:
         if not self.results:
             return list(self.caveats)
         first, *others = self.results
         paragraphs = [self._ties(first), _scores(first)]
-        if also := [_title(each) for each in others if each.level == "likely"]:
+        if likely := [each.cue for each in others if each.level == "likely"]:
+            also = ("what its shallow layers see" if c is None else f"“{c}”" for c in likely)
             paragraphs.append(f"The model also leans on {', '.join(also)}.")
         return [*filter(None, paragraphs), _caution(first), *self.caveats]
 
@@ -253,11 +255,10 @@ class Verdict:
         return {"shortcut": self.level, "text": self.paragraphs(), "findings": results}
 
     def _ties(self, result: CueResult) -> str:
-        if not result.strong_ties:
+        if not (ties := result.suspects or result.strong_ties):
             if result.cue is None:
                 return "Colour and texture alone tell no class nearly as well as the model does."
-            return f"In training, no class is tied to a value of {_title(result)}."
-        ties = result.suspects or result.strong_ties
+            return f"In training, no class is tied to a value of “{result.cue}”."
         named = []
         for tie in ties[:_NAMED_TIES]:
             what = self.describe(result.cue, tie.value)
@@ -277,11 +278,7 @@ def _rank(result: CueResult) -> tuple[int, bool, bool, float]:
     """Order results by level. At one level, the data's own cues come before a found style."""
     keeping, against = result.reliance.keeping.value, result.reliance.against.value
     loss = 0 if keeping is None or against is None else keeping - against
-    return LEVELS.index(result.level), not result.strong_ties, result.cue is None, -loss
-
-
-def _title(result: CueResult) -> str:
-    return "what its shallow layers see" if result.cue is None else f"“{result.cue}”"
+    return _LEVELS.index(result.level), not result.strong_ties, result.cue is None, -loss
 
 
 def _scores(result: CueResult) -> str | None:
@@ -291,10 +288,10 @@ def _scores(result: CueResult) -> str | None:
     if not against.images:
         return "None of the scored images goes against that. Add some that do, to test the model."
     if not keeping.images:
-        return f"No scored image keeps to that. Of the others, {counted(against)} are right."
+        return f"No scored image keeps to that. Of the others, {against} are right."
     text = (
-        f"The model is right on {counted(keeping)} of the scored images that keep to that, and on "
-        f"{counted(against)} of those that go against it. It takes {misled.count:,} of the "
+        f"The model is right on {keeping} of the scored images that keep to that, and on "
+        f"{against} of those that go against it. It takes {misled.count:,} of the "
         f"{misled.images:,} for the class that the cue points to."
     )
     if result.level == "none" and result.cue is None:
@@ -314,7 +311,3 @@ def _caution(result: CueResult) -> str:
         "A shallow cue can be legitimate, as colour is for ripe fruit, so let the pictures "
         "decide. If a group shares a background, a style or a mark, it is a shortcut."
     )
-
-
-def counted(share: Share) -> str:
-    return f"{share.value:.0%} ({share.count:,} of {share.images:,})"

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from occamnets._common.files import reporting_damage
 from occamnets._common.probe import check_problem_type, classifier_of
 from occamnets.data.preprocessing import TIMM_FITS, Preprocessing
-from occamnets.data.samples import abridged
+from occamnets.data.spelling import abridged
 from occamnets.model.blueprint import Blueprint, is_timm_name
 from occamnets.sources.hub import Loaded, problem_type
 from occamnets.sources.names import build_backbone, build_plain, is_from_hub

@@ -21,7 +21,8 @@ from occamnets._common.display import with_progress
 from occamnets._common.probe import agree, classifier_of, logits_of, model_name, noise
 from occamnets.data.images import check_images_open
 from occamnets.data.preprocessing import Fit, Preprocessing
-from occamnets.data.samples import Sample, abridged, clean_name, plain_spelling, spelled_as
+from occamnets.data.samples import Sample
+from occamnets.data.spelling import abridged, clean_name, plain_spelling, spelled_as
 from occamnets.data.table import check_length
 from occamnets.evaluation.answers import exit_answers
 from occamnets.evaluation.photos import Photos, labelled_batches

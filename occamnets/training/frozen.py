@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from occamnets._common.display import WithProgress
 from occamnets.data.preprocessing import Preprocessing
-from occamnets.data.samples import Sample, abridged, bias_conflicting, count_cues
+from occamnets.data.samples import Sample, bias_conflicting, count_cues
+from occamnets.data.spelling import abridged
 from occamnets.debias import LWBC, FrozenFeatures, Refitted, refit
 from occamnets.debias.committee import OnFeatures
 from occamnets.debias.reader import FeatureReader
