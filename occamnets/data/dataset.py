@@ -221,8 +221,7 @@ def _read_split(folder: Path) -> list[Sample]:
 
 
 def _label_in_name(path: Path) -> str | None:
-    match = _LABEL_AND_NUMBER.fullmatch(path.stem)
-    return match[1] if match else None
+    return match[1] if (match := _LABEL_AND_NUMBER.fullmatch(path.stem)) else None
 
 
 def _class_name(name: str | None, path: Path) -> str:

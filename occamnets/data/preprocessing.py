@@ -124,7 +124,12 @@ class Preprocessing:
         suited = replace(self, fit=fit or self.fit, flatten=True)
         if fit in ("pad", "squash"):
             suited = replace(suited, crop_share=1.0)
-        return replace(suited, white_level=_white_level(paths)) if deep else suited
+        if not deep:
+            return suited
+        # White is the top of the fewest bits that hold every pixel, so all images share a scale.
+        images = map(open_image, with_progress(paths, "Finding the images' bit depth"))
+        brightest = max(int(np.asarray(image).max()) for image in images if _is_16_bit(image))
+        return replace(suited, white_level=2 ** max(8, brightest.bit_length()) - 1)
 
     def picture(self, image: Tensor) -> Tensor:
         """Undo the normalisation, which gives what the model saw with values from 0 to 1."""
@@ -161,13 +166,6 @@ class Preprocessing:
 
 def _is_16_bit(image: Image.Image) -> bool:
     return image.mode.startswith("I")
-
-
-def _white_level(paths: Sequence[Path]) -> int:
-    """Find the full scale of the fewest bits that hold every pixel of the 16-bit images."""
-    images = map(open_image, with_progress(paths, "Finding the images' bit depth"))
-    brightest = max(int(np.asarray(image).max()) for image in images if _is_16_bit(image))
-    return 2 ** max(8, brightest.bit_length()) - 1
 
 
 def _flattened(image: Image.Image) -> Image.Image:

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ _CSV_REMEDIES = {  # by the words of the csv module's errors
     "expected after": "a quote closes within a cell, so remove it, or write it as two",
 }
 _FORMULA = re.compile(r"[=+\-@\t\r](?!\d+(\.\d+)?$)")
+_reader = partial(csv.reader, skipinitialspace=True)
 
 
 class Records(NamedTuple):
@@ -43,8 +45,8 @@ def read_table(file: Path, expected: Collection[str]) -> Records:
 def write_table(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write a CSV file atomically, escaping text that a spreadsheet would take for a formula."""
     with (
-        replacing(file) as partial,
-        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream,
+        replacing(file) as draft,
+        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream,
     ):
         writer = csv.writer(stream)
         writer.writerow(header)
@@ -108,7 +110,7 @@ def _as_text(value: Any) -> Any:
 
 def _read_csv(file: Path, text: str, expected: Collection[str]) -> Records:
     delimiter, titles = _find_header(text, expected)
-    reader, rows = _reader(text, delimiter, strict=True), {}
+    reader, rows = _reader(io.StringIO(text), delimiter=delimiter, strict=True), {}
     lines, read = text.split("\n"), titles
     try:
         header = [cell.strip().lower() for cell in next(islice(reader, titles, None), [])]
@@ -138,11 +140,8 @@ def _find_header(text: str, expected: Collection[str]) -> tuple[str, int]:
     scores = {(",", 0): (0, False, 0)}
     for delimiter in ",;\t":
         with suppress(csv.Error):  # reading the rows reports it
-            for row, cells in enumerate(islice(_reader(text, delimiter), _MAX_TITLE_ROWS)):
+            reader = _reader(io.StringIO(text), delimiter=delimiter)
+            for row, cells in enumerate(islice(reader, _MAX_TITLE_ROWS)):
                 names = {cell.strip().lower() for cell in cells} - {""}
                 scores[delimiter, row] = (len(names & set(expected)), len(names) > 1, -row)
     return max(scores, key=scores.__getitem__)
-
-
-def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)

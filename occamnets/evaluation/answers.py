@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +20,7 @@ from occamnets._common.inputs import images_and_labels, read_classes
 from occamnets._common.probe import check_single_label, evaluating, logits_of, placement
 from occamnets.model.net import OccamNet
 from occamnets.risk.observations import at_exits
-from occamnets.serve.engine import by_thresholds
 from occamnets.serve.routers import Cascade
-from occamnets.tune.timing import time_in_turn
 
 
 class ExitAnswers(NamedTuple):
@@ -107,44 +103,3 @@ def _of_batch(model: nn.Module, images: Tensor, labels: Any) -> ExitAnswers:
     gate = gate_probability(output.gate_logits)
     logits = output.exit_logits / model.temperatures[:, None]
     return ExitAnswers.of(logits, labels, gate, exits_taken(gate, model.thresholds))
-
-
-class Baseline(NamedTuple):
-    """The answers and the speed of the model that a cascade was made from."""
-
-    answers: ExitAnswers
-    seconds: float  # for an image
-    speedup: float  # the cascade's
-    verdict: str  # from the cascade's report
-
-
-def answers_and_baseline(
-    model: nn.Module, batches: Iterable[Any]
-) -> tuple[ExitAnswers, Baseline | None]:
-    """Collect a model's answers. If it is a cascade, also run and time its original, if kept."""
-    if not isinstance(model, Cascade) or (original := model.original()) is None:
-        return exit_answers(model, batches), None
-    parts: list[ExitAnswers] = []
-    logits: dict[Cascade, Tensor] = {}
-    seconds: dict[Cascade, float] = defaultdict(float)
-
-    def run(router: Cascade, images: Tensor) -> None:
-        """Call the engine itself, since the audit is only for images in service."""
-        logits[router] = router.engine.route(images, by_thresholds(router.thresholds)).logits
-
-    def timed_batches() -> Iterator[tuple[Tensor, Any]]:
-        """Time both on each batch as it passes, since `batches` may serve only once."""
-        for images, labels in map(images_and_labels, batches):
-            yield images, labels
-            if len(images):
-                runs = {router: partial(run, router, images) for router in (original, model)}
-                times = time_in_turn(
-                    runs, model.engine.device, warmup=int(not parts), repeats=1, progress=False
-                )
-                for router, each in times.items():
-                    seconds[router] += each
-                parts.append(ExitAnswers.of(logits[original][:, None], labels))
-
-    answers = exit_answers(model, timed_batches())
-    per_image, speedup = seconds[original] / len(answers.labels), seconds[original] / seconds[model]
-    return answers, Baseline(ExitAnswers.join(parts), per_image, speedup, model.report.verdict)

@@ -1,6 +1,6 @@
 """Pick the images that the report shows, and lay class maps over them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,18 +54,13 @@ def tie_examples(verdict: Verdict, samples: Sequence[Sample]) -> dict[Tie, list[
     pool = [pool[row] for row in _shuffled(len(pool)).tolist() if pool[row].value is not None]
     pool.sort(key=lambda example: example.answer is None)
     usual = {tie.label: tie.value for tie in result.ties}
-
-    def first(examples: Iterable[Example]) -> list[Example]:
-        return list(islice(examples, _IN_A_ROW))
-
-    return {
-        tie: [
-            first(e for e in pool if e.label == tie.label and e.value == tie.value),
-            first(e for e in pool if e.label == tie.label and e.value != tie.value),
-            first(e for e in pool if e.value == tie.value != usual.get(e.label)),
-        ]
-        for tie in result.ties[:_TIES]
-    }
+    rows = {}
+    for tie in result.ties[:_TIES]:
+        own_with = (e for e in pool if e.label == tie.label and e.value == tie.value)
+        own_without = (e for e in pool if e.label == tie.label and e.value != tie.value)
+        others_with = (e for e in pool if e.value == tie.value != usual.get(e.label))
+        rows[tie] = [list(islice(row, _IN_A_ROW)) for row in (own_with, own_without, others_with)]
+    return rows
 
 
 def hard_images(found: CommitteeRecord, data: Path) -> list[tuple[Path, str, int]]:
@@ -85,16 +80,17 @@ def galleries(run: Run, paths: Sequence[Path], answers: ExitAnswers) -> dict[str
     titles = [f"Right at exit {j}" for j in range(len(answers.exit_rates))]
     for j, title in enumerate(titles or ["Right answers"]):
         chosen[title] = shuffled[(right & (answers.exit == j))[shuffled]][:_FOR_EACH_EXIT]
-    has_exits = bool(titles)
-    site = None if has_exits else _last_feature_map(model, run.preprocessing.size)
+    has_exits, size = bool(titles), run.preprocessing.size
+    sites = [] if has_exits else Survey(model, torch.empty(1, 3, size, size)).blocks()
+    last_map = next((site for site in reversed(sites) if len(site.layouts) == 1), None)
 
     def card(row: int) -> Card:
         exit, image = int(answers.exit[row]), run.read(paths[row]).to(*placement(model))
         answer, heat = int(answers.answers[row, exit]), None
         if has_exits:
             heat = model.forward_exits(image).cam(exit, answer)
-        elif site:
-            heat = _map_by_gradient(model, site, image, answer)
+        elif last_map:
+            heat = _map_by_gradient(model, last_map, image, answer)
         return Card(
             paths[row],
             run.classes[int(answers.labels[row])],
@@ -111,11 +107,6 @@ def galleries(run: Run, paths: Sequence[Path], answers: ExitAnswers) -> dict[str
 def picture(run: Run, path: Path) -> Tensor:
     """Return the image as the model saw it, at the size that the page shows."""
     return _resized(run.preprocessing.picture(run.read(path)[0]))
-
-
-def _last_feature_map(model: nn.Module, size: int) -> Site | None:
-    sites = Survey(model, torch.empty(1, 3, size, size)).blocks()
-    return next((site for site in reversed(sites) if len(site.layouts) == 1), None)
 
 
 @torch.enable_grad()

@@ -1,7 +1,8 @@
 """Score a model overall, and by exit, class, group and factor."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import compress
 from statistics import fmean
 from typing import Any
@@ -10,9 +11,12 @@ import torch
 from torch import Tensor, nn
 from torchmetrics.functional import classification
 
-from occamnets._common.inputs import IGNORED, check_batches, check_in_order
-from occamnets.evaluation.answers import Baseline, ExitAnswers, answers_and_baseline, exit_answers
+from occamnets._common.inputs import IGNORED, check_batches, check_in_order, images_and_labels
+from occamnets.evaluation.answers import ExitAnswers, exit_answers
 from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore, Original
+from occamnets.serve.engine import by_thresholds
+from occamnets.serve.routers import Cascade
+from occamnets.tune.timing import time_in_turn
 
 BINS = 15
 _LEAST_IN_A_CELL = 10
@@ -47,14 +51,56 @@ def evaluate(
     check_batches(batches)
     if groups is not None or conflicting is not None or majority:
         check_in_order(batches)
-    answers, baseline = answers_and_baseline(model, batches)
+    answers, original = answers_and_original(model, batches, classes)
     if (answers.labels == -1).any():
         raise TypeError("evaluate needs batches of (images, labels), not of images alone.")
     if anomalies is not None:
         check_batches(anomalies)
         images = (batch[0] if isinstance(batch, tuple | list) else batch for batch in anomalies)
         anomalies = exit_answers(model, images)
-    return summarize(answers, classes, groups, majority, anomalies, conflicting, baseline)
+    return summarize(answers, classes, groups, majority, anomalies, conflicting, original)
+
+
+def answers_and_original(
+    model: nn.Module, batches: Iterable[Any], classes: Sequence[str] | None
+) -> tuple[ExitAnswers, Original | None]:
+    """Collect a model's answers. If it is a cascade, also score and time its original, if kept."""
+    if not isinstance(model, Cascade) or (original := model.original()) is None:
+        return exit_answers(model, batches), None
+    parts: list[ExitAnswers] = []
+    logits: dict[Cascade, Tensor] = {}
+    seconds: dict[Cascade, float] = defaultdict(float)
+
+    def run(router: Cascade, images: Tensor) -> None:
+        """Call the engine itself, since the audit is only for images in service."""
+        logits[router] = router.engine.route(images, by_thresholds(router.thresholds)).logits
+
+    def timed_batches() -> Iterator[tuple[Tensor, Any]]:
+        """Time both on each batch as it passes, since `batches` may serve only once."""
+        for images, labels in map(images_and_labels, batches):
+            yield images, labels
+            if len(images):
+                runs = {router: partial(run, router, images) for router in (original, model)}
+                times = time_in_turn(
+                    runs, model.engine.device, warmup=int(not parts), repeats=1, progress=False
+                )
+                for router, each in times.items():
+                    seconds[router] += each
+                parts.append(ExitAnswers.of(logits[original][:, None], labels))
+
+    answers = exit_answers(model, timed_batches())
+    own = ExitAnswers.join(parts)
+    scores, changed = summarize(own, classes), own.answers[:, 0] != answers.routed(answers.answers)
+    return answers, Original(
+        scores.accuracy,
+        scores.calibration_error,
+        scores.class_accuracy,
+        seconds[original] / len(own.labels),
+        seconds[original] / seconds[model],
+        int(changed[own.labels != IGNORED].sum()),
+        *answers.gained_and_lost(own),
+        model.report.verdict,
+    )
 
 
 def summarize(
@@ -64,7 +110,7 @@ def summarize(
     majority: Mapping[str, Column] | None = None,
     anomalies: ExitAnswers | None = None,
     conflicting: Column | None = None,
-    baseline: Baseline | None = None,
+    original: Original | None = None,
 ) -> Evaluation:
     """Score answers that are already collected. The arguments are as for `evaluate`."""
     if not (counted := answers.labels != IGNORED).any():
@@ -79,6 +125,10 @@ def summarize(
     marks = _marks("conflicting", _entries("conflicting", conflicting, counted))
     against = [(y, str(g)) if m else None for m, y, g in zip(marks, labels, groups, strict=True)]
     exits = range(len(answers.exit_rates))
+
+    def error_by_exit(probability: Tensor) -> tuple[float, ...]:
+        return tuple(_calibration_error(probability[:, j], answers.right[:, j]) for j in exits)
+
     return Evaluation(
         images=len(right),
         accuracy=answers.accuracy,
@@ -99,13 +149,9 @@ def summarize(
         exit_rates=answers.exit_rates,
         exited_accuracy=tuple(map(_accuracy_by(answers.exit.tolist(), right).get, exits)),
         exit_accuracy=tuple(float(answers.right[:, j].double().mean()) for j in exits),
-        exit_calibration_error=tuple(
-            _calibration_error(answers.confidence[:, j], answers.right[:, j]) for j in exits
-        ),
-        gate_calibration_error=tuple(
-            _calibration_error(answers.gate[:, j], answers.right[:, j]) for j in exits
-        ),
-        original=baseline and _original(baseline, counted, answers, classes),
+        exit_calibration_error=error_by_exit(answers.confidence),
+        gate_calibration_error=error_by_exit(answers.gate),
+        original=original,
     )
 
 
@@ -125,22 +171,6 @@ def factor_balanced_accuracy(
         if scores := [fmean(cell) for cell in cells if len(cell) >= _LEAST_IN_A_CELL]:
             means.append(fmean(scores))
     return _mean(means)
-
-
-def _original(
-    baseline: Baseline, counted: Tensor, cascade: ExitAnswers, classes: Sequence[str] | None
-) -> Original:
-    own, scores = baseline.answers.take(counted), summarize(baseline.answers, classes)
-    return Original(
-        scores.accuracy,
-        scores.calibration_error,
-        scores.class_accuracy,
-        baseline.seconds,
-        baseline.speedup,
-        int((own.routed(own.answers) != cascade.routed(cascade.answers)).sum()),
-        *cascade.gained_and_lost(own),
-        baseline.verdict,
-    )
 
 
 def _class_names(answers: ExitAnswers, classes: Sequence[str] | None) -> Sequence[str]:

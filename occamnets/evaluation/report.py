@@ -4,7 +4,6 @@ import base64
 import io
 import random
 import warnings
-from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -115,9 +114,7 @@ def _find_style(images: EvaluationSet, training: list[Sample]) -> Cue:
     found = find_groups(run.model, images.batches(run, training, "Finding groups"))
     styles = found.assign(images.batches(run, images.samples, "Sorting into groups")).tolist()
     examples = list(zip(training, (names[group] for group in found.groups.tolist()), strict=True))
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for sample, style in examples:
-        counts[sample.label][style] += 1
+    counts = count_cues([Sample(s.path, s.label, group=style) for s, style in examples])["group"]
     tied = {name for name, is_tied in zip(names, found.tied, strict=True) if is_tied}
     return Cue(None, [names[style] for style in styles], counts, tied, examples)
 

@@ -19,10 +19,6 @@ class GroupScore:
     images: int
     accuracy: float
 
-    @property
-    def too_small(self) -> bool:
-        return self.images < TRUSTED_IMAGES
-
 
 @dataclass(frozen=True)
 class FactorScore:
@@ -140,18 +136,14 @@ class Evaluation:
     def _original_table(self, original: Original) -> Table:
         seconds = (original.seconds, original.seconds / original.speedup)
         before, after = original.class_accuracy, self.class_accuracy
-        rows: list[tuple[str, ...]] = [
-            ("ms/image", *(f"{1e3 * each:.2f}" for each in seconds), ""),
-            ("accuracy", *side_by_side(original.accuracy, self.accuracy)),
-            (
-                "calibration error",
-                *side_by_side(original.calibration_error, self.calibration_error),
-            ),
-        ]
-        worst_first = sorted(after, key=lambda name: after[name] - before[name])
-        rows += [
-            (f"class {name}", *side_by_side(before[name], after[name])) for name in worst_first
-        ]
+        pairs = {
+            "accuracy": (original.accuracy, self.accuracy),
+            "calibration error": (original.calibration_error, self.calibration_error),
+        }
+        for name in sorted(after, key=lambda name: after[name] - before[name]):
+            pairs[f"class {name}"] = before[name], after[name]
+        rows = [("ms/image", *(f"{1e3 * each:.2f}" for each in seconds), "")]
+        rows += [(name, *side_by_side(*pair)) for name, pair in pairs.items()]
         return Table(("", "original", "cascade", "points"), rows)
 
     def _factor_table(self) -> Table:

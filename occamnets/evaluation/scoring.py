@@ -20,8 +20,8 @@ from occamnets.data.samples import (
 )
 from occamnets.data.spelling import spelled_as
 from occamnets.evaluation import photos
-from occamnets.evaluation.answers import ExitAnswers, answers_and_baseline, exit_answers
-from occamnets.evaluation.metrics import factor_balanced_accuracy, summarize
+from occamnets.evaluation.answers import ExitAnswers, exit_answers
+from occamnets.evaluation.metrics import answers_and_original, factor_balanced_accuracy, summarize
 from occamnets.evaluation.result import Evaluation
 from occamnets.store.run import Run, recorded_data
 
@@ -54,17 +54,17 @@ class EvaluationSet:
 
     def score(self, run: Run, anomalies: Path | None = None) -> tuple[ExitAnswers, Evaluation]:
         paths = anomalies and find_images([anomalies], self.data.skip_bad_files)
-        odd = paths and photos.unlabelled_batches(run, paths, self.batch_size, self.workers)
+        others = paths and photos.unlabelled_batches(run, paths, self.batch_size, self.workers)
         batches = self.batches(run, self.samples, "Evaluating")
-        answers, baseline = answers_and_baseline(run.model, batches)
+        answers, original = answers_and_original(run.model, batches, run.classes)
         return answers, summarize(
             answers,
             run.classes,
             [sample.group for sample in self.samples],
             in_majority(self.samples, self.training_cues),
-            exit_answers(run.model, with_progress(odd, "Scoring anomalies")) if odd else None,
+            exit_answers(run.model, with_progress(others, "Scoring anomalies")) if others else None,
             bias_conflicting(self.samples, self.training_cues),
-            baseline,
+            original,
         )
 
     def to_dict(self, answers: ExitAnswers, evaluation: Evaluation) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class EvaluationSet:
         if self.train_data is not None:
             return self.train_data, self._training_in(self.train_data, or_unsplit=True)
         learned, recorded = self._learned_in(self.data), recorded_data(self.run, self.folder)
-        if recorded and len(learned) < len(self.run.hashes.train):
+        if recorded and len(learned) < len(self.run.hashes.train):  # DATA may have a few copies
             with suppress(OSError, ValueError):
                 if len(samples := self._learned_in(recorded)) > len(learned):
                     return recorded, samples

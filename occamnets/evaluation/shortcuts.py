@@ -229,11 +229,16 @@ class Verdict:
         if not self.results:
             return list(self.caveats)
         first, *others = self.results
-        paragraphs = [self._ties(first), _scores(first)]
+        if first.strong_ties:
+            texts = [self._ties(first), _scores(first)]
+        elif first.cue is None:
+            texts = ["Colour and texture alone tell no class nearly as well as the model does."]
+        else:
+            texts = [f"In training, no class is tied to a value of “{first.cue}”."]
         if likely := [each.cue for each in others if each.level == "likely"]:
             also = ("what its shallow layers see" if c is None else f"“{c}”" for c in likely)
-            paragraphs.append(f"The model also leans on {', '.join(also)}.")
-        return [*filter(None, paragraphs), _caution(first), *self.caveats]
+            texts.append(f"The model also leans on {', '.join(also)}.")
+        return [*texts, _caution(first), *self.caveats]
 
     def describe(self, cue: str | None, value: str) -> str:
         """Name a cue's value. A found style is named after a group that most of its images have."""
@@ -255,11 +260,7 @@ class Verdict:
         return {"shortcut": self.level, "text": self.paragraphs(), "findings": results}
 
     def _ties(self, result: CueResult) -> str:
-        if not (ties := result.suspects or result.strong_ties):
-            if result.cue is None:
-                return "Colour and texture alone tell no class nearly as well as the model does."
-            return f"In training, no class is tied to a value of “{result.cue}”."
-        named = []
+        ties, named = result.suspects or result.strong_ties, []
         for tie in ties[:_NAMED_TIES]:
             what = self.describe(result.cue, tie.value)
             named.append(f"{tie.share:.0%} of “{tie.label}”" + f" has {what}" * (what != _UNNAMED))
@@ -281,10 +282,8 @@ def _rank(result: CueResult) -> tuple[int, bool, bool, float]:
     return _LEVELS.index(result.level), not result.strong_ties, result.cue is None, -loss
 
 
-def _scores(result: CueResult) -> str | None:
+def _scores(result: CueResult) -> str:
     keeping, against, misled = vars(result.reliance).values()
-    if not result.strong_ties:
-        return None
     if not against.images:
         return "None of the scored images goes against that. Add some that do, to test the model."
     if not keeping.images:

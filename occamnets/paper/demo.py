@@ -87,7 +87,7 @@ def _draw_class_maps(model: OccamNet, images: Tensor, labels: Tensor, file: Path
     """Draw a column for each image: the image, then each exit's map for the class that it gave."""
     with evaluating(model), torch.no_grad():
         output = model.forward_exits(images.to(*placement(model)))
-    images, answers = images.cpu(), top_class(output.exit_logits)
+    answers = top_class(output.exit_logits)
     taken = choose_exits(output.gate_logits, model.thresholds)
     rows, columns = 1 + len(model.exits), len(images)
 

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.evaluation import answers as original
 from occamnets.evaluation import evaluate
+from occamnets.evaluation import metrics as original
 from tests.cli import figures, invoke
 from tests.helpers import COLORS, write_class_folders
 from tests.serve.patterns import PatternNet, batched, fix_times, patterns
