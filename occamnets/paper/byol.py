@@ -38,7 +38,7 @@ _SIZE_FOR_BLUR = 224
 def pretrain(job: Job, resume: bool, overwrite: bool) -> tuple[int, list[float]]:
     """Train a backbone on the job's images, and return their number and each epoch's loss."""
     found = image_files(job.data, with_test=False)
-    if not (paths := sorted(found.get("train") or found.get(UNSPLIT, ()))):
+    if not (paths := sorted(found.get("train") or found.get(UNSPLIT) or [])):
         raise ValueError(f"{job.data} has no train split. Add one.")
     check_hides_no_images(job.out, job.data, paths)
     with job.claiming("pretrained backbone", resume, overwrite):
