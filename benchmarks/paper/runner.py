@@ -151,7 +151,7 @@ class Job:
             build_loss(self.experiment, self.recipe.tau),
             groups,
             total_steps=schedule.epochs * len(task.batches),
-            record_gate_targets=self.recipe.record_gate_targets,
+            record_gate_targets=self.recipe.tau is not None,
         )
         trainer = Trainer(model, objective, task.batches, schedule, accelerator, seed=self.seed)
         if self.compile:  # as CUDA graphs, since a small model's step is spent launching kernels

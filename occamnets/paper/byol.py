@@ -54,6 +54,7 @@ def _train(job: Job, paths: list[Path]) -> list[float]:
     with accelerator.local_main_process_first():  # one download for each machine
         backbone = open_backbone(options.model, options.pretrained, options.size)
     job.prepare(backbone.model, backbone.preprocessing, paths)
+    backbone = backbone._replace(preprocessing=job.preprocessing)
     views, size = TwoViews(job.preprocessing, options.least_crop), job.preprocessing.size
     unlabelled = StackDataset(ImageFiles(paths, views), [0] * len(paths))  # type: ignore[arg-type]
     batches = job.shuffled(unlabelled, job.workers)
@@ -69,9 +70,7 @@ def _train(job: Job, paths: list[Path]) -> list[float]:
 
     def save(state: Checkpoint) -> None:
         with writing(job.out, [TRAINED_ON_FILE]) as draft:
-            write_backbone(
-                backbone._replace(preprocessing=job.preprocessing), draft, state["options"]
-            )
+            write_backbone(backbone, draft, state["options"])
             write_checkpoint(draft, state)
             if job.hashes.train:  # the run that it started from has learned those images' labels
                 write_hashes(job.hashes, draft)

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.debias import without_classifier
-from occamnets.debias.reader import FeatureReader
 from occamnets.model import presets
 from occamnets.model.blueprint import (
     Blueprint,
@@ -165,14 +164,6 @@ def _hub_blueprint(name: str, model: nn.Module, size: int) -> Blueprint:
         f"{name} has settings that a saved folder could not rebuild. Use it in Python, or give it "
         "to speed-up with its own weights."
     )
-
-
-def ends_in_linear(model: nn.Module, size: int) -> bool:
-    """Whether a plain model's logits come from one last layer that `refit` can fit."""
-    try:
-        return FeatureReader(model, (3, size, size)).reads_classifier
-    except ValueError:  # it has no layers to read
-        return False
 
 
 def copy_matching_weights(state: Mapping[str, Tensor], model: nn.Module) -> None:

@@ -117,7 +117,7 @@ def _prepare(job: SupervisedJob) -> tuple[Trainer, Checkpoint]:
         groups,
         weights=weights,
         total_steps=options.epochs * len(batches),
-        record_gate_targets=recipe.record_gate_targets,
+        record_gate_targets=recipe.tau is not None,
     )
     trainer = Trainer(
         model,
@@ -185,7 +185,11 @@ def _build_model(job: SupervisedJob, plain: bool) -> tuple[nn.Module, Preprocess
         classifier_of(model)[1].requires_grad_()
     elif recipe.freeze_backbone:
         cast(OccamNet, model).freeze_backbone()
-    return model, recipe.adapt(preprocessing, options.pretrained), blueprint
+    if recipe.whole_images:
+        preprocessing = replace(preprocessing, crop_share=1.0)
+        if not options.pretrained:  # published weights need their own normalisation
+            preprocessing = replace(preprocessing, mean=(0, 0, 0), std=(1, 1, 1))
+    return model, preprocessing, blueprint
 
 
 def _stay_in_eval_mode(model: nn.Module, _: Any) -> None:

@@ -1,7 +1,8 @@
 """Fit last layers on a frozen backbone's features: `refit`, the `linear` recipe and LWBC."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -19,15 +20,14 @@ from occamnets.debias.committee import OnFeatures
 from occamnets.debias.reader import FeatureReader
 from occamnets.evaluation.answers import ExitAnswers
 from occamnets.model.blueprint import Blueprint
-from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
 from occamnets.serve.routers import Cascade
-from occamnets.sources.names import build_plain, ends_in_linear, names_a_folder, open_backbone
+from occamnets.sources.names import build_plain, names_a_folder, open_backbone
 from occamnets.sources.saved import load_run
-from occamnets.store.feature_cache import cached_features
+from occamnets.store.feature_cache import Features, cached_features
 from occamnets.store.formats import FEATURES_FILE
-from occamnets.store.model import Backbone, read_model
-from occamnets.store.run import CommitteeRecord, Run, name_within
+from occamnets.store.model import Backbone, has_exits, read_model
+from occamnets.store.run import CommitteeRecord, name_within
 from occamnets.training.options import Options, lwbc_settings
 from occamnets.training.supervised import SupervisedJob
 
@@ -35,10 +35,13 @@ from occamnets.training.supervised import SupervisedJob
 def train_refit(job: SupervisedJob, on_start: Callable[[], None]) -> None:
     """Refit the last layers. Cross-validation makes every choice, so `val` only gives a score."""
     options, balanced = job.options, job.balanced
-    training = _without(balanced, job.splits["train"])
+    taken = {sample.path.resolve() for sample in balanced}  # or one image could be in two folds
+    if not (training := [s for s in job.splits["train"] if s.path.resolve() not in taken]):
+        raise ValueError("--balanced holds all of the training images. Give a small, balanced set.")
     groups = _groups_of(training)
     model, preprocessing, blueprint = _open(options, job.classes)
-    job.start(model.requires_grad_(False).to(job.accelerator.device), preprocessing, blueprint)
+    model.eval().requires_grad_(False).to(job.accelerator.device)
+    job.start(model, preprocessing, blueprint)
     on_start()
     job.refitted = refit(
         model,
@@ -56,7 +59,7 @@ def train_refit(job: SupervisedJob, on_start: Callable[[], None]) -> None:
 
 def train_lwbc(job: SupervisedJob, on_start: Callable[[], None]) -> None:
     """Train a classifier by LWBC, and save the epoch that validates best once all have run."""
-    options, training, validation = job.options, job.splits["train"], job.splits["val"]
+    options, training, val = job.options, job.splits["train"], job.splits["val"]
     torch.manual_seed(options.seed)
     backbone = open_backbone(options.model, options.pretrained, options.size)
     if not (options.pretrained or names_a_folder(options.model)):
@@ -67,15 +70,7 @@ def train_lwbc(job: SupervisedJob, on_start: Callable[[], None]) -> None:
         )
     backbone.model.requires_grad_(False).to(job.accelerator.device)
     job.start(backbone.model, backbone.preprocessing, backbone.blueprint_for(len(job.classes)))
-    is_own_cache, job.cache = job.cache is None, job.cache or job.out / FEATURES_FILE
-    features = cached_features(
-        backbone._replace(preprocessing=job.preprocessing),
-        [sample.path for sample in training + validation],
-        job.cache,
-        may_replace=is_own_cache,
-        batch_size=options.batch_size,
-        workers=job.workers,
-    )
+    features = _cached(job, backbone._replace(preprocessing=job.preprocessing), training + val)
     job.features_computed = features.computed
     on_start()
 
@@ -106,54 +101,48 @@ def _fit_lwbc(job: SupervisedJob, features: Tensor, validation_features: Tensor)
 
 
 def _open(options: Options, classes: list[str]) -> tuple[nn.Module, Preprocessing, Blueprint]:
-    """Return the model to refit, with exits unless it is to be plain."""
-    has_exits = False
-    if names_a_folder(options.model):
-        run = load_run(folder := Path(options.model))
-        model, preprocessing, has_exits = run.model, run.preprocessing, not run.options.get("plain")
-        _check_can_refit(run, folder, classes, options)
-        if has_exits and (options.plain or options.exits):
-            raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")
-        blueprint = read_model(folder)[1]
-    else:
+    """Return the model to refit, which is a new one or an earlier run's."""
+    if not names_a_folder(name := options.model):
         torch.manual_seed(0)  # the same weights for every --seed, so that runs can share a cache
         model, preprocessing, blueprint = build_plain(
-            options.model,
-            len(classes),
-            pretrained=True,
-            size=options.size,
-            bare_logits=options.plain,
+            name, len(classes), pretrained=True, size=options.size, bare_logits=options.plain
         )
-    if not options.plain and not has_exits:
-        model = _with_exits(model, options.exits, preprocessing.size)
-    elif options.plain and not ends_in_linear(model, preprocessing.size):
-        raise ValueError(
-            f"{options.model} does not end in one linear layer that can be fitted. Drop "
-            "--plain, or train it with --recipe pretrained."
-        )
-    return model.eval(), preprocessing, blueprint
-
-
-def _with_exits(model: nn.Module, exits: Sequence[str] | None, size: int) -> OccamNet:
-    """Wrap the model, keeping its own head if that does more than pool before its last layer."""
-    wrapped = partial(wrap, model, exits, example_input=torch.empty(1, 3, size, size))
-    if ends_in_linear(model, size):
-        kept = wrapped(keep_head=True)
-        if not FeatureReader(kept, (3, size, size)).only_pools:
-            return kept
-    return wrapped(keep_head=False)
-
-
-def _check_can_refit(run: Run, folder: Path, classes: list[str], options: Options) -> None:
-    if options.pretrained or options.size not in (None, run.preprocessing.size):
+        return _ready_to_refit(model, options, preprocessing.size), preprocessing, blueprint
+    run = load_run(folder := Path(name))
+    model, preprocessing = run.model, run.preprocessing
+    if options.pretrained or options.size not in (None, preprocessing.size):
         raise ValueError(f"{folder} has its own weights and size. Drop --pretrained and --size.")
     if run.classes != classes:
         raise ValueError(
             f"{folder} has the classes {abridged(run.classes)}, and the data {abridged(classes)}. "
             "Give data with the same classes, or name a model and add --pretrained."
         )
-    if isinstance(run.model, OnFeatures | Cascade):
+    if isinstance(model, OnFeatures | Cascade):
         raise ValueError(f"{folder} has no last layer to refit. Give the model it was made from.")
+    if not has_exits(folder):
+        model = _ready_to_refit(model, options, preprocessing.size)
+    elif options.plain or options.exits:
+        raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")
+    return model, preprocessing, read_model(folder)[1]
+
+
+def _ready_to_refit(model: nn.Module, options: Options, size: int) -> nn.Module:
+    """Give a plain model exits or, with `--plain`, check that it ends in one linear layer."""
+    shape, ends_in_linear = (3, size, size), False
+    with suppress(ValueError):  # it has no layers to read
+        ends_in_linear = FeatureReader(model, shape).reads_classifier
+    if options.plain:
+        if ends_in_linear:
+            return model
+        raise ValueError(
+            f"{options.model} does not end in one linear layer that can be fitted. Drop "
+            "--plain, or train it with --recipe pretrained."
+        )
+    wrapped = partial(wrap, model, options.exits, example_input=torch.empty(1, *shape))
+    # Its own head is worth keeping if that does more than pool before its last layer.
+    if ends_in_linear and not FeatureReader(kept := wrapped(keep_head=True), shape).only_pools:
+        return kept
+    return wrapped(keep_head=False)
 
 
 def _features(job: SupervisedJob, samples: list[Sample]) -> FrozenFeatures:
@@ -162,24 +151,17 @@ def _features(job: SupervisedJob, samples: list[Sample]) -> FrozenFeatures:
         return FrozenFeatures.of(run.model, batches)
     reader = FeatureReader.tuned(run.model, (3, run.preprocessing.size, run.preprocessing.size))
     layers = replace(job.blueprint, name=f"{job.blueprint.name} at {list(reader.channels)}")
-    rows = cached_features(
-        Backbone(reader, run.preprocessing, layers),
-        [sample.path for sample in samples],
-        job.cache,
-        may_replace=False,
-        batch_size=job.options.batch_size,
-        workers=job.workers,
-    ).rows
+    rows = _cached(job, Backbone(reader, run.preprocessing, layers), samples).rows
     return FrozenFeatures.from_rows(reader, rows, job.labels_of(samples), batches)
 
 
-def _without(balanced: list[Sample], training: list[Sample]) -> list[Sample]:
-    """Drop the balanced images from training, so that no image falls into two folds."""
-    taken = {sample.path.resolve() for sample in balanced}
-    rest = [sample for sample in training if sample.path.resolve() not in taken]
-    if not rest:
-        raise ValueError("--balanced holds all of the training images. Give a small, balanced set.")
-    return rest
+def _cached(job: SupervisedJob, backbone: Backbone, samples: list[Sample]) -> Features:
+    """Read features through `--features`, or else through a cache in the run's own folder."""
+    is_own, job.cache = job.cache is None, job.cache or job.out / FEATURES_FILE
+    paths, size = [sample.path for sample in samples], job.options.batch_size
+    return cached_features(
+        backbone, paths, job.cache, may_replace=is_own, batch_size=size, workers=job.workers
+    )
 
 
 def _groups_of(samples: list[Sample]) -> list[str] | None:

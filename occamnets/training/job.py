@@ -55,6 +55,8 @@ class Job:
         self.hashes = SplitHashes()
         if names_a_folder(self.options.model):
             self.hashes = inherited_hashes(Path(self.options.model), self.data)
+        if committee := getattr(self.options, "committee", None):
+            self.hashes = self.hashes.union(inherited_hashes(Path(committee), self.data))
 
     @contextmanager
     def claiming(self, kind: Kind, resume: bool, overwrite: bool) -> Iterator[None]:

@@ -1,12 +1,13 @@
 """The training recipes, and the checks that turn a command's arguments into a run's options."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from occamnets.data.preprocessing import Augmentation, Preprocessing
-from occamnets.debias import committee
+from occamnets.data.preprocessing import Augmentation
+from occamnets.debias.committee import RECIPES as LWBC_RECIPES
+from occamnets.debias.committee import Settings, settings_for
 from occamnets.sources.names import names_a_folder, takes_one_size
 from occamnets.store.run import recorded_options
 from occamnets.training.loop import MethodChoice, MethodName, Schedule
@@ -39,9 +40,9 @@ class Options(SimpleNamespace):
 def train_options(arguments: Mapping[str, Any], several_processes: bool = False) -> Options:
     """Check the arguments of `occamnets train`, and take any that are None from the recipe."""
     given = {**arguments, "strength": _strength(arguments)}
-    method, features = given["method"], given["features"]
+    method, features, out = given["method"], given["features"], given["out"]
     if given["resume"]:  # their defaults may have changed since the run began
-        started_with = recorded_options(given["out"])
+        started_with = recorded_options(out)
         given |= {n: started_with.get(n) for n in ("recipe", "size", "lr") if given[n] is None}
     if given["balanced"] and method != "refit":
         raise ValueError("--balanced gives images to refit on. Add --method refit.")
@@ -58,9 +59,7 @@ def train_options(arguments: Mapping[str, Any], several_processes: bool = False)
             f"{method} runs in one process, in float32. Drop `accelerate launch` and --precision."
         )
     options = _lwbc_options(given) if method == "lwbc" else _refit_options(given)
-    if features and (
-        features.is_dir() or given["out"].resolve().is_relative_to(features.resolve())
-    ):
+    if features and (features.is_dir() or out.resolve().is_relative_to(features.resolve())):
         raise ValueError("--features names a file, such as features.safetensors, not a folder.")
     return options
 
@@ -80,11 +79,9 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def lwbc_settings(options: Options) -> committee.Settings:
+def lwbc_settings(options: Options) -> Settings:
     names = ("epochs", "batch_size", "lr", "members", "draws")
-    return committee.settings_for(
-        options.recipe, **{name: getattr(options, name) for name in names}
-    )
+    return settings_for(options.recipe, **{name: getattr(options, name) for name in names})
 
 
 def _backprop_options(given: dict[str, Any]) -> Options:
@@ -118,7 +115,7 @@ def _backprop_options(given: dict[str, Any]) -> Options:
 
 def _lwbc_options(given: dict[str, Any]) -> Options:
     recipe = given["recipe"] or "default"
-    options = options_of("lwbc", given, vars(committee.settings_for(recipe)) | {"recipe": recipe})
+    options = options_of("lwbc", given, vars(settings_for(recipe)) | {"recipe": recipe})
     lwbc_settings(options)  # checks them before any features are computed
     return options
 
@@ -178,12 +175,11 @@ class TrainingRecipe:
 
     schedule: Schedule
     batch_size: int
-    tau: float | None
-    augmentation: Augmentation
+    tau: float | None = None  # only the paper's have one, and they record the gates' targets
+    augmentation: Augmentation = "none"
     size: int | None = None
     # Synthetic images are used whole, from 0 to 1; photos, as the model's library says.
     whole_images: bool = False
-    record_gate_targets: bool = True
     freeze_backbone: bool = False
     # One linear layer needs a far higher rate than the exits' convolutions do.
     plain_lr: float | None = None
@@ -197,21 +193,8 @@ class TrainingRecipe:
         adjustment = self.group_adjustments[column] * (name == "gdro")
         return MethodChoice(name, own if strength is None else strength, adjustment)
 
-    def adapt(self, preprocessing: Preprocessing, pretrained: bool) -> Preprocessing:
-        """Suit a model's preprocessing to the recipe. Pretrained weights keep their own scaling."""
-        if not self.whole_images:
-            return preprocessing
-        whole = replace(preprocessing, crop_share=1.0)
-        return whole if pretrained else replace(whole, mean=(0, 0, 0), std=(1, 1, 1))
 
-
-_FROM_SCRATCH = TrainingRecipe(
-    Schedule(10, 1e-3, 0.01),
-    batch_size=64,
-    tau=None,
-    augmentation="crop",
-    record_gate_targets=False,
-)
+_FROM_SCRATCH = TrainingRecipe(Schedule(10, 1e-3, 0.01), batch_size=64, augmentation="crop")
 
 # Our own recipes, and then the paper's (its Table A14 and appendix A.10).
 # The authors' PGI divides the KL by the number of classes, so here their weights are divided by it.
@@ -220,10 +203,7 @@ RECIPES: dict[str, TrainingRecipe] = {
     "pretrained": TrainingRecipe(
         Schedule(6, 3e-3, 0.01),
         batch_size=32,
-        tau=None,
-        augmentation="none",
         size=320,
-        record_gate_targets=False,
         freeze_backbone=True,
         plain_lr=0.1,
     ),
@@ -232,7 +212,6 @@ RECIPES: dict[str, TrainingRecipe] = {
         Schedule(90, 1e-3, 5e-4, "adam", (50 / 90, 70 / 90)),
         batch_size=128,
         tau=0.5,
-        augmentation="none",
         size=160,
         whole_images=True,
         strengths={
@@ -282,4 +261,4 @@ RECIPES: dict[str, TrainingRecipe] = {
     ),
 }
 # The linear recipe fits the last layers with no training loop, and so has no settings.
-RECIPE_NAMES = tuple(dict.fromkeys(["default", "linear", *RECIPES, *committee.RECIPES]))
+RECIPE_NAMES = tuple(dict.fromkeys(["default", "linear", *RECIPES, *LWBC_RECIPES]))

@@ -31,7 +31,6 @@ from occamnets.data.samples import (
 from occamnets.debias import Refitted
 from occamnets.evaluation.answers import ExitAnswers, exit_answers
 from occamnets.evaluation.metrics import summarize
-from occamnets.evaluation.photos import inherited_hashes
 from occamnets.model.blueprint import Blueprint
 from occamnets.sources.saved import load_run
 from occamnets.store import formats
@@ -77,9 +76,7 @@ class SupervisedJob(Job):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        options = self.options
-        if committee := getattr(options, "committee", None):
-            self.hashes = self.hashes.union(inherited_hashes(Path(committee), self.data))
+        select = self.options.select
         self.balanced = _all_but_test(self.balanced_data) if self.balanced_data else []
         self.splits = self._split()
         self.classes = class_names(self.splits)
@@ -89,14 +86,14 @@ class SupervisedJob(Job):
 
         self._groups = [sample.group for sample in self.splits["val"]]
         self._conflicting = None
-        if options.select == "conflicting":
+        if select == "conflicting":
             cues = count_cues(self.splits["train"])
             self._conflicting = bias_conflicting(self.splits["val"], cues)
-        needed = self._groups if "group" in options.select else self._conflicting
+        needed = self._groups if "group" in select else self._conflicting
         if needed and not any(needed):
             kind = "that go against the bias" if self._conflicting else "with groups"
             raise ValueError(
-                f"--select {options.select} needs validation images {kind}. List the images in a "
+                f"--select {select} needs validation images {kind}. List the images in a "
                 "CSV file with a 'group' column, or select by accuracy."
             )
 
