@@ -1,10 +1,12 @@
 import pytest
 import torch
 from held_batches import HeldBatches
+from torch import nn
 
-from occamnets import OccamLoss
+from occamnets import OccamLoss, wrap
 from occamnets.data.preprocessing import shift_and_mirror
 from occamnets.data.samples import group_within_classes
+from occamnets.training.job import takes_channels_last
 from occamnets.training.loop import build_objective
 from occamnets.training.options import RECIPES
 from tests.helpers import images, labels
@@ -58,3 +60,17 @@ def test_a_step_with_the_papers_gate_targets_reads_nothing_from_the_device(metho
     for batch, targets, positions in held.of_epoch(0):
         objective(model(batch), targets, positions).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+class Views(nn.Module):
+    def forward(self, features):
+        return features.view(len(features), -1).view(features.shape)
+
+
+@pytest.mark.parametrize(("layer", "expected"), [(nn.ReLU, True), (Views, False)])
+def test_only_a_model_that_runs_in_channels_last_memory_is_trained_in_it(layer, expected):
+    blocks = [nn.Sequential(nn.Conv2d(channels, 8, 3, 2), layer()) for channels in (3, 8, 8)]
+    plain = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    for model in (plain, wrap(plain, example_input=images(1, 32))):
+        assert takes_channels_last(model, 32) == expected
+        assert all(weight.is_contiguous() for weight in model.parameters())
