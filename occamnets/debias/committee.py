@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from occamnets._common.answers import top_class
 from occamnets._common.display import with_progress
 from occamnets._common.inputs import IGNORED, read_classes
-
-_DRAWS_FOR_EACH_CLASS = 10
 
 
 class LWBC:
@@ -28,7 +27,7 @@ class LWBC:
     ```
 
     Each member of a committee learns from a small subset, and so takes the shortcuts. The samples
-    that few members get right count for more in the main classifier's loss.
+    that few members get right count for more in the loss of the main `classifier`.
 
     Args:
         features: `(N, width)`, as from `extract_features`. Training runs on their device.
@@ -40,9 +39,6 @@ class LWBC:
         settings: in place of the recipe's: `members`, `draws`, `bootstrap`, `alpha`,
             `distillation`, `temperature`, `scale`, `lr`, `batch_size`, `warmup_epochs`, `epochs`.
     """
-
-    classifier: Head
-    """The main classifier, from features to logits."""
 
     def __init__(
         self,
@@ -56,15 +52,21 @@ class LWBC:
         **settings: Any,
     ) -> None:
         self.settings = settings_for(recipe, **settings)
+        if not isinstance(features, Tensor) or features.ndim != 2 or not features.numel():
+            raise ValueError("features must be a tensor with a row for each sample: (N, width).")
+        if not features.isfinite().all():
+            raise ValueError("The features hold NaN or infinity. Check the backbone and its input.")
         num_classes = num_classes or len(classes) or None
-        self._features, self._labels = _checked(features, labels, num_classes)
-        count = num_classes or int(self._labels.max()) + 1
+        labels = read_classes(labels, len(features), num_classes)
+        if (labels == IGNORED).any():
+            raise ValueError("LWBC needs a label for every sample. Leave out the ignored ones.")
+        num_classes = num_classes or int(labels.max()) + 1
+
+        self._features, self._labels = features.detach().float(), labels.to(features.device)
         self._consensus: Consensus | None = None
         self._generator = torch.Generator().manual_seed(seed)
-        self._subsets = self._draw_subsets(
-            self.settings.draws or _DRAWS_FOR_EACH_CLASS * count, classes
-        )
-        shape = (features.shape[1], count, self.settings.scale, self._generator)
+        self._subsets = self._draw_subsets(labels, num_classes, classes)
+        shape = (features.shape[1], num_classes, self.settings.scale, self._generator)
         self.classifier = Head(*shape).to(features.device)
         self._committee = Heads(self.settings.members, *shape).to(features.device)
         self._main_optimizer, self._committee_optimizer = (
@@ -74,7 +76,7 @@ class LWBC:
 
     @property
     def consensus(self) -> Consensus:
-        """The committee's verdict on each sample at the end of the warm-up."""
+        """How the committee voted on each sample at the end of the warm-up."""
         if self._consensus is None:
             raise RuntimeError("The committee has not voted yet. Call fit() first.")
         return self._consensus
@@ -82,14 +84,16 @@ class LWBC:
     def fit(
         self, score: Callable[[nn.Module], float] | None = None, *, progress: bool = False
     ) -> LWBC:
-        """Keeps the last epoch's classifier, or the last that `score(classifier)` rates highest."""
+        """Train, and keep the last epoch's classifier, or the one that `score` rates highest."""
         if self._consensus is not None:
             raise RuntimeError("This LWBC is already trained. Make another to train again.")
         best, kept = -torch.inf, None
         for epoch in with_progress(range(self.settings.epochs), "Epochs", show=progress):
             if epoch == self.settings.warmup_epochs:
                 self._consensus = self._vote()
-            self._train_epoch(epoch)
+            order = torch.randperm(len(self._labels), generator=self._generator)
+            for rows in order.split(self.settings.batch_size):
+                self._step(rows, epoch - self.settings.warmup_epochs)
             if score and epoch >= self.settings.warmup_epochs:
                 with torch.no_grad():
                     if (latest := score(self.classifier)) >= best:
@@ -98,9 +102,9 @@ class LWBC:
             self.classifier.load_state_dict(kept)
         return self
 
-    def _draw_subsets(self, draws: int, classes: Sequence[str]) -> Tensor:
-        """`(members, N)` on the CPU: whether each sample was drawn, with replacement."""
-        members, labels = self.settings.members, self._labels.cpu()
+    def _draw_subsets(self, labels: Tensor, num_classes: int, classes: Sequence[str]) -> Tensor:
+        """Draw each member's samples with replacement, as a `(members, N)` mask on the CPU."""
+        members, draws = self.settings.members, self.settings.draws or 10 * num_classes
         drawn = torch.randint(len(labels), (members, draws), generator=self._generator)
         subsets = torch.full((members, len(labels)), not self.settings.bootstrap)
         subsets.scatter_(1, drawn, True)
@@ -114,67 +118,80 @@ class LWBC:
         return subsets
 
     @torch.enable_grad()
-    def _train_epoch(self, epoch: int) -> None:
-        settings = self.settings
-        order = torch.randperm(len(self._labels), generator=self._generator)
-        for rows in order.split(settings.batch_size):
-            if epoch < settings.warmup_epochs:
-                self._warm_up(rows[self._subsets[:, rows].any(dim=0)])
-            else:
-                self._step(rows, distil=epoch > settings.warmup_epochs)
-
-    def _warm_up(self, rows: Tensor) -> None:
-        if len(rows):
-            features, labels, own = self._batch(rows)
-            loss = cross_entropy(self._committee(features), labels, own)
-            _descend(self._committee_optimizer, loss)
-
-    def _step(self, rows: Tensor, distil: bool) -> None:
-        settings, (features, labels, own) = self.settings, self._batch(rows)
-        logits = self._committee(features)
-        right = count_right(logits, labels)
-        weights = sample_weights(right, settings.members, settings.alpha)
-        each = F.cross_entropy(self.classifier(features), labels, reduction="none")
-        _descend(self._main_optimizer, (weights * each).mean())
-
-        loss = cross_entropy(logits, labels, own)
-        if distil and settings.distillation:
-            with torch.no_grad():
-                teacher = self.classifier(features)
-            others = ~own if settings.bootstrap else own
-            taught = distillation(logits, teacher, others, settings.temperature)
-            loss = loss.lerp(taught, settings.distillation)
-        _descend(self._committee_optimizer, loss)
-
-    def _batch(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        device = self._features.device
+    def _step(self, rows: Tensor, since_warmup: int) -> None:
+        """Train the members on their own samples and, after the warm-up, the main classifier."""
+        settings, device = self.settings, self._features.device
+        if since_warmup < 0 and not len(rows := rows[self._subsets[:, rows].any(dim=0)]):
+            return
         own = self._subsets[:, rows].to(device, non_blocking=device.type == "cuda")
         rows = rows.to(device, non_blocking=device.type == "cuda")
-        return self._features[rows], self._labels[rows], own
+        features, labels = self._features[rows], self._labels[rows]
+        logits = self._committee(features)
+        if since_warmup >= 0:
+            share_right = (top_class(logits) == labels).sum(dim=0) / settings.members
+            weights = 1 / (share_right + settings.alpha)
+            losses = F.cross_entropy(self.classifier(features), labels, reduction="none")
+            _descend(self._main_optimizer, (weights * losses).mean())
+
+        losses = F.cross_entropy(logits.mT, labels.expand(len(logits), -1), reduction="none")
+        loss = ((losses * own).sum(dim=1) / own.sum(dim=1).clamp(min=1)).sum()
+        if since_warmup > 0 and settings.distillation:
+            teacher, others = (
+                self.classifier(features).detach(),
+                ~own if settings.bootstrap else own,
+            )
+            distilled = _distillation_loss(logits, teacher, others, settings.temperature)
+            loss = loss.lerp(distilled, settings.distillation)
+        _descend(self._committee_optimizer, loss)
 
     @torch.no_grad()
     def _vote(self) -> Consensus:
-        size = self.settings.batch_size
-        batches = zip(self._features.split(size), self._labels.split(size), strict=True)
-        right = torch.cat([count_right(self._committee(x), y) for x, y in batches])
+        batches = self._features.split(self.settings.batch_size)
+        votes = torch.cat([top_class(self._committee(batch)) for batch in batches], dim=1)
+        right = (votes == self._labels).sum(dim=0)
         return Consensus(right.cpu(), self.settings.members, self.settings.alpha)
 
 
-def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
+@dataclass(frozen=True)
+class Consensus:
+    """A committee's vote. Its tensors are `(N,)`, on the CPU, in the order of the samples.
 
+    >>> consensus = Consensus(torch.tensor([4, 4, 4, 0]), members=4, alpha=0.5)
+    >>> consensus.weights, consensus.groups
+    (tensor([0.6667, 0.6667, 0.6667, 2.0000]), tensor([0, 0, 0, 1]))
+    """
 
-def _checked(features: Tensor, labels: Tensor, num_classes: int | None) -> tuple[Tensor, Tensor]:
-    if not isinstance(features, Tensor) or features.ndim != 2 or not features.numel():
-        raise ValueError("features must be a tensor with a row for each sample: (N, width).")
-    if not features.isfinite().all():
-        raise ValueError("The features hold NaN or infinity. Check the backbone and its input.")
-    labels = read_classes(labels, len(features), num_classes or None)
-    if (labels == IGNORED).any():
-        raise ValueError("LWBC needs a label for every sample. Leave out the ignored ones.")
-    return features.detach().float(), labels.to(features.device)
+    right: Tensor  # how many members gave the sample's label
+    members: int
+    alpha: float
+
+    @property
+    def weights(self) -> Tensor:
+        """1 / (the share of members that are right + alpha), scaled to a mean of 1."""
+        weights = 1 / (self.right / self.members + self.alpha)
+        return weights / weights.mean()
+
+    @property
+    def groups(self) -> Tensor:
+        """1 where most members are wrong, else 0: for `PGI` or `GroupDRO`."""
+        return (2 * self.right < self.members).long()
+
+    def histogram(self, among: Tensor | Sequence[bool] | None = None) -> Tensor:
+        """The number of samples, or of those marked, that 0, 1, ... `members` got right."""
+        right = self.right if among is None else self.right[self._marks(among)]
+        return right.bincount(minlength=self.members + 1)
+
+    def enrichment(self, conflicting: Tensor | Sequence[bool]) -> float:
+        """The bias-conflicting samples' share of the weight, over their share of the samples."""
+        if not (marks := self._marks(conflicting)).any():
+            raise ValueError("Enrichment needs at least one sample marked as conflicting.")
+        return float(self.weights[marks].mean())
+
+    def _marks(self, marks: Tensor | Sequence[bool]) -> Tensor:
+        marks = torch.as_tensor(marks, device="cpu")
+        if marks.shape != self.right.shape or (marks.bool() != marks).any():
+            raise ValueError(f"Give True or False for each of the {len(self.right):,} samples.")
+        return marks.bool()
 
 
 @dataclass(frozen=True)
@@ -189,7 +206,7 @@ class Settings:
     lr: float = 1e-3
     batch_size: int = 64
     warmup_epochs: int = 3
-    epochs: int = 30  # the warm-up's among them
+    epochs: int = 30  # including the warm-up
 
     def __post_init__(self) -> None:
         for name in ("members", "draws", "alpha", "temperature", "scale", "lr", "batch_size"):
@@ -226,87 +243,16 @@ def settings_for(recipe: str, **changes: Any) -> Settings:
     return replace(RECIPES[recipe], **changes)
 
 
-def count_right(logits: Tensor, labels: Tensor) -> Tensor:
-    return (logits.argmax(dim=2) == labels).sum(dim=0)
-
-
-def sample_weights(right: Tensor, members: int, alpha: float) -> Tensor:
-    return 1 / (right / members + alpha)
-
-
-def cross_entropy(logits: Tensor, labels: Tensor, rows: Tensor) -> Tensor:
-    """The sum over members of the mean on their own rows. One that has none adds nothing."""
-    losses = F.cross_entropy(logits.mT, labels.expand(len(logits), -1), reduction="none")
-    return ((losses * rows).sum(dim=1) / rows.sum(dim=1).clamp(min=1)).sum()
-
-
-def distillation(logits: Tensor, teacher: Tensor, rows: Tensor, temperature: float) -> Tensor:
-    """KL(teacher || member), summed over members and their rows, and divided by B and C."""
-    taught = (teacher.detach().T / temperature).log_softmax(dim=0)
-    learned = (logits.mT / temperature).log_softmax(dim=1)
-    divergence = (taught.exp() * (taught - learned)).sum(dim=1)
-    return temperature**2 * (divergence * rows).sum() / teacher.numel()
-
-
-@dataclass(frozen=True)
-class Consensus:
-    """Tensors are `(N,)`, on the CPU, in the order of the samples.
-
-    >>> consensus = Consensus(torch.tensor([4, 4, 4, 0]), members=4, alpha=0.5)
-    >>> consensus.weights, consensus.groups
-    (tensor([0.6667, 0.6667, 0.6667, 2.0000]), tensor([0, 0, 0, 1]))
-    """
-
-    right: Tensor
-    """How many members gave the sample's label."""
-    members: int
-    alpha: float
-
-    @property
-    def weights(self) -> Tensor:
-        """1 / (the share of members that are right + alpha), scaled to a mean of 1."""
-        weights = sample_weights(self.right, self.members, self.alpha)
-        return weights / weights.mean()
-
-    @property
-    def groups(self) -> Tensor:
-        """1 where most members are wrong, else 0: for `PGI` or `GroupDRO`."""
-        return (2 * self.right < self.members).long()
-
-    def histogram(self, among: Tensor | Sequence[bool] | None = None) -> Tensor:
-        """The number of samples, or of those marked, that 0, 1, ... `members` got right."""
-        right = self.right if among is None else self.right[self._marks(among)]
-        return right.bincount(minlength=self.members + 1)
-
-    def enrichment(self, conflicting: Tensor | Sequence[bool]) -> float:
-        """The bias-conflicting samples' share of the weight, over their share of the samples."""
-        if not (marks := self._marks(conflicting)).any():
-            raise ValueError("Enrichment needs at least one sample marked as conflicting.")
-        return float(self.weights[marks].mean())
-
-    def _marks(self, marks: Tensor | Sequence[bool]) -> Tensor:
-        marks = torch.as_tensor(marks, device="cpu")
-        if marks.shape != self.right.shape or (marks.bool() != marks).any():
-            raise ValueError(f"Give True or False for each of the {len(self.right):,} samples.")
-        return marks.bool()
-
-
 class Heads(nn.Module):
-    """`(members, B, classes)` logits from `(B, width)` features, by one product for each layer."""
+    """Two-layer classifiers that run as one, from `(B, width)` to `(members, B, classes)`."""
 
     def __init__(
-        self,
-        members: int,
-        width: int,
-        classes: int,
-        scale: float,
-        generator: torch.Generator | None = None,
+        self, members: int, width: int, classes: int, scale: float, draw: torch.Generator | None
     ) -> None:
         super().__init__()
-        hidden = max(width // 2, 1)
-        self.scale = scale
-        self.first = _as_in_linear((members, hidden, width), generator)
-        self.second = _as_in_linear((members, classes, hidden), generator)
+        self.scale, hidden = scale, max(width // 2, 1)
+        self.first = _initial_weight((members, hidden, width), draw)
+        self.second = _initial_weight((members, classes, hidden), draw)
 
     def forward(self, features: Tensor) -> Tensor:
         # Samples run along the last axis, so that only the small input is copied to transpose it.
@@ -315,21 +261,16 @@ class Heads(nn.Module):
 
 
 class Head(Heads):
-    """The main classifier: `(B, classes)` logits."""
+    """The main classifier, which is a single member and gives `(B, classes)` logits."""
 
     def __init__(
-        self, width: int, classes: int, scale: float, generator: torch.Generator | None = None
+        self, width: int, classes: int, scale: float, draw: torch.Generator | None = None
     ) -> None:
-        super().__init__(1, width, classes, scale, generator)
+        super().__init__(1, width, classes, scale, draw)
         self.arguments = {"width": width, "classes": classes, "scale": scale}
 
     def forward(self, features: Tensor) -> Tensor:
         return super().forward(features)[0].contiguous()
-
-
-def _as_in_linear(shape: tuple[int, ...], generator: torch.Generator | None) -> nn.Parameter:
-    bound = shape[-1] ** -0.5
-    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound, generator=generator))
 
 
 class OnFeatures(nn.Module):
@@ -342,3 +283,23 @@ class OnFeatures(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.backbone(images).flatten(1))
+
+
+def _initial_weight(shape: tuple[int, ...], draw: torch.Generator | None) -> nn.Parameter:
+    bound = shape[-1] ** -0.5  # as in nn.Linear
+    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound, generator=draw))
+
+
+def _distillation_loss(logits: Tensor, teacher: Tensor, rows: Tensor, temperature: float) -> Tensor:
+    """KL(teacher || member), summed over members and their `rows`, and divided by B and C."""
+    # The classes are not on the last axis, so that the members' logits need no transposed copy.
+    taught = (teacher.T / temperature).log_softmax(dim=0)
+    learned = (logits.mT / temperature).log_softmax(dim=1)
+    divergence = (taught.exp() * (taught - learned)).sum(dim=1)
+    return temperature**2 * (divergence * rows).sum() / teacher.numel()
+
+
+def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()

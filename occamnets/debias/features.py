@@ -122,7 +122,7 @@ class FrozenFeatures:
     channels: dict[str, int]  # of each layer that was read, from the shallowest
     num_classes: int
     in_order: bool = True  # if not, groups cannot be matched to the rows
-    weight_norms: dict[str, float] = field(default_factory=dict, repr=False)  # name the backbone
+    weight_norms: dict[str, float] = field(default_factory=dict, repr=False)  # of the backbone
     source: Source | None = field(default=None, repr=False)  # lost in a pickle or a deep copy
     focused_width: int = 0  # of the activation-weighted block, which older pickles lack
     head_widths: tuple[int, ...] = ()
@@ -151,20 +151,16 @@ class FrozenFeatures:
                 yield reader(images)
 
         rows = collect_rows(outputs(), memory_limit)
-        features = cls.from_rows(reader, rows, torch.cat(labels), batches, memory_limit)
-        return replace(features, in_order=in_order, weight_norms=_weight_norms(model))
+        features = cls.from_rows(reader, rows, torch.cat(labels), batches)
+        source, norms = Source(batches, reader.image_shape, memory_limit), _weight_norms(model)
+        return replace(features, in_order=in_order, weight_norms=norms, source=source)
 
     @classmethod
     def from_rows(
-        cls,
-        reader: FeatureReader,
-        rows: Tensor,
-        labels: Tensor,
-        batches: Any,
-        limit: int = MEMORY_LIMIT,
+        cls, reader: FeatureReader, rows: Tensor, labels: Tensor, batches: Iterable[Any]
     ) -> FrozenFeatures:
         """Hold the rows that a reader has already made of these batches."""
-        source = Source(batches, reader.image_shape, limit)
+        source = Source(batches, reader.image_shape)
         widths = 2 * reader.map_shapes[-1][0], reader.head_widths
         return cls(rows, labels, reader.channels, reader.num_classes, True, {}, source, *widths)
 
@@ -279,7 +275,7 @@ def _weight_norms(model: nn.Module) -> dict[str, float]:
 
 
 class Replay(nn.Module):
-    """Trains the layers on a frozen backbone from stored features, so that it runs only once.
+    """Stands in for a model with a frozen backbone in training, so that the backbone runs once.
 
     `rows` holds `(row, label)` in the images' order. Called on a batch of rows, it gives what the
     model gives for those images.
@@ -292,7 +288,7 @@ class Replay(nn.Module):
 
     @classmethod
     def of(
-        cls, model: nn.Module, images: Iterable[Tensor], labels: Tensor, size: int
+        cls, model: nn.Module, images: Iterable[Any], labels: Tensor, size: int
     ) -> Replay | None:
         """Give None if a plain model ends in more than a linear layer, or the rows do not fit."""
         try:
@@ -306,8 +302,8 @@ class Replay(nn.Module):
                 return pooled
             return torch.cat([each.permute(0, 2, 3, 1).flatten(1) for each in maps], dim=1)
 
-        size = len(labels) * to_rows(noise(model, reader.image_shape))[0].nbytes
-        if not ((reader.reads_classifier or parts_of(model).exit_names) and _fits(size, model)):
+        nbytes = len(labels) * to_rows(noise(model, reader.image_shape))[0].nbytes
+        if not ((reader.reads_classifier or parts_of(model).exit_names) and _fits(nbytes, model)):
             return None
         rows = collect_rows(map(to_rows, with_progress(images, "Features")))
         return cls(model, reader, TensorDataset(rows, labels))
@@ -324,8 +320,8 @@ class Replay(nn.Module):
         return self.model.routed(heads)
 
 
-def _fits(size: int, model: nn.Module) -> bool:
+def _fits(nbytes: int, model: nn.Module) -> bool:
     """Whether to store so many bytes. Only a CPU is slower to compute a map than to load it."""
     on_cpu = placement(model)[0].type == "cpu"
     room = shutil.disk_usage(tempfile.gettempdir()).free // 2 if on_cpu else 0
-    return size <= max(MEMORY_LIMIT, room)
+    return nbytes <= max(MEMORY_LIMIT, room)

@@ -1,7 +1,5 @@
 """Losses that debias a model in the user's own training loop, and groups for data that has none."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -24,37 +22,9 @@ from occamnets._common.probe import evaluating, logits_of, placement
 from occamnets.model.loss import OccamLoss
 from occamnets.model.output import OccamOutput
 
-_WATCHED_STEPS = 20
+Integers = Tensor | Sequence[int]
 
-
-def read_groups(groups: Tensor | Sequence[int], target: Tensor, known: Tensor | None) -> Tensor:
-    """`(B,)` on the target's device. `known`, if given, says which numbers are groups."""
-    groups = torch.as_tensor(groups)
-    if groups.shape != target.shape[:1] or (len(groups) and groups.is_floating_point()):
-        raise ValueError(
-            f"groups must be {len(target)} integers, one for each sample, not {groups.dtype} of "
-            f"shape {tuple(groups.shape)}."
-        )
-    groups = groups.to(target.device, torch.long, non_blocking=target.is_cuda)
-    unknown = groups < 0
-    if known is not None:
-        unknown |= (groups >= len(known)) | ~known[groups.clamp(0, len(known) - 1)]
-    remedy = "Number the groups from 0, and build the method with every one of them."
-    if groups.device.type not in ("cpu", "mps"):  # MPS cannot assert in torch 2.11
-        torch._assert_async(~unknown.any(), f"A group is unknown. {remedy}")
-    elif unknown.any():
-        raise ValueError(f"The group {int(groups[unknown][0])} is unknown. {remedy}")
-    return groups
-
-
-def read_counts(group_counts: Tensor | Sequence[int]) -> Tensor:
-    counts = torch.as_tensor(group_counts).to("cpu", torch.float64)
-    if counts.ndim != 1 or not ((counts >= 0) & (counts % 1 == 0)).all() or counts.sum() == 0:
-        raise ValueError(
-            "group_counts must hold the number of training samples in each group, as "
-            "torch.bincount(groups) gives it."
-        )
-    return counts
+_WATCHED = 20  # batches, of which one should have groups to compare
 
 
 class Method(nn.Module):
@@ -85,9 +55,9 @@ class Method(nn.Module):
         self,
         output: OccamOutput | Tensor,
         target: Tensor,
-        groups: Tensor | Sequence[int] | None = None,
+        groups: Integers | None = None,
         *,
-        index: Tensor | Sequence[int] | None = None,
+        index: Integers | None = None,
         sample_weight: Tensor | None = None,
     ) -> Tensor:
         """The mean loss of a batch. `groups` is `(B,)`; the rest is as for `OccamLoss`."""
@@ -98,59 +68,72 @@ class Method(nn.Module):
         self,
         output: OccamOutput | Tensor,
         target: Tensor,
-        groups: Tensor | Sequence[int] | None = None,
+        groups: Integers | None = None,
         *,
-        index: Tensor | Sequence[int] | None = None,
+        index: Integers | None = None,
         sample_weight: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """`OccamLoss`'s terms and the method's `penalty`, which sum to the loss."""
         if isinstance(output, Tensor) and not output.requires_grad:
             terms = self.loss.terms(output, target, sample_weight=sample_weight)
             return terms | {"penalty": torch.zeros_like(terms["output"])}
-        if groups is None and self.needs_groups:
-            raise ValueError(
-                f"{type(self).__name__} needs each sample's group: criterion(output, target, "
-                "groups). If the data has none, occamnets.debias.jtt_groups infers two."
-            )
         self.to(target.device)
-        groups = torch.zeros(len(target), dtype=torch.long) if groups is None else groups
-        groups = read_groups(groups, target, self.known_groups)
+        groups = self._read_groups(groups, target)
         adjust = partial(self._adjust, groups=groups)
         terms = self.loss.adjusted_terms(output, target, index, sample_weight, adjust)
         return terms | {"penalty": self._penalty(output, target, groups).to(terms["output"])}
 
     def _adjust(self, losses: Tensor, logits: Tensor, labels: Labels, groups: Tensor) -> Tensor:
-        """From `(B, E)` cross-entropies and `(B, E, C)` logits, the losses to use instead."""
+        """Turn the `(B, E)` cross-entropies of `(B, E, C)` logits into the method's losses."""
         return losses
 
     def _penalty(self, output: OccamOutput | Tensor, target: Tensor, groups: Tensor) -> Tensor:
-        """A term of the batch as a whole."""
+        """Give a term that depends on the batch as a whole, and is added to the loss."""
         return torch.zeros((), device=target.device)
 
+    def _read_groups(self, given: Integers | None, target: Tensor) -> Tensor:
+        """Check a batch's groups, and give them on the target's device."""
+        if given is None and self.needs_groups:
+            raise ValueError(
+                f"{type(self).__name__} needs each sample's group: criterion(output, target, "
+                "groups). If the data has none, occamnets.debias.jtt_groups infers two."
+            )
+        if given is None:
+            return target.new_zeros(len(target), dtype=torch.long)
+        groups = torch.as_tensor(given)
+        if groups.shape != target.shape[:1] or (len(groups) and groups.is_floating_point()):
+            raise ValueError(
+                f"groups must be {len(target)} integers, one for each sample, not {groups.dtype} "
+                f"of shape {tuple(groups.shape)}."
+            )
+        groups = groups.to(target.device, torch.long, non_blocking=target.is_cuda)
+        unknown = groups < 0
+        if (known := self.known_groups) is not None:
+            unknown |= (groups >= len(known)) | ~known[groups.clamp(0, len(known) - 1)]
+        remedy = "Number the groups from 0, and build the method with every one of them."
+        if groups.device.type not in ("cpu", "mps"):  # MPS cannot assert in torch 2.11
+            torch._assert_async(~unknown.any(), f"A group is unknown. {remedy}")
+        elif unknown.any():
+            raise ValueError(f"The group {int(groups[unknown][0])} is unknown. {remedy}")
+        return groups
+
     def _watch(self, compared: Tensor, lacking: str) -> None:
-        """Warns if none of the first batches had groups to compare. That reads the device once."""
-        if torch.compiler.is_compiling() or not self._learning:
+        """Warn if none of the first batches had groups to compare. That reads the device once."""
+        if torch.compiler.is_compiling() or not self._learning or self._steps_watched >= _WATCHED:
             return
-        if self._steps_watched < _WATCHED_STEPS:
-            self._steps_watched += 1
-            self._has_compared = compared | self._has_compared
-            if self._steps_watched == _WATCHED_STEPS and not self._has_compared:
-                warnings.warn(
-                    f"None of the first {_WATCHED_STEPS} batches held {lacking}, so "
-                    f"{type(self).__name__} has been plain training. Shuffle the loader, use "
-                    "larger batches, or draw the rare groups more often.",
-                    stacklevel=2,
-                )
+        self._steps_watched += 1
+        self._has_compared = compared | self._has_compared
+        if self._steps_watched == _WATCHED and not self._has_compared:
+            warnings.warn(
+                f"None of the first {_WATCHED} batches held {lacking}, so {type(self).__name__} "
+                "has been plain training. Shuffle the loader, use larger batches, or draw the rare "
+                "groups more often.",
+                stacklevel=2,
+            )
 
     @property
     def _learning(self) -> bool:
         return self.training and torch.is_grad_enabled()
-
-
-def check_not_negative(**values: float) -> None:
-    for name, value in values.items():
-        if not value >= 0:
-            raise ValueError(f"{name} must be 0 or more, not {value}.")
 
 
 class Upweighting(Method):
@@ -168,14 +151,10 @@ class Upweighting(Method):
     weights: Tensor
 
     def __init__(
-        self,
-        group_counts: Tensor | Sequence[int],
-        *,
-        gamma: float = 1.0,
-        loss: OccamLoss | None = None,
+        self, group_counts: Integers, *, gamma: float = 1.0, loss: OccamLoss | None = None
     ) -> None:
         check_not_negative(gamma=gamma)
-        counts = read_counts(group_counts)
+        counts = _read_counts(group_counts)
         super().__init__(loss, known_groups=counts > 0)
         weights = torch.where(counts > 0, counts**-gamma, 0)
         weights *= counts.sum() / (counts * weights).sum()
@@ -204,14 +183,14 @@ class GroupDRO(Method):
 
     def __init__(
         self,
-        group_counts: Tensor | Sequence[int],
+        group_counts: Integers,
         *,
         step_size: float = 0.01,
         adjustment: float = 0.0,
         loss: OccamLoss | None = None,
     ) -> None:
         check_not_negative(step_size=step_size, adjustment=adjustment)
-        counts = read_counts(group_counts)
+        counts = _read_counts(group_counts)
         super().__init__(loss, known_groups=counts > 0)
         self.step_size = step_size
         margins = adjustment / counts.clamp(min=1).sqrt()
@@ -219,7 +198,14 @@ class GroupDRO(Method):
         self.register_buffer("log_weights", torch.zeros(len(counts), 0))
 
     def _adjust(self, losses: Tensor, logits: Tensor, labels: Labels, groups: Tensor) -> Tensor:
-        counts, means = self._group_means(losses.detach(), labels, groups)
+        # Under DDP, each group's count and mean loss are over the batches of all ranks.
+        is_shared = self._learning and dist.is_available() and dist.is_initialized()
+        rows = labels.only_counted(torch.column_stack([labels.counted, losses.detach()]).float())
+        totals = rows.new_zeros(len(self.margins), rows.shape[1]).index_add(0, groups, rows)
+        if is_shared:
+            dist.all_reduce(totals)
+        counts, means = totals[:, :1], totals[:, 1:] / totals[:, :1].clamp(min=1)
+
         present = counts > 0
         self._watch(present.sum() > 1, "two groups")
         log_weights = self._log_weights_for(num_exits=losses.shape[1])
@@ -230,20 +216,8 @@ class GroupDRO(Method):
             self.log_weights = log_weights - log_weights.amax(dim=0)
         shares = log_weights.masked_fill(~present, -torch.inf).softmax(dim=0).nan_to_num(0)
         # The loss takes a mean over this rank's rows, and DDP then a mean over the ranks.
-        ranks = dist.get_world_size() if self._shared else 1
+        ranks = dist.get_world_size() if is_shared else 1
         return losses * (shares / counts.clamp(min=1))[groups] * labels.counted.sum() * ranks
-
-    def _group_means(self, losses: Tensor, labels: Labels, groups: Tensor) -> tuple[Tensor, Tensor]:
-        """`(G, 1)` counts and `(G, E)` mean losses, over the batches of all ranks."""
-        rows = labels.only_counted(torch.column_stack([labels.counted, losses]).float())
-        totals = rows.new_zeros(len(self.margins), rows.shape[1]).index_add(0, groups, rows)
-        if self._shared:
-            dist.all_reduce(totals)
-        return totals[:, :1], totals[:, 1:] / totals[:, :1].clamp(min=1)
-
-    @property
-    def _shared(self) -> bool:
-        return self._learning and dist.is_available() and dist.is_initialized()
 
     def _log_weights_for(self, num_exits: int) -> Tensor:
         num_groups, columns = self.log_weights.shape
@@ -286,7 +260,7 @@ class SpectralDecoupling(Method):
 
 
 def jtt_groups(model: nn.Module, batches: Iterable[Any], *, share: float = 0.2) -> Tensor:
-    """`(N,)`: 1 for the samples on which a briefly trained model has the highest loss, else 0.
+    """Give 1 to the samples on which a briefly trained model has the highest loss, and else 0.
 
     Args:
         model: trained with plain cross-entropy, for about one epoch. It is left as it is.
@@ -312,3 +286,19 @@ def jtt_groups(model: nn.Module, batches: Iterable[Any], *, share: float = 0.2) 
         raise ValueError("jtt_groups needs at least one image, and a model whose loss is not NaN.")
     hard = loss.argsort(descending=True, stable=True)[: round(share * int(loss.isfinite().sum()))]
     return torch.zeros_like(loss, dtype=torch.long).index_fill(0, hard, 1)
+
+
+def check_not_negative(**values: float) -> None:
+    for name, value in values.items():
+        if not value >= 0:
+            raise ValueError(f"{name} must be 0 or more, not {value}.")
+
+
+def _read_counts(group_counts: Integers) -> Tensor:
+    counts = torch.as_tensor(group_counts).to("cpu", torch.float64)
+    if counts.ndim != 1 or not ((counts >= 0) & (counts % 1 == 0)).all() or counts.sum() == 0:
+        raise ValueError(
+            "group_counts must hold the number of training samples in each group, as "
+            "torch.bincount(groups) gives it."
+        )
+    return counts

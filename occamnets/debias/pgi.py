@@ -1,7 +1,5 @@
 """Predictive Group Invariance (Ahmed et al., 2021)."""
 
-from __future__ import annotations
-
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from occamnets._common.inputs import Labels, full_precision, read_labels
+from occamnets._common.answers import probabilities
+from occamnets._common.inputs import Labels, read_labels
 from occamnets.debias.losses import Method, check_not_negative
 from occamnets.debias.reader import parts_of
 from occamnets.model.head import HeadOutput
@@ -75,6 +74,7 @@ class PGI(Method):
         return self.weight * ramp * torch.stack(divergences).sum()
 
     def _rerun(self, logits: Tensor) -> tuple[Tensor, ...]:
+        """Compute each exit's logits again, so that only the backbone gets their gradient."""
         again = [tap.rerun(module) for module, tap in self._taps]
         again = [each.logits if isinstance(each, HeadOutput) else each for each in again]
         shapes = [getattr(each, "shape", None) for each in again]
@@ -103,8 +103,8 @@ def _classifiers(model: nn.Module, given: nn.Module | None) -> list[nn.Module]:
 
 
 def _divergence(logits: Tensor, labels: Labels, minority: Tensor) -> tuple[Tensor, Tensor]:
-    """And whether any class had both sides to compare."""
-    scores = full_precision(logits).softmax(dim=1)
+    """Give the mean KL over the classes that have both sides in the batch, and whether any has."""
+    scores = probabilities(logits)
     classes = scores.shape[1]
     cells = labels.classes + classes * ~minority  # each class's minority, then each one's majority
     rows = labels.only_counted(F.pad(scores, (1, 0), value=1.0))
@@ -134,7 +134,7 @@ class Tap:
         return Tap, ()  # a copy of the model must not take a batch's graph along
 
     def rerun(self, module: nn.Module) -> Any:
-        """None if the module has not run with gradients since the last time."""
+        """Run the module on the kept input with its weights detached. Give None if none is kept."""
         if self._latest is None:
             return None
         args, kwargs, precision = self._latest

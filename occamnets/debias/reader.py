@@ -153,6 +153,7 @@ class PlainParts:
             return maps, logits_of(self.backbone(images))
 
     def reset_exits(self, *_: Any, **__: Any) -> list[Any]:
+        """With no exits to set up, a refit overwrites only the classifier."""
         return [self.classifier]
 
     def without_classifier(self) -> nn.Module:

@@ -22,20 +22,13 @@ from occamnets._common.answers import (
     top_class,
 )
 from occamnets._common.display import Table
-from occamnets._common.inputs import (
-    Column,
-    Groups,
-    check_in_order,
-    group_names,
-    numbered,
-    read_rows,
-)
+from occamnets._common.inputs import Column, check_in_order, read_rows
 from occamnets._common.probe import check_single_label, placement
 from occamnets.debias.features import FrozenFeatures, Images, features_of
 from occamnets.debias.linear_probe import FEW, LinearProbe, find_originals
 from occamnets.debias.reader import parts_of
 from occamnets.debias.selection import Plan, Selection
-from occamnets.debias.shortcut import FoundGroups, cell_counts, find_groups
+from occamnets.debias.shortcut import FoundGroups, find_groups
 from occamnets.debias.style_augmentation import is_a_style, restyle_images
 from occamnets.risk.control import RiskController, RiskTarget
 from occamnets.risk.observations import Observations
@@ -89,16 +82,13 @@ def refit(
     # Groups that are found on these very rows match them in any order.
     find = partial(find_groups, model, replace(features, in_order=True), seed=seed)
     groups = find() if groups is None else groups
-    found, cue = groups if isinstance(groups, FoundGroups) else None, _read_groups(groups, features)
-    against = found.against if found else cue.minority
-    sets = (
-        [features] if balanced is None else [features, features_of(model, balanced, labelled=True)]
-    )
+    found = groups if isinstance(groups, FoundGroups) else None
+    extra = [] if balanced is None else [features_of(model, balanced, labelled=True)]
 
-    selection = Selection(model, sets, cue, found is None or found.likely, strength, seed)
-    restyled = None
-    if restyle and selection.adjusts and is_a_style(found or find(), cue.minority):
-        restyled = restyle_images(model, features, cue.minority, seed)
+    selection, restyled = Selection(model, [features, *extra], groups, strength, seed), None
+    against = found.against if found else selection.minority
+    if restyle and selection.adjusts and is_a_style(found or find(), selection.minority):
+        restyled = restyle_images(model, features, selection.minority, seed)
     plan = selection.best(against, restyled)
     layers = _last_layers(model, features, selection, plan)
     ordinary = _last_layers(model, features, selection, Plan()) if any(plan) else layers
@@ -303,23 +293,6 @@ def _risk_controlled_margins(probes: Sequence[LinearProbe], features: FrozenFeat
     seen = seen.by_source(places[originals])  # near copies count once
     chosen = RiskController(seen, Costs.by_depth(len(probes)), RiskTarget()).kept()[-1]
     return (chosen / (1 - chosen)).where(chosen < NEVER, torch.inf)
-
-
-def _read_groups(given: Column | FoundGroups, features: FrozenFeatures) -> Groups:
-    labels = features.labels
-    if isinstance(given, FoundGroups):
-        if not given.labels.equal(labels):
-            raise ValueError("These groups were found on other images, or in another order.")
-        # The fit gains from every image whose group is not its class, even an ambiguous one.
-        return Groups(given.groups, given.groups != labels)
-    numbers, names = numbered(group_names(given))
-    if len(numbers) != len(labels) or (numbers < 0).any() or len(names) == len(labels) > 1:
-        raise ValueError(
-            f"groups must hold a name or a whole number for each of the {len(labels):,} images, "
-            f"which several share. It has {int((numbers >= 0).sum()):,}, such as {names[:3]}."
-        )
-    counts = cell_counts(labels, numbers, features.num_classes, len(names))
-    return Groups(numbers, 2 * counts[labels, numbers] <= counts.amax(dim=1)[labels])
 
 
 def _accuracies(right: Tensor, against: Tensor) -> Accuracies:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from occamnets._common.answers import top_class
-from occamnets._common.inputs import Groups
+from occamnets._common.inputs import Column, group_names, numbered
 from occamnets.debias.features import FrozenFeatures
 from occamnets.debias.linear_probe import (
     DECAYS,
@@ -21,7 +21,7 @@ from occamnets.debias.linear_probe import (
     fit_probe,
 )
 from occamnets.debias.reader import parts_of
-from occamnets.debias.shortcut import cell_counts
+from occamnets.debias.shortcut import FoundGroups, cell_counts
 from occamnets.debias.style_augmentation import Restyled
 
 _MANY = 200  # images against the shortcut; with fewer, the loss chooses a decay more reliably
@@ -43,20 +43,14 @@ class Plan(NamedTuple):
 class Selection:
     """Fits a model's last layers under different plans, and compares them on held-out folds.
 
-    `sets` are the training images, and then any balanced ones. `groups` are adjusted for only if
-    `is_cue`, and if some class leans towards one of them.
+    `sets` are the training images, and then any balanced ones. `given` is `refit`'s `groups`.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        sets: list[FrozenFeatures],
-        groups: Groups,
-        is_cue: bool,
-        strength: float,
-        seed: int,
+        self, model: nn.Module, sets: list[FrozenFeatures], given: Any, strength: float, seed: int
     ) -> None:
-        self._model, self._sets, self._groups, self._strength = model, sets, groups, strength
+        self._model, self._sets, self._strength = model, sets, strength
+        self._groups, self.minority = _read_groups(given, sets[0])
         self.labels = torch.cat([each.labels for each in sets])
         # The sets share their folds, since one may hold copies of the other's images.
         inputs = [each.classifier_input for each in sets]
@@ -65,16 +59,18 @@ class Selection:
         ends = pairwise(accumulate(map(len, inputs), initial=0))
         self._training, *self._balanced = (targets.take(slice(*each)) for each in ends)
 
-        shape = sets[0].num_classes, len(groups.counts)
-        self._counts = counts = cell_counts(sets[0].labels, groups.numbers, *shape)
+        shape = sets[0].num_classes, int(self._groups.max()) + 1
+        self._counts = counts = cell_counts(sets[0].labels, self._groups, *shape)
         # Groups such as "majority" and "minority" do not predict the class.
         guessed, guessed_blind = counts.amax(dim=0).sum(), counts.sum(dim=1).max()
-        self._predict_class = bool(guessed - guessed_blind > 0.1 * (counts.sum() - guessed_blind))
-        is_cue = is_cue and (self._predict_class or bool(groups.minority.any()))
-        self.adjusts, self.has_shortcut = is_cue and strength > 0, is_cue or len(sets) > 1
-        self._is_cue = is_cue
+        self._predictive = bool(guessed - guessed_blind > 0.1 * (counts.sum() - guessed_blind))
+        # Groups are a cue to work against only if some class leans towards one of them.
+        is_likely = given.likely if isinstance(given, FoundGroups) else True
+        self._is_cue = is_likely and (self._predictive or bool(self.minority.any()))
+        self.adjusts = self._is_cue and strength > 0
+        self.has_shortcut = self._is_cue or bool(self._balanced)
         self._restyled: Restyled | None = None
-        self._score = _WorstGroup(self.labels, groups.minority)
+        self._score = _WorstGroup(self.labels, self.minority)
         self._last_fits: dict[Plan, LinearProbe] = {}
 
     def best(self, against: Tensor, restyled: Restyled | None) -> Plan:
@@ -82,7 +78,7 @@ class Selection:
 
         `against` marks the bias-conflicting images among the groups' minority.
         """
-        self._restyled, score, minority = restyled, self._score, self._groups.minority
+        self._restyled, score, minority = restyled, self._score, self.minority
         balanced, is_scored = bool(self._balanced), self.has_shortcut and score.support >= FEW
         focused = is_scored and (self.adjusts or balanced) and self._can_focus()
         plan = Plan(self.adjusts, balanced, restyled is not None, focused)
@@ -91,7 +87,7 @@ class Selection:
             scores = [score(self._last_fit(each).held_out) for each in (rival, plan)]
             return rival if scores[0] > scores[1] + lead else plan
 
-        if plan.adjusted and not (self._predict_class or self._ordinary_fit_fails_minority()):
+        if plan.adjusted and not (self._predictive or self._ordinary_fit_fails_minority()):
             return Plan(balanced=balanced)
         if self._is_cue and is_scored and against.sum() >= FEW:
             # The rest of the minority have their own class's cue, so they favour the shortcut.
@@ -102,10 +98,8 @@ class Selection:
             plan = unless_beaten(plan._replace(focused=False), score, lead)
         if plan.adjusted and minority.any():
             # These two gain on nearly every shortcut, so chance should not drop them.
-            lead, shifted = (
-                _clear_lead(int(minority.sum())),
-                partial(self._shifted_accuracy, minority),
-            )
+            lead = _clear_lead(int(minority.sum()))
+            shifted = partial(self._shifted_accuracy, minority)
             plan = unless_beaten(plan._replace(restyled=False), shifted, lead)
             plan = unless_beaten(Plan(balanced=balanced), shifted, lead)
         return plan
@@ -145,16 +139,16 @@ class Selection:
 
     def _adjusted(self) -> Targets:
         """Weight the training images by group, and adjust their logits if classes share groups."""
-        targets, counts, groups = self._training, self._counts, self._groups.numbers
+        targets, counts, groups = self._training, self._counts, self._groups
         sizes = counts[targets.labels, groups].float()
-        if not (self._predict_class and ((counts > 0).sum(dim=0) > 1).any()):
+        if not (self._predictive and ((counts > 0).sum(dim=0) > 1).any()):
             return targets._replace(weights=sizes**-self._strength)
         # Weights alone leave the fit to a few images, and offsets alone cost more on familiar ones.
         half, log_priors = self._strength / 2, (counts + _PSEUDO_COUNT).log().log_softmax(dim=0)
         return targets._replace(weights=sizes**-half, offsets=half * log_priors.T[groups])
 
     def _can_focus(self) -> bool:
-        """Only a last exit that the refit builds can, and not from an older pickle's features."""
+        """Focus needs a last head that the refit builds, and features that older pickles lack."""
         return not parts_of(self._model).trained_heads and all(
             each.focused_width > 0 and not each.keeps_classifier(self._model) for each in self._sets
         )
@@ -163,7 +157,7 @@ class Selection:
         return (top_class(logits[: len(self._training.labels)]) == self._training.labels).float()
 
     def _ordinary_fit_fails_minority(self) -> bool:
-        right, minority = self._right(self._last_fit(Plan()).held_out), self._groups.minority
+        right, minority = self._right(self._last_fit(Plan()).held_out), self.minority
         gap = right[~minority].mean() - right[minority].mean()
         return bool(gap > 2 * _clear_lead(int(minority.sum())))
 
@@ -173,12 +167,11 @@ class Selection:
         No fit raises it where the images that seem to go against a shortcut are only mislabelled.
         """
         right, (labels, weights, *_) = self._right(logits), self._training.class_balanced()
-        usual, rare = (
-            (right * weights)[at].sum() / weights[at].sum() for at in (~minority, minority)
-        )
+        usual = (right * weights)[~minority].sum() / weights[~minority].sum()
+        rare = (right * weights)[minority].sum() / weights[minority].sum()
         # Estimate how many minority groups a class has, from how often two images share one.
         num_groups = self._counts.shape[1]
-        cells = (labels * num_groups + self._groups.numbers)[minority]
+        cells = (labels * num_groups + self._groups)[minority]
         others = (_equal_pairs(labels[minority]) + num_groups - 1) / (_equal_pairs(cells) + 1)
         shifted = (usual + others * rare) / (1 + others)
         return float(torch.lerp(shifted, right.mean(), _OVERALL_SHARE))
@@ -208,6 +201,24 @@ class _WorstGroup:
         extra = (FEW - sizes).clamp(min=0)
         worst = ((self._groups.bincount(right) + extra) / (sizes + extra)).min()
         return float(torch.lerp(worst, right.mean(), _OVERALL_SHARE))
+
+
+def _read_groups(given: Column | FoundGroups, features: FrozenFeatures) -> tuple[Tensor, Tensor]:
+    """Give each image's group number, and whether that group is a minority in its class."""
+    labels = features.labels
+    if isinstance(given, FoundGroups):
+        if not given.labels.equal(labels):
+            raise ValueError("These groups were found on other images, or in another order.")
+        # The fit gains from every image whose group is not its class, even an ambiguous one.
+        return given.groups, given.groups != labels
+    numbers, names = numbered(group_names(given))
+    if len(numbers) != len(labels) or (numbers < 0).any() or len(names) == len(labels) > 1:
+        raise ValueError(
+            f"groups must hold a name or a whole number for each of the {len(labels):,} images, "
+            f"which several share. It has {int((numbers >= 0).sum()):,}, such as {names[:3]}."
+        )
+    counts = cell_counts(labels, numbers, features.num_classes, len(names))
+    return numbers, 2 * counts[labels, numbers] <= counts.amax(dim=1)[labels]
 
 
 def _clear_lead(images: int) -> float:

@@ -1,6 +1,4 @@
-"""A frozen backbone's features of image files, which a file keeps by their content."""
-
-from __future__ import annotations
+"""Cache a frozen backbone's features in a file, under a hash of each image's content."""
 
 import json
 from collections.abc import Sequence
@@ -28,7 +26,7 @@ FORMAT_VERSION = 1
 class Features(NamedTuple):
     rows: Tensor
     hashes: list[int]
-    computed: int  # images that were not in the file
+    computed: int  # the number of images that were not in the file
 
 
 def cached_features(
@@ -40,7 +38,10 @@ def cached_features(
     batch_size: int,
     workers: int,
 ) -> Features:
-    """In the order of the paths. Those that the file lacks are added to it."""
+    """Give the features of these images in order, and compute and add those that the file lacks.
+
+    A file that is damaged, or is from another backbone, is refused unless `may_replace`.
+    """
     made_by = torch.tensor([FORMAT_VERSION, _backbone_hash(backbone)])
     with probing(model := backbone.model):  # an older file may hold less of each image
         width = model(noise(model, (3, *[backbone.preprocessing.size] * 2)))[0].numel()
