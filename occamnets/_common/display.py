@@ -26,15 +26,6 @@ T = TypeVar("T")
 _SLOW = 2.0  # seconds
 
 
-def printable(text: str) -> str:
-    r"""With an escape in place of each character that a terminal would obey.
-
-    >>> print(printable("café\x1b[2J"))
-    café\x1b[2J
-    """
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
 class Table(NamedTuple):
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
@@ -52,6 +43,20 @@ class Table(NamedTuple):
             ).rstrip()
             for row in rows
         )
+
+
+def printable(text: str) -> str:
+    r"""Escape each character that a terminal would obey.
+
+    >>> print(printable("café\x1b[2J"))
+    café\x1b[2J
+    """
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def note(text: str) -> None:
+    """Print a message on standard error, which leaves standard output to the result."""
+    tqdm.write(printable(text), file=sys.stderr)
 
 
 def with_progress(
@@ -75,7 +80,7 @@ def with_progress(
 
 @dataclass(frozen=True)
 class WithProgress(Generic[T]):
-    """For items that are read several times: each pass has a bar of its own."""
+    """Wraps items that are read several times, to show a progress bar for each pass."""
 
     items: Iterable[T]
     title: str
@@ -97,8 +102,3 @@ def saved(figure: Figure, file: str | os.PathLike[str] | None) -> Figure:
         Path(file).parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(file, dpi=120)
     return figure
-
-
-def note(text: str) -> None:
-    """On standard error, which leaves standard output to the result."""
-    tqdm.write(printable(text), file=sys.stderr)

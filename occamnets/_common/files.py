@@ -5,8 +5,6 @@ files are then deleted and the new ones moved up. If the writer dies before that
 is dropped. If it dies after it, the next reader or writer finishes the move.
 """
 
-from __future__ import annotations
-
 import errno
 import json
 import os
@@ -28,12 +26,16 @@ T = TypeVar("T")
 LOCK_FILE = ".lock"
 _DRAFT, _READY, _OUTDATED = ".draft", ".ready", ".outdated"
 _SECONDS_FOR_ANOTHER_SAVE = 30
-_claims: set[tuple[int, Path]] = set()  # each thread's
+_claims: set[tuple[int, Path]] = set()  # the folders that each thread has locked
+
+
+class FolderInUseError(OSError):
+    pass
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which becomes `path` if the block succeeds."""
+    """Yield a path to write to, which becomes `path` if the block succeeds."""
     check_writable(path.parent)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
@@ -46,62 +48,34 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def flush(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
-
-
-def check_writable(folder: Path, size: int = 1) -> None:
-    """That `size` bytes can go into `folder`, which need not exist yet."""
-    existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
-    try:
-        with tempfile.TemporaryFile(dir=existing, buffering=0) as probe:
-            probe.write(b"0")
-    except OSError as error:
-        raise OSError(
-            f"{existing} is not a folder that can be written to ({error.strerror}). Choose another."
-        ) from error
-    if size > 1 and (free := shutil.disk_usage(existing).free) < size:
-        raise OSError(
-            f"{folder} needs {size / 1e6:,.1f} MB, and its disk has {free / 1e6:,.1f} MB free. "
-            "Free some space, or choose another folder."
-        )
-
-
 @contextmanager
-def reporting_no_room(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _NO_ROOM:
-            raise
-        raise OSError(
-            f"Cannot write {path}: {error.strerror}. What was there is unchanged. Free some "
-            "space, or choose another place."
-        ) from error
+def writing(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder, whose files all go into `folder` if the block succeeds.
 
-
-@contextmanager
-def reporting_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, PermissionError):
-        raise
-    except Exception as error:  # each parser has its own
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise ValueError(
-            f"{path} is damaged ({cause.partition(chr(10))[0] or type(error).__name__}). "
-            "Restore it from a copy, or save it again."
-        ) from error
-
-
-class FolderInUseError(OSError):
-    pass
+    Args:
+        folder: its other files are left alone.
+        outdated: patterns for those of its files that are deleted in the same step. They are
+            read when the block ends.
+    """
+    draft = folder / _DRAFT
+    with claiming(folder, wait=_SECONDS_FOR_ANOTHER_SAVE), reporting_no_room(folder):
+        try:
+            draft.mkdir()
+            yield draft
+            old = [*draft.iterdir(), *(path for each in outdated for path in folder.glob(each))]
+            (draft / _OUTDATED).write_text(json.dumps([path.name for path in old]))
+            for path in [*draft.glob("*"), *draft.glob("*/*")]:  # not a data set's many images
+                if path.is_file():
+                    flush(path)
+            draft.replace(folder / _READY)
+        finally:
+            _delete(draft)
+        _move_up(folder)
 
 
 @contextmanager
 def claiming(folder: Path, wait: float = 0) -> Iterator[None]:
-    """Keeps other writers out of `folder`. The claim ends with the process, however that ends."""
+    """Lock `folder` against other writers. The lock ends with the process, even a killed one."""
     claim = threading.get_ident(), folder.resolve()
     if claim in _claims:
         yield
@@ -133,33 +107,8 @@ def claiming(folder: Path, wait: float = 0) -> Iterator[None]:
                 each.rmdir()
 
 
-@contextmanager
-def writing(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
-    """Yields an empty folder, whose files all go into `folder` if the block succeeds.
-
-    Args:
-        folder: its other files are left alone.
-        outdated: patterns for those of its files that are deleted in the same step. They are
-            read when the block ends.
-    """
-    draft = folder / _DRAFT
-    with claiming(folder, wait=_SECONDS_FOR_ANOTHER_SAVE), reporting_no_room(folder):
-        try:
-            draft.mkdir()
-            yield draft
-            old = [*draft.iterdir(), *(path for each in outdated for path in folder.glob(each))]
-            (draft / _OUTDATED).write_text(json.dumps([path.name for path in old]))
-            for path in [*draft.glob("*"), *draft.glob("*/*")]:  # not a data set's many images
-                if path.is_file():
-                    flush(path)
-            draft.replace(folder / _READY)
-        finally:
-            _delete(draft)
-        _move_up(folder)
-
-
 def read_whole(folder: Path, read: Callable[[], T]) -> T:
-    """What `read` makes of the folder, from files that were written together."""
+    """Return `read()`, and try again if a writer replaced the folder's files meanwhile."""
     while True:
         settle(folder)
         before = _versions(folder)
@@ -174,7 +123,7 @@ def read_whole(folder: Path, read: Callable[[], T]) -> T:
 
 
 def settle(folder: Path) -> None:
-    """Waits for a change that is under way, or finishes it if its writer died."""
+    """Wait for a change that is under way, or finish it if its writer died."""
     while (folder / _READY).exists():
         try:
             with claiming(folder):
@@ -183,8 +132,58 @@ def settle(folder: Path) -> None:
             time.sleep(0.01)
 
 
+def check_writable(folder: Path, size: int = 1) -> None:
+    """Raise unless `size` bytes can be written to `folder`, which need not exist yet."""
+    existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    try:
+        with tempfile.TemporaryFile(dir=existing, buffering=0) as probe:
+            probe.write(b"0")
+    except OSError as error:
+        raise OSError(
+            f"{existing} is not a folder that can be written to ({error.strerror}). Choose another."
+        ) from error
+    if size > 1 and (free := shutil.disk_usage(existing).free) < size:
+        raise OSError(
+            f"{folder} needs {size / 1e6:,.1f} MB, and its disk has {free / 1e6:,.1f} MB free. "
+            "Free some space, or choose another folder."
+        )
+
+
+@contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    """Turn any failure to parse `path` into a ValueError that says it is damaged."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:  # each parser has its own
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise ValueError(
+            f"{path} is damaged ({cause.partition(chr(10))[0] or type(error).__name__}). "
+            "Restore it from a copy, or save it again."
+        ) from error
+
+
+def flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def reporting_no_room(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise OSError(
+            f"Cannot write {path}: {error.strerror}. What was there is unchanged. Free some "
+            "space, or choose another place."
+        ) from error
+
+
 def _versions(folder: Path) -> set[tuple[str, int, int]]:
-    """Of the files that make a model. A checkpoint or a log may change at any time."""
+    """Identify the present version of a model's files. Checkpoints and logs are left out."""
     versions = set()
     for pattern in ("*.json", "*.safetensors", _READY):
         for path in folder.glob(pattern):
@@ -194,7 +193,7 @@ def _versions(folder: Path) -> set[tuple[str, int, int]]:
 
 
 def _move_up(folder: Path) -> None:
-    """Can be killed and run again. Old and new files never lie side by side."""
+    """Replace the folder's old files by those in `.ready`. It is safe to kill and run again."""
     ready = folder / _READY
     if ready.is_symlink():  # as in an archive from someone else
         raise OSError(f"{ready} is a link, which we never write. Delete it, and try again.")

@@ -1,7 +1,5 @@
 """Read and check what users pass in: batches of images, labels, groups and arrays."""
 
-from __future__ import annotations
-
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -28,7 +26,7 @@ _NOT_ONE_CLASS = (
 
 
 def check_images(images: Tensor, uint8: bool = False) -> None:
-    """They must be in floating point or, where the caller can prepare those, `uint8`."""
+    """Raise unless this is a batch of floating-point images or, if allowed, `uint8` ones."""
     if not isinstance(images, Tensor):
         raise TypeError(f"Expected a tensor of images, not {type(images).__name__}.")
     if images.ndim != 4:
@@ -44,7 +42,7 @@ def check_images(images: Tensor, uint8: bool = False) -> None:
 
 
 def given_images(images: Tensor | None, pixel_values: Tensor | None) -> Tensor:
-    """The images of a call, which may name them as Hugging Face's models do."""
+    """Return the images of a call, which may use Hugging Face's name for them."""
     if images is not None and pixel_values is None:
         return images
     if pixel_values is not None and images is None:
@@ -63,7 +61,7 @@ def check_batches(batches: object) -> None:
 
 
 def is_in_order(batches: object) -> bool:
-    """Whether they hold every sample in order, as far as can be told."""
+    """Whether the batches hold every sample in order, as far as can be told."""
     sampler = getattr(getattr(batches, "batch_sampler", None), "sampler", None)
     is_stream = isinstance(getattr(batches, "dataset", None), IterableDataset)
     return (
@@ -74,7 +72,7 @@ def is_in_order(batches: object) -> bool:
 
 
 def repeatable(batches: Iterable[Any]) -> Iterable[Any]:
-    """With a DataLoader's sampler drawn once for all passes, and no sample drawn twice."""
+    """Fix a shuffling DataLoader's order, so that each pass gives the same distinct samples."""
     if not isinstance(batches, DataLoader) or batches.batch_sampler is None:
         return batches
     if is_in_order(batches) or isinstance(batches.dataset, IterableDataset):
@@ -95,7 +93,7 @@ def check_in_order(batches: object, name: str = "groups") -> None:
 
 
 def images_and_labels(batch: Any, uint8: bool = False) -> tuple[Tensor, Any]:
-    """From images alone, or from a sequence that starts with them, as a DataLoader gives."""
+    """Split a batch into its images and its labels, which are None if it has none."""
     if isinstance(batch, Mapping) and "pixel_values" in batch:  # Hugging Face's collators
         batch = batch["pixel_values"], batch.get("labels", batch.get("label"))
     parts = batch if isinstance(batch, tuple | list) and batch else [batch]
@@ -104,7 +102,7 @@ def images_and_labels(batch: Any, uint8: bool = False) -> tuple[Tensor, Any]:
 
 
 def cloned(batch: Any) -> Any:
-    """To keep: a source may reuse its buffer, and a worker's tensor holds a file open."""
+    """Copy a batch to keep: a loader may reuse its buffer, and a worker's tensor holds a file."""
     return tree_map_only(Tensor, Tensor.clone, batch)
 
 
@@ -119,7 +117,7 @@ class Groups(NamedTuple):
         return torch.bincount(self.numbers)
 
     @classmethod
-    def of_two(cls, minority: Tensor) -> Groups:
+    def of_two(cls, minority: Tensor) -> "Groups":
         return cls(minority.long(), minority)
 
     def describe(self) -> dict[str, int]:
@@ -127,7 +125,7 @@ class Groups(NamedTuple):
 
 
 def group_names(groups: Column, name: str = "groups") -> list[str | None]:
-    """`None` where a group is unknown, which pandas writes as NaN."""
+    """Read a column as strings, with None for a missing value or a NaN."""
     values = groups.tolist() if hasattr(groups, "tolist") else groups
     if not isinstance(values, Sequence) or isinstance(values, str):
         raise TypeError(f"{name} is a list with each image's {name[:-1]}, not {groups!r:.40}.")
@@ -144,14 +142,14 @@ def check_one_each(column: Sequence[Any] | None, name: str, images: int) -> None
 
 
 def numbered(keys: Sequence[Hashable | None]) -> tuple[Tensor, list[Any]]:
-    """A number for each key, or -1 for `None`, and the key of each number, the commonest first."""
+    """Number the keys, the commonest first and None as -1. Also return each number's key."""
     known = [key for key, _ in Counter(keys).most_common() if key is not None]
     numbers = {key: number for number, key in enumerate(known)}
     return torch.tensor([numbers.get(key, -1) for key in keys], device="cpu"), known
 
 
 def read_rows(array: Any, name: str, width: int | None = None) -> Tensor:
-    """`(N, width)` in float32 on the CPU, from a tensor, an array, a data frame or lists."""
+    """Read a tensor, an array, a data frame or lists as `(N, width)` float32 on the CPU."""
     try:
         rows = array if isinstance(array, Tensor) else torch.from_numpy(np.array(array, np.float32))
     except (TypeError, ValueError) as error:
@@ -164,7 +162,7 @@ def read_rows(array: Any, name: str, width: int | None = None) -> Tensor:
 
 
 def read_evidence(shallow: Any, width: int | None = None) -> Tensor:
-    """As rows: features or probabilities, or `(N,)` predicted classes."""
+    """Read a shallow model's features or probabilities as rows, or its classes as one-hot rows."""
     if np.ndim(shallow) != 1:
         return read_rows(shallow, "shallow", width)
     classes = read_rows([shallow.tolist() if hasattr(shallow, "tolist") else shallow], "shallow")[0]
@@ -176,11 +174,13 @@ def read_evidence(shallow: Any, width: int | None = None) -> Tensor:
 
 
 def full_precision(tensor: Tensor) -> Tensor:
-    """In at least float32. One in float64 stays so."""
+    """Cast a half-precision tensor to float32, and leave float32 and float64 as they are."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class Labels(NamedTuple):
+    """The checked labels of a batch, hard or soft."""
+
     target: Tensor  # `(B,)` classes, with 0 for ignored rows, or `(B, C)` probabilities
     counted: Tensor  # `(B,)`, False for ignored rows
 
@@ -193,7 +193,7 @@ class Labels(NamedTuple):
         return self.target.argmax(dim=1) if self.soft else self.target
 
     def score(self, per_class: Tensor) -> Tensor:
-        """The label's entry of `(B, C, ...)`; for soft targets, the target-weighted mean."""
+        """Pick the label's entry of `(B, C, ...)`, or for soft targets the weighted mean."""
         trailing = (None,) * (per_class.ndim - 2)
         if self.soft:
             weights = self.target / self.target.sum(dim=1, keepdim=True).clamp(min=1e-12)
@@ -204,20 +204,19 @@ class Labels(NamedTuple):
         return per_row.where(self.counted[(..., *(None,) * (per_row.ndim - 1))], fill)
 
     def mean(self, per_row: Tensor) -> Tensor:
-        """Over counted rows, and summed over any other axis; 0 if there are none."""
+        """Average over the counted rows, and sum over any other axis. No rows give 0."""
         return self.only_counted(per_row).sum() / self.counted.sum().clamp(min=1)
 
 
 def read_labels(target: Any, logits: Tensor, ignore_index: int = IGNORED) -> Labels:
-    """For a loss on these `(B, C)` logits. Nothing is read back from their device."""
-    target = _as_tensor(target).to(logits.device)
-    labels = _read(target, logits.shape[0], logits.shape[1], ignore_index)
+    """Check the labels for a loss on these `(B, C)` logits, without waiting for their device."""
+    labels = _read(target, logits.device, logits.shape[0], logits.shape[1], ignore_index)
     return Labels(labels.target.to(logits.dtype), labels.counted) if labels.soft else labels
 
 
 def read_classes(target: Any, rows: int, num_classes: int | None) -> Tensor:
-    """`(rows,)` on the host, with `IGNORED` for an image that has no label."""
-    labels = _read(_as_tensor(target).cpu(), rows, num_classes, IGNORED)
+    """Read labels as `(rows,)` classes on the CPU, with `IGNORED` for an image that has none."""
+    labels = _read(target, "cpu", rows, num_classes, IGNORED)
     check_probabilities(labels)
     counted = labels.target.any(dim=1) if labels.soft else labels.counted
     # A new tensor: each one from a DataLoader's worker keeps a file open while it lives.
@@ -225,7 +224,7 @@ def read_classes(target: Any, rows: int, num_classes: int | None) -> Tensor:
 
 
 def check_probabilities(labels: Labels, wait: bool = True) -> None:
-    """Refuse multi-hot and regression targets. Without `wait`, the device does so by itself."""
+    """Refuse multi-hot and regression targets. Without `wait`, by an assertion on the device."""
     if not labels.soft:
         return
     target = labels.target.detach()
@@ -248,18 +247,14 @@ def check_probabilities(labels: Labels, wait: bool = True) -> None:
         warnings.warn(f"A row of labels sums to {odd[0]:.3g}. {_NOT_ONE_CLASS}", stacklevel=2)
 
 
-def _as_tensor(target: Any) -> Tensor:
-    if isinstance(target, Tensor):
-        return target
+def _read(target: Any, device: Any, rows: int, num_classes: int | None, ignored: int) -> Labels:
     try:
-        return torch.as_tensor(target, device="cpu")
+        target = target if isinstance(target, Tensor) else torch.as_tensor(target, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"Labels must be class numbers from 0, not names or other objects: {target!r:.40}."
         ) from error
-
-
-def _read(target: Tensor, rows: int, num_classes: int | None, ignore_index: int) -> Labels:
+    target = target.to(device)
     if target.shape == (rows, num_classes):
         target = target if target.is_floating_point() else target.float()
         return Labels(target, target.new_ones(rows, dtype=torch.bool))
@@ -271,7 +266,7 @@ def _read(target: Tensor, rows: int, num_classes: int | None, ignore_index: int)
             "does no regression."
         )
     target = target.long()
-    counted = target != ignore_index
+    counted = target != ignored
     classes = target.where(counted, 0)
     _check_range(classes, num_classes)
     return Labels(classes, counted)

@@ -1,7 +1,5 @@
 """Cut a model into stages that end at chosen modules, and check them against it."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import traceback
@@ -40,6 +38,90 @@ EDIT_FIRST = (
 )
 
 
+def cut(
+    model: nn.Module, sites: Sequence[Site], recording: Recording, keep_classifier: bool = False
+) -> Cut:
+    """Cut `model` after each site, and remove from it whatever no stage uses."""
+    names = [site.endpoint.name for site in sites]
+    entered = {
+        caller.name: model.get_submodule(caller.name)
+        for site in sites
+        for caller in site.call.callers()
+    }
+    traceable = _traceable_modules(model, entered, recording)
+
+    def traced(training: Collection[str]) -> fx.Graph:
+        # The other modules stay in eval mode, and so keep their statistics.
+        for name, module in traceable.items():
+            module.training = name in training
+        return trace(model, names, entered.values(), recording, keep_classifier)
+
+    with probing(model), _explaining_failure(model, names):
+        images = noise(model, recording.image_shape)
+        eval_graph = traced(training=())
+        eval_stages = _check_against_model(model, _stages(eval_graph, sites), sites, images)
+        eval_stages = _check_rows_are_independent(model, eval_stages, images)
+        _check_token_order(model, eval_stages, images)
+
+        training_graph = traced(training=traceable)
+        training_stages = _stages(training_graph, sites)
+        mode_switches = []
+        if _sources(training_stages) == _sources(eval_stages):
+            training_stages = eval_stages
+        else:
+            training_stages = _check_against_model(model, training_stages, sites, images)
+            for name in traceable:
+                without = _stages(traced(training=set(traceable) - {name}), sites)
+                if _sources(without) != _sources(training_stages):
+                    mode_switches.append(name)
+
+    _warn_of_silenced_hooks(entered)
+    flags = {f"{name}.training" for name in mode_switches if name}
+    members = _members(model)
+    removed = _prune(model, _targets(eval_graph) | _targets(training_graph) | flags)
+    kept = _members(model)
+    nodes = (*eval_graph.nodes, *training_graph.nodes)
+    called = tuple(sorted({node.target for node in nodes if node.op == "call_module"}))
+    if any(_drops_in_place(module) for module in model.modules()):
+        training_stages = [replace(stage, writes_to_input=True) for stage in training_stages]
+    if keep_classifier:
+        training_stages, eval_stages = _joined_at_end(training_stages), _joined_at_end(eval_stages)
+    return Cut(
+        tuple(training_stages),
+        tuple(eval_stages),
+        recording.image_shape,
+        mode_switches=tuple(mode_switches or [""]),
+        checkpoint_switches=tuple(
+            n for n, m in entered.items() if hasattr(m, "grad_checkpointing")
+        ),
+        kept=kept,
+        dropped=tuple(name for name in members if name not in kept),
+        removed=removed,
+        called=called,
+        lengths=tuple(
+            (name, len(module))
+            for name, module in model.named_modules()
+            if name in traceable and isinstance(module, nn.Sequential | nn.ModuleList)
+        ),
+    )
+
+
+def restore(model: nn.Module, removed: nn.Module) -> None:
+    """Undo `_prune`, so that the model can be called again. The restored layers hold zeros."""
+    removed = copy.deepcopy(removed).to(*placement(model)).train(model.training)
+    for parameter in removed.parameters():
+        parameter.data = parameter.data.contiguous()
+    for path, member in [*removed._modules.items(), *removed._parameters.items()]:
+        owner, _, name = path.rpartition("/")
+        setattr(model.get_submodule(owner.replace("/", ".")), name, member)
+
+
+def drop(module: nn.Module, name: str) -> None:
+    delattr(module, name)
+    if name.isidentifier():  # a number would keep a list from growing
+        vars(module)[name] = Dropped()
+
+
 class Dropped(nn.Module):
     """Tells whoever looks for a deleted layer why it is gone.
 
@@ -60,7 +142,7 @@ class Dropped(nn.Module):
         super().__setattr__(name, value)
 
 
-def prune(model: nn.Module, targets: Collection[str]) -> nn.Module:
+def _prune(model: nn.Module, targets: Collection[str]) -> nn.Module:
     """Delete the modules and parameters that no target is, holds or lies within.
 
     Every parameter that is left then gets a gradient. Returns what was deleted, for `restore`,
@@ -90,94 +172,83 @@ def prune(model: nn.Module, targets: Collection[str]) -> nn.Module:
     return copy.deepcopy(removed, blanks)
 
 
-def drop(module: nn.Module, name: str) -> None:
-    delattr(module, name)
-    if name.isidentifier():  # a number would keep a list from growing
-        vars(module)[name] = Dropped()
+def _check_against_model(
+    model: nn.Module, stages: Sequence[Stage], sites: Sequence[Site], images: Tensor
+) -> list[Stage]:
+    """Raise unless the stages give the model's own maps. Returns them, with in-place ones noted."""
+    with _same_randomness(images.device):
+        expected = _own_results(model, sites, images.clone())
+    names = [*(repr(site.endpoint.name) for site in sites), "the classifier"]
+    checked = []
+    carried: Carried = (images.clone(),)
+    with _same_randomness(images.device):
+        for stage, name, own in zip(stages, names, expected, strict=False):
+            versions = [(tensor, tensor._version) for tensor in tensors_in(carried)]
+            actual, carried = stage(model, carried, images.shape[2:])
+            if not agree(actual, own):
+                raise ValueError(
+                    f"its stages do not reproduce its own output at {name}, as "
+                    "happens when its forward is random, keeps state or relies on a hook"
+                )
+            written = any(tensor._version != version for tensor, version in versions)
+            checked.append(replace(stage, writes_to_input=written))
+    return checked
 
 
-def restore(model: nn.Module, removed: nn.Module) -> None:
-    """The model can then be called again, though the layers that come back hold zeros."""
-    removed = copy.deepcopy(removed).to(*placement(model)).train(model.training)
-    for parameter in removed.parameters():
-        parameter.data = parameter.data.contiguous()
-    for path, member in [*removed._modules.items(), *removed._parameters.items()]:
-        owner, _, name = path.rpartition("/")
-        setattr(model.get_submodule(owner.replace("/", ".")), name, member)
+def _check_rows_are_independent(
+    model: nn.Module, stages: Sequence[Stage], images: Tensor
+) -> list[Stage]:
+    """Raise unless a batch can shrink at each cut. Returns the stages, with what they carry."""
+    checked: list[Stage] = []
+    pair: Carried = (images,)
+    takes = stages[0].takes
+    for stage in stages:
+        alone = take_rows(pair, takes, range(1, 2))
+        map_alone, alone = stage(model, alone, images.shape[2:])
+        map_of_pair, pair = stage(model, pair, images.shape[2:])
+        if not agree(map_alone, map_of_pair[1:]):
+            raise ValueError(
+                "in eval mode an image's features depend on the rest of its batch, as with "
+                "BatchNorm that tracks no running statistics"
+            )
+        checked.append(replace(stage, takes=takes, gives=infer_kind(alone, pair)))
+        takes = checked[-1].gives
+    return checked
 
 
-def cut(
-    model: nn.Module, sites: Sequence[Site], recording: Recording, keep_classifier: bool = False
-) -> Cut:
-    """Cut `model` after each site, and remove from it whatever no stage uses."""
-    names = [site.endpoint.name for site in sites]
-    entered = {
-        caller.name: model.get_submodule(caller.name)
-        for site in sites
-        for caller in site.call.callers()
-    }
-    traceable = _traceable_modules(model, entered, recording)
+def _check_token_order(model: nn.Module, stages: Sequence[Stage], images: Tensor) -> None:
+    """Raise unless repainting a patch changes the token that we lay at that patch's place."""
+    with_tokens = [i for i, s in enumerate(stages) if any(x and x.axes == "BNC" for x in s.layouts)]
+    if any(type(m).__name__.startswith("PatchDropout") and m.prob for m in model.modules()):
+        raise ValueError("patch dropout leaves its tokens on no grid; set patch_drop_rate=0")
+    if not with_tokens or images.is_meta:
+        return
 
-    def traced(training: Collection[str]) -> fx.Graph:
-        # The other modules stay in eval mode, and so keep their statistics.
-        for name, module in traceable.items():
-            module.training = name in training
-        return trace(model, names, entered.values(), recording, keep_classifier)
+    def first_token_map(image: Tensor) -> Tensor:
+        carried: Carried = (image[None].clone(),)
+        for stage in stages[: with_tokens[0] + 1]:
+            tokens, carried = stage(model, carried, image.shape[1:])
+        return tokens[0].float()
 
-    with probing(model), _explaining_failure(model, names):
-        images = noise(model, recording.image_shape)
-        eval_graph = traced(training=())
-        eval_stages = check_against_model(model, _stages(eval_graph, sites), sites, images)
-        eval_stages = check_rows_are_independent(model, eval_stages, images)
-        check_token_order(model, eval_stages, images)
-
-        training_graph = traced(training=traceable)
-        training_stages = _stages(training_graph, sites)
-        mode_switches = []
-        if _sources(training_stages) == _sources(eval_stages):
-            training_stages = eval_stages
-        else:
-            training_stages = check_against_model(model, training_stages, sites, images)
-            for name in traceable:
-                without = _stages(traced(training=set(traceable) - {name}), sites)
-                if _sources(without) != _sources(training_stages):
-                    mode_switches.append(name)
-
-    _warn_of_silenced_hooks(entered)
-    flags = {f"{name}.training" for name in mode_switches if name}
-    members = _members(model)
-    removed = prune(model, _targets(eval_graph) | _targets(training_graph) | flags)
-    kept = _members(model)
-    nodes = (*eval_graph.nodes, *training_graph.nodes)
-    called = tuple(sorted({node.target for node in nodes if node.op == "call_module"}))
-    if any(_drops_in_place(module) for module in model.modules()):
-        training_stages = [replace(stage, writes_to_input=True) for stage in training_stages]
-    if keep_classifier:
-        training_stages, eval_stages = _joined_at_end(training_stages), _joined_at_end(eval_stages)
-    return Cut(
-        tuple(training_stages),
-        tuple(eval_stages),
-        recording.image_shape,
-        mode_switches=tuple(mode_switches or [""]),
-        checkpoint_switches=tuple(
-            n for n, m in entered.items() if hasattr(m, "grad_checkpointing")
-        ),
-        kept=kept,
-        dropped=tuple(name for name in members if name not in kept),
-        removed=removed,
-        called=called,
-        lengths=tuple(
-            (name, len(module))
-            for name, module in model.named_modules()
-            if name in traceable and isinstance(module, nn.Sequential | nn.ModuleList)
-        ),
+    before = first_token_map(images[0])
+    (rows, columns), (height, width) = before.shape[1:], images.shape[2:]
+    row, column = rows // 4, 2 * columns // 3  # off the diagonal, which a transpose would keep
+    patch = (
+        slice(None),
+        slice(row * height // rows, (row + 1) * height // rows),
+        slice(column * width // columns, (column + 1) * width // columns),
     )
+    repainted = images[0].clone()
+    repainted[patch] = images[1][patch]
+    change = (first_token_map(repainted) - before).norm(dim=0) / before.norm(dim=0)
+    if change[row, column] < change.max() / 4:
+        raise ValueError("its tokens are not in row order, so they cannot be laid on their grid")
 
 
 def _traceable_modules(
     model: nn.Module, entered: Collection[str], recording: Recording
 ) -> dict[str, nn.Module]:
-    """Those whose code a trace may hold: all but the ones that it calls whole.
+    """Find the modules whose code a trace may hold: all but those that it calls whole.
 
     Besides the entered ones, that is any whose methods are used directly, as `forward_features` is.
     """
@@ -209,11 +280,11 @@ def _members(model: nn.Module) -> tuple[str, ...]:
 
 
 def _drops_in_place(module: nn.Module) -> bool:
-    """Such a write happens only in training mode, where the checks do not see it."""
+    """Whether this is in-place dropout, whose write the checks in eval mode do not see."""
     return isinstance(module, nn.modules.dropout._DropoutNd) and module.inplace
 
 
-@contextlib.contextmanager
+@contextmanager
 def _explaining_failure(model: nn.Module, names: Sequence[str]) -> Iterator[None]:
     try:
         yield
@@ -227,7 +298,7 @@ def _explaining_failure(model: nn.Module, names: Sequence[str]) -> Iterator[None
 
 
 def _culprit(failure: Exception) -> str:
-    """The last line of the model's own code that ran."""
+    """Point to the last line of the model's own code that ran."""
     not_the_model = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
     for frame in reversed(traceback.extract_tb(failure.__traceback__)):
         if not frame.filename.startswith(not_the_model) and frame.filename != contextlib.__file__:
@@ -245,81 +316,8 @@ def _warn_of_silenced_hooks(entered: dict[str, nn.Module]) -> None:
             )
 
 
-def check_against_model(
-    model: nn.Module, stages: Sequence[Stage], sites: Sequence[Site], images: Tensor
-) -> list[Stage]:
-    """Raise unless the stages give the model's own maps. Returns them, with in-place ones noted."""
-    with _same_randomness(images.device):
-        expected = _own_results(model, sites, images.clone())
-    names = [*(repr(site.endpoint.name) for site in sites), "the classifier"]
-    checked = []
-    carried: Carried = (images.clone(),)
-    with _same_randomness(images.device):
-        for stage, name, own in zip(stages, names, expected, strict=False):
-            versions = [(tensor, tensor._version) for tensor in tensors_in(carried)]
-            actual, carried = stage(model, carried, images.shape[2:])
-            if not agree(actual, own):
-                raise ValueError(
-                    f"its stages do not reproduce its own output at {name}, as "
-                    "happens when its forward is random, keeps state or relies on a hook"
-                )
-            written = any(tensor._version != version for tensor, version in versions)
-            checked.append(replace(stage, writes_to_input=written))
-    return checked
-
-
-def check_rows_are_independent(
-    model: nn.Module, stages: Sequence[Stage], images: Tensor
-) -> list[Stage]:
-    """Raise unless a batch can shrink at each cut. Returns the stages, with what they carry."""
-    checked: list[Stage] = []
-    pair: Carried = (images,)
-    takes = stages[0].takes
-    for stage in stages:
-        alone = take_rows(pair, takes, range(1, 2))
-        map_alone, alone = stage(model, alone, images.shape[2:])
-        map_of_pair, pair = stage(model, pair, images.shape[2:])
-        if not agree(map_alone, map_of_pair[1:]):
-            raise ValueError(
-                "in eval mode an image's features depend on the rest of its batch, as with "
-                "BatchNorm that tracks no running statistics"
-            )
-        checked.append(replace(stage, takes=takes, gives=infer_kind(alone, pair)))
-        takes = checked[-1].gives
-    return checked
-
-
-def check_token_order(model: nn.Module, stages: Sequence[Stage], images: Tensor) -> None:
-    """Raise unless repainting a patch changes the token that we lay at that patch's place."""
-    with_tokens = [i for i, s in enumerate(stages) if any(x and x.axes == "BNC" for x in s.layouts)]
-    if any(type(m).__name__.startswith("PatchDropout") and m.prob for m in model.modules()):
-        raise ValueError("patch dropout leaves its tokens on no grid; set patch_drop_rate=0")
-    if not with_tokens or images.is_meta:
-        return
-
-    def first_token_map(image: Tensor) -> Tensor:
-        carried: Carried = (image[None].clone(),)
-        for stage in stages[: with_tokens[0] + 1]:
-            tokens, carried = stage(model, carried, image.shape[1:])
-        return tokens[0].float()
-
-    before = first_token_map(images[0])
-    (rows, columns), (height, width) = before.shape[1:], images.shape[2:]
-    row, column = rows // 4, 2 * columns // 3  # off the diagonal, which a transpose would keep
-    patch = (
-        slice(None),
-        slice(row * height // rows, (row + 1) * height // rows),
-        slice(column * width // columns, (column + 1) * width // columns),
-    )
-    repainted = images[0].clone()
-    repainted[patch] = images[1][patch]
-    change = (first_token_map(repainted) - before).norm(dim=0) / before.norm(dim=0)
-    if change[row, column] < change.max() / 4:
-        raise ValueError("its tokens are not in row order, so they cannot be laid on their grid")
-
-
 def _own_results(model: nn.Module, sites: Sequence[Site], images: Tensor) -> list[Tensor]:
-    """The map at each site, then the logits."""
+    """Run the uncut model, and return the map at each site and then the logits."""
     maps = {}
 
     def keep(site: Site, module: nn.Module, args: Any, output: Any) -> None:
@@ -335,7 +333,7 @@ def _own_results(model: nn.Module, sites: Sequence[Site], images: Tensor) -> lis
 
 @contextmanager
 def _same_randomness(device: torch.device) -> Iterator[None]:
-    """Each use draws the same numbers, and leaves the random state as it was."""
+    """Restore the random state afterwards, so that each such block draws the same numbers."""
     accelerators = [] if device.type in ("cpu", "meta") else [device]
     with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cpu"):
         yield

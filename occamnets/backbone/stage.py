@@ -42,7 +42,7 @@ class Layout:
         return tensor.permute(0, 3, 1, 2)
 
     def map_shape(self, shape: Shape, image_size: Sequence[int]) -> Shape:
-        """Channels, height and width."""
+        """The channels, height and width of the map that a tensor of this shape gives."""
         return tuple(self.to_map(torch.empty(shape, device="meta"), image_size).shape[1:])
 
 
@@ -51,7 +51,7 @@ Layouts = tuple[Layout | None, ...]
 
 
 def feature_map(output: Any, layouts: Layouts, image_size: Sequence[int]) -> Tensor:
-    """Several branches are pooled to the coarsest grid and joined, so that all get gradients."""
+    """Turn a module's output into one BCHW map. Branches are pooled to one grid and joined."""
     tensors = [output] if isinstance(output, Tensor) else tensors_in(output)
     maps = [
         layout.to_map(tensor, image_size)
@@ -100,7 +100,7 @@ def infer_layout(
 
 
 def _token_layout(tokens: int, image_size: Sequence[int]) -> Layout | None:
-    """With the prefix that leaves the best-fitting grid."""
+    """Choose the number of prefix tokens that leaves the best-fitting grid of patches."""
     prefixes = range(min(_MAX_PREFIX_TOKENS + 1, tokens))
     misfits = [_misfit(token_grid(tokens - prefix, image_size), image_size) for prefix in prefixes]
     best = min(misfits, default=math.inf)
@@ -116,7 +116,7 @@ def _misfit(grid: Sequence[int], image_size: Sequence[int]) -> float:
 
 
 def infer_kind(for_one: Any, for_two: Any) -> Kind:
-    """Compare a value from a batch of one with the same value from a batch of two."""
+    """Find a value's kind by comparing it for a batch of one and for a batch of two."""
     if isinstance(for_two, tuple | list):
         return tuple(infer_kind(a, b) for a, b in zip(for_one, for_two, strict=True))
     if isinstance(for_two, Tensor):
@@ -155,7 +155,7 @@ def row_tensors(value: Any, kind: Kind) -> list[Tensor]:
 
 
 def with_row_tensors(value: Any, kind: Kind, tensors: list[Tensor], rows: int) -> Any:
-    """`value` for another batch, whose `row_tensors` are taken off the front of `tensors`."""
+    """Rebuild `value` for another batch, popping its `row_tensors` off the front of `tensors`."""
     if isinstance(kind, tuple):
         pairs = zip(value, kind, strict=True)
         return _like(value, [with_row_tensors(v, k, tensors, rows) for v, k in pairs])
@@ -204,17 +204,17 @@ class Cut:
     kept: tuple[str, ...] | None = None
     """The backbone's own children and parameters that the stages use. Unknown to version 0.1.0."""
     dropped: tuple[str, ...] = ()
-    """Those that they do not, and that it therefore lost."""
+    """The children and parameters that no stage uses, which were deleted."""
     removed: nn.Module | None = None
-    """All that it lost, for `pruning.restore`. Older pickles lack it."""
+    """Everything that was deleted, for `restore`. Older pickles lack it."""
     called: tuple[str, ...] = ()
     """The modules that the stages call."""
     lengths: tuple[tuple[str, int], ...] = ()
-    """Of each list that holds any of those. The stages have unrolled the loops over it."""
+    """The length of each list of layers whose loop the stages have unrolled."""
 
     @property
     def lost(self) -> tuple[str, ...]:
-        """The paths of the modules that it lost, at any depth."""
+        """The paths of the deleted modules, at any depth."""
         if self.removed is None:
             return self.dropped
         return tuple([key.lstrip("/").replace("/", ".") for key in self.removed._modules])

@@ -1,7 +1,5 @@
 """Find the places in a model where an exit can go, and choose the default ones."""
 
-from __future__ import annotations
-
 import difflib
 import math
 from collections import Counter
@@ -173,7 +171,7 @@ class Survey:
         return next((call.name for call in earlier[::-1] if set(call.outputs) - sources), None)
 
     def _is_container(self, outer: Site) -> bool:
-        """Such as `features`, whose output is better known as that of its last child."""
+        """Whether a module only holds stages, as `features` does, so its last child names it."""
         strides = {
             s.endpoint.stride for s in self._sites.values() if outer.call in s.call.callers()
         }
@@ -239,7 +237,7 @@ class Survey:
 
 
 def _stride(image_height: int, map_height: int) -> int:
-    """Exact where the map divides the image; else the power of two that padding has blurred."""
+    """The ratio of the heights, or the nearest power of two where padding makes it uneven."""
     if image_height % map_height == 0:
         return image_height // map_height
     return int(2 ** max(0, round(math.log2(image_height / map_height))))
@@ -265,7 +263,7 @@ def default_sites(survey: Survey) -> list[Site]:
 
 
 def _one_per_cost(sites: list[Site]) -> list[Site]:
-    """Of a convolution and the norm, activation and pooling after it, the last before pooling."""
+    """Keep one site for each convolution: the last of those after it that precedes pooling."""
     kept: list[Site] = []
     for site in sites:
         if not kept or site.endpoint.cost > kept[-1].endpoint.cost:
@@ -333,11 +331,12 @@ def _varies(tensor: Tensor) -> bool:
 
 
 def exceeds_torchs_start(weight: Tensor) -> Tensor:
-    """torch draws a layer's weights and its bias within 1 / sqrt(inputs)."""
+    """Whether a weight has left torch's initial range, which is within 1 / sqrt(inputs)."""
     return weight.abs().max() > 1.01 * weight[0].numel() ** -0.5
 
 
 def private_copy(model: nn.Module) -> nn.Module:
+    """Copy a model that is to be cut, or raise if it is compiled, parallelised or wrapped."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"Expected a torch.nn.Module, not {type(model).__name__}. "

@@ -1,7 +1,5 @@
 """Trace just enough of a model to cut it, and turn the trace into one function for each stage."""
 
-from __future__ import annotations
-
 import importlib
 import linecache
 import operator
@@ -28,11 +26,11 @@ _ONE_TRACE_AT_A_TIME = threading.Lock()
 
 
 def mark_cut(output: Any) -> None:
-    """Stands in a trace where an endpoint has just returned `output`."""
+    """Mark the place in a trace where an endpoint has just returned `output`."""
 
 
 def detached(value: Any) -> Any:
-    """Follows each step that the model takes under `torch.no_grad()`."""
+    """Detach a result that the model computed under `torch.no_grad()`. Traces call this."""
     return tree_map_only(Tensor, Tensor.detach, value) if tensors_in(value) else value
 
 
@@ -43,7 +41,7 @@ def trace(
     recording: Recording,
     to_the_end: bool,
 ) -> fx.Graph:
-    """The graph up to the last of `names`, or on to the logits, without work that none needs."""
+    """Trace up to the last of `names`, or on to the logits, and drop the unused nodes."""
     tracer = _Tracer(model, names, entered, recording, to_the_end)
     with _ONE_TRACE_AT_A_TIME, torch.enable_grad(), _no_side_effects(model), suppress(_LastCut):
         tracer.trace(model)
@@ -252,7 +250,7 @@ class StageCode:
     def __reduce__(self) -> tuple[Any, ...]:
         return StageCode, self._arguments
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> StageCode:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StageCode":
         return self
 
 

@@ -1,7 +1,5 @@
 """Work out which stock model a backbone is, and build it again from that name."""
 
-from __future__ import annotations
-
 import inspect
 import json
 import math
@@ -63,12 +61,14 @@ Guesses = dict[str, list[Any]]
 
 @dataclass(frozen=True)
 class Blueprint:
+    """The library, name and arguments from which a backbone can be built again."""
+
     library: str
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
 
     def build(self) -> nn.Module:
-        """With fresh weights, and nothing downloaded."""
+        """Build the model with fresh weights, downloading nothing."""
         if self.library != "timm":
             _refuse(set(self.arguments) - _ARGUMENTS.get(self.library, set()))
         if (count := self.arguments.get("num_classes", 0)) > MAX_CLASSES:
@@ -85,71 +85,14 @@ class Blueprint:
             return model
         raise ValueError(f"the installed {self.library} has no model {self.name!r}")
 
-    def for_classes(self, num_classes: int) -> Blueprint:
+    def for_classes(self, num_classes: int) -> "Blueprint":
         return replace(self, arguments=self.arguments | {"num_classes": num_classes})
-
-
-def is_timm_name(name: str) -> bool:
-    """Whether timm's registry has it. timm would take `resnet18.v2/best` for a name and a tag."""
-    return timm.is_model(name) and not set(name) & set(":/")
-
-
-def create_timm_model(name: str, arguments: dict[str, Any], pretrained: bool = False) -> nn.Module:
-    """`timm.create_model`, with arguments from a file. The model keeps them, to be saved."""
-    _refuse(arguments.keys() & _TIMM_LOADER_ARGUMENTS)
-    model = timm.create_model(name, pretrained=pretrained, **arguments)
-    options = {key: value for key, value in arguments.items() if key != "num_classes"}
-    vars(model)["_occamnets_arguments"] = json.loads(json.dumps(options))
-    return model
-
-
-def _refuse(arguments: set[str]) -> None:
-    if arguments:
-        raise ValueError(f"{sorted(arguments)} are not arguments that a file may pass")
-
-
-def import_transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise ImportError("This model needs transformers: pip install transformers") from error
-    return transformers
-
-
-def _transformers_classifiers() -> set[str]:
-    """Without the wrapper for timm, whose settings can name a model to download."""
-    names = import_transformers().models.auto.modeling_auto
-    by_type = names.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
-    found = (each for kind, each in by_type.items() if kind != "timm_wrapper")
-    return {name for each in found for name in ([each] if isinstance(each, str) else each)}
-
-
-def _transformers_model(name: str, config: dict[str, Any], num_classes: int = 2) -> nn.Module:
-    kind = getattr(import_transformers(), name)
-    settings = architecture_settings(config, kind.config_class().to_dict())
-    return kind(kind.config_class(**settings, num_labels=num_classes))
-
-
-def architecture_settings(config: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """Of a transformers config, the family's own settings. Some others fetch and run code."""
-    general = import_transformers().PretrainedConfig().to_dict()
-    return {
-        name: architecture_settings(value, defaults[name] or {})
-        if isinstance(value, dict)
-        else value
-        for name, value in config.items()
-        if name in defaults and name not in general and not name.startswith("_")
-    }
-
-
-def torchvision_names() -> list[str]:
-    return list(torchvision.models.list_models(torchvision.models))
 
 
 def matching_blueprints(
     backbone: nn.Module, image_shape: tuple[int, ...], known: dict[str, Any]
 ) -> Iterator[Blueprint]:
-    """Blueprints that build every module of `backbone` with the same settings and shapes."""
+    """Yield the blueprints that build all of `backbone` with the same settings and shapes."""
     for guess in _candidates(backbone, image_shape):
         blueprint = replace(guess, arguments=guess.arguments | known)
         try:
@@ -160,6 +103,68 @@ def matching_blueprints(
             continue
         if _contains(candidate, backbone):
             yield blueprint
+
+
+def is_timm_name(name: str) -> bool:
+    """Whether timm has this model. Its own test also passes a path such as `resnet18.v2/best`."""
+    return timm.is_model(name) and not set(name) & set(":/")
+
+
+def create_timm_model(name: str, arguments: dict[str, Any], pretrained: bool = False) -> nn.Module:
+    """Call `timm.create_model` with arguments from a file, which the model keeps for `save`."""
+    _refuse(arguments.keys() & _TIMM_LOADER_ARGUMENTS)
+    model = timm.create_model(name, pretrained=pretrained, **arguments)
+    options = {key: value for key, value in arguments.items() if key != "num_classes"}
+    vars(model)["_occamnets_arguments"] = json.loads(json.dumps(options))
+    return model
+
+
+def torchvision_names() -> list[str]:
+    return list(torchvision.models.list_models(torchvision.models))
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError("This model needs transformers: pip install transformers") from error
+    return transformers
+
+
+def architecture_settings(config: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Keep only a transformers config's architecture, since other settings can run remote code."""
+    general = import_transformers().PretrainedConfig().to_dict()
+    return {
+        name: architecture_settings(value, defaults[name] or {})
+        if isinstance(value, dict)
+        else value
+        for name, value in config.items()
+        if name in defaults and name not in general and not name.startswith("_")
+    }
+
+
+def layer_type(module: nn.Module) -> type:
+    """The type that a layer loads as, which for a SyncBatchNorm is the one it was made from."""
+    return _UNSYNCHRONIZED.get(type(module), type(module))
+
+
+def _refuse(arguments: set[str]) -> None:
+    if arguments:
+        raise ValueError(f"{sorted(arguments)} are not arguments that a file may pass")
+
+
+def _transformers_classifiers() -> set[str]:
+    """List its classifiers, except the wrapper for timm, whose settings can start a download."""
+    names = import_transformers().models.auto.modeling_auto
+    by_type = names.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    found = (each for kind, each in by_type.items() if kind != "timm_wrapper")
+    return {name for each in found for name in ([each] if isinstance(each, str) else each)}
+
+
+def _transformers_model(name: str, config: dict[str, Any], num_classes: int = 2) -> nn.Module:
+    kind = getattr(import_transformers(), name)
+    settings = architecture_settings(config, kind.config_class().to_dict())
+    return kind(kind.config_class(**settings, num_labels=num_classes))
 
 
 def _candidates(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[Blueprint]:
@@ -173,7 +178,7 @@ def _candidates(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[B
         yield Blueprint("transformers", kind.__name__, arguments)
     elif config := getattr(backbone, "pretrained_cfg", None):
         name = ".".join(filter(None, [config.get("architecture"), config.get("tag")]))
-        # Those that we built it with come first, and may no longer hold if it was edited since.
+        # Try the recorded arguments first. They may be wrong if the model was edited since.
         recorded = getattr(backbone, "_occamnets_arguments", None)
         guessed = list(_combinations(_timm_guesses(backbone, image_shape)))
         for arguments in [recorded | each for each in guessed if recorded] + guessed:
@@ -191,7 +196,7 @@ def _candidates(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[B
 
 
 def _combinations(guesses: Guesses) -> Iterator[dict[str, Any]]:
-    """Those that change the fewest defaults first."""
+    """Yield every combination of the guesses, those that change the fewest defaults first."""
     choices = product(*([None, *values] for values in guesses.values()))
     for choice in sorted(choices, key=lambda choice: -choice.count(None)):
         yield {name: v for name, v in zip(guesses, choice, strict=True) if v is not None}
@@ -234,7 +239,7 @@ def _classifier_dropout(modules: list[nn.Module]) -> list[float]:
 
 
 def _top_rates(rates: list[float]) -> list[float]:
-    """Rates rise evenly with depth, up to the argument or to one step short of it."""
+    """Guess the drop-path argument: the rates rise evenly to it, or to one step short of it."""
     if not rates:
         return []
     *_, below, top = sorted([0.0, *rates])
@@ -251,13 +256,8 @@ def _contains(whole: nn.Module, pruned: nn.Module) -> bool:
     )
 
 
-def layer_type(module: nn.Module) -> type:
-    """A layer converted for distributed training loads as the one that it was made from."""
-    return _UNSYNCHRONIZED.get(type(module), type(module))
-
-
 def _same_settings(built: nn.Module | None, module: nn.Module) -> bool:
-    """Outputs cannot tell: a wrong drop rate changes nothing in eval mode."""
+    """Compare two layers' settings, since a wrong drop rate does not show in eval outputs."""
     if isinstance(module, MovedLayer):
         return isinstance(built, nn.Linear)
     if built is None or type(built) is not layer_type(module) or "forward" in vars(module):

@@ -15,19 +15,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from occamnets._common.probe import placement
+from occamnets._common.probe import classifier_of, placement
 from occamnets.backbone.cut import EDIT_FIRST, NEW_CLASSIFIERS, drop
 from occamnets.backbone.stage import Cut
 from occamnets.model import migration
-from occamnets.model.head import (
-    ExitHead,
-    HeadOptions,
-    KeptHead,
-    MovedLayer,
-    check_class_count,
-    resize_classifier,
-    update_hooks,
-)
+from occamnets.model.head import ExitHead, HeadOptions, KeptHead, MovedLayer, update_hooks
 from occamnets.model.policy import POLICY_KEY, ExitPolicy, correct_average
 
 Model = TypeVar("Model", bound="EditableModel")
@@ -41,15 +33,8 @@ NO_TRACE = (
 _PARAMETERS_PER_GROUP = 12  # as timm groups a model that has no matcher
 
 
-class Exits(nn.ModuleList):
-    """The heads of an OccamNet. Only `nn.Sequential(*model.children())` would call this."""
-
-    def forward(self, *_: Any) -> NoReturn:
-        raise TypeError(f"An OccamNet's children do not run one after another. {_FOR_FEATURES}")
-
-
 class EditableModel(nn.Module):
-    """The base of `OccamNet`, which has all of its dealings with timm, PyTorch and their users."""
+    """The base class of `OccamNet`: timm's methods, and the overrides of `nn.Module`'s."""
 
     backbone: Any
     cut: Cut
@@ -315,17 +300,46 @@ class EditableModel(nn.Module):
                 self.backbone.set_submodule(path, MovedLayer().train(self.backbone.training))
 
 
+class Exits(nn.ModuleList):
+    """The heads of an OccamNet. Only `nn.Sequential(*model.children())` would call this."""
+
+    def forward(self, *_: Any) -> NoReturn:
+        raise TypeError(f"An OccamNet's children do not run one after another. {_FOR_FEATURES}")
+
+
+def check_class_count(num_classes: int) -> None:
+    if num_classes < 2:
+        raise ValueError(
+            f"An OccamNet needs at least two classes, not {num_classes}. For a yes-or-no task, "
+            "pass num_classes=2 and use the labels 0 and 1."
+        )
+
+
+def resize_classifier(backbone: nn.Module, num_classes: int) -> None:
+    """Replace the backbone's last layer with a fresh one for this many classes."""
+    name, old = classifier_of(backbone)
+    new: nn.Module
+    if isinstance(old, nn.Conv2d):
+        new = nn.Conv2d(old.in_channels, num_classes, 1)
+    else:
+        new = nn.Linear(old.in_features, num_classes, bias=old.bias is not None)
+    backbone.set_submodule(name, new.to(*placement(old)))
+    for count in vars(backbone).keys() & {"num_classes", "num_labels"}:
+        setattr(backbone, count, num_classes)
+
+
 def adapters_are_disabled(model: EditableModel) -> bool:
     """Whether PEFT has, for now, put back the exits as they were before it trained them."""
     layers = [layer for head in model.exits for layer in (head, *head.children())]
     return any(getattr(layer, "disable_adapters", False) for layer in layers)
 
 
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
 def _find(module: Any, path: str) -> Any:
+    """Follow a dotted path of attributes, or return None where it breaks off."""
     for name in path.split(".") if path else ():
         module = getattr(module, name, None)
     return module
-
-
-def batch_norms(model: nn.Module) -> list[_BatchNorm]:
-    return [module for module in model.modules() if isinstance(module, _BatchNorm)]

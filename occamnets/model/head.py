@@ -13,7 +13,6 @@ from torch.utils.hooks import RemovableHandle
 
 from occamnets._common.answers import margin_logit, margin_of
 from occamnets._common.inputs import full_precision
-from occamnets._common.probe import classifier_of, placement
 from occamnets.backbone.cut import Dropped
 from occamnets.backbone.stage import Carried
 from occamnets.backbone.survey import exceeds_torchs_start
@@ -271,27 +270,6 @@ def make_head(channels: int, num_classes: int, options: HeadOptions, is_last: bo
         return LinearHead(channels, num_classes)
     kind = DeviationHead if options.deviations else LinearHead
     return kind(channels, num_classes, options.dropout)
-
-
-def check_class_count(num_classes: int) -> None:
-    if num_classes < 2:
-        raise ValueError(
-            f"An OccamNet needs at least two classes, not {num_classes}. For a yes-or-no task, "
-            "pass num_classes=2 and use the labels 0 and 1."
-        )
-
-
-def resize_classifier(backbone: nn.Module, num_classes: int) -> None:
-    """Replace the backbone's last layer with a fresh one for this many classes."""
-    name, old = classifier_of(backbone)
-    new: nn.Module
-    if isinstance(old, nn.Conv2d):
-        new = nn.Conv2d(old.in_channels, num_classes, 1)
-    else:
-        new = nn.Linear(old.in_features, num_classes, bias=old.bias is not None)
-    backbone.set_submodule(name, new.to(*placement(old)))
-    for count in vars(backbone).keys() & {"num_classes", "num_labels"}:
-        setattr(backbone, count, num_classes)
 
 
 def cell_weights(feature_map: Tensor, focus: Tensor | float) -> Tensor:

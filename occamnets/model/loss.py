@@ -159,7 +159,14 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
     ) -> dict[str, Tensor]:
         """Compute `terms`, with the classification losses first passed through `adjust`."""
         if isinstance(output, Tensor):
-            return self._plain_terms(full_precision(output), target, sample_weight, adjust)
+            if output.ndim != 2:
+                raise ValueError(
+                    f"Expected logits of shape (B, C), not {tuple(output.shape)}. {NO_AUXILIARY}"
+                )
+            labels = self._labels(target, logits := full_precision(output))
+            losses = self._exit_losses(logits[:, None], labels, adjust)[:, 0]
+            loss = self._weighted_mean(losses, labels, sample_weight)
+            return {"output": loss, "cam": torch.zeros_like(loss), "gate": torch.zeros_like(loss)}
         if not isinstance(output, OccamOutput):
             raise TypeError(
                 f"OccamLoss takes what an OccamNet returns, not {type(output).__name__}. "
@@ -242,18 +249,6 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
             if wait:
                 self._has_read_probabilities = True
         return labels
-
-    def _plain_terms(
-        self, logits: Tensor, target: Tensor, sample_weight: Tensor | None, adjust: Adjust | None
-    ) -> dict[str, Tensor]:
-        if logits.ndim != 2:
-            raise ValueError(
-                f"Expected logits of shape (B, C), not {tuple(logits.shape)}. {NO_AUXILIARY}"
-            )
-        labels = self._labels(target, logits)
-        losses = self._exit_losses(logits[:, None], labels, adjust)[:, 0]
-        loss = self._weighted_mean(losses, labels, sample_weight)
-        return {"output": loss, "cam": torch.zeros_like(loss), "gate": torch.zeros_like(loss)}
 
     def _exit_losses(self, logits: Tensor, labels: Labels, adjust: Adjust | None) -> Tensor:
         losses = torch.stack([self._losses(each, labels) for each in logits.unbind(1)], dim=1)

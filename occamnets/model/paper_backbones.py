@@ -1,7 +1,5 @@
 """The paper's narrowed backbones, which neither timm nor torchvision lists."""
 
-from __future__ import annotations
-
 from torch import Tensor, nn
 from torchvision.models import EfficientNet, mobilenet_v3_large
 from torchvision.models.efficientnet import MBConvConfig

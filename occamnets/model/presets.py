@@ -3,8 +3,6 @@
 Each has the heads that give the paper's parameter count: wide ones for the ResNet only.
 """
 
-from __future__ import annotations
-
 import torch
 
 from occamnets.model.blueprint import Blueprint

@@ -28,14 +28,13 @@ from occamnets._common.probe import (
 from occamnets.backbone.cut import cut, restore
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.backbone.survey import Site, Survey, default_sites, is_trained, private_copy
+from occamnets.model.edits import check_class_count, resize_classifier
 from occamnets.model.head import (
     ExitHead,
     HeadOptions,
     KeptHead,
     MovedLayer,
-    check_class_count,
     make_head,
-    resize_classifier,
     update_hooks,
 )
 from occamnets.model.net import OccamNet
