@@ -161,7 +161,7 @@ def read_rows(array: Any, name: str, width: int | None = None) -> Tensor:
     return rows.detach().to("cpu", torch.float32)
 
 
-def read_evidence(shallow: Any, width: int | None = None) -> Tensor:
+def read_shallow(shallow: Any, width: int | None = None) -> Tensor:
     """Read a shallow model's features or probabilities as rows, or its classes as one-hot rows."""
     if np.ndim(shallow) != 1:
         return read_rows(shallow, "shallow", width)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from occamnets._common.answers import probabilities, top_class
-from occamnets._common.inputs import check_in_order, read_evidence
+from occamnets._common.inputs import check_in_order, read_shallow
 from occamnets.debias.features import FrozenFeatures, Images, features_of
 from occamnets.debias.linear_probe import FEW, LinearProbe, Targets, find_originals, fit_probe
 from occamnets.risk.bounds import share_interval
@@ -75,7 +75,7 @@ class FoundGroups:
     def assign(self, batches: Images) -> Tensor:
         """The groups of other images, or of their shallow features if these came from arrays."""
         if self._model is None:
-            rows = read_evidence(batches, self._classifier.weight.shape[1])
+            rows = read_shallow(batches, self._classifier.weight.shape[1])
         else:
             check_in_order(batches)
             rows = features_of(self._model, batches).up_to(self.layer)
@@ -142,7 +142,7 @@ def find_groups_from_arrays(
         seed: assigns the images to folds.
     """
     deep = FrozenFeatures.from_arrays(features, labels)
-    if len(rows := read_evidence(shallow)) != len(deep.labels):
+    if len(rows := read_shallow(shallow)) != len(deep.labels):
         raise ValueError(f"shallow has {len(rows):,} rows, and features {len(deep.labels):,}.")
     return _compare_probes(rows, deep, seed, "shallow", None)
 
