@@ -22,10 +22,11 @@ def test_a_shifted_image_is_a_crop_of_the_reflected_one_or_its_mirror():
 def test_crops_keep_to_their_range_of_area_and_shape(kind, area, ratio, monkeypatch):
     boxes = []
     monkeypatch.setattr(
-        Preprocessing, "_tensor", lambda _, image, *box: boxes.append(box) or torch.zeros(3, 1, 1)
+        Preprocessing, "_tensor", lambda _, image, box: boxes.append(box) or torch.zeros(3, 1, 1)
     )
     for _ in range(400):
         Preprocessing(8).augmented(Image.new("RGB", (400, 400)), kind)
-    _, _, widths, heights = np.array(boxes).T
+    left, top, right, bottom = np.array(boxes).T
+    widths, heights = right - left, bottom - top
     assert (widths * heights).min() / 400**2 == pytest.approx(area, abs=0.02)
     assert (widths / heights).min() == pytest.approx(ratio, abs=0.02)
