@@ -15,7 +15,7 @@ from sweep import MODELS
 from workload import Workload
 
 import occamnets
-from occamnets.tune.timing import time_in_turn
+from occamnets.tune.measure import time_in_turn
 
 TARGET = 0.97
 REPEATS = {1: 151, 32: 7}

@@ -18,7 +18,7 @@ from common import cpu_name, write_results
 
 import occamnets
 from occamnets.commands.app import app
-from occamnets.tune.timing import time_in_turn
+from occamnets.tune.measure import time_in_turn
 
 TARGET = 0.8
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from workload import Run, Workload, over
 
 import occamnets
-from occamnets.tune.timing import time_in_turn
+from occamnets.tune.measure import time_in_turn
 
 Figures = dict[str, Any]
 

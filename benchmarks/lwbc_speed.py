@@ -13,7 +13,7 @@ from committee.loop import MemberLoop
 from common import print_table, write_results
 
 from occamnets.debias import LWBC
-from occamnets.tune.timing import time_in_turn
+from occamnets.tune.measure import time_in_turn
 
 TARGET = 3
 WIDTHS = (512, 128)  # a ResNet-18's features, and the small ResNet's

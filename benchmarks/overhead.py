@@ -16,7 +16,7 @@ from torch import nn
 from workload import Run, Workload, gate_probabilities, thresholds_for
 
 import occamnets
-from occamnets.tune.timing import time_in_turn
+from occamnets.tune.measure import time_in_turn
 
 TARGETS = {"step time": 1.1, "step memory": 1.3, "stream memory": 1.01}
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from common import DOCS, cpu_name, fill_marked, markdown_table, write_results
@@ -19,16 +20,16 @@ from two_lines import trained
 
 import occamnets
 from occamnets._common.answers import NEVER
-from occamnets.backends.pytorch import tuned_copy
-from occamnets.backends.runner import Options
+from occamnets.backends.pytorch import Options
+from occamnets.backends.segments import tuned_occamnet
 from occamnets.risk.control import DEFAULT_DROP, RiskController, RiskTarget
 from occamnets.risk.observations import Observations
 from occamnets.risk.thresholds import Costs, Search
-from occamnets.serve.stages import routed_engine
+from occamnets.serve.routers import exit_engine, exit_steps
 from occamnets.tune.calibrate import with_exit_0
-from occamnets.tune.evidence import with_step_prices
-from occamnets.tune.observations import observe
-from occamnets.tune.timing import stage_costs
+from occamnets.tune.measure import observe
+from occamnets.tune.speed_up import with_step_prices
+from occamnets.tune.stage_costs import stage_costs
 
 DRAWS, SIZES = 200, (300, 1000, 3000)
 WORK = Path("runs/promise")
@@ -52,8 +53,12 @@ def of_passes(cifar10: Path) -> Pool:
         return list(zip(map(loop.prepare, images.split(32)), labels.split(32), strict=True))
 
     occamnets.debias.refit(model, batches("train", slice(None, None, 25)), strength=0)
-    evidence = occamnets.speed_up(model, batches("test", slice(700))).evidence
-    return evidence.seen, evidence.costs
+    with (
+        patch("occamnets.tune.speed_up.RiskController", wraps=RiskController) as controller,
+        patch("occamnets.tune.speed_up.with_step_prices", wraps=with_step_prices) as prices,
+    ):
+        occamnets.speed_up(model, batches("test", slice(700)))
+    return controller.call_args.args[0], prices.call_args.args[0]
 
 
 def of_exits(fashion: Path) -> Pool:
@@ -62,10 +67,11 @@ def of_exits(fashion: Path) -> Pool:
     model = occamnets.wrap(loop.model())
     state = cached("model", lambda: trained(loop, True, images, labels, seed=0).state_dict())
     model.load_state_dict(state)
-    tuned = tuned_copy(model.eval())
-    engine = routed_engine(tuned, range(1, len(model.exits)), Options())
+    tuned = tuned_occamnet(model.eval())
+    steps = exit_steps(tuned.model, model.thresholds.tolist(), range(1, len(model.exits)))
+    engine = exit_engine(tuned, steps, Options())
     batches = zip(map(loop.prepare, test.split(128)), truth.split(128), strict=True)
-    seen, first_batch = observe(engine, batches)
+    seen, first_batch = observe(engine, batches), loop.prepare(test[:128])
     return with_exit_0(seen), stage_costs(tuned, Options(), first_batch, progress=False)
 
 

@@ -14,7 +14,7 @@ from common import PAPER_RATES, print_table, write_results
 from workload import Workload, gate_probabilities, thresholds_for
 
 import occamnets
-from occamnets.tune.timing import time_in_turn
+from occamnets.tune.measure import time_in_turn
 
 
 def main() -> None:

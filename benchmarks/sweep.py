@@ -18,7 +18,7 @@ from common import PAPER_RATES, print_table, write_results
 from workload import Run, Workload, gate_probabilities, ideal_over_plain, over, thresholds_for
 
 import occamnets
-from occamnets.tune.timing import time_in_turn
+from occamnets.tune.measure import time_in_turn
 
 MODELS = ("resnet18", "resnet50", "efficientnet_b2", "mobilenetv3_large_100", "convnext_tiny")
 RATES = {

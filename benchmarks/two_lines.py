@@ -31,7 +31,7 @@ from loops import LOOPS, SOURCES, Loop
 from torch import Tensor, nn
 
 import occamnets
-from occamnets.tune.timing import time_in_turn
+from occamnets.tune.measure import time_in_turn
 
 Figures = dict[str, Any]
 

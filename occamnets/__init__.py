@@ -19,8 +19,8 @@ from occamnets.sources.saved import load, load_run, save
 from occamnets.store.run import Run
 from occamnets.tune.benchmark import Benchmark, benchmark
 from occamnets.tune.calibrate import calibrate
-from occamnets.tune.distill import distill
 from occamnets.tune.speed_up import speed_up
+from occamnets.tune.teacher import distill
 
 __version__ = "0.3.0"
 

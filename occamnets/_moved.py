@@ -3,14 +3,16 @@
 import sys
 from functools import partial
 from importlib import import_module
-from types import ModuleType
+from types import ModuleType, SimpleNamespace  # noqa: F401
 
 # Each of today's modules, and the earlier ones whose contents it has.
 _EARLIER_MODULES = {
     "backbone.cut": "backbone.pruning",
     "backbone.stage": "backbone.layout",
     "backbone.trace": "backbone.code",
-    "backends.runner": "inference.runtimes.runner serve.runtimes.runner",
+    "_moved": "inference.search.evidence tune.evidence",
+    "backends.pytorch": "inference.passes inference.runtimes.runner serve.passes "
+    "serve.runtimes.runner",
     "debias.committee": "debias.committee.consensus debias.committee.heads debias.committee.lwbc "
     "debias.committee.recipes runs.plain training.plain_files",
     "debias.features": "debias.refitting.frozen",
@@ -24,21 +26,22 @@ _EARLIER_MODULES = {
     "model.loss": "loss.gate_record loss.occam_loss",
     "model.policy": "model.ledger",
     "model.wrap": "model.last_exit",
-    "risk.observations": "inference.search.observations",
+    "risk.observations": "inference.search.groups inference.search.observations tune.observations",
     "risk.thresholds": "inference.search.costs tune.costs",
     "serve.audit": "inference.audit",
     "serve.engine": "inference.engine inference.prediction",
-    "serve.passes": "inference.passes",
     "serve.pixels": "inference.pixels",
-    "serve.results": "inference.calibration.result inference.report inference.search.groups "
+    "serve.results": "inference.calibration.result inference.report "
     "inference.search.operating_point tune.operating_point tune.report tune.result",
     "serve.routers": "inference.cascade inference.early_exit serve.cascade serve.early_exit",
     "store.run": "runs.findings runs.run store.findings training.findings training.run",
     "tune.benchmark": "inference.benchmark inference.result",
-    "tune.evidence": "inference.search.evidence",
 }
 _RENAMED = {
     "Findings": "CommitteeRecord",
+    "Pass": "Step",
+    "CascadeStep": "Step",
+    "Evidence": "SimpleNamespace",
     "Fitted": "LinearProbe",
     "Ledger": "ExitPolicy",
     "Recipe": "Blueprint",

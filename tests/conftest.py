@@ -23,3 +23,12 @@ def model(_seed):
     from tests.helpers import tiny_occamnet  # after the settings above, since it imports Inductor
 
     return tiny_occamnet()
+
+
+@pytest.fixture
+def times():
+    """Made-up times for the steps of `speed_up`."""
+    from tests.clocks import PricedSteps, using
+
+    with using(PricedSteps()):
+        yield

@@ -11,8 +11,8 @@ import torch
 import occamnets
 from occamnets import EarlyExit
 from tests.helpers import as_if_trained, images, labels, spread_over_exits, stock, tiny_occamnet
-from tests.serve import assert_answers_as
-from tests.serve.patterns import PatternNet, Tinted, colours, fix_times, patterns
+from tests.serve import assert_answers_as, graph_count
+from tests.serve.patterns import PatternNet, Tinted, colours, patterns
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -51,7 +51,7 @@ def test_calls_and_streams_match_the_model(model, options):
         for result in results:
             assert_answers_as(model, batch.cuda(), result, **CLOSE)
     if "cuda_graphs" in options:
-        assert len(router._engine.runtime.graphs) > 3
+        assert graph_count(router) > 3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -160,8 +160,8 @@ def test_calibration_times_the_graphs(model):
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_a_cascade_in_16_bits(cuda_graphs, monkeypatch):
-    fix_times(monkeypatch)
+@pytest.mark.usefixtures("times")
+def test_a_cascade_in_16_bits(cuda_graphs):
     batches, (unseen, truth, hard) = patterns(400)[0].split(32), patterns(100, seed=1)
     fast = occamnets.speed_up(PatternNet().cuda(), batches, sizes=[16], cuda_graphs=cuda_graphs)
     assert {step.precision for step in fast.steps} <= {"bfloat16", "float16"}
@@ -172,8 +172,8 @@ def test_a_cascade_in_16_bits(cuda_graphs, monkeypatch):
     assert fast.audit.holds
 
 
-def test_a_pass_is_taught_on_the_device_and_serves_on_a_cpu(monkeypatch):
-    fix_times(monkeypatch)
+@pytest.mark.usefixtures("times")
+def test_a_pass_is_taught_on_the_device_and_serves_on_a_cpu():
     options = {"sizes": [16], "precisions": ["float32"], "teach_on": [colours(64, seed=1)]}
     fast = occamnets.speed_up(Tinted().cuda(), colours(400).split(32), teach_minutes=1, **options)
     assert fast.steps[0].taught
@@ -187,7 +187,7 @@ def test_a_step_that_waits_for_the_device_spoils_nothing(model):
         router = EarlyExit(model, cuda_graphs=True)
     for _ in range(2):
         assert_answers_as(model, BATCH.cuda(), router(BATCH), **CLOSE)
-    assert len(router._engine.runtime.graphs) == 2
+    assert graph_count(router) == 2
     assert torch.rand(2, device="cuda").isfinite().all()
 
 
@@ -203,11 +203,11 @@ def test_graphs_outlive_those_of_other_routers(model):
 def test_a_warm_stream_of_uint8_records_nothing_and_never_stalls(model, set_sync_mode):
     pixels = (64 * BATCH + 128).clamp(0, 255).byte()
     router = EarlyExit(model, cuda_graphs=True).accept_uint8([0.5] * 3, [0.25] * 3).warm_up(pixels)
-    recorded = len(router._engine.runtime.graphs)
+    recorded = graph_count(router)
     set_sync_mode("error")  # which lets a wait for one event pass
     results = list(router.stream([pixels] * 20))
     set_sync_mode("default")
-    assert len(router._engine.runtime.graphs) == recorded
+    assert graph_count(router) == recorded
     for result in results:
         assert_answers_as(model, (pixels.cuda() / 255 - 0.5) / 0.25, result, **CLOSE)
 

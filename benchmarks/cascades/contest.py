@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import occamnets
 from cascades.jobs import Job
-from occamnets.serve.passes import Classifier
+from occamnets.backends.pytorch import Classifier
 
 BATCH_SIZE = 32
 

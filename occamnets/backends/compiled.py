@@ -1,20 +1,40 @@
 """Compile a step's work once for all row counts."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from occamnets.backends.batch import Batch, Flat, Readings, Work
+from occamnets.backends.step import Batch, Readings, Work
 
 # From 16 rows torch chooses a CPU's convolutions by another rule, and so would compile again.
 MAX_CPU_ROWS = 15
 
 
+class Flat(nn.Module):
+    """Work at one image size, from tensors to tensors, as compilers and exporters want it."""
+
+    def __init__(self, work: Work, example: Batch) -> None:
+        super().__init__()
+        self.work = work
+        self.takes = example.take(torch.tensor([0]))
+        readings, self.gives = work(self.takes)
+        self._reading_count = len(readings)
+        self.training = False
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        readings, batch = self.work(self.takes.with_tensors(tensors))
+        return (*readings, *batch.tensors())
+
+    def unflatten(self, outputs: Sequence[Tensor]) -> tuple[Readings, Batch]:
+        batch = self.gives._replace(rows=len(outputs[0]))
+        count = self._reading_count
+        return tuple(outputs[:count]), batch.with_tensors(outputs[count:])
+
+
 def version_key(batch: Batch) -> tuple[Any, ...]:
-    """torch compiles a batch of one apart from all others."""
+    """Batches with one key share compiled code. torch compiles a batch of one apart."""
     return batch.setting(), batch.rows == 1
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from occamnets._common.probe import agree, tensors_in
-from occamnets.backends.batch import Batch, Readings, Work
+from occamnets.backends.step import Batch, Readings, Work
 
 # Every graph holds memory. A step records all of its buckets for this many sizes of image.
 MAX_IMAGE_SIZES = 3

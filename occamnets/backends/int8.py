@@ -2,8 +2,6 @@
 
 A rounded tensor goes through `QuantizeLinear` and `DequantizeLinear`. A runtime computes in
 integers whatever reads only such tensors.
-
-Neither rewrite changes what the graph means, or which of ONNX Runtime's int8 kernels run it.
 """
 
 from __future__ import annotations
@@ -20,7 +18,7 @@ import torch.nn.functional as F
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from occamnets.backends.onnx_runtime import Session
+from occamnets.backends.onnx_graph import Session
 
 _JOINS = ("Add", "AveragePool", "Concat", "MaxPool")  # stay in int8 between two convolutions
 _CLAMPS = ("Relu", "Clip")  # rounding does their work
@@ -41,7 +39,7 @@ _EXPANDED = "expanded_to_own_shape"
 
 
 class Quantizer:
-    """Ranges are fixed, so that an image's logits do not depend on the rest of its batch.
+    """Static quantisation, so that an image's logits do not depend on the rest of its batch.
 
     The last layer stays in float: rounded logits would leave the gate only a few values.
     """
@@ -102,7 +100,7 @@ class Quantizer:
         return sorted(search(range(len(self._layers)), frozenset()))
 
     def quantized(self, in_float: Collection[int] = ()) -> onnx.ModelProto:
-        """With the layers at those positions left as they were."""
+        """The int8 graph, with the layers at the positions `in_float` left as they were."""
         graph = self._model.graph
         layers = [layer for i, layer in enumerate(self._layers) if i not in in_float]
         rounded = {name for layer in layers for name in self._ends(layer.node)}
@@ -196,7 +194,7 @@ class _Additions:
 
 
 class Grid(NamedTuple):
-    """256 values. They are unsigned, which is twice as fast on x86."""
+    """A scale and a zero point for uint8, which is twice as fast as int8 on x86."""
 
     step: float
     zero: int
@@ -287,7 +285,11 @@ def _tensor(weight: TensorProto) -> Tensor:
 
 
 def portable(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Changes it in place. A float graph, or one that was rewritten before, stays as it is."""
+    """Rewrite an int8 graph in place so that OpenVINO runs it as ONNX Runtime does.
+
+    Neither rewrite changes what the graph means, or which of ONNX Runtime's kernels run it. A float
+    graph, or one that was rewritten before, stays as it is.
+    """
     graph = model.graph
     is_int8 = any(node.op_type == "QuantizeLinear" for node in graph.node)
     if is_int8 and not any(node.output[0].endswith(_EXPANDED) for node in graph.node):

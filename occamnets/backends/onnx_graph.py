@@ -1,27 +1,137 @@
-"""Build ONNX graphs around exported modules: a pass, a step alone, and the routing."""
+"""Export modules to ONNX graphs, join those, and run them. Needs the `onnx` extra."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import ctypes
+import os
+import warnings
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
+import torch
 from onnx import TensorProto, compose, helper, numpy_helper
+from torch import Tensor, nn
 
-from occamnets.serve.passes import Resize
+from occamnets._common.probe import agree, tensors_in
+from occamnets.backends.pytorch import Resize
+from occamnets.backends.step import Batch, Readings
 
 _RESULTS = {
     "logits": TensorProto.FLOAT,
     "exit": TensorProto.INT64,
     "gate_probability": TensorProto.FLOAT,
 }
+OPSET = 20  # the first with Gelu, which ONNX Runtime then fuses
+_SILENT = 4  # whatever it would log as an error, it also raises
 
 
-def pass_graph(
+class NotExportableError(ValueError):
+    """Its message is the cause, as a sentence."""
+
+
+class Session:
+    """A graph in ONNX Runtime, on as many threads as torch has."""
+
+    def __init__(self, graph: bytes) -> None:
+        self._graph, self._threads = graph, torch.get_num_threads()
+        self._session: onnxruntime.InferenceSession | None = _start(graph, self._threads)
+        self._inputs = [each.name for each in self._session.get_inputs()]
+        self.input_shapes = [each.shape for each in self._session.get_inputs()]
+        self.output_shapes = [each.shape for each in self._session.get_outputs()]
+        _SESSIONS.add(self)
+
+    def run(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        self._session = self._session or _start(self._graph, self._threads)
+        feed = {name: each.numpy() for name, each in zip(self._inputs, tensors, strict=True)}
+        return tuple(map(torch.from_numpy, self._session.run(None, feed)))
+
+    def __call__(self, batch: Batch) -> tuple[Readings, Batch]:
+        """Run a graph that `step_graph` made."""
+        return self.run(batch.carried[0].float()), batch.emptied()
+
+
+_SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _start(graph: bytes, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _SILENT
+    # Each session has its own threads. Left spinning, they would slow the next step's.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+
+
+def _abandon_sessions() -> None:
+    """A forked child has none of their threads, and freeing a session waits for those for ever."""
+    for each in _SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each._session))
+        each._session = None
+    if _SESSIONS:
+        torch.set_num_threads(1)  # torch would wait for its own lost threads too
+
+
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(after_in_child=_abandon_sessions)
+
+
+def export_module(module: nn.Module, tensors: Sequence[Tensor]) -> onnx.ModelProto:
+    """Export for any batch size. `tensors` need three rows: two to trace, and more to check."""
+    traced_on = tuple(tensor[:2].clone(memory_format=torch.contiguous_format) for tensor in tensors)
+    dynamic = torch.export.ShapesCollection()
+    for tensor in traced_on:
+        dynamic[tensor] = {0: torch.export.Dim.DYNAMIC}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they concern the exporter's own code
+            program: Any = torch.onnx.export(
+                module,
+                traced_on,
+                dynamic_shapes=dynamic.dynamic_shapes(module, traced_on),
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise NotExportableError(f"{cause.rstrip('.')}.") from error
+    graph = program.model_proto
+    if not reproduces(graph, module, tensors):
+        raise NotExportableError(
+            "The graph does not give the model's result, as happens when a forward keeps state or "
+            "fixes the batch size."
+        )
+    return graph
+
+
+def reproduces(graph: onnx.ModelProto, module: nn.Module, tensors: Sequence[Tensor]) -> bool:
+    """Whether the graph gives the module's outputs, on one row and on three."""
+    try:
+        session = Session(graph.SerializeToString())
+        found = {rows: session.run(*(tensor[:rows] for tensor in tensors)) for rows in (1, 3)}
+    except Exception:  # each of its errors is a class of its own
+        return False
+    return all(
+        all(map(agree, outputs, tensors_in(module(*(each[:rows].clone() for each in tensors)))))
+        for rows, outputs in found.items()
+    )
+
+
+def sized_for(graph: onnx.ModelProto, images: Tensor) -> onnx.ModelProto:
+    """Set the graph's image size in place, since a copy would hold all the weights again."""
+    del graph.graph.value_info[:]
+    axes = graph.graph.input[0].type.tensor_type.shape.dim
+    axes[2].dim_value, axes[3].dim_value = images.shape[2:]
+    return graph
+
+
+def step_graph(
     classifier: onnx.ModelProto, resize: Resize | None, image_shape: Sequence[int], num_classes: int
 ) -> onnx.ModelProto:
-    """From images to the logits and the gate's logit, as `TorchPass` computes them."""
+    """Put a classifier between the resize and a gate that reads the margin, as torch's steps do."""
     scope, images = Scope("pass"), "images"
     if resize is not None:
         bounds = [each.start for each in resize.window], [each.stop for each in resize.window]
@@ -39,107 +149,8 @@ def pass_graph(
     return scope.model([rows_of("images", *image_shape)], [logits, gate_logit], outputs, classifier)
 
 
-def tempered(step: onnx.ModelProto, temperature: float) -> onnx.ModelProto:
-    """Divides its logits, in place."""
-    if temperature != 1:
-        logits = step.graph.output[0]
-        step.graph.initializer.append(
-            numpy_helper.from_array(np.asarray(temperature, np.float32), "temperature")
-        )
-        step.graph.node.append(helper.make_node("Div", [logits.name, "temperature"], ["tempered"]))
-        logits.name = "tempered"
-    return step
-
-
-def routed_graph(
-    steps: Mapping[int, onnx.ModelProto],
-    thresholds: Sequence[float],
-    image_shape: Sequence[int],
-    num_classes: int,
-    hand_on_images: bool,
-) -> onnx.ModelProto:
-    """Each later step sits in an `If`, and gets only the rows that are left."""
-    scope = Scope("occamnet")
-    results = _route(scope, list(steps.items()), thresholds, ["images"], hand_on_images)
-    outputs = [
-        rows_of("logits", num_classes),
-        rows_of("exit", kind=TensorProto.INT64),
-        rows_of("gate_probability"),
-    ]
-    # Steps that were saved as graphs may be older than those that are exported now.
-    newest = max(steps.values(), key=lambda step: max(each.version for each in step.opset_import))
-    return scope.model([rows_of("images", *image_shape)], results, outputs, newest)
-
-
-def step_graphs(
-    steps: Mapping[int, onnx.ModelProto], image_shape: Sequence[int], num_classes: int
-) -> dict[int, onnx.ModelProto]:
-    """With no routing. Each takes what the step before carried, or else the images."""
-    graphs, inputs = {}, [rows_of("images", *image_shape)]
-    for exit, step in steps.items():
-        scope = Scope(f"step_{exit}")
-        logits, gate_logit, *carried = scope.inline(step, [each.name for each in inputs])
-        handed_on = [
-            rows_of(f"after_{exit}_{i}", *_sides(each), kind=each.type.tensor_type.elem_type)
-            for i, each in enumerate(step.graph.output[2:] if exit < max(steps) else ())
-        ]
-        results = [logits, scope.add("Sigmoid", gate_logit), *carried[: len(handed_on)]]
-        outputs = [rows_of("logits", num_classes), rows_of("gate_probability"), *handed_on]
-        graphs[exit] = scope.model(inputs, results, outputs, step)
-        inputs = handed_on or inputs
-    return graphs
-
-
-def describe(values: Iterable[onnx.ValueInfoProto]) -> list[dict[str, Any]]:
-    """For a manifest. The batch axis is -1."""
-    return [
-        {
-            "name": value.name,
-            "dtype": helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name,
-            "shape": [-1, *_sides(value)],
-        }
-        for value in values
-    ]
-
-
 def rows_of(name: str, *sides: int | str, kind: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, ["batch", *sides])
-
-
-def _sides(value: onnx.ValueInfoProto) -> list[int]:
-    return [axis.dim_value for axis in value.type.tensor_type.shape.dim[1:]]
-
-
-def _route(
-    scope: Scope,
-    steps: Sequence[tuple[int, onnx.ModelProto]],
-    thresholds: Sequence[float],
-    inputs: list[str],
-    hand_on_images: bool,
-) -> list[str]:
-    """Every row gets the first step's answer, and those that go on overwrite it."""
-    (exit, step), *later = steps
-    logits, gate_logit, *carried = scope.inline(step, inputs)
-    carried = inputs if hand_on_images else carried
-    probability = scope.add("Sigmoid", gate_logit)
-    exits = scope.add("Expand", scope.constant(exit), scope.add("Shape", gate_logit))
-    answers = [logits, exits, probability]
-    if not later:
-        return answers
-
-    leaves = scope.add("GreaterOrEqual", probability, scope.constant(thresholds[exit], np.float32))
-    survivors = scope.add("NonZero", scope.add("Not", leaves))  # (1, count)
-    going_on, all_left = Scope(f"past_exit_{exit}"), Scope(f"done_at_exit_{exit}")
-    rows = going_on.add("Squeeze", survivors, going_on.constant([0]))
-    taken = [going_on.add("Gather", tensor, rows, axis=0) for tensor in carried]
-    places = going_on.add("Transpose", survivors)
-    later_answers = _route(going_on, later, thresholds, taken, hand_on_images)
-    merged = [
-        going_on.add("ScatterND", here, places, deeper)
-        for here, deeper in zip(answers, later_answers, strict=True)
-    ]
-    anyone = scope.add("Greater", scope.add("Size", survivors), scope.constant(0))
-    return scope.branch(anyone, going_on.subgraph(merged), all_left.subgraph(answers))
 
 
 class Scope:

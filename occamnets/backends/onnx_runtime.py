@@ -1,53 +1,142 @@
-"""Export a module to ONNX, check the result, and run it as a step. Needs the `onnx` extra."""
+"""The ONNX Runtime backend. It imports the `onnx` extra only once it builds or runs a step."""
 
-from __future__ import annotations
-
-import ctypes
 import os
-import warnings
-import weakref
-from collections.abc import Sequence
+import zlib
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-import onnx
-import onnxruntime
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from occamnets._common.probe import agree, tensors_in
-from occamnets.backends.batch import Batch, Readings
-from occamnets.backends.runner import Runner
+from occamnets._common.files import reporting_damage
+from occamnets._common.probe import probing
+from occamnets.backends.pytorch import Resize, Setup
+from occamnets.backends.step import Batch, Readings, Runner, Step
 
-OPSET = 20  # the first with Gelu, which ONNX Runtime then fuses
-_SILENT = 4  # whatever it would log as an error, it also raises
+# ONNX Runtime reads this as it loads, and otherwise reports its use and writes a device id.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-
-class NotExportableError(ValueError):
-    """Its message is the cause, as a sentence."""
-
-
-class Session:
-    """A graph in ONNX Runtime, on as many threads as torch has."""
-
-    def __init__(self, graph: bytes) -> None:
-        self._graph, self._threads = graph, torch.get_num_threads()
-        self._session: onnxruntime.InferenceSession | None = _start(graph, self._threads)
-        self._inputs = [each.name for each in self._session.get_inputs()]
-        self.input_shapes = [each.shape for each in self._session.get_inputs()]
-        self.output_shapes = [each.shape for each in self._session.get_outputs()]
-        _SESSIONS.add(self)
-
-    def run(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        self._session = self._session or _start(self._graph, self._threads)
-        feed = {name: each.numpy() for name, each in zip(self._inputs, tensors, strict=True)}
-        return tuple(map(torch.from_numpy, self._session.run(None, feed)))
-
-    def __call__(self, batch: Batch) -> tuple[Readings, Batch]:
-        """For the graph of a pass."""
-        return self.run(batch.carried[0].float()), batch.emptied()
+# The largest activation of a typical classifier, for each pixel that it is given. ONNX Runtime does
+# not tell, and keeps the memory of the largest chunk that it has run.
+_BYTES_PER_PIXEL = 32
 
 
-class SessionRunner(Runner):
+class OnnxRuntime:
+    """Runs steps on a CPU. A built step is a serialised graph from images to its readings."""
+
+    title = "ONNX Runtime"
+    precisions: tuple[str, ...] = ("float32", "int8")
+    devices: tuple[str, ...] | None = ("cpu",)
+    needs_model = False
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._exported: dict[Step, Any] = {}
+        self._quantized: dict[Step, bytes] = {}
+        self._quantizers: dict[Step, Any] = {}  # only the latest, since it holds the weights again
+        self._sensitive: list[int] = []
+
+    @staticmethod
+    def how_to_install() -> str | None:
+        installed = all(map(find_spec, ("onnx", "onnxruntime", "onnxscript")))
+        return None if installed else 'pip install "occamnets[onnx]"'
+
+    def build(self, step: Step, images: Tensor) -> bytes:
+        """Any precision but int8 gives float32."""
+        if step.precision != "int8":
+            return self._with_view_and_gate(step, self._classifier(step, images))
+        if step not in self._quantized:
+            graph = self._quantizer(step, images).quantized(self._sensitive[: step.float_layers])
+            self._quantized[step] = self._with_view_and_gate(step, graph)
+        return self._quantized[step]
+
+    def count_sensitive_layers(self, step: Step, images: Tensor) -> int:
+        self._sensitive = self._quantizer(step, images).sensitive_layers()
+        return len(self._sensitive)
+
+    def runners(self, step: Step, built: bytes, before: Step | None) -> list[Runner]:
+        require_onnx("This cascade")
+        from occamnets.backends.onnx_graph import Session
+
+        _, shape, classes, _ = self._setup
+        remedy = "Restore the cascade's folder from a copy, or run speed_up again."
+        try:
+            session = Session(built)
+        except Exception as error:  # each of its errors is a class of its own
+            raise ValueError(
+                f"A step is damaged, or too new for this ONNX Runtime ({str(error).strip()}). "
+                f"{remedy}"
+            ) from error
+        if session.output_shapes[0][1:] != [classes]:
+            raise ValueError(f"A step does not give this cascade's {classes} classes. {remedy}")
+        if session.input_shapes[0][1:] != list(shape):
+            raise ValueError(f"A step does not take this cascade's {shape} images. {remedy}")
+        assert step.size is not None
+        return [_SessionRunner(session, _BYTES_PER_PIXEL * (step.size / min(shape[1:])) ** 2)]
+
+    @staticmethod
+    def save(built: bytes, folder: Path, stem: str) -> str:
+        (folder / (name := _file_name(built, stem))).write_bytes(built)
+        return name
+
+    @staticmethod
+    def load(file: Path, stem: str) -> bytes:
+        if not file.is_file():
+            raise FileNotFoundError(f"{file} is missing. Copy the whole folder, or save it again.")
+        built = file.read_bytes()
+        with reporting_damage(file):
+            if _file_name(built, stem) != file.name:
+                raise ValueError("its checksum is wrong")
+        return built
+
+    @staticmethod
+    def onnx_graph(built: bytes) -> bytes | None:
+        return built
+
+    def _with_view_and_gate(self, step: Step, classifier: Any) -> bytes:
+        from occamnets.backends.onnx_graph import step_graph
+
+        _, shape, classes, _ = self._setup
+        return step_graph(classifier, Resize.of(shape, step), shape, classes).SerializeToString()
+
+    def _quantizer(self, step: Step, images: Tensor) -> Any:
+        from occamnets.backends.int8 import Quantizer
+
+        if (step := _in_float(step)) not in self._quantizers:
+            graph, views = self._classifier(step, images), self._views(step, images)
+            self._quantizers = {step: Quantizer(graph, views)}
+        return self._quantizers[step]
+
+    def _views(self, step: Step, images: Tensor) -> Tensor:
+        resize = Resize.of(self._setup.image_shape, step)
+        return images.float() if resize is None else resize(images.float())
+
+    def _classifier(self, step: Step, images: Tensor) -> Any:
+        """The float graph from the step's resized images to its logits."""
+        from occamnets.backends.onnx_graph import export_module, reproduces, sized_for
+
+        step, views = _in_float(step), self._views(step, images)
+        if step not in self._exported:
+            assert self._setup.modules is not None
+            module = self._setup.modules.classifier(step)
+            # Exporting is slow, and a CNN's graph for one size usually holds for any other.
+            alike = (graph for other, graph in self._exported.items() if other.exit == step.exit)
+            graph = None if step.taught else next(alike, None)
+            with probing(module):
+                if graph is None or not reproduces(sized_for(graph, views), module, [views]):
+                    graph = export_module(module, [views])
+            self._exported[step] = graph
+        return sized_for(self._exported[step], views)
+
+
+def require_onnx(purpose: str) -> None:
+    if command := OnnxRuntime.how_to_install():
+        raise ImportError(f"{purpose} needs the onnx extra: {command}")
+
+
+class _SessionRunner(Runner):
     """Picks rows with NumPy. After a copy, torch's threads would spin on the session's cores."""
 
     def _run(self, batch: Batch, rows: Tensor | None) -> tuple[Readings, Batch]:
@@ -56,67 +145,9 @@ class SessionRunner(Runner):
         return self.work(batch)
 
 
-_SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
+def _in_float(step: Step) -> Step:
+    return replace(step, precision="float32", float_layers=0)
 
 
-def _start(graph: bytes, threads: int) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = _SILENT
-    # Each session has its own threads. Left spinning, they would slow the next step's.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-
-
-def _abandon_sessions() -> None:
-    """A forked child has none of their threads, and freeing a session waits for those for ever."""
-    for each in _SESSIONS:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each._session))
-        each._session = None
-    if _SESSIONS:
-        torch.set_num_threads(1)  # torch would wait for its own lost threads too
-
-
-if hasattr(os, "register_at_fork"):  # not on Windows
-    os.register_at_fork(after_in_child=_abandon_sessions)
-
-
-def export_module(module: nn.Module, tensors: Sequence[Tensor]) -> onnx.ModelProto:
-    """For any batch size. `tensors` need three rows: it is traced on two, and checked on others."""
-    traced_on = tuple(tensor[:2].clone(memory_format=torch.contiguous_format) for tensor in tensors)
-    dynamic = torch.export.ShapesCollection()
-    for tensor in traced_on:
-        dynamic[tensor] = {0: torch.export.Dim.DYNAMIC}
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they concern the exporter's own code
-            program: Any = torch.onnx.export(
-                module,
-                traced_on,
-                dynamic_shapes=dynamic.dynamic_shapes(module, traced_on),
-                opset_version=OPSET,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise NotExportableError(f"{cause.rstrip('.')}.") from error
-    graph = program.model_proto
-    if not reproduces(graph, module, tensors):
-        raise NotExportableError(
-            "The graph does not give the model's result, as happens when a forward keeps state or "
-            "fixes the batch size."
-        )
-    return graph
-
-
-def reproduces(graph: onnx.ModelProto, module: nn.Module, tensors: Sequence[Tensor]) -> bool:
-    """On one row and on three."""
-    try:
-        session = Session(graph.SerializeToString())
-        found = {rows: session.run(*(tensor[:rows] for tensor in tensors)) for rows in (1, 3)}
-    except Exception:  # each of its errors is a class of its own
-        return False
-    return all(
-        all(map(agree, outputs, tensors_in(module(*(each[:rows].clone() for each in tensors)))))
-        for rows, outputs in found.items()
-    )
+def _file_name(graph: bytes, stem: str) -> str:
+    return f"{stem}-{zlib.crc32(graph):08x}.onnx"

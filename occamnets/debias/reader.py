@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from occamnets._common.answers import NEVER, log_probabilities
+from occamnets._common.copying import tuned_copy
 from occamnets._common.probe import agree, classifier_of, logits_of, noise, placement, probing
 from occamnets.backbone.stage import Carried, feature_map
 from occamnets.backbone.survey import Survey, default_sites, is_trained, private_copy
-from occamnets.backends.pytorch import tuned_copy
 from occamnets.model.head import ExitHead, KeptHead, PooledHead, cell_weights, mean_and_deviation
 from occamnets.model.net import OccamNet
 from occamnets.model.wrap import change_last_exit, use_linear_heads

@@ -11,7 +11,7 @@ from occamnets._common.answers import probabilities, top_class
 from occamnets._common.inputs import check_in_order, read_shallow
 from occamnets.debias.features import FrozenFeatures, Images, features_of
 from occamnets.debias.linear_probe import FEW, LinearProbe, Targets, find_originals, fit_probe
-from occamnets.risk.bounds import share_interval
+from occamnets.risk.observations import share_interval
 
 # Divided by the number of classes. It is high, so that the shallow probe takes the plainest cue.
 _SHALLOW_DECAY = 0.01

@@ -11,15 +11,16 @@ from torch import Tensor
 from occamnets._common.answers import NEVER
 from occamnets._common.display import printable
 from occamnets._common.probe import placement
-from occamnets.backends.pytorch import tuned_copy
-from occamnets.backends.runner import Options
+from occamnets.backends.pytorch import Options
+from occamnets.backends.segments import tuned_occamnet
 from occamnets.debias import Consensus
 from occamnets.evaluation.answers import ExitAnswers
 from occamnets.evaluation.metrics import BINS
 from occamnets.evaluation.result import Evaluation
 from occamnets.risk.thresholds import Search
 from occamnets.serve.results import CurvePoint, points
-from occamnets.tune.timing import describe_device, stage_costs
+from occamnets.tune.measure import describe_device
+from occamnets.tune.stage_costs import stage_costs
 
 _BLUE, _ORANGE, _GREY = "#2b6cb0", "#dd6b20", "#a0aec0"
 _STEPS = 41
@@ -88,7 +89,7 @@ def speed_curve(
     No label chooses a point, so unlike calibration's curve this one is fair on test images.
     """
     device, options = placement(model)[0], Options()
-    costs = stage_costs(tuned_copy(model), options, batch.to(*placement(model)), progress=True)
+    costs = stage_costs(tuned_occamnet(model), options, batch.to(*placement(model)), progress=True)
     gates = answers.gate.index_fill(1, torch.tensor(0), torch.nan)  # nobody leaves at exit 0
     search = Search(gates, answers.right, costs)
     ranked = answers.gate[:, 1:-1].flatten().sort().values

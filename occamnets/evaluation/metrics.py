@@ -16,7 +16,7 @@ from occamnets.evaluation.answers import ExitAnswers, exit_answers
 from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore, Original
 from occamnets.serve.engine import by_thresholds
 from occamnets.serve.routers import Cascade
-from occamnets.tune.timing import time_in_turn
+from occamnets.tune.measure import time_in_turn
 
 BINS = 15
 _LEAST_IN_A_CELL = 10

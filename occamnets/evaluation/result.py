@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from occamnets._common.display import Table
-from occamnets.risk.bounds import difference_interval
+from occamnets.risk.observations import difference_interval
 
 LISTED_GROUPS = 20
 TRUSTED_IMAGES = 25  # with fewer, an accuracy may well be 20 points off

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from occamnets.data.samples import Sample
-from occamnets.risk.bounds import Interval, share_interval
+from occamnets.risk.observations import Interval, share_interval
 
 Level = Literal["likely", "possible", "none", "unknown"]
 _HEADLINES = {  # the most telling first

@@ -1,25 +1,31 @@
 """Choose the fastest thresholds whose risk is within a target, by Learn-then-Test.
 
-The first few images fit a path of thresholds, from cautious to bold. The others test each set on
-it in turn, up to the first that fails. That costs no confidence, however long the path is (Learn
-then Test, Angelopoulos et al. 2021), and nor does any further reason to stop.
+The first few images fit a path of thresholds, from the slowest to the fastest. The others test each
+set on it in turn, up to the first that fails. Such fixed-sequence testing costs no confidence,
+however long the path is (Angelopoulos et al. 2021), and nor does any further reason to stop.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from occamnets._common.answers import first_met
-from occamnets.risk import bounds as bound
-from occamnets.risk.bounds import Tally, effective_size
-from occamnets.risk.observations import Observations, harmed_and_helped
-from occamnets.risk.thresholds import Costs, cautious_to_bold
+from occamnets.risk.observations import (
+    GroupLoss,
+    Observations,
+    Tally,
+    effective_size,
+    harmed_and_helped,
+)
+from occamnets.risk.thresholds import Costs, threshold_path
 
 DEFAULT_DROP = 0.01
 DEFAULT_CONFIDENCE = 0.9
@@ -31,11 +37,12 @@ SAMPLE_SIZE = 64  # images that fit, where there are enough
 _CLASS_ALLOWANCE = 5
 # Small classes are tested together, and again without the larger of them, by steps of this factor.
 _POOL_STEP = 4
+_NAMED = 4  # classes in a message
 
 
 @dataclass(frozen=True)
 class RiskTarget:
-    """The arguments of these names, of `calibrate` and `speed_up`."""
+    """How much may be lost on unseen images: these arguments of `calibrate` and `speed_up`."""
 
     max_accuracy_drop: float | None = None
     min_agreement: float | None = None
@@ -67,13 +74,13 @@ class RiskTarget:
 
     @property
     def budget(self) -> float:
-        """The share of all the images that the stricter target lets go."""
+        """The share of all the images that the stricter of the two limits allows to be lost."""
         return min(each for each in (self.max_accuracy_drop, self.max_changed) if each is not None)
 
     @property
     def images_to_test(self) -> float:
-        """The fewest on which any early answer can pass."""
-        return bound.images_needed(self.budget, self.confidence)
+        """The fewest images on which any early answer can pass the test."""
+        return images_needed(self.budget, self.confidence)
 
     def too_few(self, images: int) -> str | None:
         """What to tell the user, if so many independent images are too few."""
@@ -88,7 +95,7 @@ class RiskTarget:
         )
 
     def too_few_sources(self, sources: Tensor) -> str | None:
-        """The same for images with these `(N,)` sources."""
+        """What to tell the user, if images with these `(N,)` sources count as too few."""
         note = self.too_few(size := effective_size(sources))
         if note is None or size == len(sources) or self.budget == 0:
             return note
@@ -99,12 +106,12 @@ class RiskTarget:
         )
 
 
-def sources_to_fit(promise: RiskTarget, sources: Tensor) -> int:
-    """How many of the first sources test nothing. They may set anything else, too."""
+def sources_to_fit(target: RiskTarget, sources: Tensor) -> int:
+    """How many of the first sources are used for fitting, and so are left out of the test."""
     count, size = len(sources.unique()), effective_size(sources)
-    if promise.too_few(size):
+    if target.too_few(size):
         return min(SAMPLE_SIZE, count // 2)
-    fitted = min(max(SAMPLE_SIZE, int(_FITTED_SHARE * size)), size - int(promise.images_to_test))
+    fitted = min(max(SAMPLE_SIZE, int(_FITTED_SHARE * size)), size - int(target.images_to_test))
     return fitted * count // size
 
 
@@ -117,17 +124,18 @@ class _Limit(NamedTuple):
 
 
 class RiskController:
-    """For `seen`, which must be in a random order, with the images of a source together.
+    """Orders sets of thresholds by speed, and tests which of them meet a target.
 
     Args:
+        seen: in a random order, with the images of a source together.
         floors: `(E,)`: for each step, the threshold below which it may take a shortcut. They hold
             unless `seen` has groups that can show otherwise.
-        used: the sources numbered below this have set something else, and so test nothing.
+        used: the sources numbered below this were used for fitting, and are left out of the test.
 
     Attributes:
         path: `(K, E)` thresholds, from the slowest to the fastest. The first answers nothing early.
-        promise: as given, and for each group too if those lifted the floors.
-        tested: the rows of `seen` that fitted nothing.
+        target: as given, and for each group too if those lifted the floors.
+        tested: the rows of `seen` that are held out for the test.
         too_few: what to tell the user, if the images are too few for any early answer.
     """
 
@@ -135,41 +143,41 @@ class RiskController:
         self,
         seen: Observations,
         costs: Costs,
-        promise: RiskTarget,
+        target: RiskTarget,
         floors: Tensor | None = None,
         used: int = 0,
     ) -> None:
-        self._seen, self.promise = seen, promise
+        self.seen, self.target = seen, target
         sources = seen.source_numbers
-        self.too_few = promise.too_few_sources(sources)
-        first_tested = max(int(sources.unique()[sources_to_fit(promise, sources)]), used)
+        self.too_few = target.too_few_sources(sources)
+        first_tested = max(int(sources.unique()[sources_to_fit(target, sources)]), used)
         fitted = int((sources < min(first_tested, int(sources.max()))).sum())
         self.tested = slice(fitted, None)
         self.floors = torch.zeros_like(seen.probability[0]) if floors is None else floors
         if self.floors.any() and (for_each_group := self._for_each_group()):
-            self.promise, self.floors = for_each_group, torch.zeros_like(self.floors)
-        parts = None if self.promise.max_group_drop is None else seen.parts
-        self.path = cautious_to_bold(seen, fitted, costs, self.floors, parts)
+            self.target, self.floors = for_each_group, torch.zeros_like(self.floors)
+        parts = None if self.target.max_group_drop is None else seen.parts
+        self.path = threshold_path(seen, fitted, costs, self.floors, parts)
 
         self._limits = [
             self._limit(right, most)
             for right, most in (
-                (seen.right, promise.max_accuracy_drop),
-                (seen.agrees, promise.max_changed),
+                (seen.right, target.max_accuracy_drop),
+                (seen.agrees, target.max_changed),
             )
             if most is not None
         ]
-        if self.promise.max_group_drop is not None:
-            self._limits.append(self._limit(seen.right, self.promise.max_group_drop, parts))
+        if self.target.max_group_drop is not None:
+            self._limits.append(self._limit(seen.right, self.target.max_group_drop, parts))
         self._classes = Tally(sources, seen.class_numbers)
         self._pools = self._pools_of_small_classes()
 
     def kept(self) -> Tensor:
-        """The start of the path that keeps the promise. Its last set is the choice."""
+        """The start of the path that meets the target. Its last set is the choice."""
         return self.path[: 1 + sum(1 for _ in takewhile(self.keeps, self.path[1:]))]
 
     def kept_for_groups(self) -> Tensor:
-        """The same for `max_group_drop` alone, whatever is lost in all."""
+        """The start of the path that meets `max_group_drop`, whatever is lost in all."""
         limits = [limit for limit in self._limits if limit.by_part]
         passing = takewhile(lambda each: self._within(each, limits), self.path[1:])
         return self.path[: 1 + sum(1 for _ in passing)]
@@ -179,7 +187,7 @@ class RiskController:
             not self.too_few
             and bool((thresholds >= self.floors).all())
             and self._within(thresholds, self._limits)
-            and (self.promise.max_group_drop is not None or self._spares_classes(thresholds))
+            and (self.target.max_group_drop is not None or self._spares_classes(thresholds))
         )
 
     def floors_note(self) -> str | None:
@@ -188,40 +196,61 @@ class RiskController:
         return (
             "refit found a shortcut that early exits may take, so those that it shut stay shut. To "
             "open them, give groups that show each class with the shortcut and without, in about "
-            f"{self.images_for_a_part:,.0f} images each."
+            f"{self._images_for_a_part:,.0f} images each."
+        )
+
+    def too_small_note(self, losses: Sequence[GroupLoss]) -> str | None:
+        """What to tell the user, if some of these classes or groups are too small to test."""
+        small = [
+            f"class {each.label!r}" + f" in {each.group!r}" * bool(each.group)
+            for each in losses
+            if each.too_small
+        ]
+        if not small:
+            return None
+        kind = "groups" if losses[0].group else "classes"
+        named = ", ".join(small[:_NAMED]) + ", ..." * (len(small) > _NAMED)
+        remedy = "No number of images can show that nothing is lost."
+        if math.isfinite(needed := self._images_for_a_part):
+            needed = math.ceil(needed)
+            remedy = f"Give each about {needed:,} images or more, or allow a larger group drop."
+        return (
+            f"{len(small):,} of {len(losses):,} {kind} are too small to keep the promise on unseen "
+            f"images: {named}. They lose nothing on the images that chose the thresholds, and that "
+            f"is all that is known. {remedy}"
         )
 
     @property
-    def images_for_a_part(self) -> float:
-        """About, to test `max_group_drop` on it."""
+    def _images_for_a_part(self) -> float:
+        """About how many images a class or a group needs, to test `max_group_drop` on it."""
         return self._needed(self._group_drop) / (1 - _FITTED_SHARE)
 
     def too_small(self) -> Tensor:
         """For each of `seen.parts`: whether it has too few images to test `max_group_drop`."""
-        return self._sizes() < self._needed(self.promise.max_group_drop)
+        return self._sizes() < self._needed(self.target.max_group_drop)
 
     @property
     def _group_drop(self) -> float:
-        given = self.promise.max_group_drop
-        return self.promise.budget if given is None else given
+        given = self.target.max_group_drop
+        return self.target.budget if given is None else given
 
     def _needed(self, most: float | None) -> float:
-        return 0 if most is None else bound.images_needed(most, self.promise.confidence)
+        return 0 if most is None else images_needed(most, self.target.confidence)
 
     def _sizes(self) -> Tensor:
-        return Tally(self._seen.source_numbers, self._seen.parts, self.tested).sizes
+        return Tally(self.seen.source_numbers, self.seen.parts, self.tested).sizes
 
     def _limit(self, right: Tensor, most: float, parts: Tensor | None = None) -> _Limit:
-        sources = self._seen.source_numbers
+        sources = self.seen.source_numbers
         tallies = Tally(sources, parts), Tally(sources, parts, self.tested)
         return _Limit(right, most, *tallies, by_part=parts is not None)
 
     def _within(self, thresholds: Tensor, limits: list[_Limit]) -> bool:
-        exits = first_met(self._seen.probability, thresholds)
+        exits = first_met(self.seen.probability, thresholds)
         for right, most, whole, tested, by_part in limits:
             harmed, helped = harmed_and_helped(right, exits)
             counts = tested(harmed), tested(helped), tested.sizes
-            passes = bound.shows_within(most, self.promise.confidence, *counts)
+            passes = shows_within(most, self.target.confidence, *counts)
             # Nor may the fitted images contradict it.
             passes &= whole.plain(harmed) - whole.plain(helped) <= most * whole.images
             if by_part:
@@ -232,11 +261,11 @@ class RiskController:
 
     @property
     def _class_drop(self) -> float:
-        return min(_CLASS_ALLOWANCE * self.promise.budget, 0.99)
+        return min(_CLASS_ALLOWANCE * self.target.budget, 0.99)
 
     def _pools_of_small_classes(self) -> list[_Limit]:
-        """One answer is much of a small class, and so is one answer in each of many."""
-        seen, pools = self._seen, []
+        """Limits on the small classes together, since each alone may lose one answer."""
+        seen, pools = self.seen, []
         sizes = self._classes.sizes[seen.class_numbers]
         below = min(self._needed(self._class_drop), float(sizes.median()) / 2)
         while (small := sizes < below).any():
@@ -246,19 +275,55 @@ class RiskController:
         return pools
 
     def _spares_classes(self, thresholds: Tensor) -> bool:
-        seen, count = self._seen, self._classes
+        seen, count = self.seen, self._classes
         harmed, helped = harmed_and_helped(seen.right, first_met(seen.probability, thresholds))
         allowed = 1 + self._class_drop * count(seen.right[:, -1])
         each_spared = bool((count(harmed.long() - helped.long()) <= allowed).all())
         return each_spared and self._within(thresholds, self._pools)
 
     def _for_each_group(self) -> RiskTarget | None:
-        """If every class is in two groups or more, and has enough images in each to test."""
-        seen, most = self._seen, self._group_drop
+        """A target for each group too, if every class has enough images in two or more."""
+        seen, most = self.seen, self._group_drop
         if seen.groups is None or (self._sizes() < self._needed(most)).any():
             return None
         pairs = torch.stack([seen.classes, seen.groups])[:, seen.groups >= 0].unique(dim=1)
         groups_of_class = pairs[0].bincount(minlength=int(seen.classes.max()) + 1)
         if (groups_of_class[seen.classes] < 2).any():
             return None
-        return replace(self.promise, max_group_drop=most)
+        return replace(self.target, max_group_drop=most)
+
+
+def shows_within(
+    limit: float, confidence: float, harmed: Tensor, helped: Tensor, images: Tensor
+) -> Tensor:
+    """Test that the share of harmed less helped images is at most `limit`.
+
+    It is Tango's (1998) score test for paired proportions. Where the true share is above the limit,
+    it passes with a probability of at most `1 - confidence`.
+    """
+    harmed, helped, images = harmed.double(), helped.double(), images.double()
+    # The likeliest number of helped images, if the loss were just the limit, is a quadratic's root.
+    slope = harmed + helped - limit * (2 * images - harmed + helped)
+    spread = images * limit * (1 - limit)
+    likeliest = (slope + (slope.square() + 8 * helped * spread).sqrt()) / 4
+    z, correction = _margin(limit, confidence)
+    return harmed - helped + correction + z * (2 * likeliest + spread).sqrt() <= limit * images
+
+
+def images_needed(limit: float, confidence: float) -> float:
+    """The fewest images that pass `shows_within`, if none is harmed or helped.
+
+    >>> images_needed(0.01, 0.9)
+    253
+    """
+    if limit == 0:
+        return math.inf
+    z, correction = _margin(limit, confidence)
+    half = z * math.sqrt(1 - limit) / 2
+    return math.ceil((half + math.sqrt(half**2 + correction)) ** 2 / limit)
+
+
+def _margin(limit: float, confidence: float) -> tuple[float, float]:
+    """The normal quantile, and a correction in images for continuity and for skew."""
+    z = NormalDist().inv_cdf(confidence)
+    return z, 0.5 + max(0, (1 - z**2) * (1 - 2 * limit) / 4)

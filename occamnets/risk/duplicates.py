@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ _FEWEST_PIXELS = 16  # below which images are alike by chance
 _NEAR, _UNRELATED = 0.5, 0.75
 # A family's links are shorter than a share of the way to the nearest other image, and its tints
 # have no more than some spread. Both are stricter for many images, as a whole class may look alike.
-MANY = 20
+_MANY = 20
 _GAP_AND_SPREAD, _GAP_AND_SPREAD_OF_MANY = (0.75, 0.9), (0.5, 0.3)
 _OTHER_LABELS = 0.1  # the largest share of them in a family that holds most of the images
 
@@ -115,7 +116,7 @@ class Thumbnails(NamedTuple):
 
     @classmethod
     def of(cls, images: Tensor, labels: Any = None) -> Thumbnails:
-        """Only labels that are a tensor of class numbers are kept."""
+        """From a batch. Its labels are kept only if they are a tensor of class numbers."""
         pixels = images.detach().cpu().float()
         moments = torch.stack(torch.std_mean(pixels, dim=(2, 3), correction=0), dim=1)
         contrast = pixels.std(dim=(1, 2, 3), correction=0)[:, None, None]
@@ -130,20 +131,18 @@ class Thumbnails(NamedTuple):
 
 
 class Copies(NamedTuple):
-    """For each image."""
-
-    first: Tensor  # the first image that it is a near copy of, or else itself
-    distance: Tensor  # to the nearest earlier image
+    first: Tensor  # (N,): the first image that each is a near copy of, or else itself
+    distance: Tensor  # (N,): to the nearest earlier image
 
 
 def near_copies(thumbnails: Thumbnails) -> Copies:
-    """A family of copies is close together, and also stands apart from all other images.
+    """Find families of images that are close together, and stand apart from all the others.
 
     Closeness alone is not enough: handwritten digits are as close to each other as copies are.
     """
 
     def is_family(rows: Tensor, inner: float, outer: float) -> bool:
-        few = len(rows) <= MANY
+        few = len(rows) <= _MANY
         gap, spread = _GAP_AND_SPREAD if few else _GAP_AND_SPREAD_OF_MANY
         if inner >= min(_NEAR, gap * min(outer, _UNRELATED)):
             return False
@@ -157,6 +156,42 @@ def near_copies(thumbnails: Thumbnails) -> Copies:
     return Copies(first, distances.amin(dim=1))
 
 
+def number_sources(
+    checksums: Sequence[int], thumbnails: Thumbnails, names: Sequence[str | None] | None
+) -> tuple[dict[int, int], Thumbnails]:
+    """Join the images that are near copies, or have one name, into sources.
+
+    Returns each different image's source by its checksum, and those images' thumbnails. The sources
+    are numbered and listed in a random order that does not depend on the order of the images.
+    """
+    positions = dict(sorted({key: position for position, key in enumerate(checksums)}.items()))
+    thumbnails = Thumbnails._make(each[list(positions.values())] for each in thumbnails)
+    firsts = near_copies(thumbnails).first
+    if names is not None:
+        row_of = {key: row for row, key in enumerate(positions)}
+        firsts = _with_names(firsts, [row_of[key] for key in checksums], names)
+    families = defaultdict(list)
+    for key, first in zip(positions, firsts.tolist(), strict=True):
+        families[first].append(key)
+    # By a sum, since the least checksum would put large families first.
+    ordered = sorted(families.values(), key=lambda family: sum(family) % 2**32)
+    return {key: number for number, family in enumerate(ordered) for key in family}, thumbnails
+
+
+def _with_names(originals: Tensor, rows: list[int], names: Sequence[str | None]) -> Tensor:
+    """Each row's first row, once the `rows` that share a name are joined too."""
+    named = [(row, name) for row, name in zip(rows, names, strict=True) if name is not None]
+    # Images that look alike and come from many named sources only share a backdrop.
+    names_in = Counter(family for family, _ in {(int(originals[r]), name) for r, name in named})
+    backdrops = originals.new_tensor([family for family in names_in if names_in[family] > _MANY])
+    own = torch.arange(len(originals), device="cpu")
+    links = own.where(torch.isin(originals, backdrops), originals).tolist()
+    first_named: dict[str, int] = {}
+    pairs = [*enumerate(links), *((r, first_named.setdefault(name, r)) for r, name in named)]
+    row, other = own.new_tensor(pairs).T
+    return first_of_family(Links(row, other, torch.zeros_like(row)), lambda *_: True)
+
+
 def _only_share_a_backdrop(labels: Tensor, rows: Tensor) -> bool:
     """Whether they are most of the images and differ in label, as those of one fixed camera do."""
     known = labels[rows][labels[rows] != IGNORED]
@@ -166,7 +201,7 @@ def _only_share_a_backdrop(labels: Tensor, rows: Tensor) -> bool:
 
 
 def _detail(images: Tensor) -> Tensor:
-    """Small, in grey, high-pass filtered and with even contrast.
+    """The images made small, grey, high-pass filtered and even in contrast.
 
     A tint, a smooth background or one strong edge then does not make two images alike.
     """

@@ -1,15 +1,19 @@
-"""What each step made of each calibration image, as arrays.
-
-A step answers the images on which its margin is widest, so left alone it is too sure of them.
-"""
+"""What each step made of each calibration image, and what answering early loses on them."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Z = 1.96
+
+Interval = tuple[float, float]
 
 # Confidences at these take the place of the logits, which would fill memory at many classes.
 TEMPERATURES = [2 ** (i / 4) for i in range(-12, 25)]
@@ -18,7 +22,7 @@ _PRIOR_IMAGES = 2  # so that a few right answers do not make a step certain
 
 
 class Observations(NamedTuple):
-    """Of N images at an engine's E steps, on the host."""
+    """The outputs of E steps on N images, on the host. The last step is the reference."""
 
     probability: Tensor  # (N, E), from the gates
     answers: Tensor  # (N, E)
@@ -31,22 +35,22 @@ class Observations(NamedTuple):
 
     @property
     def agrees(self) -> Tensor:
-        """`(N, E)`: with the last step."""
+        """`(N, E)`: whether each answer is the last step's."""
         return self.answers == self.answers[:, -1:]
 
     @property
     def right(self) -> Tensor:
-        """`(N, E)`. Without labels, the last step's answers are the truth."""
+        """`(N, E)`: whether each answer is the label or, without labels, the last step's."""
         return self.agrees if self.labels is None else self.answers == self.labels[:, None]
 
     @property
     def classes(self) -> Tensor:
-        """`(N,)`. Without labels, the last step's answers."""
+        """`(N,)`: the labels or, without any, the last step's answers."""
         return self.answers[:, -1] if self.labels is None else self.labels
 
     @property
     def class_numbers(self) -> Tensor:
-        """`(N,)`, from 0 and with no gaps."""
+        """`(N,)`: the classes that occur, numbered from 0 with no gaps."""
         return self.classes.unique(return_inverse=True)[1]
 
     @property
@@ -56,13 +60,13 @@ class Observations(NamedTuple):
 
     @property
     def source_numbers(self) -> Tensor:
-        """`(N,)`. Without sources, every image is its own."""
+        """`(N,)`: each image's source. Without sources, every image is its own."""
         if self.sources is None:
             return torch.arange(len(self.answers), device="cpu")
         return self.sources
 
     def by_source(self, sources: Tensor) -> Observations:
-        """With these `(N,)` sources, in their order, and without the images that have -1."""
+        """Sorted by these `(N,)` sources, and without the images whose source is -1."""
         order = sources.argsort(stable=True)
         return self._replace(sources=sources).take(order[sources[order] >= 0])
 
@@ -82,9 +86,10 @@ def harmed_and_helped(right: Tensor, exits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fit_temperatures(seen: Observations, exits: Tensor) -> list[float]:
-    """For each step, the one at which its mean confidence in its own answers is their accuracy.
+    """For each step, the temperature at which its mean confidence in its answers is their accuracy.
 
-    Without labels, that accuracy is what the last step expects it to be. The last step is the
+    A step answers the images on which its margin is widest, so left alone it is too sure of them.
+    Without labels, the accuracy is what the last step expects it to be. The last step is the
     original, whose logits stay as they are.
     """
     assert seen.confidences is not None
@@ -99,3 +104,106 @@ def fit_temperatures(seen: Observations, exits: Tensor) -> list[float]:
         falling = seen.confidences[rows, step].mean(dim=0)
         temperatures[step] = float(np.interp(-float(accuracy), (-falling).tolist(), TEMPERATURES))
     return temperatures
+
+
+def share_interval(count: float, total: float) -> Interval:
+    """Wilson's 95% interval, which stays right when the count is near 0 or near the total."""
+    centre = (count + Z**2 / 2) / (total + Z**2)
+    half = Z * math.sqrt(count * (total - count) / max(total, 1) + Z**2 / 4) / (total + Z**2)
+    return max(centre - half, 0.0), min(centre + half, 1.0)
+
+
+def difference_interval(first: float, second: float, total: float) -> Interval:
+    """A 95% interval for the difference of two shares, from each share's own interval."""
+    (a_low, a_high), (b_low, b_high) = share_interval(first, total), share_interval(second, total)
+    a, b = first / total, second / total
+    return a - b - math.hypot(a - a_low, b_high - b), a - b + math.hypot(a_high - a, b - b_low)
+
+
+class Tally:
+    """Counts within each part of the images, scaled to the part's effective sample size.
+
+    Every image weighs the same, so shares are those of the images that will be served. But the
+    images of a source may all go wrong together, so a part is worth only Kish's effective size:
+    the number of its sources if they are equally large, and fewer if they are not.
+
+    >>> Tally(torch.tensor([5, 5, 8, 8])).sizes.tolist(), Tally(torch.arange(4) // 3).sizes.tolist()
+    ([2.0], [1.6])
+
+    Args:
+        sources: `(N,)`: a number for each image's source.
+        parts: `(N,)`, from 0, or -1 for an image that is in none. By default all are in one.
+        rows: those to count.
+
+    Attributes:
+        images, sizes: `(P,)`: each part's number of images, and its effective size.
+    """
+
+    def __init__(
+        self, sources: Tensor, parts: Tensor | None = None, rows: slice = slice(None)
+    ) -> None:
+        parts = torch.zeros_like(sources) if parts is None else parts
+        self._bins, self._length, self._rows = parts[rows] + 1, int(parts.max()) + 2, rows
+        cells = sources * self._length + parts + 1
+        _, cell, counts = cells.unique(return_inverse=True, return_counts=True)
+        self.images = self.plain(torch.ones_like(sources))
+        self._squares = self.plain(counts[cell]).clamp(min=1)
+        self.sizes = self(torch.ones_like(sources))
+
+    def __call__(self, amounts: Tensor) -> Tensor:
+        """`(P,)`: each part's sum of these `(N,)` amounts, scaled to its effective size."""
+        return self.plain(amounts) * self.images / self._squares
+
+    def plain(self, amounts: Tensor) -> Tensor:
+        """`(P,)`: each part's plain sum of these `(N,)` amounts."""
+        return self._bins.bincount(amounts[self._rows].double(), self._length)[1:].double()
+
+
+def effective_size(sources: Tensor) -> int:
+    """The number of independent images that those of these `(N,)` sources are worth."""
+    return int(Tally(sources).sizes)
+
+
+@dataclass(frozen=True)
+class GroupLoss:
+    """The accuracy that a class, or its images in one group, loses by early answers.
+
+    Without labels, an image's class is the last step's answer.
+    """
+
+    label: str
+    group: str
+    """Empty for the whole class."""
+    images: int
+    before: float | None
+    """The accuracy with no early answers."""
+    after: float | None
+    loss_interval: Interval | None
+    """A 95% confidence interval for `before - after`."""
+    too_small: bool
+    """Whether it has too few images to test `max_group_drop` on."""
+
+    @property
+    def loss(self) -> float | None:
+        return None if self.before is None or self.after is None else self.before - self.after
+
+
+def group_losses(
+    seen: Observations, exits: Tensor, names: Sequence[tuple[str, str]], too_small: Sequence[bool]
+) -> tuple[GroupLoss, ...]:
+    """What each of `seen.parts` loses at `exits`, worst first. `names` are labels and groups."""
+    tally, right = Tally(seen.source_numbers, seen.parts), seen.right
+    harmed, helped = harmed_and_helped(right, exits)
+    shares = (tally.plain(each) / tally.images for each in (right[:, -1], at_exits(right, exits)))
+    columns = (tally.images.long(), *shares, tally(harmed), tally(helped), tally.sizes)
+    return worst_first(
+        GroupLoss(label, group, images, before, after, difference_interval(*counts), is_small)
+        for (label, group), is_small, images, before, after, *counts in zip(
+            names, too_small, *(column.tolist() for column in columns), strict=True
+        )
+    )
+
+
+def worst_first(losses: Iterable[GroupLoss]) -> tuple[GroupLoss, ...]:
+    by_name = sorted(losses, key=lambda each: (each.label, each.group))
+    return tuple(sorted(by_name, key=lambda each: math.inf if each.loss is None else -each.loss))

@@ -51,7 +51,7 @@ class Costs:
 
 
 class Tallies(NamedTuple):
-    """For each of K sets of thresholds."""
+    """What each of K sets of thresholds gives."""
 
     score: Tensor  # (K,), summed over the images
     leaving: Tensor  # (K, E), counts
@@ -59,9 +59,10 @@ class Tallies(NamedTuple):
 
 
 class Search:
-    """`probability` and `score` are `(N, E)`: what an image's gate says, and what leaving earns.
+    """A beam search for the thresholds that trade a score against time best.
 
-    The last exit takes whoever is left. An exit whose probabilities are NaN is never opened.
+    `probability` and `score` are `(N, E)`: each gate's output, and what leaving there earns. The
+    last exit takes whoever is left. An exit whose probabilities are NaN is never opened.
     """
 
     def __init__(self, probability: Tensor, score: Tensor, costs: Costs) -> None:
@@ -163,7 +164,7 @@ def _prefix_sums(values: Tensor) -> Tensor:
 
 
 def _undominated(tallies: Tallies) -> Tensor:
-    """Positions, from the slowest to the fastest."""
+    """The positions of the Pareto-optimal sets, from the slowest to the fastest."""
     order = tallies.score.argsort(descending=True, stable=True)
     order = order[tallies.seconds[order].argsort(stable=True)]
     scores = tallies.score[order]
@@ -181,7 +182,7 @@ def _best_layers(tallies: Tallies, count: int) -> Tensor:
     return torch.cat(kept)
 
 
-def cautious_to_bold(
+def threshold_path(
     seen: Observations, fitted: int, costs: Costs, floors: Tensor, parts: Tensor | None
 ) -> Tensor:
     """`(K, E)`: for each amount of time, the set that is expected to change the fewest answers.

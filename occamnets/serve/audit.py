@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from occamnets._common.answers import top_class
 from occamnets._common.display import Table
-from occamnets.risk.bounds import Interval, share_interval
+from occamnets.risk.observations import Interval, share_interval
 from occamnets.serve.engine import Prediction
-
-if TYPE_CHECKING:
-    from occamnets.serve.results import Report
+from occamnets.serve.results import Report
 
 # Pixels are on another scale if their range, over the calibrated one, is beyond these.
 _TOO_WIDE, _TOO_NARROW = 4, 0.5
@@ -45,8 +44,8 @@ class Audit:
     pixel_range: Interval = _NO_RANGE
     calibrated_pixel_range: Interval | None = None
 
-    def __init__(self, report: Report, share: float) -> None:
-        self.share = share
+    def __init__(self, report: Report) -> None:
+        self.share = 0.0
         self.calibrated_exit_rates = tuple(step.share for step in report.steps)
         self.calibrated_pixel_range = report.pixel_range
         self._calibrated = report.early_agreeing, report.early_answers
@@ -56,7 +55,7 @@ class Audit:
 
     @property
     def share(self) -> float:
-        """Of the early answers that are checked. Set it at any time."""
+        """The share of the early answers that are checked. Set it at any time."""
         return self._share
 
     @share.setter
@@ -80,7 +79,7 @@ class Audit:
 
     @property
     def agreement(self) -> float | None:
-        """Of the early answers that were checked, with the last step."""
+        """The share of the checked answers that the last step agrees with."""
         return self._agreeing / self.checked if self.checked else None
 
     @property
@@ -95,7 +94,7 @@ class Audit:
         return agrees and not self._wrong_scale()
 
     def _wrong_scale(self) -> str | None:
-        """Agreement cannot tell, since all steps may then give the same wrong answer."""
+        """A message if the pixels are on another scale, on which all steps may agree and err."""
         if self.calibrated_pixel_range is None or self.pixel_range == _NO_RANGE:
             return None
         (low, high), (least, most) = self.pixel_range, self.calibrated_pixel_range
@@ -131,7 +130,7 @@ class Audit:
         exits, agreeing = prediction.exit.cpu(), 0
         early = exits[drawn.rows] < len(self._answered) - 1
         if early.any():
-            answers = prediction.logits[drawn.rows[early]].argmax(dim=1)
+            answers = top_class(prediction.logits[drawn.rows[early]])
             agreeing = int((answers == last_step(drawn.images[early])).sum())
         counts = exits.bincount(minlength=len(self._answered)).tolist()
         self._count(counts, int(early.sum()), agreeing, [*map(float, drawn.extremes)] or _NO_RANGE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,14 +12,16 @@ from torch import Tensor
 
 from occamnets._common.answers import gate_probability, goes_on
 from occamnets._common.inputs import check_images
-from occamnets.backends.batch import Batch, Readings, send
+from occamnets._common.probe import placement
+from occamnets.backends import BACKENDS
 from occamnets.backends.compiled import version_key
-from occamnets.backends.runner import Options, Runner, Runtime
+from occamnets.backends.pytorch import Options, Setup
+from occamnets.backends.step import Batch, Readings, Runner, Step, send
 from occamnets.serve.pixels import Pixels
 
 MAX_COMPILED_VERSIONS = 8
 
-# Given an exit and its gate's probabilities on the host, the ascending positions that go on.
+# From a step's number and its gate's probabilities on the host, the ascending rows that go on.
 Rule = Callable[[int, Tensor], Tensor]
 
 
@@ -34,69 +36,67 @@ class Prediction(NamedTuple):
     """`(B,)` float32, from the gate of that exit or step."""
 
 
-def by_thresholds(thresholds: Sequence[float]) -> Rule:
-    return lambda exit, probability: goes_on(probability, thresholds[exit]).nonzero()[:, 0]
-
-
-def imposing(shares: Sequence[float]) -> Rule:
-    """Rows leave at each exit in these proportions: those that its gate is surest of."""
-
-    def rule(exit: int, probability: Tensor) -> Tensor:
-        leaving = round(len(probability) * shares[exit] / (sum(shares[exit:]) or 1))
-        return probability.argsort(descending=True)[leaving:].sort().values
-
-    return rule
-
-
 @dataclass(frozen=True)
-class Step:
-    """The work between one routing decision and the next.
+class LoadedStep:
+    """A step that its backend has made ready to call."""
 
-    It gives logits and a gate's logit for each row, and hands on what the next step needs: the
-    feature maps that its runners made or, after a pass over the images, the images again.
-    """
-
-    exit: int
+    step: Step
+    number: int  # which `Prediction.exit` reports
     runners: Sequence[Runner]
-    hands_on_images: bool = False
-    temperature: float = 1.0
+
+    @property
+    def hands_on_images(self) -> bool:
+        return self.step.size is not None
 
     def __call__(self, batch: Batch, rows: Tensor | None = None) -> tuple[Readings, Batch]:
         """With `rows`, only those are run. Images are handed on whole all the same."""
         after = batch
         for runner in self.runners:
             (readings, after), rows = runner(after, rows), None
-        if self.temperature != 1:
-            readings = readings[0].float() / self.temperature, readings[1]
+        if self.step.temperature != 1:
+            readings = readings[0].float() / self.step.temperature, readings[1]
         return readings, batch if self.hands_on_images else after
 
 
 class Engine:
-    """Routes rows through `steps`. With an `image_shape`, it takes images of that shape only."""
+    """Routes rows through steps, each in its own backend.
 
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        runtime: Runtime,
-        dtype: torch.dtype,
-        num_classes: int,
-        image_shape: tuple[int, ...] | None = None,
-    ) -> None:
-        self.steps = steps
-        self.runtime = runtime
-        self.device = runtime.device
-        self.options: Options = runtime.options
-        self.dtype = dtype
-        self.num_classes = num_classes
-        self.image_shape = image_shape
+    Args:
+        steps: in order, each by its number.
+        built: for each of them, what its backend built.
+    """
+
+    def __init__(self, steps: Mapping[int, Step], built: Sequence[Any], setup: Setup) -> None:
+        listed = list(steps.values())
+        self.device, self.dtype, self.options = torch.device("cpu"), torch.float32, Options()
+        if setup.modules is not None and needs_model(listed):
+            (self.device, self.dtype), self.options = placement(setup.modules.model), setup.options
+        check_device(listed, self.device)
+        _keep_freed_memory()
+        self.backends = {name: BACKENDS[name](setup) for name in {s.runtime for s in listed}}
+        self.steps = [
+            LoadedStep(step, number, self.backends[step.runtime].runners(step, each, before))
+            for (number, step), each, before in zip(
+                steps.items(), built, [None, *listed[:-1]], strict=True
+            )
+        ]
+        self._thresholds = {number: step.threshold for number, step in steps.items()}
+        self.num_classes = setup.num_classes
+        # A view is made for one shape of image. A span of stages takes any.
+        self.image_shape = None if listed[0].size is None else setup.image_shape
         self.pixels: Pixels | None = None
         self._prepared: set[tuple[Any, ...]] = set()
         self._preparing = threading.Lock()
 
-    def route(self, images: Tensor, rule: Rule) -> Prediction:
+    def by_thresholds(self, number: int, probability: Tensor) -> Tensor:
+        """The `Rule` by which a row goes on unless its gate meets the step's threshold."""
+        return goes_on(probability, self._thresholds[number]).nonzero()[:, 0]
+
+    def route(self, images: Tensor, rule: Rule | None = None) -> Prediction:
         check_images(images, uint8=True)
         if len(self.steps) == 1 and images.shape[0]:
             return self._without_routing(images)
+        rule = rule or self.by_thresholds
         result = self.blank(len(images))  # outside inference mode, so the caller may change it
         with torch.inference_mode():
             # The rows that are left: their places in the result, and in `batch` unless it is all.
@@ -106,7 +106,7 @@ class Engine:
                 probability = self.answer(step, readings, places, result)
                 if step is self.steps[-1]:
                     break
-                survivors = rule(step.exit, probability.cpu())  # a step's one wait for the device
+                survivors = rule(step.number, probability.cpu())  # a step's one wait for a device
                 if len(survivors) == 0:
                     break
                 places = places[survivors]
@@ -115,7 +115,7 @@ class Engine:
         return result
 
     def enter(self, images: Tensor) -> Batch:
-        """Call in inference mode. The first batch of a kind compiles every step, reached or not."""
+        """The images as a batch. Call in inference mode: the first of a kind compiles all steps."""
         if images.requires_grad or images.dtype != self.dtype or images.device != self.device:
             images = self._on_device(images.detach())
         if self.image_shape not in (None, images.shape[1:]):
@@ -129,12 +129,14 @@ class Engine:
                 self._compile_for(batch)
         return batch
 
-    def answer(self, step: Step, readings: Readings, places: Tensor, result: Prediction) -> Tensor:
+    def answer(
+        self, step: LoadedStep, readings: Readings, places: Tensor, result: Prediction
+    ) -> Tensor:
         """Write each row's answer at its place in `result`. Returns the gate's probabilities."""
         logits, gate_logit = readings
         probability, index = gate_probability(gate_logit), send(places, self.device)
         result.logits.index_copy_(0, index, logits.to(self.dtype))
-        result.exit.index_fill_(0, index, step.exit)
+        result.exit.index_fill_(0, index, step.number)
         result.gate_probability.index_copy_(0, index, probability)
         return probability
 
@@ -180,7 +182,7 @@ class Engine:
         """Beside a small model on one image, even the bookkeeping of `route` shows."""
         with torch.inference_mode():
             (logits, gate_logit), batch = self.steps[0](self.enter(images))
-        exit = torch.full((batch.rows,), self.steps[0].exit, device=self.device)
+        exit = torch.full((batch.rows,), self.steps[0].number, device=self.device)
         return Prediction(logits.to(self.dtype, copy=True), exit, gate_probability(gate_logit))
 
     def _compile_for(self, batch: Batch) -> None:
@@ -195,3 +197,26 @@ class Engine:
             for runner in step.runners:
                 after = visit(runner, after)
             batch = batch if step.hands_on_images else after
+
+
+def needs_model(steps: Iterable[Step]) -> bool:
+    return any(BACKENDS[step.runtime].needs_model for step in steps)
+
+
+def check_device(steps: Iterable[Step], device: torch.device) -> None:
+    for backend in (BACKENDS[step.runtime] for step in steps):
+        if backend.devices is not None and device.type not in backend.devices:
+            own = backend.devices[0].upper()
+            raise ValueError(
+                f"This cascade has steps for {backend.title}, which run on the {own} and not on "
+                f"{device}. Serve it on the {own}, or run speed_up again with the model on that "
+                "device."
+            )
+
+
+def _keep_freed_memory() -> None:
+    """Make glibc reuse a chunk's memory for the next, and not hand it back to the system.
+
+    It keeps up to twice the largest block that it has freed, counting blocks below 32 MiB.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")

@@ -1,4 +1,4 @@
-"""The entry point, which needs no ONNX package until it is called."""
+"""`export_onnx`, which needs no ONNX package until it is called."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from occamnets._common.files import replacing, writing
 from occamnets._common.inputs import check_images
-from occamnets.backends.extras import require_onnx
+from occamnets.backends.onnx_runtime import require_onnx
 from occamnets.store.formats import Format, check_replaces_only_ours
 
 if TYPE_CHECKING:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import onnx
 import torch
@@ -20,36 +20,39 @@ from occamnets._common.probe import (
     probing,
     record_example,
 )
-from occamnets.backends.batch import Batch, Flat
+from occamnets.backends import BACKENDS
+from occamnets.backends.compiled import Flat
 from occamnets.backends.int8 import portable
-from occamnets.backends.onnx_graph import describe, routed_graph, step_graphs, tempered
-from occamnets.backends.onnx_photos import photo_graph
-from occamnets.backends.onnx_runtime import NotExportableError, export_module
-from occamnets.backends.pass_graphs import PassGraphs
+from occamnets.backends.onnx_graph import NotExportableError, export_module
+from occamnets.backends.onnx_runtime import OnnxRuntime
+from occamnets.backends.pytorch import Classifier, Setup, StepModules, bare_copy
+from occamnets.backends.segments import Segment
+from occamnets.backends.step import ONNX_RUNTIME, Batch, Step
 from occamnets.model.net import OccamNet
-from occamnets.serve.passes import ONNX_RUNTIME, Classifier, Pass, PassModules, bare_copy
-from occamnets.serve.routers import Cascade, EarlyExit, contents_of
-from occamnets.serve.stages import Segment, open_exits
+from occamnets.serve.export_photos import photo_graph
+from occamnets.serve.export_routing import describe, divide_logits, routed_graph, step_graphs
+from occamnets.serve.routers import Cascade, EarlyExit, exit_steps
 
 if TYPE_CHECKING:
     from occamnets.data.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
-class Steps:
-    graphs: Mapping[int, ModelProto]  # by exit: to logits, a gate's logit and what is carried
-    thresholds: Sequence[float]
+class ExportedSteps:
+    steps: Mapping[int, Step]
+    graphs: Mapping[int, ModelProto]  # to logits, a gate's logit and what the step hands on
     image_shape: Shape
     num_classes: int
-    hand_on_images: bool
     properties: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        for number, graph in self.graphs.items():
+            divide_logits(graph, self.steps[number].temperature)
 
     def as_one_file(
         self, metadata: Mapping[str, Any], preprocessing: Preprocessing | None
     ) -> bytes:
-        graph = routed_graph(
-            self.graphs, self.thresholds, self.image_shape, self.num_classes, self.hand_on_images
-        )
+        graph = routed_graph(self.steps, self.graphs, self.image_shape, self.num_classes)
         properties = {**self.properties, **metadata}
         if preprocessing is not None:
             if len(classes := properties.get("classes", ())) != self.num_classes:
@@ -71,7 +74,7 @@ class Steps:
             {
                 "file": file,
                 "exit": exit,
-                "threshold": None if exit == max(graphs) else self.thresholds[exit],
+                "threshold": None if exit == max(graphs) else self.steps[exit].threshold,
                 "inputs": describe(graph.graph.input),
                 "outputs": describe(graph.graph.output),
             }
@@ -80,7 +83,7 @@ class Steps:
         return files, {"steps": steps, "metadata": {**self.properties, **metadata}}
 
 
-def exported_steps(model: nn.Module, example_input: Tensor | None) -> Steps:
+def exported_steps(model: nn.Module, example_input: Tensor | None) -> ExportedSteps:
     if isinstance(model, EarlyExit):
         raise TypeError("export_onnx takes an OccamNet, not its EarlyExit. Pass the model itself.")
     shape = None if example_input is None else tuple(example_input.shape[1:])
@@ -100,68 +103,66 @@ def _on_cpu(model: nn.Module) -> nn.Module:
     return bare_copy(model).to("cpu", torch.float32)
 
 
-def _occamnet_steps(model: OccamNet, shape: Shape | None) -> Steps:
+def _occamnet_steps(model: OccamNet, shape: Shape | None) -> ExportedSteps:
     shape = shape or model.served_shape or model.cut.image_shape
     thresholds = model.thresholds.tolist()
-    steps, start = {}, 0
+    steps, graphs, after = exit_steps(model, thresholds), {}, None
     with probing(model):
         batch = Batch.of(noise(model, shape, rows=3))
-        for exit in open_exits(thresholds):
-            segment = Segment(model.backbone, model.cut.eval[start : exit + 1], model.exits[exit])
+        for exit in steps:
+            segment = Segment(model, after, exit, model.exits[exit])
             try:
-                graph = export_module(Flat(segment, batch), batch.tensors())
+                graphs[exit] = export_module(Flat(segment, batch), batch.tensors())
             except NotExportableError as error:
                 raise ValueError(
                     f"The stages up to {model.exit_names[exit]!r} cannot be exported: {error} "
                     "Serve this model with EarlyExit, or replace the layer that ONNX lacks."
                 ) from error
-            steps[exit] = tempered(graph, float(model.temperatures[exit]))
-            batch, start = segment(batch)[1], exit + 1
+            batch, after = segment(batch)[1], exit
     properties = {"thresholds": thresholds, "exit_names": model.exit_names}
-    return Steps(steps, thresholds, shape, model.num_classes, False, properties)
+    return ExportedSteps(steps, graphs, shape, model.num_classes, properties)
 
 
-def _cascade_steps(cascade: Cascade, shape: Shape | None) -> Steps:
+def _cascade_steps(cascade: Cascade, shape: Shape | None) -> ExportedSteps:
     if shape not in (None, cascade.image_shape):
         raise ValueError(
             f"This cascade was made for images of shape {cascade.image_shape}, not {shape}. Leave "
             "out example_input and any other preprocessing, or run speed_up at that size."
         )
-    shape, num_classes, contents = cascade.image_shape, cascade.num_classes, contents_of(cascade)
-    graphs = dict(contents.graphs)
-    if contents.model is not None:
-        in_torch = {i: step for i, step in enumerate(cascade.steps) if i not in graphs}
-        modules = PassModules(_on_cpu(contents.model), shape, contents.taught)
-        exported = _pass_graphs(modules, in_torch.values(), num_classes)
-        graphs.update(zip(in_torch, exported, strict=True))
-    passes = {  # steps that version 0.3.0 saved are not yet portable
-        i: tempered(portable(onnx.load_from_string(graphs[i])), step.temperature)
-        for i, step in enumerate(cascade.steps)
-    }
-    steps = [asdict(step) for step in cascade.steps]
-    properties = {"thresholds": cascade.thresholds, "steps": steps, **cascade.metadata}
-    return Steps(passes, cascade.thresholds, shape, num_classes, True, properties)
+    parts, steps = cascade.parts, dict(enumerate(cascade.steps))
+    built = {i: BACKENDS[step.runtime].onnx_graph(parts.built[i]) for i, step in steps.items()}
+    if missing := {i: steps[i] for i, graph in built.items() if graph is None}:
+        if parts.model is None:
+            raise ValueError("This cascade's steps have no ONNX form. Use another runtime.")
+        built |= _built(parts.modules(_on_cpu(parts.model)), missing, cascade.num_classes)
+    # Steps that version 0.3.0 saved are not yet portable.
+    graphs = {i: portable(onnx.load_from_string(cast(bytes, each))) for i, each in built.items()}
+    properties = {"thresholds": cascade.thresholds, "steps": [*map(asdict, cascade.steps)]}
+    return ExportedSteps(
+        steps, graphs, cascade.image_shape, cascade.num_classes, properties | cascade.metadata
+    )
 
 
-def _plain_steps(model: nn.Module, example_input: Tensor | None) -> Steps:
+def _plain_steps(model: nn.Module, example_input: Tensor | None) -> ExportedSteps:
     check_single_label(model)
     shape = record_example(model, example_input).image_shape
     with probing(model):
         num_classes = Classifier(model)(noise(model, shape)).shape[1]
-    whole = Pass(min(shape[1:]), "float32", ONNX_RUNTIME)
-    (graph,) = _pass_graphs(PassModules(model, shape), [whole], num_classes)
-    return Steps({0: onnx.load_from_string(graph)}, [0.0], shape, num_classes, True, {})
+    steps = {0: Step(min(shape[1:]), "float32", ONNX_RUNTIME)}
+    graph = onnx.load_from_string(_built(StepModules(model, shape), steps, num_classes)[0])
+    return ExportedSteps(steps, {0: graph}, shape, num_classes, {})
 
 
-def _pass_graphs(modules: PassModules, steps: Iterable[Pass], num_classes: int) -> list[bytes]:
+def _built(modules: StepModules, steps: Mapping[int, Step], num_classes: int) -> dict[int, bytes]:
     model = modules.model
     if isinstance(model, torch.jit.ScriptModule):
         raise ValueError(
             "A TorchScript model cannot be exported. Use the one that it was made from."
         )
-    graphs = PassGraphs(modules, noise(model, modules.image_shape, rows=3), num_classes)
+    backend = OnnxRuntime(Setup(modules, modules.image_shape, num_classes))
+    images = noise(model, modules.image_shape, rows=3)
     try:
-        return [graphs.graph(step) for step in steps]
+        return {i: backend.build(step, images) for i, step in steps.items()}
     except NotExportableError as error:
         raise ValueError(
             f"{model_name(model)} cannot be exported: {error} Serve it in torch, or replace the "

@@ -1,56 +1,35 @@
-"""What the results of `calibrate` and `speed_up` share: the promise, and who loses what."""
+"""The results of `calibrate` and `speed_up`: what was chosen, for which target, at what loss."""
 
 from __future__ import annotations
 
-import math
 import os
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from occamnets._common.display import Table, new_figure, saved
-from occamnets.risk.bounds import Interval
+from occamnets.backends.step import Step
+from occamnets.risk.observations import GroupLoss, Interval, worst_first
 from occamnets.risk.thresholds import Search
-from occamnets.serve.passes import CascadeStep
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 _LISTED = 12
-
 _WIDTH = 100
 _MARKERS = {"original": "s", "plain int8": "D", "best single": "^", "cascade": "*"}
 
 
-@dataclass(frozen=True)
-class GroupLoss:
-    """Of a class, or of its images in one group. Without labels, the model's answer is that."""
-
-    label: str
-    group: str
-    """Empty for the whole class."""
-    images: int
-    before: float | None
-    """The accuracy with no early answers."""
-    after: float | None
-    loss_interval: Interval | None
-    """Of `before - after`, with 95% confidence."""
-    too_small: bool
-    """For `max_group_drop` to hold on its unseen images."""
-
-    @property
-    def loss(self) -> float | None:
-        return None if self.before is None or self.after is None else self.before - self.after
-
-
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """What `OperatingPoint` and `Report` share: the calibration set, and what its classes lose."""
+
     confidence: float | None
-    """That the promise holds. None in a saved result whose promise was an average."""
+    """The probability that the target holds. None in a saved result that held it on average."""
     batch_size: int
     device: str
     max_group_drop: float | None = None
@@ -71,7 +50,7 @@ class Result:
     def _loss_tables(self) -> list[str]:
         return [str(_loss_table(each)) for each in (self.classes, self.groups) if each]
 
-    def _promise(self, images: int, drop: float | None, agreement: float | None = None) -> str:
+    def _guarantee(self, images: int, drop: float | None, agreement: float | None = None) -> str:
         terms = [] if drop is None else [f"lose at most {100 * drop:g} point(s)"]
         terms += [] if agreement is None else [f"keep {100 * agreement:g}% of the answers"]
         what, parts = " and ".join(terms), self.groups or self.classes
@@ -96,13 +75,7 @@ class Result:
         return " ".join(sentences)
 
 
-def worst_first(losses: Iterable[GroupLoss]) -> list[GroupLoss]:
-    by_name = sorted(losses, key=lambda each: (each.label, each.group))
-    return sorted(by_name, key=lambda each: math.inf if each.loss is None else -each.loss)
-
-
 def _loss_table(groups: Sequence[GroupLoss]) -> Table:
-    """The worst first."""
     worst = worst_first(groups)[:_LISTED]
     cut = f" (worst {len(worst)} of {len(groups):,})" * (len(worst) < len(groups))
     rows: list[tuple[str, ...]] = [
@@ -122,45 +95,45 @@ def _loss_table(groups: Sequence[GroupLoss]) -> Table:
 
 @dataclass(frozen=True)
 class Score:
-    """One way to serve the model, on the images that tested the promise."""
+    """One way to serve the model, measured on the held-out images."""
 
     name: str
     seconds: float
-    """For an image, from the measured times of the steps."""
+    """The time for an image, from the measured times of the steps."""
     accuracy: float | None
     """None without labels."""
     agreement: float
-    """With the original model's answers."""
+    """The share of its answers that are the original model's."""
 
 
 @dataclass(frozen=True)
 class Report(Result):
-    """Prints as tables. Every accuracy, agreement and loss is on the images that tested it."""
+    """What `speed_up` chose. Prints as tables. Accuracies and losses are on the held-out images."""
 
-    steps: tuple[CascadeStep, ...]
+    steps: tuple[Step, ...]
     cascade: Score
     original: Score
     plain_int8: Score | None
     """The whole model in int8, at full size. None if it was not tried."""
     best_single: Score
-    """The fastest one size and precision that keeps the promise."""
+    """The fastest single step that meets the target."""
     loss: float
     """The original's accuracy less the cascade's. Without labels, the share of changed answers."""
     loss_interval: Interval
-    """With 95% confidence."""
+    """A 95% confidence interval."""
     agreement_interval: Interval
     max_accuracy_drop: float | None
     min_agreement: float | None
     search_images: int
-    """That fitted the passes and put the choices in order. Here each source counts once."""
+    """The images used for fitting, which are left out of the test. Each source counts once."""
     held_out_images: int
-    """The others, which tested the promise."""
+    """The other images, on which the target was tested."""
     early_answers: int
     """Of all the images, those that a step before the last answered."""
     early_agreeing: int
     """Those of them that the last step agrees with."""
     tried: tuple[Score, ...] = field(repr=False)
-    """Each pass that the search could choose from, alone."""
+    """Each step that the search could choose from, alone."""
     curve: tuple[Score, ...] = field(repr=False)
     """The cascades that other targets would give, slowest first."""
     left_out: dict[str, str]
@@ -171,7 +144,7 @@ class Report(Result):
     pixel_range: Interval | None = None
     """The lowest and the highest value in a sample of the images, for the audit."""
     teaching_images: int = 0
-    """That taught the small passes. They count nowhere else in the report."""
+    """The images that the small steps were taught on. They count nowhere else in the report."""
     teaching_seconds: float = 0.0
 
     @property
@@ -200,8 +173,8 @@ class Report(Result):
 
     def __str__(self) -> str:
         images = self.search_images + self.held_out_images
-        promise = self._promise(images, self.max_accuracy_drop, self.min_agreement)
-        paragraphs = [self.verdict, promise, self._outcome(), *self.notes]
+        guarantee = self._guarantee(images, self.max_accuracy_drop, self.min_agreement)
+        paragraphs = [self.verdict, guarantee, self._outcome(), *self.notes]
         if self.teaching_images:
             minutes = self.teaching_seconds / 60
             paragraphs += [
@@ -300,7 +273,7 @@ class CurvePoint:
 
 
 def points(search: Search, thresholds: Tensor) -> list[CurvePoint]:
-    """For `(K, E)` thresholds, and a search that scores right answers."""
+    """A point for each of `(K, E)` thresholds, from a search that scores right answers."""
     columns = (column.tolist() for column in (thresholds, *search.tallies(thresholds)))
     return [
         CurvePoint(
@@ -322,7 +295,7 @@ class OperatingPoint(CurvePoint, Result):
     last_exit_accuracy: float
     labelled: bool
     images: int
-    """With each source, and each family of near copies, counted once."""
+    """Their number, with each source and each family of near copies counted once."""
     drop_bound: float | None
     """The most that accuracy drops on images like these, with `confidence`. None for `speedup=`."""
     dtype: str
@@ -345,7 +318,7 @@ class OperatingPoint(CurvePoint, Result):
             f"  for batches of {self.batch_size}, {self.dtype}, on {self.device}",
         ]
         if self.drop_bound is not None and self.confidence is not None:
-            lines.append(self._promise(self.images, self.drop_bound).replace(". ", ".\n"))
+            lines.append(self._guarantee(self.images, self.drop_bound).replace(". ", ".\n"))
         elif self.exit_rates[-1] < 1:
             lines.append("These images chose the thresholds, so expect a larger drop on others.")
         return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""What `EarlyExit` and `Cascade` share: an engine behind the interface of a module."""
+"""The two ways to list steps, `EarlyExit` and `Cascade`, as modules to call on batches."""
 
 from __future__ import annotations
 
@@ -7,44 +7,29 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.answers import as_thresholds
+from occamnets._common.answers import as_thresholds, top_class
+from occamnets._common.copying import Tuned
 from occamnets._common.inputs import check_batches, check_images, given_images, images_and_labels
-from occamnets._common.probe import Shape, noise, placement, probing
-from occamnets.backends.batch import Batch
-from occamnets.backends.extras import require_onnx
-from occamnets.backends.pytorch import Tuned, tuned_copy
-from occamnets.backends.runner import Options, Runner, Runtime
+from occamnets._common.probe import Shape, placement
+from occamnets.backends import BACKENDS
+from occamnets.backends.pytorch import Classifier, Options, Setup, StepModules
+from occamnets.backends.segments import open_exits, tuned_occamnet
+from occamnets.backends.step import ONNX_RUNTIME, TORCH, Step, precision_name
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.serve.audit import Audit, Drawn
-from occamnets.serve.engine import Engine, Prediction, Step, by_thresholds
-from occamnets.serve.passes import (
-    ONNX_RUNTIME,
-    TORCH,
-    CascadeStep,
-    Classifier,
-    Pass,
-    PassModules,
-    Taught,
-)
+from occamnets.serve.engine import Engine, Prediction, check_device
+from occamnets.serve.folder import CascadeParts, read_cascade, write_cascade
 from occamnets.serve.pixels import Pixels
-from occamnets.serve.stages import open_exits, routed_engine
 from occamnets.serve.stream import DEFAULT_WAIT, stream
 
-if TYPE_CHECKING:
-    from occamnets.serve.results import Report
-
-
 Self = TypeVar("Self", bound="Router")
-
-# The largest activation of a typical classifier, for each pixel that it is given. ONNX Runtime does
-# not tell, and keeps the memory of the largest chunk that it has run.
-_BYTES_PER_PIXEL = 32
 
 
 class Router(nn.Module):
@@ -59,6 +44,11 @@ class Router(nn.Module):
         return self._thresholds
 
     @property
+    def steps(self) -> tuple[Step, ...]:
+        """The steps, in the order in which they run."""
+        return tuple(loaded.step for loaded in self._engine.steps)
+
+    @property
     def engine(self) -> Engine:
         return self._engine
 
@@ -68,7 +58,7 @@ class Router(nn.Module):
         images = given_images(images, pixel_values)
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             self.__prepare_scriptable__()
-        return self._engine.route(images, by_thresholds(self._thresholds))
+        return self._engine.route(images)
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError(
@@ -90,7 +80,7 @@ class Router(nn.Module):
         check_batches(batches)
         if not isinstance(max_wait, int) or max_wait < 0:
             raise ValueError(f"max_wait is a number of batches, 0 or more, not {max_wait!r}.")
-        return stream(self._engine, by_thresholds(self._thresholds), batches, max_wait)
+        return stream(self._engine, self._engine.by_thresholds, batches, max_wait)
 
     def as_classifier(self) -> nn.Module:
         """This router as a module that returns logits alone, for code such as `.argmax(1)`."""
@@ -201,14 +191,15 @@ class EarlyExit(Router):
         self._thresholds = tuple(as_thresholds(given, len(model.exits)).tolist())
         options = Options(compile, cuda_graphs, copy(buckets))
         self._options = options.check(placement(model)[0])
-        tuned = tuned_copy(model, dtype)
+        tuned = tuned_occamnet(model, dtype)
         self._model, self._channels_last = tuned.model, tuned.channels_last
         self._start_afresh()
         self.eval()
 
     def _new_engine(self) -> Engine:
         tuned = Tuned(self._model, self._channels_last)
-        return routed_engine(tuned, open_exits(self._thresholds), self._options)
+        steps = exit_steps(self._model, self._thresholds)
+        return exit_engine(tuned, steps, self._options)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self._thresholds)
@@ -218,8 +209,33 @@ class EarlyExit(Router):
         self._start_afresh()
 
 
+def exit_steps(
+    model: OccamNet, thresholds: Sequence[float], exits: Iterable[int] | None = None
+) -> dict[int, Step]:
+    """A step in torch for each of `exits`, by default the open ones. Each hands on its features."""
+    span = Step(None, precision_name(placement(model)[1]), TORCH)
+    return {
+        j: replace(span, exit=j, threshold=thresholds[j], temperature=float(model.temperatures[j]))
+        for j in (open_exits(thresholds) if exits is None else exits)
+    }
+
+
+def exit_engine(
+    tuned: Tuned[OccamNet],
+    steps: Mapping[int, Step],
+    options: Options,
+    heads: Mapping[int, nn.Module | None] | None = None,
+) -> Engine:
+    """The engine for `exit_steps` of a tuned model. `heads` stand in for those of its exits."""
+    model = tuned.model
+    modules = StepModules(model, model.cut.image_shape)
+    modules.tuned[precision_name(placement(model)[1])], modules.heads = tuned, heads or {}
+    setup = Setup(modules, modules.image_shape, model.num_classes, options)
+    return Engine(steps, [None] * len(steps), setup)
+
+
 class Cascade(Router):
-    """What `speed_up` returns: cheap passes answer the easy images, and dearer ones the rest.
+    """What `speed_up` returns: fast variants of a model answer the easy images, slow ones the rest.
 
     ```python
     logits, exit, gate_probability = fast(images)  # `exit` is a position in `fast.steps`
@@ -234,49 +250,28 @@ class Cascade(Router):
         report: what `speed_up` measured. It prints and plots.
         audit: what has been seen in service, beside what was calibrated. It prints.
         metadata: anything that JSON can hold. It is saved and exported with the cascade.
-        evidence: what each pass that `speed_up` tried made of each image, for studying the search.
-            It is not saved, and its layout may change.
     """
 
     trained_on: frozenset[int] = frozenset()  # the hashes of its run's training files
-    # For pickles that lack them.
-    _original: bytes | None = None
-    _taught: Taught | None = None
 
-    def __init__(
-        self,
-        report: Report,
-        graphs: Mapping[int, bytes],
-        model: nn.Module | None,
-        options: Options,
-        metadata: Mapping[str, Any] | None = None,
-        audit: float = 0.0,
-        evidence: Any = None,
-        original: bytes | None = None,
-        taught: Taught | None = None,
-    ) -> None:
-        """Use `speed_up` or `load`. `graphs` has the steps for ONNX Runtime, `model` the rest.
-
-        `original` is the graph of the model as it was, where that is no step. `taught` has the
-        weights of the taught steps in torch.
-        """
+    def __init__(self, parts: CascadeParts, options: Options) -> None:
+        """Use `speed_up` or `load`."""
         super().__init__()
-        self.report = report
-        self.metadata = dict(metadata or {})
-        self.audit = Audit(report, audit)
-        self.evidence = evidence
-        self._thresholds = tuple(step.threshold for step in report.steps)
-        self._graphs, self._model, self._options = dict(graphs), model, options
-        self._original, self._taught = original, taught
+        self.report, self._built, self._model, self._original, metadata, self.trained_on = parts
+        self.metadata, self._options = dict(metadata), options
+        self._thresholds = tuple(step.threshold for step in self.report.steps)
         self._start_afresh()
         self.eval()
 
     @property
-    def steps(self) -> tuple[CascadeStep, ...]:
-        """In the order in which they run. On a CPU, those chosen on a GPU are in float32."""
-        if self.report.device.startswith("CPU") or placement(self)[0].type != "cpu":
-            return self.report.steps
-        return tuple(replace(step, precision="float32") for step in self.report.steps)
+    def parts(self) -> CascadeParts:
+        return CascadeParts(
+            self.report, self._built, self._model, self._original, self.metadata, self.trained_on
+        )
+
+    @cached_property
+    def audit(self) -> Audit:
+        return Audit(self.report)
 
     @property
     def image_shape(self) -> Shape:
@@ -320,24 +315,22 @@ class Cascade(Router):
 
     def original(self) -> Cascade | None:
         """The model that it was made from, as a cascade of one step. None if that was not kept."""
-        side, report = min(self.image_shape[1:]), self.report
-        whole, graph = Pass(side, "float32", ONNX_RUNTIME), self._original
-        if str(self.steps[-1]) == str(whole):
-            graph = self._graphs[len(self.steps) - 1]
-        if graph is None:
-            if self._model is None:
-                return None
-            whole = Pass(side, str(placement(self._model)[1]).removeprefix("torch."), TORCH)
-        step = CascadeStep(**vars(whole), threshold=0.0, share=1.0, seconds=report.original.seconds)
+        report, last = self.report, self.steps[-1]
+        whole, graph = Step(min(self.image_shape[1:]), "float32", ONNX_RUNTIME), self._original
+        if str(last) == str(whole):
+            graph = BACKENDS[last.runtime].onnx_graph(self._built[-1])
+        model = self._model if graph is None else None
+        if model is not None:
+            whole = Step(whole.size, precision_name(placement(model)[1]), TORCH)
+        elif graph is None:
+            return None
+        step = replace(whole, threshold=0.0, share=1.0, seconds=report.original.seconds)
         report = replace(report, steps=(step,), cascade=report.original)
-        graphs, model = ({}, self._model) if graph is None else ({0: graph}, None)
-        return Cascade(report, graphs, model, self._options, self.metadata)
+        return Cascade(CascadeParts(report, [graph], model, None, self.metadata), self._options)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the steps and the report to `folder`, in place of any cascade that is there."""
-        from occamnets.serve.folder import write
-
-        write(contents_of(self), Path(folder))
+        write_cascade(self.parts, Path(folder))
 
     @classmethod
     def load(
@@ -360,116 +353,42 @@ class Cascade(Router):
             compile, cuda_graphs: for steps in torch, as in `EarlyExit`.
             audit: the share of early answers to check against the last step.
         """
-        from occamnets.serve.folder import read
-
-        report, graphs, model, metadata, original, taught, trained_on = read(Path(folder), model)
-        options = Options(compile, cuda_graphs)
-        _check_device(graphs, torch.device(device or "cpu"))
-        if model is not None:
-            options.check(placement(model.to(device))[0])
-        cascade = cls(
-            report, graphs, model, options, metadata, audit, original=original, taught=taught
-        )
-        cascade.trained_on = trained_on
+        parts, options = read_cascade(Path(folder), model), Options(compile, cuda_graphs)
+        check_device(parts.report.steps, torch.device(device or "cpu"))
+        if parts.model is not None:
+            options.check(placement(parts.model.to(device))[0])
+        cascade = cls(parts, options)
+        cascade.audit.share = audit
         return cascade
 
     def extra_repr(self) -> str:
         return "\n".join(map(str, self.steps))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        _check_device(self._graphs, fn(torch.empty(0, device="cpu")).device)
+        check_device(self.steps, fn(torch.empty(0, device="cpu")).device)
         return super()._apply(fn, recurse)
 
     def _new_engine(self) -> Engine:
-        modules = (
-            None
-            if self._model is None
-            else PassModules(self._model, self.image_shape, self._taught)
-        )
-        return pass_engine(
-            self.steps, self._graphs, modules, self.image_shape, self.num_classes, self._options
-        )
+        steps, modules = self.report.steps, None
+        if not self.report.device.startswith("CPU") and placement(self)[0].type == "cpu":
+            steps = tuple(replace(step, precision="float32") for step in steps)  # a GPU's 16 bits
+        if self._model is not None:
+            modules = self.parts.modules(self._model)
+        setup = Setup(modules, self.image_shape, self.num_classes, self._options)
+        return Engine(dict(enumerate(steps)), self._built, setup)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_graphs" in state:  # as version 0.3.0 pickled it
+            graphs, taught = state.pop("_graphs"), state.pop("_taught", None) or {}
+            state["_built"] = [
+                graphs.get(i, taught.get(step.size) if step.taught else None)
+                for i, step in enumerate(state["report"].steps)
+            ]
+            state.setdefault("_original", None)
+            state.pop("evidence", None)
+        super().__setstate__(state)
 
     @torch.inference_mode()
     def _last_answers(self, images: Tensor) -> Tensor:
         (logits, _), _ = self._engine.steps[-1](self._engine.enter(images))
-        return logits.argmax(dim=1)
-
-
-class Contents(NamedTuple):
-    """All that saving or exporting a cascade needs."""
-
-    report: Report
-    graphs: dict[int, bytes]
-    model: nn.Module | None
-    metadata: dict[str, Any]
-    original: bytes | None
-    taught: Taught
-    trained_on: frozenset[int]
-
-
-def contents_of(cascade: Cascade) -> Contents:
-    return Contents(
-        cascade.report,
-        cascade._graphs,
-        cascade._model,
-        cascade.metadata,
-        cascade._original,
-        cascade._taught or {},
-        cascade.trained_on,
-    )
-
-
-def pass_engine(
-    passes: Sequence[Pass],
-    graphs: Mapping[int, bytes],
-    modules: PassModules | None,
-    image_shape: Shape,
-    num_classes: int,
-    options: Options,
-) -> Engine:
-    """The passes at the positions in `graphs` run in ONNX Runtime, and the others in torch."""
-    device, dtype = torch.device("cpu"), torch.float32
-    if modules is not None and len(graphs) < len(passes):
-        device, dtype = placement(modules.model)
-    else:
-        options = Options()
-    _check_device(graphs, device)
-    runtime, steps = Runtime(device, options), []
-    for position, each in enumerate(passes):
-        if position in graphs:
-            runner = _onnx_runner(graphs[position], each.size, image_shape, num_classes)
-        else:
-            assert modules is not None
-            with probing(modules.model):
-                row = Batch.of(noise(modules.model, image_shape, rows=1))
-                runner, _ = runtime.runner(modules.torch_pass(each), row, first=position == 0)
-        temperature = each.temperature if isinstance(each, CascadeStep) else 1.0
-        steps.append(Step(position, [runner], hands_on_images=True, temperature=temperature))
-    return Engine(steps, runtime, dtype, num_classes, image_shape)
-
-
-def _check_device(graphs: Mapping[int, bytes], device: torch.device) -> None:
-    if graphs and device.type != "cpu":
-        raise ValueError(
-            f"This cascade has steps for ONNX Runtime, which run on the CPU and not on {device}. "
-            "Serve it on the CPU, or run speed_up again with the model on that device."
-        )
-
-
-def _onnx_runner(graph: bytes, size: int, image_shape: Shape, num_classes: int) -> Runner:
-    require_onnx("This cascade")
-    from occamnets.backends.onnx_runtime import Session, SessionRunner
-
-    remedy = "Restore the cascade's folder from a copy, or run speed_up again."
-    try:
-        session = Session(graph)
-    except Exception as error:  # each of its errors is a class of its own
-        raise ValueError(
-            f"A step is damaged, or too new for this ONNX Runtime ({str(error).strip()}). {remedy}"
-        ) from error
-    if session.output_shapes[0][1:] != [num_classes]:
-        raise ValueError(f"A step does not give this cascade's {num_classes} classes. {remedy}")
-    if session.input_shapes[0][1:] != list(image_shape):
-        raise ValueError(f"A step does not take this cascade's {image_shape} images. {remedy}")
-    return SessionRunner(session, _BYTES_PER_PIXEL * (size / min(image_shape[1:])) ** 2)
+        return top_class(logits)

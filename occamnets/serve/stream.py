@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from occamnets._common.inputs import images_and_labels
-from occamnets.backends.batch import Batch, Readings
 from occamnets.backends.cuda import CudaUploader, fetch
+from occamnets.backends.step import Batch, Readings
 from occamnets.serve.engine import Engine, Prediction, Rule
 
 DEFAULT_WAIT = 8
@@ -171,7 +171,7 @@ class _Pipeline:
         if self._launched is None:
             return
         (position, batch, numbers, probability, borrowed), self._launched = self._launched, None
-        survivors = self._rule(self._engine.steps[position].exit, probability())
+        survivors = self._rule(self._engine.steps[position].number, probability())
         if len(survivors):
             copies = borrowed or len(survivors) < batch.rows
             self._pools[position].add(

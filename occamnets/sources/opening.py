@@ -19,6 +19,7 @@ from torch import nn
 from occamnets._common.devices import parse_device
 from occamnets._common.display import with_progress
 from occamnets._common.probe import agree, classifier_of, logits_of, model_name, noise
+from occamnets.backends import BACKENDS
 from occamnets.data.images import check_images_open
 from occamnets.data.preprocessing import Fit, Preprocessing
 from occamnets.data.samples import Sample
@@ -26,7 +27,6 @@ from occamnets.data.spelling import abridged, clean_name, plain_spelling, spelle
 from occamnets.data.table import check_length
 from occamnets.evaluation.answers import exit_answers
 from occamnets.evaluation.photos import Photos, labelled_batches
-from occamnets.serve.passes import TORCH
 from occamnets.serve.routers import Cascade
 from occamnets.sources.checkpoints import load_checkpoint
 from occamnets.sources.hub import Loaded, check_single_label_files, holds_a_hub_model
@@ -125,7 +125,7 @@ def open_model(
 def move(model: nn.Module, device: str | None) -> None:
     """Move a model to `device`. By default, a cascade that uses ONNX Runtime stays on the CPU."""
     target, steps = parse_device(device), model.steps if isinstance(model, Cascade) else ()
-    if target.type != "cpu" and (device or all(step.runtime == TORCH for step in steps)):
+    if target.type != "cpu" and (device or not any(BACKENDS[s.runtime].devices for s in steps)):
         model.to(target)
 
 

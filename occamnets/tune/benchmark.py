@@ -14,19 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from occamnets._common import answers as routing
+from occamnets._common.answers import exit_rates as shares_leaving
+from occamnets._common.copying import inference_copy
 from occamnets._common.display import Table
 from occamnets._common.inputs import check_images
 from occamnets._common.probe import Dataflow, placement, probing
-from occamnets.backends.batch import Batch
-from occamnets.backends.pytorch import tuned_copy
-from occamnets.backends.runner import Options
+from occamnets.backends.pytorch import Options
+from occamnets.backends.segments import Segment, open_exits, tuned_occamnet
+from occamnets.backends.step import Batch, precision_name
 from occamnets.model.net import OccamNet, check_occamnet
-from occamnets.serve.engine import Engine, Rule, by_thresholds, imposing
-from occamnets.serve.routers import Cascade
-from occamnets.serve.stages import eager_plain, open_exits, optimized_plain, routed_engine
+from occamnets.serve.engine import Engine, Rule
+from occamnets.serve.routers import Cascade, exit_engine, exit_steps
 from occamnets.serve.stream import DEFAULT_WAIT, stream
-from occamnets.tune.timing import describe_device, time_in_turn
+from occamnets.tune.measure import describe_device, time_in_turn
+from occamnets.tune.stage_costs import PlainHead, with_heads
 
 Runs = dict[str, Callable[[], object]]
 
@@ -66,7 +67,7 @@ class Benchmark:
     """For each exit, the time that the whole batch takes to it from the open exit before. It is 0
     at a closed exit."""
     steps: tuple[str, ...] = ()
-    """The names of a cascade's."""
+    """The names of a cascade's steps."""
 
     @property
     def speedup(self) -> float:
@@ -165,23 +166,21 @@ def benchmark(
             "benchmark needs at least one image, repeats >= 1, and no negative warmup or "
             "stream_batches."
         )
-    is_cascade, options = isinstance(model, Cascade), Options(compile, cuda_graphs)
-    if not is_cascade:
+    if not isinstance(model, Cascade):
         check_occamnet(model, "benchmark")
     elif compile or cuda_graphs or dtype:
         raise ValueError("A cascade has its own dtype. Give compile and cuda_graphs to its `load`.")
-    thresholds = list(map(float, model.thresholds))
-    rule, exits = by_thresholds(thresholds), open_exits(thresholds)
+    thresholds, counts = list(map(float, model.thresholds)), []
     if exit_rates is not None:
-        counts = _whole_rows(exit_rates, len(thresholds), batch_size, first=0 if is_cascade else 1)
-        rule, exits = imposing(counts), [j for j, n in enumerate(counts) if n or j in exits]
-    baselines: Runs
-    macs: dict[str, float]
+        first = 0 if isinstance(model, Cascade) else 1
+        counts = _whole_rows(exit_rates, len(thresholds), batch_size, first)
     if isinstance(model, Cascade):
-        routed, baselines, macs = model.engine, {}, {}
+        routed, baselines, macs = model.engine, Runs(), dict[str, float]()
     else:
-        options.check(placement(model)[0])
-        routed, baselines, macs = _contest(model, exits, images[:batch_size], dtype, options)
+        options = Options(compile, cuda_graphs).check(placement(model)[0])
+        exits = sorted({*open_exits(thresholds), *(j for j, rows in enumerate(counts) if rows)})
+        routed, baselines, macs = _with_baselines(model, exits, images[:batch_size], dtype, options)
+    rule = _imposing(counts) if counts else routed.by_thresholds
     batches = images.to(routed.device, routed.dtype).split(batch_size)
 
     with torch.inference_mode():
@@ -196,7 +195,7 @@ def benchmark(
         )
 
     step_seconds = [seconds.pop(f"step {exit}", 0.0) for exit in range(len(thresholds))]
-    rates = routing.exit_rates(taken, len(thresholds))
+    rates = shares_leaving(taken, len(thresholds))
     reaching = [sum(rates[exit:]) for exit in range(len(rates))]
     seconds["routed"] *= batch_size / len(images)
     if stream_batches:
@@ -214,21 +213,24 @@ def benchmark(
         imposed=exit_rates is not None,
         ceiling=seconds["optimized"] / sum(map(mul, reaching, step_seconds)),
         batch_shape=tuple(batches[0].shape),
-        dtype=str(routed.dtype).removeprefix("torch."),
+        dtype=precision_name(routed.dtype),
         device=describe_device(routed.device, routed.options),
         step_seconds=tuple(step_seconds),
         steps=tuple(map(str, model.steps)) if isinstance(model, Cascade) else (),
     )
 
 
-def _contest(
+def _with_baselines(
     model: OccamNet, exits: list[int], images: Tensor, dtype: torch.dtype | None, options: Options
 ) -> tuple[Engine, Runs, dict[str, float]]:
-    """The engine for these exits, what it is set against, and the multiply-adds of those."""
-    tuned, every_exit = tuned_copy(model, dtype), list(range(1, len(model.exits)))
-    routed = routed_engine(tuned, exits, options)
-    all_exits = routed if exits == every_exit else routed_engine(tuned, every_exit, options)
-    eager, plain = eager_plain(model, routed.dtype), optimized_plain(tuned, options)
+    """The engine for these exits, the baselines to time it against, and their multiply-adds."""
+    tuned, last = tuned_occamnet(model, dtype), len(model.exits) - 1
+    steps = exit_steps(tuned.model, model.thresholds.tolist(), range(1, last + 1))
+    routed = exit_engine(tuned, {exit: steps[exit] for exit in exits}, options)
+    all_exits = routed if exits == list(steps) else exit_engine(tuned, steps, options)
+    untuned = inference_copy(model, calls_forward=False).to(routed.dtype)
+    eager = Segment(untuned, None, last, PlainHead(untuned))
+    plain = with_heads(tuned, {last: PlainHead(tuned.model)}, options)
     images = images.to(routed.device, routed.dtype)
     with torch.inference_mode():
         if options.compile or options.cuda_graphs:
@@ -236,10 +238,20 @@ def _contest(
         runs: Runs = {
             "eager": partial(eager, Batch.of(images)),
             "optimized": partial(plain.steps[0], plain.enter(images)),
-            "all_exits": partial(all_exits.route, images, imposing([0] * len(model.exits))),
+            "all_exits": partial(all_exits.route, images, _imposing([0] * len(model.exits))),
         }
     macs = dict.fromkeys(("eager", "optimized"), _count_macs([eager], images)[0])
     return routed, runs, macs | {"all_exits": sum(_step_macs(all_exits, images).values())}
+
+
+def _imposing(shares: Sequence[float]) -> Rule:
+    """Rows leave at each exit in these proportions: those that its gate is surest of."""
+
+    def rule(exit: int, probability: Tensor) -> Tensor:
+        leaving = round(len(probability) * shares[exit] / (sum(shares[exit:]) or 1))
+        return probability.argsort(descending=True)[leaving:].sort().values
+
+    return rule
 
 
 def _routed_runs(engine: Engine, rule: Rule, batches: Sequence[Tensor], streamed: int) -> Runs:
@@ -256,7 +268,7 @@ def _step_runs(engine: Engine, images: Tensor) -> dict[int, Callable[[], object]
     runs: dict[int, Callable[[], object]] = {}
     batch = engine.enter(images)
     for step in engine.steps:
-        runs[step.exit] = partial(step, batch)
+        runs[step.number] = partial(step, batch)
         _, batch = step(batch)
     return runs
 
@@ -264,11 +276,11 @@ def _step_runs(engine: Engine, images: Tensor) -> dict[int, Callable[[], object]
 def _step_macs(engine: Engine, images: Tensor) -> dict[int, float]:
     segments: list[Any] = [runner.work for step in engine.steps for runner in step.runners]
     counts = iter(_count_macs(segments, images))
-    return {step.exit: sum(next(counts) for _ in step.runners) for step in engine.steps}
+    return {step.number: sum(next(counts) for _ in step.runners) for step in engine.steps}
 
 
 def _count_macs(segments: Sequence[nn.Module], images: Tensor) -> list[float]:
-    """Of one image, in each segment of a chain."""
+    """The multiply-adds of one image in each segment of a chain."""
     counts: list[float] = []
     with probing(segments[0]):
         batch = Batch.of(images[:1].clone())
@@ -280,7 +292,7 @@ def _count_macs(segments: Sequence[nn.Module], images: Tensor) -> list[float]:
 
 
 def _whole_rows(rates: Sequence[float], num_exits: int, rows: int, first: int) -> list[int]:
-    """No image leaves before the exit `first`, so the shares of those may be left out."""
+    """The rows that leave at each exit. `rates` may leave out the exits before `first`."""
     shares = [float(rate) for rate in rates]
     shares = [0.0] * first + shares if len(shares) == num_exits - first else shares
     if (

@@ -12,22 +12,20 @@ import torch.nn.functional as F
 
 from occamnets._common.answers import first_met
 from occamnets._common.display import with_progress
-from occamnets._common.inputs import Column, check_batches
+from occamnets._common.inputs import Column
 from occamnets._common.probe import placement
-from occamnets.backends.batch import Batch
-from occamnets.backends.pytorch import tuned_copy
-from occamnets.backends.runner import Options
+from occamnets.backends.pytorch import Options
+from occamnets.backends.segments import tuned_occamnet
+from occamnets.backends.step import Batch, precision_name
 from occamnets.model.net import OccamNet, check_occamnet
+from occamnets.model.policy import named_classes
 from occamnets.risk.control import DEFAULT_CONFIDENCE, RiskController, RiskTarget
 from occamnets.risk.observations import Observations, fit_temperatures
 from occamnets.risk.thresholds import Costs, Search
 from occamnets.serve.results import CurvePoint, OperatingPoint, points
-from occamnets.serve.stages import routed_engine
-from occamnets.tune.groups import Grouping, coverage, too_small_note
-from occamnets.tune.observations import observe
-from occamnets.tune.sources import Sources, drawn_once
-from occamnets.tune.timing import describe_device, stage_costs
-from occamnets.tune.unknown_classes import without_untested_exits
+from occamnets.serve.routers import exit_engine, exit_steps
+from occamnets.tune.measure import CalibrationSet
+from occamnets.tune.stage_costs import stage_costs
 
 
 def calibrate(
@@ -56,7 +54,7 @@ def calibrate(
     ```
 
     Exits that cost more time than they save are closed, and those that `refit` shut stay so. With
-    too few images for the promise, it warns and shuts them all. A `speedup` that cannot be met
+    too few images to test the target, it warns and shuts them all. A `speedup` that cannot be met
     raises ValueError, and leaves the thresholds as they were.
 
     Args:
@@ -67,7 +65,7 @@ def calibrate(
         max_accuracy_drop: the most of the last exit's accuracy that may be lost on unseen images
             like these; 0.01 is one point, and is the default.
         speedup: or else choose the most accurate thresholds that are this many times faster than
-            the equally optimised plain model. That promises no accuracy.
+            the equally optimised plain model. That guarantees no accuracy.
         confidence: the probability that the drops hold.
         shallowest: within `max_accuracy_drop`, choose the least mean depth and not the least time.
             In a model trained from scratch, shallow exits tend to be the least biased.
@@ -85,35 +83,32 @@ def calibrate(
         progress: show progress bars.
     """
     check_occamnet(model, "calibrate")
-    check_batches(batches)
-    promise = RiskTarget(max_accuracy_drop, None, max_group_drop, confidence)
+    calibration = CalibrationSet(batches, groups, sources, classes, batch_size)
+    calibration.check_classes(model.num_classes)
+    target = RiskTarget(max_accuracy_drop, None, max_group_drop, confidence)
     _check_speedup(speedup, max_accuracy_drop, shallowest)
-    grouping, by_source = Grouping(groups, classes, batches), Sources(sources, batches)
-    grouping.check_classes(model.num_classes)
-    if batch_size is not None and batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
     options = Options(compile, cuda_graphs).check(placement(model)[0])
-    tuned = tuned_copy(model, dtype)
+
+    tuned, all_exits = tuned_occamnet(model, dtype), range(len(model.exits))
     tuned.model.temperatures.fill_(1)  # so that an earlier calibration has no say in this one
-    engine = routed_engine(tuned, range(1, len(model.exits)), options)
-    batches = by_source.reading(with_progress(drawn_once(batches), "Calibrating", show=progress))
-    by_step, first_batch = observe(engine, batches)
-    grouping.check_images(by_source.images)
-    by_step = by_source.assign(by_step)
-    seen = with_exit_0(grouping.assign(by_step))
-    seen, untested = without_untested_exits(seen, model, range(len(model.exits)))
-    batch_size = batch_size or len(first_batch)
-    (served,) = Batch.of(first_batch.to(engine.device, engine.dtype)).resized(batch_size).carried
+    steps = exit_steps(tuned.model, model.thresholds.tolist(), all_exits[1:])
+    engine = exit_engine(tuned, steps, options)
+    batches = with_progress(calibration.batches, "Calibrating", show=progress)
+    by_step = calibration.observe(engine, calibration.reading(batches))
+    seen, untested = shut_untested_exits(with_exit_0(by_step), model, all_exits)
+    first_batch = Batch.of(calibration.first_batch.to(engine.device, engine.dtype))
+    (served,) = first_batch.resized(calibration.batch_size).carried
     costs = stage_costs(tuned, options, served, progress)
+
     ranking = Costs.by_depth(len(model.exits)) if shallowest else costs
-    controller = RiskController(seen, ranking, promise, model.threshold_floors.float().cpu())
+    controller = RiskController(seen, ranking, target, model.threshold_floors.float().cpu())
     search = Search(seen.probability, seen.right, costs)
     if speedup is None:
         (chosen,) = points(search, controller.kept()[-1:])
     else:
         chosen = _most_accurate(points(search, controller.kept_for_groups()), speedup, controller)
     exits = first_met(seen.probability, torch.tensor(chosen.thresholds, device="cpu"))
-    losses = grouping.losses(seen, exits, controller.too_small())
+    result = calibration.result(controller, exits, engine)
 
     too_few = controller.too_few if speedup is None else None
     if too_few and (model.thresholds[1:-1] <= 1).any():
@@ -123,25 +118,20 @@ def calibrate(
     with torch.inference_mode(model.thresholds.is_inference()):
         model.temperatures[1:] = model.temperatures.new_tensor(temperatures)
         model.thresholds.copy_(torch.tensor(chosen.thresholds))
-    model.served_shape = tuple(first_batch.shape[1:])
+    model.served_shape = tuple(served.shape[1:])
     floors = untested or controller.floors_note()
-    small = too_small_note(losses["groups"] or losses["classes"], controller.images_for_a_part)
+    small = controller.too_small_note(result.groups or result.classes)
     for note in filter(None, (too_few or (None if floors else _slower(chosen)), floors, small)):
         warnings.warn(note, stacklevel=2)
     return OperatingPoint(
+        **vars(result),
         **vars(chosen),
         curve=tuple(points(search, search.best_of(controller.path))),
         last_exit_accuracy=int(seen.right[:, -1].sum()) / len(seen.right),
         labelled=seen.labels is not None,
         images=len(seen.source_numbers.unique()),
-        drop_bound=promise.max_accuracy_drop if speedup is None else None,
-        confidence=confidence,
-        batch_size=batch_size,
-        dtype=str(engine.dtype).removeprefix("torch."),
-        device=describe_device(engine.device, options),
-        max_group_drop=controller.promise.max_group_drop,
-        **losses,
-        **coverage(seen, model.num_classes),
+        drop_bound=target.max_accuracy_drop if speedup is None else None,
+        dtype=precision_name(engine.dtype),
     )
 
 
@@ -157,9 +147,31 @@ def _check_speedup(speedup: float | None, drop: float | None, shallowest: bool) 
 
 
 def with_exit_0(seen: Observations) -> Observations:
-    """With a column for the exit that nobody takes."""
+    """Add a column for exit 0, which nobody takes."""
     probability = F.pad(seen.probability, (1, 0), value=torch.nan)
     return seen._replace(probability=probability, answers=F.pad(seen.answers, (1, 0)))
+
+
+def shut_untested_exits(
+    seen: Observations, model: OccamNet, exits: Sequence[int | None]
+) -> tuple[Observations, str | None]:
+    """Keep an exit shut if neither training nor the calibration images show it some class.
+
+    Returns `seen` with NaN for the gates of such exits, and what to tell the user.
+
+    Args:
+        exits: the model's exit at which each of `seen`'s steps ends.
+    """
+    unknown = model.exit_policy.unknown_classes().cpu()
+    unknown[:, seen.classes] = unknown[0] = unknown[-1] = False
+    if not unknown.any():
+        return seen, None
+    is_shut = torch.tensor([j is not None and bool(unknown[j].any()) for j in exits], device="cpu")
+    return seen._replace(probability=seen.probability.masked_fill(is_shut, torch.nan)), (
+        f"Training seldom showed {named_classes(unknown.any(dim=0))}, and these images never do, "
+        "so the exits that may not know them stay shut. Give images of every class that the model "
+        "can answer, or build it with only the classes that you need."
+    )
 
 
 def _most_accurate(
@@ -168,7 +180,7 @@ def _most_accurate(
     if fast_enough := [point for point in allowed if point.speedup >= speedup]:
         return max(fast_enough, key=lambda point: (point.accuracy, point.speedup))
     fastest = max(allowed, key=lambda point: point.speedup)
-    within = " within max_group_drop" * (controller.promise.max_group_drop is not None)
+    within = " within max_group_drop" * (controller.target.max_group_drop is not None)
     remedy = (
         controller.floors_note() or "Ask for less, or train with earlier exits or cheaper heads."
     )

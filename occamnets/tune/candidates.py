@@ -1,11 +1,8 @@
-"""Try a model at several sizes, precisions and runtimes, and keep the passes worth a search."""
+"""Build variants of a model at several sizes and precisions, and keep those worth a search."""
 
-from __future__ import annotations
-
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -13,35 +10,56 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.answers import probabilities
 from occamnets._common.display import with_progress
-from occamnets._common.probe import placement
-from occamnets.backends.extras import ONNX_REMEDY, has_onnx, require_onnx
-from occamnets.backends.runner import Options
-from occamnets.model.net import OccamNet
-from occamnets.serve.engine import Engine
-from occamnets.serve.passes import (
-    ONNX_RUNTIME,
-    TORCH,
-    Pass,
-    PassModules,
-    Resize,
+from occamnets._common.probe import agree, model_name, placement, probing
+from occamnets.backends import BACKENDS, Backend
+from occamnets.backends.pytorch import (
+    Classifier,
+    Options,
+    Setup,
+    StepModules,
     bare_copy,
+    central_positions,
+    patch_size,
     resized_shape,
 )
-from occamnets.serve.routers import pass_engine
-from occamnets.serve.tokens import central_positions, patch_size
-from occamnets.tune.observations import check_finite
-from occamnets.tune.reference import Reference
-from occamnets.tune.space import PRECISIONS, Space, precision_name
+from occamnets.backends.step import ONNX_RUNTIME, TORCH, Step, precision_name
+from occamnets.serve.engine import Engine
+from occamnets.tune.measure import check_finite, time_in_turn
 from occamnets.tune.teacher import Teacher
-from occamnets.tune.timing import time_in_turn
 
 _SCALES = (2 / 7, 3 / 7, 4 / 7, 5 / 7)  # 64, 96, 128 and 160 px, of 224
 # A model has learned its objects at one scale, which a small image comes nearer to when cropped.
 _CROPS = (0.85, 0.7)
 _LESSON = 0.4  # the least share of the remaining time that a size is taught for
-_LEAST_LEARNED = 0.95  # teaching must cut the distance from the original to this share
-_LEAST_GAIN = 1.1  # in speed, over every pass that is closer to the original
+_LEAST_GAIN = 1.1  # in speed, over every step that is closer to the original
+_REFERENCE_ROWS = 8
+
+
+@dataclass
+class Space:
+    """What `speed_up` may try: its arguments of these names."""
+
+    sizes: Sequence[int] | None = None
+    precisions: Sequence[str | torch.dtype] | None = None
+    runtimes: Sequence[str] | None = None
+    crop: bool = True
+
+    def __post_init__(self) -> None:
+        if self.sizes is not None and not _all_in(self.sizes, range(1, 2**16)):
+            raise ValueError(f"sizes is a list of sides such as [96, 160], not {self.sizes!r}.")
+        if isinstance(self.precisions, list | tuple):
+            self.precisions = list(map(precision_name, self.precisions))
+        precisions = sorted({each for backend in BACKENDS.values() for each in backend.precisions})
+        for name, choices in (("precisions", precisions), ("runtimes", list(BACKENDS))):
+            given = getattr(self, name)
+            if given is not None and not (_all_in(given, choices) and given):
+                raise ValueError(f"{name} is a list of some of {choices}, not {given!r}.")
+
+
+def _all_in(values: Any, choices: Sequence[Any]) -> bool:
+    return isinstance(values, list | tuple | range) and all(value in choices for value in values)
 
 
 class _Trial(NamedTuple):
@@ -50,7 +68,7 @@ class _Trial(NamedTuple):
 
 
 class Candidates:
-    """Builds passes of a copy of `model`, and runs them on a sample of the `images`.
+    """Builds steps of a copy of `model`, and runs them on a sample of the `images`.
 
     Attributes:
         modules: holds the copy, and the weights that it was taught.
@@ -64,17 +82,18 @@ class Candidates:
         self._device, self._dtype = placement(model)
         self._images = images[torch.arange(max(len(images), 3)) % len(images)]
         self._batch_size = batch_size
-        self._reference = Reference(model, self._images)
+        self._reference = _Reference(model, self._images)
         self.num_classes = self._reference.num_classes
-        self.modules = PassModules(self._model, self.image_shape)
-        self._graphs: Any = None
+        self.modules = StepModules(self._model, self.image_shape)
+        self._setup = Setup(self.modules, self.image_shape, self.num_classes)
+        self._backends: dict[str, Backend] = {}
         self._side = min(self.image_shape[1:])
 
-    def shortlist(self, space: Space, teacher: Teacher | None, progress: bool) -> list[Pass]:
-        """From the fastest to the slowest, and then the original."""
+    def shortlist(self, space: Space, teacher: Teacher | None, progress: bool) -> list[Step]:
+        """The steps worth a search, from the fastest to the slowest, and then the original."""
         runtimes, original, seconds = self._original(space)
         trials = {original: _Trial(seconds, -1.0)}
-        # On a GPU a pass is cheap to observe, and only graphs or compiling show its real speed.
+        # On a GPU a step is cheap to observe, and only graphs or compiling show its real speed.
         prune = _worthwhile if self._device.type == "cpu" else list
 
         sizes = self._sizes(space)
@@ -82,7 +101,9 @@ class Candidates:
             with self._leaving_out(f"{size} px"):
                 view = self._best_view(size, space.crop)
                 if teacher is not None and size < self._side:
-                    view = self._taught(view, teacher, share=max(_LESSON, 1 / (len(sizes) - 1 - i)))
+                    with self._leaving_out(f"teaching at {size} px"):
+                        share = max(_LESSON, 1 / (len(sizes) - 1 - i))
+                        view = teacher.teach(view, share, self._distance)
                     teacher = teacher if view.taught else None  # larger sizes have less to gain
                 view = replace(view, precision=original.precision, runtime=original.runtime)
                 for step in (replace(view, exit=exit) for exit in self._exits()):
@@ -107,64 +128,69 @@ class Candidates:
         kept = {*prune(trials), *filter(self.is_plain_int8, trials)} - {original}
         return [*sorted(kept, key=lambda step: trials[step].seconds), original]
 
-    def is_plain_int8(self, step: Pass) -> bool:
-        return step == Pass(self._side, "int8", ONNX_RUNTIME, exit=self._exits()[-1])
+    def is_plain_int8(self, step: Step) -> bool:
+        return step == Step(self._side, "int8", ONNX_RUNTIME, exit=self._exits()[-1])
 
     def cpu_int8_seconds(self) -> float | None:
-        """For an image, if the model ran in plain int8 on the CPU. None if it cannot."""
+        """The time for an image in plain int8 on the CPU, or None if it cannot run so."""
         with self._leaving_out("int8 on the CPU"):
             model = bare_copy(self._model).to("cpu", torch.float32)
             on_cpu = Candidates(model, self._images, self._batch_size)
             on_cpu._original(Space(runtimes=[ONNX_RUNTIME]))
-            return on_cpu._run(Pass(self._side, "int8", ONNX_RUNTIME))[1]
+            return on_cpu._run(Step(self._side, "int8", ONNX_RUNTIME))[1]
         return None
 
-    def graphs(self, passes: Sequence[Pass]) -> dict[int, bytes]:
-        """Of the passes for ONNX Runtime, by position."""
-        return {i: self._graphs.graph(s) for i, s in enumerate(passes) if s.runtime == ONNX_RUNTIME}
+    def build(self, steps: Sequence[Step]) -> list[Any]:
+        return [self._backend(step.runtime).build(step, self._images) for step in steps]
 
-    def engine(self, passes: Sequence[Pass], options: Options) -> Engine:
-        return pass_engine(
-            passes, self.graphs(passes), self.modules, self.image_shape, self.num_classes, options
-        )
+    def engine(self, steps: Sequence[Step], options: Options) -> Engine:
+        setup = self._setup._replace(options=options)
+        return Engine(dict(enumerate(steps)), self.build(steps), setup)
 
-    def _original(self, space: Space) -> tuple[list[str], Pass, float]:
-        """The runtimes to try, the pass that answers as the model does, and its seconds.
+    def _backend(self, name: str) -> Backend:
+        if name not in self._backends:  # kept, since it keeps what it has built
+            self._backends[name] = BACKENDS[name](self._setup)
+        return self._backends[name]
 
-        That is in ONNX Runtime if it can be: a torch step makes a saved cascade need its model.
+    def _original(self, space: Space) -> tuple[list[str], Step, float]:
+        """The runtimes to try, the step that answers as the model does, and its seconds.
+
+        That step is in torch only as a last resort, since a saved cascade then needs its model.
         """
-        if self._may_use_onnx(space):
-            from occamnets.backends.pass_graphs import PassGraphs
+        for name in [name for name in BACKENDS if name != TORCH and self._may_use(name, space)]:
+            with self._leaving_out(BACKENDS[name].title):
+                original = Step(self._side, "float32", name)
+                return sorted({name, *(space.runtimes or ())}), *self._proved(original)
+        return [TORCH], *self._proved(Step(self._side, precision_name(self._dtype), TORCH))
 
-            self._graphs = PassGraphs(self.modules, self._images, self.num_classes)
-            with self._leaving_out("ONNX Runtime"):
-                original = Pass(self._side, "float32", ONNX_RUNTIME)
-                return sorted({ONNX_RUNTIME, *(space.runtimes or ())}), *self._proved(original)
-        return [TORCH], *self._proved(Pass(self._side, precision_name(self._dtype), TORCH))
-
-    def _proved(self, original: Pass) -> tuple[Pass, float]:
+    def _proved(self, original: Step) -> tuple[Step, float]:
         logits, seconds = self._run(original)
         self._reference.check(logits)
         return original, seconds
 
-    def _may_use_onnx(self, space: Space) -> bool:
-        if space.runtimes and ONNX_RUNTIME in space.runtimes:
-            if self._device.type != "cpu":
-                raise ValueError(
-                    "Steps in ONNX Runtime run on the CPU. Pass model.cpu() for those."
-                )
-            require_onnx("ONNX Runtime")
-            return True
-        if space.runtimes or self._device.type != "cpu":
+    def _may_use(self, name: str, space: Space) -> bool:
+        """Whether to try this backend. One that was asked for and cannot run is an error."""
+        backend = BACKENDS[name]
+        if name not in (space.runtimes or BACKENDS):
             return False
-        if not has_onnx():
-            self.left_out["ONNX Runtime"] = f"It is not installed: {ONNX_REMEDY}"
-        return has_onnx()
+        if backend.devices is not None and self._device.type not in backend.devices:
+            if space.runtimes:
+                own = backend.devices[0]
+                raise ValueError(
+                    f"Steps in {backend.title} run on the {own.upper()}. Pass model.{own}() for "
+                    "those."
+                )
+            return False
+        if command := backend.how_to_install():
+            if space.runtimes:
+                raise ImportError(f"{backend.title} is not installed: {command}")
+            self.left_out[backend.title] = f"It is not installed: {command}"
+        return command is None
 
     def _kinds(
-        self, space: Space, runtimes: Sequence[str], whole: Pass
+        self, space: Space, runtimes: Sequence[str], whole: Step
     ) -> list[tuple[str, str, int]]:
-        """Each a runtime, a precision and a number of float layers."""
+        """What to try each view in: a runtime, a precision and a number of float layers."""
         wanted = space.precisions
         if wanted is None and self._device.type == "cpu":
             wanted = ["float32", "int8"]
@@ -172,18 +198,21 @@ class Candidates:
             cuda = self._device.type == "cuda"
             has_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
             wanted = ["bfloat16" if has_bf16 else "float16"]
-        kinds = [(r, p, 0) for r in runtimes for p in PRECISIONS[r] if p in wanted]
+        kinds = [(r, p, 0) for r in runtimes for p in BACKENDS[r].precisions if p in wanted]
         for missing in sorted(set(map(str, wanted)) - {precision for _, precision, _ in kinds}):
-            where = "ONNX Runtime, on a CPU" if missing == "int8" else 'runtimes=["torch"]'
+            name, has = next((n, b) for n, b in BACKENDS.items() if missing in b.precisions)
+            where = f'runtimes=["{name}"]'
+            if has.devices is not None:
+                where = f"{has.title}, on a {has.devices[0].upper()}"
             self.left_out[missing] = f"It needs {where}."
-        if (ONNX_RUNTIME, "int8", 0) in kinds:
+        for runtime in [runtime for runtime in runtimes if (runtime, "int8", 0) in kinds]:
             with self._leaving_out("int8 with layers in float"):
-                if count := self._graphs.count_sensitive_layers(whole):
-                    kinds.append((ONNX_RUNTIME, "int8", count))
+                if count := self._backend(runtime).count_sensitive_layers(whole, self._images):
+                    kinds.append((runtime, "int8", count))
         return kinds
 
     def _sizes(self, space: Space) -> list[int]:
-        """Ascending, to the full size."""
+        """The shorter sides to try, ascending to the full size."""
         sizes = space.sizes
         if sizes is None:
             unit = patch_size(self._model) or next(
@@ -196,12 +225,13 @@ class Candidates:
         return sorted({self._side, *(int(size) for size in sizes if size < self._side)})
 
     def _exits(self) -> Sequence[int | None]:
-        return range(1, len(self._model.exits)) if isinstance(self._model, OccamNet) else [None]
+        wrapped = self.modules.occamnet
+        return [None] if wrapped is None else range(1, len(wrapped.exits))
 
-    def _best_view(self, size: int, crops: bool) -> Pass:
-        """The pass in torch whose positions and crop bring its answers nearest the original's."""
-        distance = cache(lambda step: self._try(step).distance)
-        best = Pass(size, precision_name(self._dtype), TORCH)
+    def _best_view(self, size: int, crops: bool) -> Step:
+        """The step in torch whose positions and crop bring its answers nearest the original's."""
+        distance = cache(self._distance)
+        best = Step(size, precision_name(self._dtype), TORCH)
         if size == self._side:
             return best
         best = replace(best, patch=min(size, patch_size(self._model) or 1))
@@ -214,37 +244,14 @@ class Candidates:
             best = tighter
         return best
 
-    def _taught(self, step: Pass, teacher: Teacher, share: float) -> Pass:
-        """Or else `step`, if that is about as near the original on the sample, which is not taught.
+    def _distance(self, step: Step) -> float:
+        return self._try(step).distance
 
-        Halfway to the taught weights is often best: a few images make a model forget the others.
-        """
-        best, least, kept = step, self._try(step).distance, {}
-        with self._leaving_out(f"teaching at {step.size} px"):
-            student, resize = self.modules.student(step), Resize.of(self.image_shape, step)
-            assert resize is not None
-            start = copy.deepcopy(student).cpu().state_dict()
-            steps = teacher.teach(student, resize, share)
-            end = student.to("cpu", self._dtype).state_dict()
-            halfway = {k: v if v.equal(end[k]) else (v + end[k]) / 2 for k, v in start.items()}
-            for weights in (halfway, end):
-                self.modules.taught[step.size] = weights
-                distance = self._try(taught := replace(step, taught=True)).distance
-                if distance < _LEAST_LEARNED * least:
-                    best, least, kept = taught, distance, weights
-            if not kept:
-                raise ValueError(
-                    f"{steps} step(s) brought the answers no nearer to the original's, so it "
-                    "stopped. More minutes or more images may help."
-                )
-        self.modules.taught[step.size] = kept
-        return best
-
-    def _try(self, step: Pass) -> _Trial:
+    def _try(self, step: Step) -> _Trial:
         logits, seconds = self._run(step)
         return _Trial(seconds, self._reference.distance(logits))
 
-    def _run(self, step: Pass) -> tuple[Tensor, float]:
+    def _run(self, step: Step) -> tuple[Tensor, float]:
         """The logits on the sample, and the least seconds for an image in any batch."""
         engine, logits = self.engine([step], Options()), []
 
@@ -253,12 +260,12 @@ class Candidates:
 
         # In two batches at least, since the first also pays for its memory.
         batches = self._images.split(min(self._batch_size, (len(self._images) + 1) // 2))
-        runs = {i: partial(run, images) for i, images in enumerate(batches)}
+        runs = {(step, len(rows), i): partial(run, rows) for i, rows in enumerate(batches)}
         seconds = time_in_turn(runs, engine.device, warmup=0, repeats=1, progress=False)
         check_finite(joined := torch.cat(logits))
         if joined.shape[1] != self.num_classes:
             raise ValueError(f"It gives {joined.shape[1]} logits, not {self.num_classes}.")
-        return joined, min(seconds[i] / len(batches[i]) for i in runs)
+        return joined, min(time / rows for (_, rows, _), time in seconds.items())
 
     @contextmanager
     def _leaving_out(self, what: str) -> Iterator[None]:
@@ -268,8 +275,55 @@ class Candidates:
             self.left_out[what] = str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _worthwhile(trials: dict[Pass, _Trial]) -> list[Pass]:
-    kept: list[Pass] = []
+class _Reference:
+    """The logits of the user's own model, and no copy, to hold every step against."""
+
+    def __init__(self, model: nn.Module, images: Tensor) -> None:
+        self._name = model_name(model)
+
+        def call(rows: Tensor) -> Tensor:
+            return Classifier(model)(rows.to(*placement(model), copy=True))
+
+        with probing(model), torch.compiler.set_stance("force_eager"):
+            try:
+                logits, alone = (
+                    torch.cat([*map(call, images.split(_REFERENCE_ROWS))]),
+                    call(images[1:2]),
+                )
+            except (RuntimeError, AssertionError, TypeError) as error:
+                raise ValueError(
+                    f"{self._name} does not run on images of shape {tuple(images.shape[1:])}: "
+                    f"{error}\nPrepare the batches as the model takes them."
+                ) from error
+        check_finite(logits)
+        self._logits, self.num_classes = logits.float(), logits.shape[1]
+        # Accelerate's mixed precision rounds to 16 bits within, and returns float32.
+        self._rounding = torch.bfloat16 if hasattr(model, "_original_forward") else logits.dtype
+        if not agree(alone, logits[1:2].to(self._rounding)):
+            raise ValueError(
+                f"In eval mode, {self._name}'s answer for an image is random or depends on "
+                "the rest of its batch, as with BatchNorm that tracks no running statistics. A "
+                "cascade regroups images, so give it a model that treats them separately."
+            )
+
+    def distance(self, logits: Tensor) -> float:
+        """The mean total variation between these probabilities and the model's."""
+        return float((probabilities(logits) - probabilities(self._logits)).abs().sum(1).mean() / 2)
+
+    def check(self, logits: Tensor) -> None:
+        """Raise unless these are the model's logits. One image, at a threshold, may differ."""
+        rows = (logits - self._logits).norm(dim=1).argsort()[:-1]
+        if not agree(logits[rows], self._logits[rows].to(self._rounding)):
+            raise ValueError(
+                f"On your images, a copy of {self._name} does not give the model's own logits. "
+                "Make its forward depend only on its input and its own modules, and not on hooks "
+                "or state that are kept elsewhere."
+            )
+
+
+def _worthwhile(trials: dict[Step, _Trial]) -> list[Step]:
+    """The steps that are clearly faster than every step that is closer to the original."""
+    kept: list[Step] = []
     for step in sorted(trials, key=lambda step: (trials[step].distance, -trials[step].seconds)):
         if not kept or _LEAST_GAIN * trials[step].seconds <= trials[kept[-1]].seconds:
             kept.append(step)

@@ -4,35 +4,45 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.answers import NEVER
+from occamnets._common.answers import NEVER, first_met
+from occamnets._common.copying import unwrapped
 from occamnets._common.display import with_progress
 from occamnets._common.inputs import Column, check_batches, read_classes
 from occamnets._common.probe import check_single_label, placement
-from occamnets.backends.batch import Batch
-from occamnets.backends.runner import Options
-from occamnets.model.net import OccamNet
+from occamnets.backends import BACKENDS
+from occamnets.backends.pytorch import Options
+from occamnets.backends.step import Batch, Step
 from occamnets.risk.control import DEFAULT_CONFIDENCE, RiskController, RiskTarget, sources_to_fit
+from occamnets.risk.observations import (
+    Tally,
+    at_exits,
+    difference_interval,
+    fit_temperatures,
+    harmed_and_helped,
+    share_interval,
+)
+from occamnets.risk.thresholds import Costs, Search
 from occamnets.serve.audit import check_share
-from occamnets.serve.passes import Pass, unwrapped
-from occamnets.serve.results import Report
+from occamnets.serve.engine import needs_model
+from occamnets.serve.folder import CascadeParts
+from occamnets.serve.results import Report, Score
 from occamnets.serve.routers import Cascade, Router
-from occamnets.tune.candidates import Candidates
-from occamnets.tune.evidence import Evidence, with_step_prices
-from occamnets.tune.groups import Grouping, coverage, too_small_note
-from occamnets.tune.observations import checksums, observe
-from occamnets.tune.sample import read_sample, teaching_images
-from occamnets.tune.sources import Sources, drawn_once
-from occamnets.tune.space import Space
-from occamnets.tune.teacher import Teacher
-from occamnets.tune.timing import describe_device, pass_costs
-from occamnets.tune.unknown_classes import without_untested_exits
+from occamnets.tune.calibrate import shut_untested_exits
+from occamnets.tune.candidates import Candidates, Space
+from occamnets.tune.measure import CalibrationSet, checksums, step_costs
+from occamnets.tune.teacher import Teacher, teaching_images
+
+_CURVE_POINTS = 60
+# Each step holds a copy of the weights, so it must save this share of the original's time.
+_WORTH_A_STEP = 0.005
 
 
 def speed_up(
@@ -67,7 +77,7 @@ def speed_up(
     ```
 
     It runs the model at several sizes and precisions on the model's device, and returns the fastest
-    row of such passes that is shown to keep the targets. With too few images for that, it warns and
+    cascade of those that is shown to meet the targets. With too few images for that, it warns and
     returns the original. Run it on the machine that will serve, while idle.
 
     Args:
@@ -96,107 +106,201 @@ def speed_up(
             on a CPU, and 16 bits on a GPU. The original model is always the last resort.
         runtimes: to try: of `onnxruntime` and `torch`. By default ONNX Runtime on a CPU, if it is
             installed and can run the model, and otherwise torch.
-        crop: let a small pass see only the centre of the image, if it then answers better.
-        teach_minutes: the most time to spend on training the small passes to answer as the model
+        crop: let a small step see only the centre of the image, if it then answers better.
+        teach_minutes: the most time to spend on training the small steps to answer as the model
             does. It needs no labels.
         teach_on: batches of other images to teach on, such as the training images. Without them,
-            30% of `batches` teach, and so test nothing.
+            30% of `batches` teach, and are left out of the test.
         compile, cuda_graphs: for steps in torch, as in `EarlyExit`.
         audit: in service, check this share of the early answers against the last step.
         progress: show progress bars.
     """
-    promise = RiskTarget(max_accuracy_drop, min_agreement, max_group_drop, confidence)
+    target = RiskTarget(max_accuracy_drop, min_agreement, max_group_drop, confidence)
     space = Space(sizes, precisions, runtimes, crop)
-    check_batches(batches)
-    grouping, by_source = Grouping(groups, classes, batches), Sources(sources, batches)
-    check_share(audit)
-    if batch_size is not None and batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
+    calibration = CalibrationSet(batches, groups, sources, classes, batch_size)
+    if audit != 0:
+        check_share(audit)
     if isinstance(model, Router):
         raise TypeError(f"speed_up takes the model itself, not its {type(model).__name__}.")
-    model = unwrapped(model)
-    check_single_label(model)
-    _check_teaching(model, teach_minutes, teach_on)
+    check_single_label(model := unwrapped(model))
+    _check_teaching(teach_minutes, teach_on)
     options = Options(compile, cuda_graphs).check(placement(model)[0])
 
-    batches, sample = read_sample(drawn_once(batches), by_source, progress)
-    grouping.check_images(by_source.images)
-    batch_size = batch_size or sample.first_rows
-    fitting = sample.images[: max(1, sources_to_fit(promise, by_source.of_images))]
-    candidates = Candidates(model, fitting, batch_size)
+    # Build the candidates, on images that are left out of the test.
+    sample = calibration.read_sample(progress)
+    fitting = sample.images[: max(1, sources_to_fit(target, calibration.sources))]
+    candidates = Candidates(model, fitting, calibration.batch_size)
+    wrapped = candidates.modules.occamnet
     for labels, rows in sample.labels:  # now, and not after minutes of work
         read_classes(labels, rows, candidates.num_classes)
-    grouping.check_classes(candidates.num_classes)
-    too_few = promise.too_few_sources(by_source.of_images)
-    notes = _warned(too_few)
+    calibration.check_classes(candidates.num_classes)
+    if teach_minutes and wrapped is not None:
+        raise ValueError(
+            "An OccamNet is not taught at other sizes, which could undo what it learned to ignore. "
+            "Leave out teach_minutes; occamnets.distill teaches its exits."
+        )
+    notes, teacher = _warned(target.too_few_sources(calibration.sources)), None
+    if teach_minutes and not notes:
+        images = teaching_images(sample, teach_on, calibration, target)
+        teacher = Teacher(candidates.modules, images, 60 * teach_minutes, progress)
+    steps = candidates.shortlist(space, teacher, progress)
 
-    teacher = None
-    if teach_minutes and not too_few:
-        images = teaching_images(sample, batches, teach_on, by_source, promise)
-        teacher = Teacher(candidates.modules.model, images, 60 * teach_minutes, progress)
-    passes = candidates.shortlist(space, teacher, progress)
-    engine = candidates.engine(passes, options)
-    taught = set(checksums(teacher.used) if teacher else ())
-    seen = by_source.assign(observe(engine, with_progress(batches, "Running", progress))[0], taught)
-    (served,) = Batch.of(sample.images).resized(batch_size).carried
-    costs = pass_costs(engine, served, progress)
-    device = describe_device(engine.device, engine.options)
-    del engine
+    # Measure them.
+    engine = candidates.engine(steps, options)
+    taught_on = set(checksums(teacher.used) if teacher else ())
+    batches = with_progress(calibration.batches, "Running", progress)
+    seen = calibration.observe(engine, batches, without=taught_on)
+    (served,) = Batch.of(sample.images).resized(calibration.batch_size).carried
+    costs = step_costs(engine, served, progress)
 
-    seen, untested = without_untested_exits(seen, model, [each.exit for each in passes])
-    evidence = Evidence(passes, grouping.assign(seen), costs, batch_size)
-    controller = RiskController(
-        evidence.seen, with_step_prices(costs), promise, _floors(model, passes), len(fitting)
-    )
-    plain_int8 = next((j for j, each in enumerate(passes) if candidates.is_plain_int8(each)), None)
-    chosen, fields = evidence.findings(controller, grouping, plain_int8)
+    # Choose among them.
+    untested, floors = None, None
+    if wrapped is not None:
+        seen, untested = shut_untested_exits(seen, wrapped, [step.exit for step in steps])
+        floors = _floors(wrapped.threshold_floors.tolist(), steps)
+    controller = RiskController(seen, with_step_prices(costs), target, floors, len(fitting))
+    choice = _Choice(steps, controller, costs, calibration.batch_size)
+    result = calibration.result(controller, choice.exits, engine, choice.is_original)
+    del engine  # which holds every candidate in memory
     report = Report(
-        **fields,
+        **vars(result) | vars(controller.target),
+        **choice.scores(candidates.is_plain_int8),
+        **choice.losses(),
+        steps=choice.steps(),
         left_out=candidates.left_out,
         notes=(),
         image_shape=candidates.image_shape,
         num_classes=candidates.num_classes,
         pixel_range=(float(sample.images.min()), float(sample.images.max())),
-        teaching_images=len(taught),
+        teaching_images=len(taught_on),
         teaching_seconds=teacher.spent if teacher else 0.0,
-        batch_size=batch_size,
-        device=device,
-        **coverage(seen, candidates.num_classes),
     )
-    small = too_small_note(report.groups or report.classes, controller.images_for_a_part)
+    small = controller.too_small_note(report.groups or report.classes)
     notes = notes or _warned(controller.too_few)  # some may be labelled as ignored
     notes += _warned(_doubtful_labels(report), untested, controller.floors_note(), small)
     if placement(model)[0].type not in ("cpu", "cuda"):  # as on a Mac, whose CPU may well win
         notes += _warned(_beaten_by_cpu(report, candidates.cpu_int8_seconds()))
-    report = replace(report, notes=tuple(notes))
 
-    graphs = candidates.graphs(chosen)
-    in_torch = [step for i, step in enumerate(chosen) if i not in graphs]
-    original = None if passes[-1] in chosen else candidates.graphs(passes[-1:]).get(0)
-    return Cascade(
-        report,
-        graphs,
-        candidates.modules.model if in_torch else None,
-        options,
-        audit=audit,
-        evidence=evidence,
-        original=original,
-        taught={s.size: candidates.modules.taught[s.size] for s in in_torch if s.taught},
+    *built, original = candidates.build([*(steps[j] for j in choice.used), steps[-1]])
+    spare = (
+        None
+        if choice.used[-1] == len(steps) - 1
+        else BACKENDS[steps[-1].runtime].onnx_graph(original)
     )
+    kept = candidates.modules.model if needs_model(report.steps) else None
+    report = replace(report, notes=tuple(notes))
+    cascade = Cascade(CascadeParts(report, built, kept, spare, metadata={}), options)
+    if audit:
+        cascade.audit.share = audit
+    return cascade
 
 
-def _check_teaching(model: nn.Module, minutes: float, teach_on: Iterable[Any] | None) -> None:
+def with_step_prices(costs: Costs) -> Costs:
+    """The costs to rank by, at which a step that saves next to nothing is not worth having."""
+    prices = torch.full_like(costs.heads, _WORTH_A_STEP * costs.plain)
+    prices[-1, 0] = 0  # the original is there for free if nobody reaches it
+    return replace(costs, heads=costs.heads + prices)
+
+
+class _Choice:
+    """The fastest thresholds that pass the test, with their figures for the report.
+
+    Attributes:
+        used: the positions of the open candidates, up to the first that takes every image.
+        exits: `(N,)`, the candidate that answers each image.
+        is_original: whether the last candidate, which is the model as it was, answers them all.
+    """
+
+    def __init__(
+        self, candidates: Sequence[Step], controller: RiskController, costs: Costs, batch_size: int
+    ) -> None:
+        self._candidates, self._controller, self._batch_size = candidates, controller, batch_size
+        self._seen = seen = controller.seen
+        self._search = Search(seen.probability, seen.right, costs)
+        self._thresholds = thresholds = controller.kept()[-1]
+        opened = [j for j, each in enumerate(thresholds[:-1].tolist()) if each < NEVER]
+        last = next((j for j in opened if thresholds[j] == 0), len(candidates) - 1)
+        self.used = [*(j for j in opened if j < last), last]
+        self.exits = first_met(seen.probability, thresholds).clamp(max=last)
+        self.is_original = self.used == [len(candidates) - 1]
+        self._alone = torch.full((len(candidates),) * 2, NEVER, device="cpu").fill_diagonal_(0)
+        self._alone[:, -1] = NEVER
+        self._tried = list(map(self._score, map(str, candidates), self._alone))
+
+    def steps(self) -> tuple[Step, ...]:
+        temperatures = fit_temperatures(self._seen, self.exits)
+        return tuple(
+            replace(
+                self._candidates[j],
+                threshold=0.0 if j == self.used[-1] else float(self._thresholds[j]),
+                share=float((self.exits == j).double().mean()),
+                seconds=self._tried[j].seconds,
+                temperature=temperatures[j],
+            )
+            for j in self.used
+        )
+
+    def scores(self, is_plain_int8: Callable[[Step], bool]) -> dict[str, Any]:
+        tried, path, count = self._tried, self._controller.path, len(self.used)
+        safe = compress(tried, map(self._controller.keeps, self._alone))
+        spread = torch.linspace(0, len(path) - 1, _CURVE_POINTS).round().long().unique()
+        return {
+            "cascade": self._score(f"{count} step{'s' * (count > 1)}", self._thresholds),
+            "original": tried[-1],
+            "plain_int8": next(compress(tried, map(is_plain_int8, self._candidates)), None),
+            "best_single": min([*safe, tried[-1]], key=lambda each: each.seconds),
+            "tried": tuple(tried),
+            "curve": tuple(self._score("", each) for each in path[spread]),
+        }
+
+    def losses(self) -> dict[str, Any]:
+        seen, tested, last = self._seen, self._controller.tested, self.used[-1]
+        early, as_last = (
+            self.exits < last,
+            at_exits(seen.answers, self.exits) == seen.answers[:, last],
+        )
+        held, exits = seen.take(tested), self.exits[tested]
+        tally = Tally(held.source_numbers)
+        kinds = (*harmed_and_helped(held.right, exits), at_exits(held.agrees, exits))
+        harmed, helped, agreeing = (float(tally(each)) for each in kinds)
+        total = float(tally.sizes)
+        loss, agreement = (
+            difference_interval(harmed, helped, total),
+            share_interval(agreeing, total),
+        )
+        if self.is_original:  # which loses nothing against itself, on any number of images
+            loss, agreement = (0.0, 0.0), (1.0, 1.0)
+        elif held.labels is None:
+            loss = share_interval(harmed, total)
+        return {
+            "loss": (harmed - helped) / total,
+            "loss_interval": loss,
+            "agreement_interval": agreement,
+            "search_images": len(seen.source_numbers[: tested.start].unique()),
+            "held_out_images": len(held.source_numbers.unique()),
+            "early_answers": int(early.sum()),
+            "early_agreeing": int((early & as_last).sum()),
+        }
+
+    def _score(self, name: str, thresholds: Tensor) -> Score:
+        """Accuracy is on the held-out images. Time needs no label, so it is over all of them."""
+        seen = self._seen
+        exits = first_met(seen.probability, thresholds)
+        accuracy, agreement = (
+            float(at_exits(each, exits)[self._controller.tested].double().mean())
+            for each in (seen.right, seen.agrees)
+        )
+        seconds = float(self._search.tallies(thresholds[None]).seconds) / self._batch_size
+        return Score(name, seconds, None if seen.labels is None else accuracy, agreement)
+
+
+def _check_teaching(minutes: float, teach_on: Iterable[Any] | None) -> None:
     if not (isinstance(minutes, int | float) and 0 <= minutes < math.inf):
         raise ValueError(f"teach_minutes is a number of minutes, 0 or more, not {minutes!r}.")
     if teach_on is not None:
         check_batches(teach_on)
         if not minutes:
             raise ValueError("teach_on needs a time to teach for. Add teach_minutes=10, say.")
-    if minutes and isinstance(model, OccamNet):
-        raise ValueError(
-            "An OccamNet is not taught at other sizes, which could undo what it learned to ignore. "
-            "Leave out teach_minutes; occamnets.distill teaches its exits."
-        )
 
 
 def _warned(*notes: str | None) -> list[str]:
@@ -205,10 +309,9 @@ def _warned(*notes: str | None) -> list[str]:
     return list(filter(None, notes))
 
 
-def _floors(model: nn.Module, passes: Sequence[Pass]) -> Tensor:
-    """A pass is shut if it ends at an exit that `refit` held back."""
-    floors = model.threshold_floors.tolist() if isinstance(model, OccamNet) else []
-    shut = [each.exit is not None and floors[each.exit] > 0 for each in passes]
+def _floors(exit_floors: Sequence[float], steps: Sequence[Step]) -> Tensor:
+    """A step is shut if it ends at an exit that `refit` held back."""
+    shut = [step.exit is not None and exit_floors[step.exit] > 0 for step in steps]
     return NEVER * torch.tensor(shut, dtype=torch.float32, device="cpu")
 
 

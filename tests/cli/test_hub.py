@@ -80,7 +80,7 @@ def test_an_id(name, original, tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("default::UserWarning")  # that the photos are too few
 def test_a_cascade_in_torch_opens_without_the_model(original, data, monkeypatch):
-    monkeypatch.setattr("occamnets.tune.candidates.has_onnx", lambda: False)
+    monkeypatch.setattr("occamnets.backends.onnx_runtime.find_spec", lambda name: None)
     options = ["--split", "test", "--sizes", 16, "--only-these-classes", "--workers", 0]
     figures("speed-up", "mine", data, "--out", "fast", *options)
     shutil.rmtree("mine")

@@ -16,8 +16,8 @@ import occamnets
 from occamnets.data.samples import DataSource
 from occamnets.evaluation.photos import photos_for_name
 from tests.cli import QUICK, error, figures, invoke
+from tests.clocks import PricedSteps, using
 from tests.helpers import COLORS, ROOT, write_class_folders, write_photo
-from tests.serve.patterns import fix_times
 from tests.test_docs import examples
 
 LOOSE = ["--max-accuracy-drop", 0.3, "--sizes", 16, "--batch-size", 8, "--workers", 0]
@@ -41,16 +41,15 @@ def plain_run(data, tmp_path_factory):
 @pytest.fixture(scope="module")
 def fast(plain_run, photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cascades") / "fast"
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        fix_times(monkeypatch)
+    with using(PricedSteps()):
         result = figures("speed-up", plain_run, photos, "--out", folder, *LOOSE)
     assert (result["split"], result["search_images"], result["held_out_images"]) == ("all", 23, 7)
     assert result["speedup"] > 1
     return folder
 
 
-def test_teaching_on_another_folder(plain_run, photos, tmp_path, monkeypatch):
-    fix_times(monkeypatch)
+@pytest.mark.usefixtures("times")
+def test_teaching_on_another_folder(plain_run, photos, tmp_path):
     for seed, color in enumerate([*COLORS.values()] * 11):
         write_photo(tmp_path / "more" / f"{seed}.png", color, seed=200 + seed)
     teaching = ["--teach-minutes", 0.02, "--teach-on", tmp_path / "more", "--precisions", "float32"]
@@ -60,14 +59,14 @@ def test_teaching_on_another_folder(plain_run, photos, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.* are too few", "ignore:At these", "ignore:.*are not used")
-def test_a_column_of_sources(run, plain_run, photos, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("times")
+def test_a_column_of_sources(run, plain_run, photos, tmp_path):
     rows = [f"{p},{p.parent.name},{i // 2}" for i, p in enumerate(sorted(photos.glob("*/*")))]
     (table := tmp_path / "photos.csv").write_text("\n".join(["path,label,source", *rows]))
     named = [table, "--source-column", "source", "--workers", 0]
     assert figures("calibrate", run, table, "--dry-run", "--workers", 0)["images"] == 30
     result = figures("calibrate", run, *named, "--dry-run", "--no-labels")
     assert (result["images"], result["copies"]) == (15, 15)
-    fix_times(monkeypatch)
     command = ["speed-up", plain_run, *named, "--out", tmp_path / "fast", "--precisions", "float32"]
     teaching = ["--teach-minutes", 1, "--teach-on", photos / "red"]
     assert "shares its source" in error(*command, *teaching)
@@ -114,8 +113,8 @@ def test_a_plain_run_exports(plain_run, data, tmp_path):
     assert_close(torch.from_numpy(logits), run.model(batch), rtol=1e-4, atol=1e-4)
 
 
-def test_an_occamnet_run_on_photos_with_no_labels(run, tmp_path, monkeypatch):
-    fix_times(monkeypatch)
+@pytest.mark.usefixtures("times")
+def test_an_occamnet_run_on_photos_with_no_labels(run, tmp_path):
     for i, color in enumerate([*COLORS.values()] * 10):
         write_photo(tmp_path / f"photos/IMG_{i}.png", color, seed=100 + i)
     options = ["--out", tmp_path / "fast", "--precisions", "float32", *LOOSE]
@@ -164,8 +163,8 @@ def test_metadata_that_is_set_by_hand_crops_only_if_it_says_so(more, steps, fast
     assert_close(occamnets.load_run(tmp_path).preprocessing(photo), expected, atol=0.03, rtol=0)
 
 
-def test_a_checkpoint_with_its_own_pixels_and_class_order(plain_run, photos, tmp_path, monkeypatch):
-    fix_times(monkeypatch)
+@pytest.mark.usefixtures("times")
+def test_a_checkpoint_with_its_own_pixels_and_class_order(plain_run, photos, tmp_path):
     run = occamnets.load_run(plain_run)
     state = {k: v.flip(0) if k.startswith("fc.") else v for k, v in run.model.state_dict().items()}
     torch.save(state, weights := tmp_path / "best.pt")
@@ -185,8 +184,8 @@ def test_a_checkpoint_with_its_own_pixels_and_class_order(plain_run, photos, tmp
     )
 
 
+@pytest.mark.usefixtures("times")
 def test_the_tutorial_leads_from_a_checkpoint_to_a_file(plain_run, photos, tmp_path, monkeypatch):
-    fix_times(monkeypatch)
     monkeypatch.chdir(tmp_path)
     run = occamnets.load_run(plain_run)
     torch.save({"state_dict": run.model.state_dict()}, "best.pt")

@@ -1,28 +1,35 @@
 """A cascade beside the model that it was made from."""
 
+from itertools import cycle
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import occamnets
 from occamnets.evaluation import evaluate
-from occamnets.evaluation import metrics as original
 from tests.cli import figures, invoke
+from tests.clocks import PricedSteps, using
 from tests.helpers import COLORS, write_class_folders
-from tests.serve.patterns import PatternNet, batched, fix_times, patterns
+from tests.serve.patterns import PatternNet, batched, patterns
 
 IMAGES, LABELS, HARD = patterns(40, seed=2)
 
 
-@pytest.fixture(autouse=True)
-def _times(monkeypatch):
-    def clock(runs, *_, **__):
-        for run in runs.values():
-            run()
-        return dict(zip(runs, (0.06, 0.02), strict=True))
+class CascadeThriceAsFast(PricedSteps):
+    def __init__(self):
+        super().__init__()
+        self._in_turn = cycle([0.06, 0.02])
 
-    fix_times(monkeypatch)
-    monkeypatch.setattr(original, "time_in_turn", clock)
+    def seconds(self, job, run, device):
+        seconds = super().seconds(job, run, device)
+        return next(self._in_turn) if isinstance(job, occamnets.Cascade) else seconds
+
+
+@pytest.fixture(autouse=True)
+def _times():
+    with using(CascadeThriceAsFast()):
+        yield
 
 
 def sped_up(count=300, hard_share=0, **options):

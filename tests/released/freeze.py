@@ -7,7 +7,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import pytest
 import timm
 import torch
 from safetensors.torch import save_file
@@ -15,7 +14,9 @@ from safetensors.torch import save_file
 import occamnets
 from occamnets import debias
 from occamnets.evaluation import evaluate
+from occamnets.tune.measure import CLOCK
 from tests.cli import figures
+from tests.clocks import PricedSteps
 from tests.helpers import (
     COLORS,
     LAYERS,
@@ -26,7 +27,7 @@ from tests.helpers import (
     write_photo,
 )
 from tests.released import COMMANDS, TRAINING
-from tests.serve.patterns import PatternNet, batched, fix_times, patterns
+from tests.serve.patterns import PatternNet, batched, patterns
 
 BATCH = images(6, 32)
 
@@ -102,7 +103,7 @@ def write_tuned(out):
     features = debias.FrozenFeatures.of(as_if_trained(refitted, photos), batches)
     results = {"FrozenFeatures": features, "Refitted": debias.refit(refitted, features, strength=0)}
     results["OperatingPoint"] = occamnets.calibrate(copy.deepcopy(refitted), batches, groups=hard)
-    fix_times(pytest.MonkeyPatch())
+    CLOCK.set(PricedSteps())
     models = {
         "cascade": occamnets.speed_up(PatternNet(), batches, **options),
         "cascade-of-exits": occamnets.speed_up(refitted, batches, **options, **in_torch),

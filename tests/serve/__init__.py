@@ -10,6 +10,10 @@ from tests.helpers import LAYERS, images
 BATCH = images(12)
 
 
+def graph_count(router):
+    return len(router.engine.backends["torch"].graphs)
+
+
 def watched(model, build):
     """A router, and the row counts that each of its layers is then called with."""
     rows = defaultdict(list)

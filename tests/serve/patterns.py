@@ -1,10 +1,7 @@
-"""A task on which size matters, a model that solves it, and made-up times for its passes."""
+"""A task on which size matters, and a model that solves it."""
 
 import torch
 from torch import nn
-
-from occamnets.tune import candidates
-from occamnets.tune import timing as costs
 
 SIDE = 32
 CHECKER = ((torch.arange(SIDE)[:, None] + torch.arange(SIDE)) % 2 * 2 - 1).float()
@@ -63,30 +60,3 @@ class Tinted(nn.Module):
 
 def batched(*tensors, size=32):
     return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
-
-
-def price(step):
-    """Seconds for an image."""
-    depth = 1 if step.exit is None else step.exit / 4
-    return 1e-3 * depth * (step.size / SIDE) ** 2 * (1 if step.precision == "float32" else 0.5)
-
-
-def fix_times(monkeypatch):
-    """Everything still runs, and each pass is said to take its `price`."""
-    latest, build = [], candidates.Candidates.engine
-
-    def engine(self, passes, options):
-        latest[:] = passes
-        return build(self, passes, options)
-
-    def clock(runs, *_, **__):
-        seconds = {}
-        for key, run in runs.items():
-            run()
-            position, rows = key if isinstance(key, tuple) else (0, len(run.args[0]))
-            seconds[key] = rows * price(latest[position])
-        return seconds
-
-    monkeypatch.setattr(candidates.Candidates, "engine", engine)
-    monkeypatch.setattr(candidates, "time_in_turn", clock)
-    monkeypatch.setattr(costs, "time_in_turn", clock)

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import occamnets
-from occamnets.tune import timing as timer
+from occamnets.tune.measure import Clock, time_in_turn
+from tests.clocks import using
 from tests.helpers import images, spread_over_exits, stock
 from tests.released import RELEASES
 from tests.serve.patterns import patterns
@@ -47,13 +48,12 @@ def test_resnet18_at_the_papers_rates_does_1_43_times_less_work():
 
 
 def test_timing_takes_turns_drops_the_warm_up_and_waits_for_the_device(monkeypatch):
-    events, clock = [], iter([0, 100, 0, 100, 0, 1, 0, 5, 0, 3, 0, 7])
-    monkeypatch.setattr(timer, "perf_counter", lambda: events.append("clock") or next(clock))
+    events, clock, times = [], Clock(), iter([0, 100, 0, 100, 0, 1, 0, 5, 0, 3, 0, 7])
+    clock.now = lambda: events.append("clock") or next(times)
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: events.append("wait"))
     functions = {name: lambda name=name: events.append(name) for name in "ab"}
-    seconds = timer.time_in_turn(
-        functions, torch.device("cuda"), warmup=1, repeats=2, progress=False
-    )
+    with using(clock):
+        seconds = time_in_turn(functions, torch.device("cuda"), warmup=1, repeats=2, progress=False)
     assert seconds == {"a": 2, "b": 6}
     assert events == [e for name in "ababab" for e in ("wait", "clock", name, "wait", "clock")]
 

@@ -10,26 +10,21 @@ from PIL import Image
 
 import occamnets
 from occamnets import EarlyExit
-from occamnets.risk.thresholds import Search
-from occamnets.tune import calibrate as calibration
-from occamnets.tune import timing as costs
+from occamnets.risk.thresholds import SHARES, Costs, Search
+from occamnets.tune.measure import mean_seconds
 from tests.helpers import as_if_trained, images, labels, spread_over_exits, tiny_occamnet
 
 PHOTOS = images(60)
+pytestmark = pytest.mark.usefixtures("clock")
 
 
 def linear_costs(stages, heads):
-    tables = (torch.tensor(times).double()[:, None] * costs.SHARES for times in (stages, heads))
-    return costs.Costs(*tables, plain=sum(stages))
-
-
-def fix_times(monkeypatch, heads=(0, 0.1, 0.1, 0)):
-    monkeypatch.setattr(calibration, "stage_costs", lambda *_: linear_costs([0, 2, 2, 2], heads))
+    tables = (torch.tensor(times).double()[:, None] * SHARES for times in (stages, heads))
+    return Costs(*tables, plain=sum(stages))
 
 
 @pytest.fixture
-def model(monkeypatch):
-    fix_times(monkeypatch)
+def model():
     model = tiny_occamnet(keep_head=False)
     spread_over_exits(as_if_trained(model, PHOTOS), PHOTOS)
     spreads = model.forward_exits(PHOTOS).gate_logits.detach().std(dim=0)
@@ -64,9 +59,7 @@ def test_the_fastest_within_a_drop(model, truth):
 
 
 @pytest.mark.filterwarnings("ignore:.*slower than the plain one", "ignore:No number of images")
-def test_an_earlier_calibration_leaves_no_trace(model, truth, monkeypatch):
-    monkeypatch.setattr(calibration, "stage_costs", costs.stage_costs)
-
+def test_an_earlier_calibration_leaves_no_trace(model, truth):
     def calibrated(drop):
         occamnets.calibrate(model, [(PHOTOS, truth)], max_accuracy_drop=drop, shallowest=True)
         return model.thresholds.tolist(), model.temperatures.tolist()
@@ -126,17 +119,17 @@ def test_soft_and_ignored_labels(model, truth):
     assert point(truth).images == 53
 
 
-def test_an_exit_that_costs_more_than_it_saves_is_closed(model, truth, monkeypatch):
-    fix_times(monkeypatch, heads=(0, 5, 3, 0.5))
+def test_an_exit_that_costs_more_than_it_saves_is_closed(model, truth, clock):
+    clock.heads = (0, 5, 3, 0.5)
     with pytest.warns(UserWarning, match="slower than the plain one: 0.923x"):
         point = occamnets.calibrate(model, batches(PHOTOS, truth), speedup=0.1)
     assert [each.thresholds for each in point.curve] == [(2, 2, 2, 2)]
 
 
 @pytest.mark.filterwarnings("ignore:.*slower than the plain one")
-def test_the_shallowest_within_a_drop_does_not_depend_on_times(model, truth, monkeypatch):
+def test_the_shallowest_within_a_drop_does_not_depend_on_times(model, truth, clock):
     def point(heads):
-        fix_times(monkeypatch, heads)
+        clock.heads = heads
         target = {"max_accuracy_drop": 0.15, "shallowest": True}
         return occamnets.calibrate(model, batches(PHOTOS, truth), **target)
 
@@ -194,20 +187,13 @@ def test_each_groups_loss_is_told_and_can_be_bounded(model, truth):
 
 
 def test_a_stage_is_paid_for_whenever_any_row_reaches_it():
-    fixed, linear = costs.mean_seconds([1, 4], [3, 3]), costs.mean_seconds([1, 4], [1, 4])
+    fixed, linear = mean_seconds([1, 4], [3, 3]), mean_seconds([1, 4], [1, 4])
     assert fixed[[0, 128, 256]].tolist() == pytest.approx([0, 3 * (1 - 0.5**4), 3], abs=1e-9)
-    assert linear.tolist() == pytest.approx((4 * costs.SHARES).tolist(), abs=1e-9)
+    assert linear.tolist() == pytest.approx((4 * SHARES).tolist(), abs=1e-9)
 
 
-def test_stages_and_heads_are_timed_apart_at_the_size_to_serve(model, truth, monkeypatch):
-    def clock(runs, device, **_):
-        for run in runs.values():
-            run()
-        prices = {"stage": 1.0, "head": 0.05}
-        return {key: 1.0 if key == "plain" else prices[key[0]] * key[2] for key in runs}
-
-    monkeypatch.setattr(calibration, "stage_costs", costs.stage_costs)
-    monkeypatch.setattr(costs, "time_in_turn", clock)
+def test_stages_and_heads_are_timed_apart_at_the_size_to_serve(model, truth, clock):
+    clock.stage, clock.heads, clock.plain_head = 1.0, [0.05] * 4, 1.0
     point = occamnets.calibrate(model, batches(PHOTOS, truth), speedup=1, batch_size=20)
     _, first, second, last = point.exit_rates
     assert first > 0

@@ -20,8 +20,9 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import Cascade
+from occamnets.backends.pytorch import Resize, StepModules
+from occamnets.backends.step import Step
 from occamnets.evaluation import evaluate
-from occamnets.serve.passes import Pass, PassModules, Resize
 from occamnets.store.formats import read_weights, write_weights
 from tests.helpers import as_if_trained, images, left_by_each_kill, tiny_occamnet
 from tests.serve import BATCH
@@ -55,7 +56,7 @@ def test_other_images_are_refused(fast):
 @given(st.integers(8, 40), st.integers(8, 40), st.integers(2, 8), st.sampled_from([1, 0.7]))
 def test_the_two_products_are_a_crop_and_a_bicubic_resize(height, width, size, crop):
     batch = images(2, height, width)
-    if resize := Resize.of(batch.shape[1:], Pass(size, "float32", "torch", crop)):
+    if resize := Resize.of(batch.shape[1:], Step(size, "float32", "torch", crop)):
         top, left = round(height * (1 - crop) / 2), round(width * (1 - crop) / 2)
         found, centre = resize(batch), batch[..., top : height - top, left : width - left]
         assert min(found.shape[2:]) == size
@@ -296,7 +297,7 @@ def test_a_forked_child_answers_and_ends(fast, tmp_path):
 def test_a_whole_occamnets_pass_gives_its_answer_and_runs_no_shut_exit(model, shut):
     model.thresholds[shut] = 2
     expected = model.eval()(BATCH)
-    whole = PassModules(model, BATCH.shape[1:]).classifier(Pass(BATCH.shape[2], "float32", "torch"))
+    whole = StepModules(model, BATCH.shape[1:]).classifier(Step(BATCH.shape[2], "float32", "torch"))
     assert_close(whole(BATCH), expected, atol=1e-4, rtol=1e-3)
     assert len(whole.segments) == 3 - len(shut)
 

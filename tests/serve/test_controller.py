@@ -9,10 +9,8 @@ from hypothesis import strategies as st
 from torch.distributions import Binomial
 
 from occamnets._common.answers import NEVER, first_met
-from occamnets.risk import bounds as bound
-from occamnets.risk.bounds import difference_interval, share_interval
-from occamnets.risk.control import RiskController, RiskTarget
-from occamnets.risk.observations import Observations, at_exits
+from occamnets.risk.control import RiskController, RiskTarget, shows_within
+from occamnets.risk.observations import Observations, at_exits, difference_interval, share_interval
 from occamnets.risk.thresholds import SHARES, Costs, Search
 
 TIMES = torch.tensor([1.0, 2, 4, 8]).double()[:, None] * SHARES
@@ -52,7 +50,7 @@ def test_the_bound_errs_no_more_often_than_it_may(confidence):
     for images, limit in product((12, 60, 253, 850), (0.005, 0.01, 0.05, 0.2)):
         harmed = torch.arange(images + 1.0, dtype=torch.float64)
         helped = harmed[: images // 3 + 1, None]
-        passes = bound.shows_within(limit, confidence, harmed, helped, torch.tensor(images))
+        passes = shows_within(limit, confidence, harmed, helped, torch.tensor(images))
         for share in harmed.new_tensor([0, 0.001, 0.004, 0.015, 0.05]):  # helped, at the very limit
             rest = Binomial(images - helped, (share + limit) / (1 - share), validate_args=False)
             chance = (Binomial(images, share).log_prob(helped) + rest.log_prob(harmed)).exp()
@@ -62,7 +60,7 @@ def test_the_bound_errs_no_more_often_than_it_may(confidence):
 def test_corrections_earn_credit():
     def most_harmed(helped):
         counts = torch.arange(99), torch.tensor(helped), torch.tensor(1000)
-        return int(bound.shows_within(0.01, 0.9, *counts).sum()) - 1
+        return int(shows_within(0.01, 0.9, *counts).sum()) - 1
 
     assert [most_harmed(helped) for helped in (0, 6, 15)] == [5, 9, 17]  # the binomial test has 5
 

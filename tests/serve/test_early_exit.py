@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import EarlyExit
-from occamnets.backends import runner
+from occamnets.backends import step
 from tests.helpers import CLASSES, LAYERS, as_if_trained
 from tests.serve import BATCH
 
@@ -28,7 +28,7 @@ SOME_LEAVE, ALL_LEAVE, NONE_LEAVE = [0.5] * 4, [0.0] * 4, [2.0] * 4
 def test_equals_eval_forward_and_one_row_at_a_time(
     model, thresholds, counts, chunk_bytes, monkeypatch
 ):
-    monkeypatch.setattr(runner, "_CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(step, "_CHUNK_BYTES", chunk_bytes)
     model.thresholds.copy_(torch.tensor(thresholds))
     router = EarlyExit(model)
     prediction = router(BATCH)

@@ -15,11 +15,10 @@ from torch.testing import assert_close
 import occamnets
 from occamnets import Cascade, EarlyExit
 from occamnets._common.probe import tensors_in
-from occamnets.backends import cuda, runner
-from occamnets.backends import cuda as graphs
-from occamnets.backends.runner import GPU_BUCKETS
+from occamnets.backends import cuda, pytorch
+from occamnets.backends.pytorch import GPU_BUCKETS
 from tests.helpers import CLASSES, HostReads, images, spread_over_exits
-from tests.serve import BATCH, CarriesEverything, assert_answers_as, watched
+from tests.serve import BATCH, CarriesEverything, assert_answers_as, graph_count, watched
 from tests.serve.patterns import PatternNet, patterns
 
 
@@ -57,8 +56,8 @@ class SharedPool:
 @pytest.fixture
 def recorder(monkeypatch):
     recorder = SharedPool()
-    monkeypatch.setattr(runner, "_recorder", lambda device: recorder)
-    monkeypatch.setattr(runner.Options, "check", lambda options, device: options)
+    monkeypatch.setattr(pytorch, "_recorder", lambda device: recorder)
+    monkeypatch.setattr(pytorch.Options, "check", lambda options, device: options)
     return recorder
 
 
@@ -80,10 +79,10 @@ def test_the_default_buckets_waste_less_than_a_quarter():
 def test_graphs_are_recorded_once_and_results_outlive_later_replays(model, recorder):
     router, batches = with_graphs(model), [BATCH[:n] for n in range(13)]
     first = list(map(router, batches))
-    recorded, recorder.replays = len(router._engine.runtime.graphs), 0
+    recorded, recorder.replays = graph_count(router), 0
     with ThreadPoolExecutor(3) as threads:
         again = list(threads.map(router, batches))
-    assert 3 < recorded == len(router._engine.runtime.graphs) <= 3 * 3
+    assert 3 < recorded == graph_count(router) <= 3 * 3
     assert recorder.replays > 2 * len(batches)
     for batch, *results in zip(batches, first, again, router.stream(batches), strict=True):
         for result in results:
@@ -107,13 +106,13 @@ def test_graphs_are_kept_for_only_a_few_image_sizes(model):
     for size in range(32, 40):
         assert_answers_as(model, images(3, size), router(images(3, size)))
     (step,) = router._engine.steps
-    assert len(router._engine.runtime.graphs) == graphs.MAX_IMAGE_SIZES * len(step.runners)
+    assert graph_count(router) == cuda.MAX_IMAGE_SIZES * len(step.runners)
 
 
 @pytest.mark.usefixtures("recorder")
 def test_every_default_bucket_of_every_step_gets_a_graph(model):
     router = with_graphs(model, buckets=GPU_BUCKETS).warm_up(images(GPU_BUCKETS[-1], 8))
-    assert len(router._engine.runtime.graphs) == 3 * len(GPU_BUCKETS)
+    assert graph_count(router) == 3 * len(GPU_BUCKETS)
 
 
 def test_nothing_is_recorded_after_warming_up_and_buckets_share_their_input(model, recorder):
@@ -134,10 +133,10 @@ def test_a_cascades_passes_are_padded_and_recorded_too(recorder):
     batch = patterns(400)[0]
     options = {"runtimes": ["torch"], "precisions": ["float32"], "sizes": [16]}
     eager = occamnets.speed_up(PatternNet(), batch.split(32), **options)
-    graphed = Cascade(eager.report, {}, PatternNet().eval(), runner.Options(False, True, [4, 16]))
+    graphed = Cascade(eager.parts, pytorch.Options(False, True, [4, 16]))
     for rows in (batch[:40], batch[40:47], batch[:40]):
         assert_close(graphed(rows), eager(rows))
-    assert len(eager.steps) == 2 < len(graphed._engine.runtime.graphs) <= 4 < recorder.replays
+    assert len(eager.steps) == 2 < graph_count(graphed) <= 4 < recorder.replays
 
 
 def test_a_step_whose_replay_is_wrong_runs_eagerly(model, recorder):
@@ -147,7 +146,7 @@ def test_a_step_whose_replay_is_wrong_runs_eagerly(model, recorder):
         assert_answers_as(model, BATCH, router(BATCH))
     assert len(warnings) == 3
     assert_answers_as(model, BATCH[:5], router(BATCH[:5]))
-    assert len(router._engine.runtime.graphs) == 0
+    assert graph_count(router) == 0
 
 
 def test_a_step_that_waits_for_the_device_is_never_captured(model, recorder):
@@ -180,7 +179,7 @@ def test_a_moved_or_copied_router_records_anew(model):
     router = with_graphs(model)
     expected = router(BATCH).logits
     for other in (copy.deepcopy(router), pickle.loads(pickle.dumps(router)), router.double()):
-        assert len(other._engine.runtime.graphs) == 0
+        assert graph_count(other) == 0
         other(BATCH)
         assert_close(other(BATCH).logits.float(), expected)
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,10 +10,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import occamnets
 from occamnets._common.inputs import group_names
-from occamnets.risk import bounds as bound
-from occamnets.risk.control import RiskController, RiskTarget
+from occamnets.risk.control import RiskController, RiskTarget, images_needed
 from occamnets.store.formats import as_record
-from occamnets.tune.groups import Grouping
+from occamnets.tune.measure import CalibrationSet
 from tests.serve.patterns import PatternNet, batched, patterns
 from tests.serve.test_controller import COSTS, choose, lost, perfect, seconds, simulate
 
@@ -48,7 +48,7 @@ def test_a_group_that_is_too_small_loses_nothing():
 
 
 def test_a_group_is_too_small_below_the_number_that_the_bound_needs():
-    needed = bound.images_needed(0.05, 0.9)
+    needed = images_needed(0.05, 0.9)
     groups = torch.tensor([-1] * (401 - 2 * needed) + [0] * needed + [1] * (needed - 1))
     controller = RiskController(
         perfect(400)._replace(groups=groups), COSTS, RiskTarget(0.05, None, 0.05)
@@ -57,15 +57,21 @@ def test_a_group_is_too_small_below_the_number_that_the_bound_needs():
     assert controller.kept()[-1, 0] == 0
 
 
-def test_each_class_of_a_group_is_counted_apart():
+def test_each_class_of_a_group_is_counted_apart(model):
     seen = simulate(5)._replace(
         answers=torch.tensor([[0, 0], [0, 1], [0, 1], [0, 1], [0, 1]]),
         labels=torch.tensor([0, 0, 1, 1, 1]),
         positions=torch.tensor([0, 1, 2, 4, 5]),  # the fourth image's label was -100
     )
-    grouping = Grouping(["sea", "sea", "sea", "land", "sea", None], ["gull", "crow"], [])
-    seen = grouping.assign(seen)
-    losses = grouping.losses(seen, torch.tensor([0, 0, 0, 1, 0]), torch.tensor([True, False]))
+    groups = ["sea", "sea", "sea", "land", "sea", None]
+    calibration = CalibrationSet([], groups, classes=["gull", "crow"], batch_size=1)
+    controller = SimpleNamespace(
+        seen=calibration.with_groups(seen),
+        target=RiskTarget(),
+        too_small=lambda: torch.tensor([True, False]),
+    )
+    engine = occamnets.EarlyExit(model).engine
+    losses = vars(calibration.result(controller, torch.tensor([0, 0, 0, 1, 0]), engine))
     assert [(each.label, each.images) for each in losses["classes"]] == [("crow", 3), ("gull", 2)]
     crow, gull = losses["groups"]
     assert (gull.label, gull.group, gull.before, gull.after) == ("gull", "sea", 0.5, 1)

@@ -7,7 +7,7 @@ from torch import nn
 
 import occamnets
 from occamnets.backends.int8 import Layer, Quantizer
-from occamnets.backends.onnx_runtime import Session, export_module
+from occamnets.backends.onnx_graph import Session, export_module
 from tests.helpers import images
 from tests.serve.patterns import patterns
 

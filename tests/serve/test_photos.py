@@ -13,8 +13,8 @@ from PIL import Image
 
 import occamnets
 from occamnets.backends.onnx_graph import Scope, rows_of
-from occamnets.backends.onnx_photos import prepared
 from occamnets.data.preprocessing import Preprocessing
+from occamnets.serve.export_photos import prepared
 from tests.cli import error, figures
 from tests.helpers import ROOT
 from tests.serve.patterns import patterns

@@ -9,10 +9,11 @@ import torch
 
 import occamnets
 from occamnets.backends.int8 import portable
-from occamnets.backends.onnx_graph import routed_graph
-from occamnets.backends.onnx_runtime import Session
-from occamnets.backends.pass_graphs import PassGraphs
-from occamnets.serve.passes import ONNX_RUNTIME, Pass, PassModules
+from occamnets.backends.onnx_graph import Session
+from occamnets.backends.onnx_runtime import OnnxRuntime
+from occamnets.backends.pytorch import Setup, StepModules
+from occamnets.backends.step import ONNX_RUNTIME, Step
+from occamnets.serve.export_routing import routed_graph
 from tests.helpers import CLASSES, as_if_trained, tiny_resnet
 
 SHAPE = (3, 32, 32)
@@ -26,8 +27,8 @@ def steps():
     """Of a ResNet in int8, at a small size and at its own."""
     torch.manual_seed(0)
     model = as_if_trained(tiny_resnet(), BATCH)
-    graphs = PassGraphs(PassModules(model, SHAPE), BATCH, CLASSES)
-    return [graphs.graph(Pass(size, "int8", ONNX_RUNTIME)) for size in (16, 32)]
+    backend = OnnxRuntime(Setup(StepModules(model, SHAPE), SHAPE, CLASSES))
+    return [backend.build(Step(size, "int8", ONNX_RUNTIME), BATCH) for size in (16, 32)]
 
 
 @pytest.fixture
@@ -80,8 +81,7 @@ def test_steps_that_were_saved_before_are_rewritten_on_export(tmp_path):
 
 def test_openvino_gives_onnx_runtimes_logits_from_a_later_step(steps, in_openvino):
     graphs = dict(enumerate(map(onnx.load_from_string, steps)))
-    routed = routed_graph(
-        graphs, [1.0, 0.0], SHAPE, CLASSES, hand_on_images=True
-    ).SerializeToString()
+    listed = {0: Step(16, "int8", ONNX_RUNTIME, threshold=1.0), 1: Step(32, "int8", ONNX_RUNTIME)}
+    routed = routed_graph(listed, graphs, SHAPE, CLASSES).SerializeToString()
     found, expected = in_openvino(routed, BATCH), Session(routed).run(BATCH)[0]
     assert (found - expected).norm() < 0.04 * (expected - expected.mean(dim=0)).norm()

@@ -8,12 +8,13 @@ from torch import nn
 from torch.testing import assert_close
 
 import occamnets
+from occamnets.backends.pytorch import StepModules
+from occamnets.backends.step import Step
 from occamnets.evaluation import evaluate
-from occamnets.serve.passes import Pass, PassModules
+from tests.clocks import PricedSteps, using
 from tests.helpers import images as noise
 from tests.helpers import tiny_resnet
-from tests.serve import test_calibrate
-from tests.serve.patterns import CHECKER, batched, fix_times
+from tests.serve.patterns import CHECKER, batched
 from tests.serve.test_cascade import run_file
 from tests.serve.test_export import route_as_the_docs_do
 
@@ -40,8 +41,7 @@ def drawn(count, seed):
 
 @pytest.fixture(scope="module", params=[2, 1], ids=["labels", "no labels"])
 def cascade(request):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        fix_times(monkeypatch)
+    with using(PricedSteps()):
         batches = batched(*drawn(1500, 0)[: request.param], size=250)
         return occamnets.speed_up(SurerWhenSmall(), batches, sizes=[16], precisions=["float32"])
 
@@ -82,8 +82,8 @@ def test_the_original_keeps_its_logits():
 
 
 @pytest.mark.filterwarnings("ignore:.*not a stock")
-def test_calibrate_tempers_early_exits_wherever_the_model_is_served(model, tmp_path, monkeypatch):
-    test_calibrate.fix_times(monkeypatch)
+@pytest.mark.usefixtures("clock")
+def test_calibrate_tempers_early_exits_wherever_the_model_is_served(model, tmp_path):
     images = noise(120)
     scale = 10 / model.forward_exits(images).exit_logits[:, 1].detach().std()
     for parameter in model.exits[1].classifier.parameters():
@@ -101,7 +101,7 @@ def test_calibrate_tempers_early_exits_wherever_the_model_is_served(model, tmp_p
 
     occamnets.save(model, tmp_path)
     occamnets.export_onnx(model, file := tmp_path / "model.onnx")
-    whole = PassModules(model, images.shape[1:]).classifier(Pass(48, "float32", "torch"))
+    whole = StepModules(model, images.shape[1:]).classifier(Step(48, "float32", "torch"))
     for found in (
         occamnets.EarlyExit(occamnets.load(tmp_path, tiny_resnet()))(images).logits,
         run_file(file, images).logits,

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 import occamnets
-from occamnets.tune.sources import Sources, drawn_once
+from occamnets.tune.measure import CalibrationSet
 from tests.helpers import images
 from tests.serve.patterns import SIDE, batched, colours, patterns, scenes
 
@@ -16,9 +16,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*slower than the plain one")
 def sizes(images, labels=None, names=None):
     """Of the sources, ascending."""
     batches = images.split(64) if labels is None else batched(images, labels)
-    sources = Sources(names, batches)
-    list(sources.reading(batches))
-    return sorted(sources.of_images.bincount().tolist())
+    calibration = CalibrationSet(batches, sources=names)
+    list(calibration.reading(batches))
+    return sorted(calibration.sources.bincount().tolist())
 
 
 def frames(counts):
@@ -70,15 +70,17 @@ def test_names_and_copies_join_each_others_sources():
 
 def test_the_order_of_sources_does_not_depend_on_their_sizes():
     names = torch.cat([torch.arange(100), torch.arange(100, 150).repeat(10)])
-    sources = Sources(names, [])
-    list(sources.reading([colours(600)]))
-    assert 7 <= (sources.of_images.bincount()[:45] == 10).sum() <= 23
+    calibration = CalibrationSet([], sources=names)
+    list(calibration.reading([colours(600)]))
+    assert 7 <= (calibration.sources.bincount()[:45] == 10).sum() <= 23
 
 
 def test_a_sampler_that_repeats_images_gives_each_once():
     dataset = TensorDataset(torch.arange(20))
     loader = DataLoader(dataset, 8, sampler=RandomSampler(dataset, True, 400))
-    assert sorted(torch.cat([x for (x,) in drawn_once(loader)]).tolist()) == list(range(20))
+    assert sorted(torch.cat([x for (x,) in CalibrationSet(loader).batches]).tolist()) == list(
+        range(20)
+    )
 
 
 def test_calibrate_says_what_it_counted(model):

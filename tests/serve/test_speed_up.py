@@ -16,9 +16,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from transformers import ViTConfig, ViTForImageClassification
 
 import occamnets
-from occamnets.serve.passes import Pass, PassModules
+from occamnets.backends.pytorch import StepModules
+from occamnets.backends.step import Step
 from occamnets.tune.candidates import Candidates
-from occamnets.tune.sample import draw_sample
+from occamnets.tune.measure import draw_sample
 from tests.helpers import as_if_trained, images, tiny_occamnet
 from tests.serve.patterns import SIDE, PatternNet, batched, patterns
 
@@ -61,7 +62,7 @@ def test_the_report_is_what_the_cascade_does(fast, tmp_path):
         assert picture.width == 840
 
 
-def test_the_images_that_set_the_passes_test_nothing_and_copies_count_once(monkeypatch):
+def test_the_images_that_set_the_passes_test_nothing_and_copies_count_once(monkeypatch, tested):
     samples, start = [], Candidates.__init__
 
     def noting(self, model, images, batch_size):
@@ -71,7 +72,7 @@ def test_the_images_that_set_the_passes_test_nothing_and_copies_count_once(monke
     monkeypatch.setattr(Candidates, "__init__", noting)
     fast = in_torch(PatternNet(), batched(IMAGES[:300], LABELS[:300]) * 2)
     assert (fast.report.search_images, fast.report.held_out_images) == (47, 253)
-    assert samples[0].equal(IMAGES[fast.evidence.seen.positions[:47]])
+    assert samples[0].equal(IMAGES[tested()[:47]])
 
 
 def test_order_and_kind_of_batches_change_nothing_and_the_model_stays_as_it_was():
@@ -233,7 +234,7 @@ def test_transformers_are_told_the_size():
     for model in (HuggingFaceLike(), HandsOnKeywords(), Around(HuggingFaceLike())):
         assert in_torch(model, IMAGES.split(32)).steps[0].size == 16
     vit = timm.create_model("test_vit", img_size=64, num_classes=3).eval()
-    small = PassModules(vit, (3, 64, 64)).classifier(Pass(32, "float32", "torch"))
+    small = StepModules(vit, (3, 64, 64)).classifier(Step(32, "float32", "torch"))
     assert vit.patch_embed.img_size == (64, 64)
     vit.set_input_size(32)
     assert_close(small(images(2, 32)), vit(images(2, 32)))
@@ -260,8 +261,8 @@ def test_a_transformers_tokens_can_keep_the_central_positions(library):
         vit = ViTForImageClassification(ViTConfig(image_size=64, intermediate_size=8, **sizes))
         name = "vit.embeddings.position_embeddings"
     table = vit.eval().get_parameter(name).detach().clone()
-    step = Pass(32, "float32", "torch", central_positions=True)
-    small = PassModules(vit, (3, 64, 64)).classifier(step)
+    step = Step(32, "float32", "torch", central_positions=True)
+    small = StepModules(vit, (3, 64, 64)).classifier(step)
     assert_close(small.model.get_parameter(name), table[:, [0, 6, 7, 10, 11]])
     assert small(images(2, 32)).isfinite().all()
     assert vit.get_parameter(name).equal(table)

@@ -4,7 +4,6 @@ import copy
 import pickle
 import sys
 from functools import partial
-from itertools import count
 from unittest.mock import Mock
 
 import onnxruntime
@@ -15,20 +14,20 @@ from torch.testing import assert_close
 from torchvision.transforms import RandomResizedCrop
 
 import occamnets
-from occamnets.tune import sample, teacher
-from occamnets.tune.observations import checksums, observe
+from occamnets.tune import measure, teacher
+from occamnets.tune.measure import checksums, observe
+from tests.clocks import Ticking, using
 from tests.helpers import tiny_occamnet
 from tests.serve.patterns import PatternNet, Tinted, colours, patterns, scenes
 
-pytestmark = pytest.mark.usefixtures("times")
 IMAGES, OTHERS, UNSEEN = colours(500), colours(96, seed=1), colours(200, seed=2)
 in_torch = partial(occamnets.speed_up, runtimes=["torch"], precisions=["float32"], sizes=[16])
 
 
 @pytest.fixture(autouse=True)
-def clock(monkeypatch):
-    """Each look at it takes a tenth of a second."""
-    monkeypatch.setattr(teacher, "perf_counter", partial(next, count(step=0.1)))
+def _clock():
+    with using(Ticking()):
+        yield
 
 
 def taught(model, **options):
@@ -71,11 +70,11 @@ def test_taught_steps_in_torch_are_saved_pickled_and_exported(tmp_path):
 @pytest.mark.parametrize(
     ("teach_on", "teaching", "left"), [(None, 150, 350), ([IMAGES[:99], OTHERS], 96, 500)]
 )
-def test_no_image_both_teaches_and_tests(teach_on, teaching, left, monkeypatch):
+def test_no_image_both_teaches_and_tests(teach_on, teaching, left, monkeypatch, tested):
     lessons = []
     monkeypatch.setattr(teacher, "_shifted", lambda images, _: lessons.append(images) or images)
     fast = in_torch(Tinted(), IMAGES.split(32), teach_minutes=1, teach_on=teach_on)
-    observed = IMAGES[fast.evidence.seen.positions]
+    observed = IMAGES[tested()]
     assert (fast.report.teaching_images, len(observed)) == (teaching, left)
     assert not set(checksums(torch.cat(lessons))) & set(checksums(observed))
 
@@ -93,30 +92,30 @@ class Jittered:
         return iter(images.split(32))
 
 
-def test_a_loader_with_random_transforms_tests_no_image_that_taught_or_fitted(monkeypatch):
+def test_a_loader_with_random_transforms_tests_no_image_that_taught_or_fitted(monkeypatch, tested):
     lessons, observed = [], []
     monkeypatch.setattr(teacher, "_shifted", lambda images, _: lessons.append(images) or images)
-    monkeypatch.setattr(sample, "_BYTES_IN_MEMORY", 2**22)  # so that the recording goes to a file
+    monkeypatch.setattr(measure, "BYTES_IN_MEMORY", 2**22)  # so that the recording goes to a file
     module = sys.modules["occamnets.tune.speed_up"]
     monkeypatch.setattr(
-        module, "observe", lambda engine, x: observed.extend(x) or observe(engine, observed)
+        measure, "observe", lambda engine, x: observed.extend(x) or observe(engine, observed)
     )
     fitting = Mock(wraps=module.Candidates)
     monkeypatch.setattr(module, "Candidates", fitting)
     fast = in_torch(Tinted(), Jittered(IMAGES), teach_minutes=1)
-    counted = torch.cat([images for images, _ in observed])[fast.evidence.seen.positions, 0, 0, 0]
+    counted = torch.cat([images for images, _ in observed])[tested(), 0, 0, 0]
     assert (fast.report.teaching_images, len(counted.unique())) == (150, 350)
     assert not torch.isin(torch.cat(lessons)[:, 0, 0, 0], counted).any()
     assert fitting.call_args.args[1][:, 0, 0, 0].equal(counted[: fast.report.search_images])
 
 
-def test_no_source_both_teaches_and_tests(monkeypatch):
+def test_no_source_both_teaches_and_tests(monkeypatch, tested):
     lessons, sources = [], torch.arange(500) // 2
     monkeypatch.setattr(teacher, "_shifted", lambda images, _: lessons.append(images) or images)
     options = {"teach_minutes": 1, "sources": sources, "max_accuracy_drop": 0.05}
     fast = in_torch(Tinted(), IMAGES.split(32), **options)
     assert (fast.report.teaching_images, fast.report.effective_images) == (150, 175)
-    counted = IMAGES[torch.isin(sources, sources[fast.evidence.seen.positions])]
+    counted = IMAGES[torch.isin(sources, sources[tested()])]
     assert not set(checksums(torch.cat(lessons))) & set(checksums(counted))
 
 
@@ -147,7 +146,7 @@ def test_a_pass_that_teaching_spoils_stays_untaught(monkeypatch):
     def spoil(self, student, *_):
         nn.init.zeros_(student.model.fc.weight)
 
-    monkeypatch.setattr(teacher.Teacher, "teach", spoil)
+    monkeypatch.setattr(teacher.Teacher, "_train", spoil)
     fast = in_torch(PatternNet(), patterns(500)[0].split(32), teach_minutes=1)
     assert [(step.size, step.taught) for step in fast.steps] == [(16, False), (32, False)]
     assert "no nearer" in fast.report.left_out["teaching at 16 px"]
