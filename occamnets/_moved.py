@@ -10,7 +10,9 @@ _EARLIER_MODULES = {
     "backbone.cut": "backbone.pruning",
     "backbone.stage": "backbone.layout",
     "backbone.trace": "backbone.code",
-    "_moved": "inference.search.evidence tune.evidence",
+    # With the earlier packages, which a fresh process imports on its way to their modules.
+    "_moved": "inference.search.evidence tune.evidence debias.refitting inference "
+    "inference.calibration inference.runtimes inference.search loss runs serve.runtimes",
     "backends.pytorch": "inference.passes inference.runtimes.runner serve.passes "
     "serve.runtimes.runner",
     "debias.committee": "debias.committee.consensus debias.committee.heads debias.committee.lwbc "

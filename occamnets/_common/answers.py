@@ -1,7 +1,5 @@
 """What a row of logits answers, how sure it is, and at which exit an image leaves."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -144,6 +144,8 @@ def tuned_copy(
             f"dtype must be a floating-point one, as torch.bfloat16 is, not {dtype!r}."
         )
 
+    tuned = inference_copy(model, calls_forward=run is None)
+
     def outputs(candidate: Model, memory_format: torch.memory_format) -> list[Tensor]:
         with probing(candidate):
             images = noise(candidate, image_shape).contiguous(memory_format=memory_format)
@@ -161,7 +163,6 @@ def tuned_copy(
         tuned = candidate if same else tuned
         return same
 
-    tuned = inference_copy(model, calls_forward=run is None)
     expected = outputs(tuned, torch.contiguous_format)
     attempt(lambda candidate: _fold_batch_norms(candidate, image_shape), torch.contiguous_format)
     channels_last = attempt(_to_channels_last, torch.channels_last)

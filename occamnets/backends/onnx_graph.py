@@ -1,7 +1,5 @@
 """Export modules to ONNX graphs, join those, and run them. Needs the `onnx` extra."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import warnings

@@ -14,7 +14,6 @@ from torchmetrics.functional import classification
 from occamnets._common.inputs import IGNORED, check_batches, check_in_order, images_and_labels
 from occamnets.evaluation.answers import ExitAnswers, exit_answers
 from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore, Original
-from occamnets.serve.engine import by_thresholds
 from occamnets.serve.routers import Cascade
 from occamnets.tune.measure import time_in_turn
 
@@ -73,7 +72,7 @@ def answers_and_original(
 
     def run(router: Cascade, images: Tensor) -> None:
         """Call the engine itself, since the audit is only for images in service."""
-        logits[router] = router.engine.route(images, by_thresholds(router.thresholds)).logits
+        logits[router] = router.engine.route(images).logits
 
     def timed_batches() -> Iterator[tuple[Tensor, Any]]:
         """Time both on each batch as it passes, since `batches` may serve only once."""

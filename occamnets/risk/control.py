@@ -5,8 +5,6 @@ set on it in turn, up to the first that fails. Such fixed-sequence testing costs
 however long the path is (Angelopoulos et al. 2021), and nor does any further reason to stop.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

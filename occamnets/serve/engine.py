@@ -1,7 +1,5 @@
 """Take a batch from step to step, with only the rows that have no answer yet."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass

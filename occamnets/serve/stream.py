@@ -1,7 +1,5 @@
 """Route a stream of batches, pooling their survivors so that deep stages run full."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Measure what routing gains."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Set a model's thresholds for a target in accuracy or in speed."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Turn a trained classifier into the fastest cascade that keeps its accuracy."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence

@@ -73,6 +73,7 @@ def distill(
     # Suppression would pull the exits away from the classifier that they are to stand in for.
     criterion = OccamLoss(cam_weight=0.0, tau_0=0.5)
     device, dtype = placement(model)
+    means, shape = list[float](), model.cut.image_shape
 
     def losses(epoch: int) -> Iterator[Tensor]:
         nonlocal shape
@@ -82,7 +83,6 @@ def distill(
             yield criterion(output, probabilities(output.exit_logits[:, -1].detach().float()))
             schedule.step()
 
-    means, shape = [], None
     with _only_exits_learning(model):
         for epoch in range(epochs):
             means.append(_descend(optimizer, losses(epoch))[0] / len(batches))
