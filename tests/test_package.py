@@ -1,6 +1,8 @@
+import configparser
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 from torch.testing import assert_close
@@ -29,6 +31,14 @@ assert not hasattr(occamnets, "datum")
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
     assert_close(json.loads(printed), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_the_wheel_takes_every_file_that_is_no_code():
+    package, setup = Path(occamnets.__file__).parent, configparser.ConfigParser()
+    setup.read(Path(__file__).parents[1] / "setup.cfg")
+    listed = {package / name for name in setup["options.package_data"]["occamnets"].split(", ")}
+    files = {path for path in package.rglob("*.*") if path.suffix not in (".py", ".pyc")}
+    assert files == listed
 
 
 def test_the_version():

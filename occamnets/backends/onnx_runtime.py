@@ -27,7 +27,7 @@ class OnnxRuntime:
     """Runs steps on a CPU. A built step is a serialised graph from images to its readings."""
 
     title = "ONNX Runtime"
-    precisions: tuple[str, ...] = ("float32", "int8")
+    precisions: tuple[str, ...] = ("int8", "float32")
     devices: tuple[str, ...] | None = ("cpu",)
     needs_model = False
 

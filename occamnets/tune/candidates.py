@@ -51,7 +51,7 @@ class Space:
             raise ValueError(f"sizes is a list of sides such as [96, 160], not {self.sizes!r}.")
         if isinstance(self.precisions, list | tuple):
             self.precisions = list(map(precision_name, self.precisions))
-        precisions = sorted({each for backend in BACKENDS.values() for each in backend.precisions})
+        precisions = list(dict.fromkeys(p for each in BACKENDS.values() for p in each.precisions))
         for name, choices in (("precisions", precisions), ("runtimes", list(BACKENDS))):
             given = getattr(self, name)
             if given is not None and not (_all_in(given, choices) and given):

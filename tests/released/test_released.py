@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import timm
@@ -82,6 +84,13 @@ def test_pickled_models_give_what_they_gave(pickles):
     assert outputs["EarlyExit"].exit.bincount().tolist() == [0, 2, 2, 2]
     assert_close(models["OccamNet"].forward_exits(BATCH).cam(1), outputs["exits"].cam(1))
     assert not models["kept head"].train().backbone.training
+
+
+def test_a_process_that_has_not_imported_the_package_opens_a_pickle(tmp_path):
+    (tmp_path / "class.pkl").write_bytes(b"coccamnets.inference.early_exit\nEarlyExit\n.")
+    script = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).__module__)"
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "class.pkl"])
+    assert printed.decode().strip() == occamnets.EarlyExit.__module__
 
 
 def test_a_pickled_model_trains_and_saves(pickles, tmp_path):
