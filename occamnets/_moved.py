@@ -19,8 +19,8 @@ _EARLIER_MODULES = {
     "debias.committee.recipes runs.plain training.plain_files",
     "debias.features": "debias.refitting.frozen",
     "debias.linear_probe": "debias.refitting.linear",
-    "debias.losses": "debias.group_dro debias.method debias.spectral_decoupling debias.upweighting",
-    "debias.pgi": "debias.tap",
+    "debias.losses": "debias.group_dro debias.method debias.pgi debias.spectral_decoupling "
+    "debias.tap debias.upweighting",
     "debias.retraining": "debias.refitting.layers debias.refitting.result",
     "debias.shortcut": "debias.refitting.shortcut",
     "model.blueprint": "model.recipe",

@@ -1,11 +1,11 @@
 """Debiasing methods: find a shortcut and refit without it, or train with a loss against it."""
 
 from occamnets.debias.committee import LWBC, Consensus
-from occamnets.debias.features import FrozenFeatures, extract_features, without_classifier
-from occamnets.debias.losses import GroupDRO, Method, SpectralDecoupling, Upweighting, jtt_groups
-from occamnets.debias.pgi import PGI
+from occamnets.debias.features import FrozenFeatures, extract_features
+from occamnets.debias.losses import PGI, GroupDRO, Method, SpectralDecoupling, Upweighting
+from occamnets.debias.reader import without_classifier
 from occamnets.debias.retraining import Refitted, refit, refit_from_arrays
-from occamnets.debias.shortcut import FoundGroups, find_groups, find_groups_from_arrays
+from occamnets.debias.shortcut import FoundGroups, find_groups, find_groups_from_arrays, jtt_groups
 
 __all__ = [
     "LWBC",

@@ -32,11 +32,6 @@ from occamnets.debias.reader import FeatureReader, parts_of
 MEMORY_LIMIT = 2**31  # bytes
 
 
-def without_classifier(model: nn.Module) -> nn.Module:
-    """A copy of a timm or torchvision model, in eval mode, that gives pooled features."""
-    return parts_of(model).without_classifier()
-
-
 def extract_features(
     backbone: nn.Module,
     batches: Iterable[Any],

@@ -1,7 +1,8 @@
-"""Losses that debias a model in the user's own training loop, and groups for data that has none."""
+"""Losses that debias a model in the user's own training loop."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,16 +10,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
-from occamnets._common.inputs import (
-    Labels,
-    check_batches,
-    check_in_order,
-    check_probabilities,
-    images_and_labels,
-    read_labels,
-)
-from occamnets._common.probe import evaluating, logits_of, placement
+from occamnets._common.answers import probabilities
+from occamnets._common.inputs import Labels, read_labels
+from occamnets.debias.reader import parts_of
+from occamnets.model.head import HeadOutput
 from occamnets.model.loss import OccamLoss
 from occamnets.model.output import OccamOutput
 
@@ -153,7 +150,7 @@ class Upweighting(Method):
     def __init__(
         self, group_counts: Integers, *, gamma: float = 1.0, loss: OccamLoss | None = None
     ) -> None:
-        check_not_negative(gamma=gamma)
+        _check_not_negative(gamma=gamma)
         counts = _read_counts(group_counts)
         super().__init__(loss, known_groups=counts > 0)
         weights = torch.where(counts > 0, counts**-gamma, 0)
@@ -189,7 +186,7 @@ class GroupDRO(Method):
         adjustment: float = 0.0,
         loss: OccamLoss | None = None,
     ) -> None:
-        check_not_negative(step_size=step_size, adjustment=adjustment)
+        _check_not_negative(step_size=step_size, adjustment=adjustment)
         counts = _read_counts(group_counts)
         super().__init__(loss, known_groups=counts > 0)
         self.step_size = step_size
@@ -259,36 +256,135 @@ class SpectralDecoupling(Method):
         return losses + decay / 2 * logits.square().sum(dim=2)
 
 
-def jtt_groups(model: nn.Module, batches: Iterable[Any], *, share: float = 0.2) -> Tensor:
-    """Give 1 to the samples on which a briefly trained model has the highest loss, and else 0.
+class PGI(Method):
+    """Predictive Group Invariance (Ahmed et al., 2021).
+
+    It pulls each class's minority towards the predictions that its majority gets.
+    Group 0 is the majority, and every other the minority. The penalty is the mean, over the classes
+    that have both in the batch, of KL(minority's mean softmax || majority's). It trains the
+    backbone only, so PGI hooks the classifier, or each exit, and runs it again with fixed weights.
 
     Args:
-        model: trained with plain cross-entropy, for about one epoch. It is left as it is.
-        batches: `(images, labels)` of the whole training set, in order, with no augmentation.
-        share: of the samples that form the hard group, rounded to a whole number, which may be 0.
+        model: the one to be trained, before any DistributedDataParallel.
+        total_steps: the training steps over which the penalty's weight rises from 0 to `weight`.
+        weight: the last step's. The OccamNets paper's weights are these times the class count.
+        classifier: the module that gives a plain model's logits, or a kept head's. By default, its
+            last linear layer.
+        loss: for the cross-entropy's options, and an OccamNet's other terms.
     """
-    check_batches(batches)
-    if not 0 <= share <= 1:
-        raise ValueError(f"share must be between 0 and 1, not {share}.")
-    check_in_order(batches)
-    losses = [torch.zeros(0, device="cpu")]
-    with evaluating(model), torch.no_grad():
-        for images, target in map(images_and_labels, batches):
-            if target is None:
-                raise TypeError("jtt_groups needs batches of (images, labels), not images alone.")
-            logits = logits_of(model(images.to(*placement(model)))).float().cpu()
-            labels = read_labels(target, logits)
-            check_probabilities(labels)
-            loss = F.cross_entropy(logits, labels.target, reduction="none")
-            losses.append(labels.only_counted(loss, fill=-torch.inf))
-    loss = torch.cat(losses)
-    if len(loss) == 0 or loss.isnan().any():
-        raise ValueError("jtt_groups needs at least one image, and a model whose loss is not NaN.")
-    hard = loss.argsort(descending=True, stable=True)[: round(share * int(loss.isfinite().sum()))]
-    return torch.zeros_like(loss, dtype=torch.long).index_fill(0, hard, 1)
+
+    steps: Tensor
+
+    def __init__(
+        self,
+        model: nn.Module,
+        total_steps: int,
+        *,
+        weight: float = 0.5,
+        classifier: nn.Module | None = None,
+        loss: OccamLoss | None = None,
+    ) -> None:
+        _check_not_negative(weight=weight, total_steps=total_steps)
+        if parts_of(model).backbone_frozen:
+            warnings.warn("PGI does nothing while the backbone is frozen.", stacklevel=2)
+        super().__init__(loss)
+        self.weight = weight
+        self.total_steps = total_steps
+        self.register_buffer("steps", torch.zeros((), dtype=torch.long))
+        # In a plain list, so that the model's weights stay out of this module's state.
+        self._taps = [(module, Tap()) for module in _classifiers(model, classifier)]
+        for module, tap in self._taps:
+            module.register_forward_pre_hook(tap, with_kwargs=True)
+
+    def _penalty(self, output: OccamOutput | Tensor, target: Tensor, groups: Tensor) -> Tensor:
+        logits = output[:, None] if isinstance(output, Tensor) else output.exit_logits
+        ramp = (self.steps / max(self.total_steps - 1, 1)).clamp(max=1)
+        if self._learning:
+            self.steps += 1
+        if len(logits) == 0:
+            return logits.sum()
+        each_exit = self._rerun(logits) if logits.requires_grad else logits.unbind(dim=1)
+        labels = read_labels(target, logits[:, 0], self.loss.ignore_index)
+        divergences, compared = zip(
+            *(_divergence(each, labels, groups > 0) for each in each_exit), strict=True
+        )
+        self._watch(compared[0], "both the majority and the minority of a class")
+        return self.weight * ramp * torch.stack(divergences).sum()
+
+    def _rerun(self, logits: Tensor) -> tuple[Tensor, ...]:
+        """Compute each exit's logits again, so that only the backbone gets their gradient."""
+        again = [tap.rerun(module) for module, tap in self._taps]
+        again = [each.logits if isinstance(each, HeadOutput) else each for each in again]
+        shapes = [getattr(each, "shape", None) for each in again]
+        if shapes != [logits[:, 0].shape] * logits.shape[1]:
+            raise ValueError(
+                "PGI did not see these logits come from its model's classifier. Call it once after "
+                "each forward pass of the model that it was built with, in training mode. If the "
+                "logits are not those of the last linear layer, pass classifier=."
+            )
+        return tuple(again)
 
 
-def check_not_negative(**values: float) -> None:
+def _classifiers(model: nn.Module, given: nn.Module | None) -> list[nn.Module]:
+    """Find the module that gives the logits at each exit."""
+    parts = parts_of(model)
+    if any(parts_of(inner).exit_names for inner in parts.backbone.modules()):
+        raise TypeError("Give PGI what occamnets.wrap returned, with nothing around it.")
+    if not parts.keeps_classifier:
+        return [*parts.heads]
+    if (last := parts.classifier if given is None else given) is None:
+        raise ValueError(
+            f"{type(parts.backbone).__name__} has no linear layer or final 1x1 convolution. "
+            "Pass classifier=, the module of its logits."
+        )
+    return [*parts.heads, last]
+
+
+def _divergence(logits: Tensor, labels: Labels, minority: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the mean KL over the classes that have both sides in the batch, and whether any has."""
+    scores = probabilities(logits)
+    classes = scores.shape[1]
+    cells = labels.classes + classes * ~minority  # each class's minority, then each one's majority
+    rows = labels.only_counted(F.pad(scores, (1, 0), value=1.0))
+    totals = rows.new_zeros(2 * classes, 1 + classes).index_add(0, cells, rows).view(2, classes, -1)
+    counts = totals[..., :1].detach()
+    few, many = (totals[..., 1:] / counts.clamp(min=1)).clamp(min=1e-12)
+    has_both = (counts > 0).all(dim=0)
+    total = (few * (few.log() - many.log()) * has_both).sum()
+    return total / has_both.sum().clamp(min=1), has_both.any()
+
+
+class Tap:
+    """A hook that keeps a module's latest training input until `rerun` takes it."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[Any, Any, AbstractContextManager[Any]] | None = None
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled():
+            device = next(module.parameters()).device.type
+            precision: AbstractContextManager[Any] = nullcontext()
+            if torch.amp.is_autocast_available(device):  # as it is set now, to enter again later
+                precision = torch.autocast(device, enabled=torch.is_autocast_enabled(device))
+            self._latest = (args, kwargs, precision)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tap, ()  # a copy of the model must not take a batch's graph along
+
+    def rerun(self, module: nn.Module) -> Any:
+        """Run the module on the kept input with its weights detached. Give None if none is kept."""
+        if self._latest is None:
+            return None
+        args, kwargs, precision = self._latest
+        state: dict[str, Tensor] = {name: p.detach() for name, p in module.named_parameters()}
+        state |= {name: buffer.clone() for name, buffer in module.named_buffers()}
+        with precision:
+            output = functional_call(module, state, args, kwargs)
+        self._latest = None
+        return output
+
+
+def _check_not_negative(**values: float) -> None:
     for name, value in values.items():
         if not value >= 0:
             raise ValueError(f"{name} must be 0 or more, not {value}.")

@@ -10,16 +10,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.answers import NEVER, log_probabilities
+from occamnets._common.answers import log_probabilities
 from occamnets._common.copying import tuned_copy
 from occamnets._common.probe import agree, classifier_of, logits_of, noise, placement, probing
 from occamnets.backbone.stage import Carried, feature_map
 from occamnets.backbone.survey import Survey, default_sites, is_trained, private_copy
 from occamnets.model.head import ExitHead, KeptHead, PooledHead, cell_weights, mean_and_deviation
 from occamnets.model.net import OccamNet
-from occamnets.model.wrap import change_last_exit, use_linear_heads
 
-_FOCUS = 4  # in activation-weighted pooling, a cell's weight is its activation to this power
+FOCUS = 4  # in activation-weighted pooling, a cell's weight is its activation to this power
 
 Edit = Callable[[Tensor], object]  # changes a feature map in place
 
@@ -58,7 +57,7 @@ class FeatureReader(nn.Module):
         """Pool what `read` gives into one row for each image, laid out as `FrozenFeatures.rows`."""
         maps, pooled, _ = self.read(images, edit)
         blocks = [block for each in maps for block in mean_and_deviation(each)]
-        blocks += mean_and_deviation(maps[-1], cell_weights(maps[-1], _FOCUS))
+        blocks += mean_and_deviation(maps[-1], cell_weights(maps[-1], FOCUS))
         if self.head_widths:
             for head, each in zip(self.model.exits, maps, strict=True):
                 blocks.append(head(each).features.mean(dim=(2, 3)))
@@ -152,19 +151,6 @@ class PlainParts:
                 hooks.enter_context(layer.register_forward_hook(partial(keep, layouts)))
             return maps, logits_of(self.backbone(images))
 
-    def reset_exits(self, *_: Any, **__: Any) -> list[Any]:
-        """With no exits to set up, a refit overwrites only the classifier."""
-        return [self.classifier]
-
-    def without_classifier(self) -> nn.Module:
-        model = private_copy(self.backbone).eval()
-        if reset := getattr(model, "reset_classifier", None):
-            reset(0)
-        else:
-            with suppress(ValueError):  # it has none
-                model.set_submodule(classifier_of(model)[0], nn.Identity())
-        return model
-
 
 class OccamNetParts:
     """An OccamNet has a head at each exit, or at the last the classifier that `wrap` kept."""
@@ -203,32 +189,15 @@ class OccamNetParts:
         last = self._model.exits[-1]
         return maps, last.logits(carried) if isinstance(last, KeptHead) else None
 
-    def reset_exits(
-        self,
-        margins: Tensor,
-        image_shape: tuple[int, ...] | None,
-        *,
-        keep_classifier: bool,
-        shut: bool,
-        focused: bool,
-    ) -> list[Any]:
-        """Set the heads and gates up for a refit, and give the layer to overwrite at each exit.
 
-        Trained heads stay, since their convolutions hold the accuracy. Others become linear.
-        """
-        model = self._model
-        if self.keeps_classifier and not keep_classifier:
-            change_last_exit(model, keep_head=False)
-        parts = OccamNetParts(model)
-        heads: list[Any] = parts.trained_heads or use_linear_heads(model)
-        model.set_gates((margins / (1 + margins)).nan_to_num(NEVER)[1:-1], read_margin=True)
-        model.threshold_floors[1:-1] = NEVER * shut
-        model.exit_policy.assume_all_classes_known()
-        if image_shape is not None:
-            model.served_shape = image_shape
-        if focused:
-            heads[-1].focus.fill_(_FOCUS)
-        return [head.classifier for head in heads] + [parts.classifier] * keep_classifier
-
-    def without_classifier(self) -> NoReturn:
+def without_classifier(model: nn.Module) -> nn.Module:
+    """A copy of a timm or torchvision model, in eval mode, that gives pooled features."""
+    if parts_of(model).exit_names:
         raise TypeError("Give without_classifier a model that is not wrapped.")
+    model = private_copy(model).eval()
+    if reset := getattr(model, "reset_classifier", None):
+        reset(0)
+    else:
+        with suppress(ValueError):  # it has none
+            model.set_submodule(classifier_of(model)[0], nn.Identity())
+    return model

@@ -26,10 +26,11 @@ from occamnets._common.inputs import Column, check_in_order, read_rows
 from occamnets._common.probe import check_single_label, placement
 from occamnets.debias.features import FrozenFeatures, Images, features_of
 from occamnets.debias.linear_probe import FEW, LinearProbe, find_originals
-from occamnets.debias.reader import parts_of
+from occamnets.debias.reader import FOCUS, parts_of
 from occamnets.debias.selection import Plan, Selection
 from occamnets.debias.shortcut import FoundGroups, find_groups
 from occamnets.debias.style_augmentation import is_a_style, restyle_images
+from occamnets.model.wrap import change_last_exit, use_linear_heads
 from occamnets.risk.control import RiskController, RiskTarget
 from occamnets.risk.observations import Observations
 from occamnets.risk.thresholds import Costs
@@ -250,14 +251,25 @@ class LastLayers(NamedTuple):
 
     @torch.inference_mode(False)  # or new heads could never be trained or loaded into
     @torch.no_grad()
-    def write_to(self, model: nn.Module, features: FrozenFeatures) -> None:
-        layers = parts_of(model).reset_exits(
-            torch.tensor(self.least_margins),
-            features.source.image_shape if features.source else None,
-            keep_classifier=features.keeps_classifier(model),
-            shut=self.shut,
-            focused=self.focused,
-        )
+    def write_to(self, model: Any, features: FrozenFeatures) -> None:
+        """Overwrite each exit's classifier and gate. A plain model has only the one layer."""
+        keeps_classifier, layers = features.keeps_classifier(model), []
+        if parts_of(model).exit_names:
+            if model.cut.keeps_classifier and not keeps_classifier:
+                change_last_exit(model, keep_head=False)
+            # Trained heads stay, since their convolutions hold the accuracy.
+            heads: list[Any] = [*parts_of(model).trained_heads] or use_linear_heads(model)
+            layers = [head.classifier for head in heads]
+            margins = torch.tensor(self.least_margins[1:-1])
+            model.set_gates((margins / (1 + margins)).nan_to_num(NEVER), read_margin=True)
+            model.threshold_floors[1:-1] = NEVER * self.shut
+            model.exit_policy.assume_all_classes_known()
+            if features.source:
+                model.served_shape = features.source.image_shape
+            if self.focused:
+                heads[-1].focus.fill_(FOCUS)
+        if keeps_classifier:
+            layers.append(parts_of(model).classifier)
         for layer, probe in zip(layers, self.classifiers, strict=True):
             layer.weight.copy_(probe.weight.reshape(layer.weight.shape))
             layer.bias.copy_(probe.bias)

@@ -1,14 +1,24 @@
-"""Find a shortcut: a cue that lets a shallow layer tell the classes as well as the last."""
+"""Find the images that go against a shortcut, by a shallow layer's errors or by a high loss."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from occamnets._common.answers import probabilities, top_class
-from occamnets._common.inputs import check_in_order, read_shallow
+from occamnets._common.inputs import (
+    check_batches,
+    check_in_order,
+    check_probabilities,
+    images_and_labels,
+    read_labels,
+    read_shallow,
+)
+from occamnets._common.probe import evaluating, logits_of, placement
 from occamnets.debias.features import FrozenFeatures, Images, features_of
 from occamnets.debias.linear_probe import FEW, LinearProbe, Targets, find_originals, fit_probe
 from occamnets.risk.observations import share_interval
@@ -145,6 +155,35 @@ def find_groups_from_arrays(
     if len(rows := read_shallow(shallow)) != len(deep.labels):
         raise ValueError(f"shallow has {len(rows):,} rows, and features {len(deep.labels):,}.")
     return _compare_probes(rows, deep, seed, "shallow", None)
+
+
+def jtt_groups(model: nn.Module, batches: Iterable[Any], *, share: float = 0.2) -> Tensor:
+    """Give 1 to the samples on which a briefly trained model has the highest loss, and else 0.
+
+    Args:
+        model: trained with plain cross-entropy, for about one epoch. It is left as it is.
+        batches: `(images, labels)` of the whole training set, in order, with no augmentation.
+        share: of the samples that form the hard group, rounded to a whole number, which may be 0.
+    """
+    check_batches(batches)
+    if not 0 <= share <= 1:
+        raise ValueError(f"share must be between 0 and 1, not {share}.")
+    check_in_order(batches)
+    losses = [torch.zeros(0, device="cpu")]
+    with evaluating(model), torch.no_grad():
+        for images, target in map(images_and_labels, batches):
+            if target is None:
+                raise TypeError("jtt_groups needs batches of (images, labels), not images alone.")
+            logits = logits_of(model(images.to(*placement(model)))).float().cpu()
+            labels = read_labels(target, logits)
+            check_probabilities(labels)
+            loss = F.cross_entropy(logits, labels.target, reduction="none")
+            losses.append(labels.only_counted(loss, fill=-torch.inf))
+    loss = torch.cat(losses)
+    if len(loss) == 0 or loss.isnan().any():
+        raise ValueError("jtt_groups needs at least one image, and a model whose loss is not NaN.")
+    hard = loss.argsort(descending=True, stable=True)[: round(share * int(loss.isfinite().sum()))]
+    return torch.zeros_like(loss, dtype=torch.long).index_fill(0, hard, 1)
 
 
 def cell_counts(labels: Tensor, groups: Tensor, num_classes: int, num_groups: int) -> Tensor:

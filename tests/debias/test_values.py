@@ -122,3 +122,8 @@ def test_bad_settings():
 def test_pgi_warns_of_a_frozen_backbone():
     with pytest.warns(UserWarning, match="frozen"):
         debias.PGI(tiny_occamnet().freeze_backbone(), 10)
+
+
+def test_pgi_refuses_an_occamnet_within_another_module():
+    with pytest.raises(TypeError, match="nothing around it"):
+        debias.PGI(torch.nn.Sequential(tiny_occamnet()), 10)
