@@ -107,15 +107,17 @@ def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
     blueprint = find_blueprint(model)
     outdated: list[str] = []
     with writing(path, outdated) as draft:
-        replaces_model = kind_of(path) == "saved model"
-        if kind_of(path) == "trained model" and blueprint and (run := _own_run(model, path)):
+        kind = kind_of(path)
+        run = read_run(path) if kind == "trained model" and blueprint else None
+        # Only a run's own model may be saved there, since another's classes may not fit.
+        if run and _equal(dict(model.named_parameters()), dict(run.model.named_parameters())):
             if not _equal(dict(model.named_buffers()), dict(run.model.named_buffers())):
                 write_description(replace(run, calibration=None), draft)
                 outdated.append(CURVE_FILE)
         else:
             check_can_hold(path, "saved model")
         write_occamnet(model, draft, blueprint)
-    if outdated or replaces_model:
+    if outdated or kind == "saved model":
         warn_of_stale_files(path)
     if blueprint is None:
         warnings.warn(
@@ -124,13 +126,6 @@ def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
             "a model built as this one was.",
             stacklevel=2,
         )
-
-
-def _own_run(model: OccamNet, folder: Path) -> Run | None:
-    """Load the folder's run if it has this model's parameters. Another's classes may not fit."""
-    run = load_run(folder)
-    is_own = _equal(dict(model.named_parameters()), dict(run.model.named_parameters()))
-    return run if is_own else None
 
 
 def _equal(one: dict[str, torch.Tensor], other: dict[str, torch.Tensor]) -> bool:

@@ -254,9 +254,6 @@ class Backbone(NamedTuple):
     preprocessing: Preprocessing
     blueprint: Blueprint  # of the model with a classifier
 
-    def blueprint_for(self, num_classes: int) -> Blueprint:
-        return self.blueprint.for_classes(num_classes)
-
 
 @dataclass(frozen=True)
 class _Description:

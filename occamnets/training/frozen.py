@@ -69,7 +69,8 @@ def train_lwbc(job: SupervisedJob, on_start: Callable[[], None]) -> None:
             stacklevel=2,
         )
     backbone.model.requires_grad_(False).to(job.accelerator.device)
-    job.start(backbone.model, backbone.preprocessing, backbone.blueprint_for(len(job.classes)))
+    blueprint = backbone.blueprint.for_classes(len(job.classes))
+    job.start(backbone.model, backbone.preprocessing, blueprint)
     features = _cached(job, backbone._replace(preprocessing=job.preprocessing), training + val)
     job.features_computed = features.computed
     on_start()
