@@ -5,7 +5,7 @@ import copy
 import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -14,20 +14,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.modules.dropout import _DropoutNd
 
-from occamnets._common.probe import (
-    Recording,
-    agree,
-    answers_in,
-    model_name,
-    noise,
-    placement,
-    probing,
-    tensors_in,
-)
+from occamnets._common.probe import agree, answers_in, noise, placement, probing, tensors_in
 from occamnets.backbone.stage import Carried, Cut, Layout, Stage, feature_map, infer_kind, take_rows
-from occamnets.backbone.survey import Site
-from occamnets.backbone.trace import split, trace
+from occamnets.backbone.survey import Site, Survey
+from occamnets.backbone.trace import CutTracer, split
 
 NEW_CLASSIFIERS = (
     "For other classes, call model.reset_classifier(num_classes) on the OccamNet, which gives "
@@ -38,25 +30,24 @@ EDIT_FIRST = (
 )
 
 
-def cut(
-    model: nn.Module, sites: Sequence[Site], recording: Recording, keep_classifier: bool = False
-) -> Cut:
-    """Cut `model` after each site, and remove from it whatever no stage uses."""
+def cut(survey: Survey, sites: Sequence[Site], keep_classifier: bool) -> Cut:
+    """Cut the surveyed model after each site, and remove from it whatever no stage uses."""
+    model, recording = survey.model, survey.recording
     names = [site.endpoint.name for site in sites]
     entered = {
         caller.name: model.get_submodule(caller.name)
         for site in sites
         for caller in site.call.callers()
     }
-    traceable = _traceable_modules(model, entered, recording)
+    traceable = _traceable_modules(survey, entered)
 
     def traced(training: Collection[str]) -> fx.Graph:
         # The other modules stay in eval mode, and so keep their statistics.
         for name, module in traceable.items():
             module.training = name in training
-        return trace(model, names, entered.values(), recording, keep_classifier)
+        return CutTracer(model, names, entered.values(), recording, keep_classifier).run()
 
-    with probing(model), _explaining_failure(model, names):
+    with probing(model), _explaining_failure(survey, names):
         images = noise(model, recording.image_shape)
         eval_graph = traced(training=())
         eval_stages = _check_against_model(model, _stages(eval_graph, sites), sites, images)
@@ -82,7 +73,8 @@ def cut(
     kept = _members(model)
     nodes = (*eval_graph.nodes, *training_graph.nodes)
     called = tuple(sorted({node.target for node in nodes if node.op == "call_module"}))
-    if any(_drops_in_place(module) for module in model.modules()):
+    # The checks ran in eval mode, where they could not see in-place dropout write.
+    if any(isinstance(module, _DropoutNd) and module.inplace for module in model.modules()):
         training_stages = [replace(stage, writes_to_input=True) for stage in training_stages]
     if keep_classifier:
         training_stages, eval_stages = _joined_at_end(training_stages), _joined_at_end(eval_stages)
@@ -245,14 +237,13 @@ def _check_token_order(model: nn.Module, stages: Sequence[Stage], images: Tensor
         raise ValueError("its tokens are not in row order, so they cannot be laid on their grid")
 
 
-def _traceable_modules(
-    model: nn.Module, entered: Collection[str], recording: Recording
-) -> dict[str, nn.Module]:
+def _traceable_modules(survey: Survey, entered: Collection[str]) -> dict[str, nn.Module]:
     """Find the modules whose code a trace may hold: all but those that it calls whole.
 
     Besides the entered ones, that is any whose methods are used directly, as `forward_features` is.
     """
-    whole = {call.name for call in recording.calls} - set(entered)
+    model = survey.model
+    whole = {call.name for call in survey.recording.calls} - set(entered)
     inside = {module for name in whole for module in model.get_submodule(name).modules()}
     return {name: module for name, module in model.named_modules() if module not in inside}
 
@@ -279,18 +270,13 @@ def _members(model: nn.Module) -> tuple[str, ...]:
     return (*model._modules, *model._parameters)
 
 
-def _drops_in_place(module: nn.Module) -> bool:
-    """Whether this is in-place dropout, whose write the checks in eval mode do not see."""
-    return isinstance(module, nn.modules.dropout._DropoutNd) and module.inplace
-
-
 @contextmanager
-def _explaining_failure(model: nn.Module, names: Sequence[str]) -> Iterator[None]:
+def _explaining_failure(survey: Survey, names: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except Exception as failure:  # a forward can fail on a Proxy in any way
         raise ValueError(
-            f"{model_name(model)} cannot be cut at {list(names)}: {str(failure).rstrip('.')}. "
+            f"{survey.name} cannot be cut at {list(names)}: {str(failure).rstrip('.')}. "
             f"{_culprit(failure)}The forward of each module that holds an exit must be traceable "
             "by torch.fx and treat images separately. Choose exits nearer the top level, or move "
             "that code into a submodule that holds no exit."
@@ -331,9 +317,7 @@ def _own_results(model: nn.Module, sites: Sequence[Site], images: Tensor) -> lis
     return [*(maps[site.endpoint.name] for site in sites), *tensors_in(answers_in(output))[:1]]
 
 
-@contextmanager
-def _same_randomness(device: torch.device) -> Iterator[None]:
+def _same_randomness(device: torch.device) -> AbstractContextManager[None]:
     """Restore the random state afterwards, so that each such block draws the same numbers."""
     accelerators = [] if device.type in ("cpu", "meta") else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cpu"):
-        yield
+    return torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cpu")

@@ -41,10 +41,6 @@ class Layout:
             tensor = patches.unflatten(1, token_grid(patches.shape[1], image_size))
         return tensor.permute(0, 3, 1, 2)
 
-    def map_shape(self, shape: Shape, image_size: Sequence[int]) -> Shape:
-        """The channels, height and width of the map that a tensor of this shape gives."""
-        return tuple(self.to_map(torch.empty(shape, device="meta"), image_size).shape[1:])
-
 
 # One entry for each tensor that a module returns; None for one that is no feature map.
 Layouts = tuple[Layout | None, ...]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from occamnets._common.copying import deep_copy
+from occamnets._common.copying import deep_copy, unwrapped
 from occamnets._common.probe import (
     PROBE_ROWS,
     Call,
@@ -22,7 +22,7 @@ from occamnets._common.probe import (
     record_example,
     tensors_in,
 )
-from occamnets.backbone.stage import Cut, Layout, Layouts, infer_layout
+from occamnets.backbone.stage import Cut, Layout, Layouts, feature_map, infer_layout
 
 # A module with at most this share of the work is one block, and is not looked into.
 _BLOCK_SHARE = 0.12
@@ -92,6 +92,10 @@ class Survey:
         self._macs = max([1, *(call.macs_after for call in maps)])
         self._sites = {call.name: self._site(call, layouts) for call, layouts in maps.items()}
 
+    @property
+    def name(self) -> str:
+        return model_name(self.model)
+
     def blocks(self) -> list[Site]:
         """The sites between blocks, with one name for each place."""
         by_output: dict[object, Site] = {}
@@ -141,7 +145,7 @@ class Survey:
             raise TypeError(f"Exits are module names such as 'layer2', not {type(name).__name__}.")
         if name in self._sites:
             return self._sites[name]
-        owner, calls = model_name(self.model), self._call_counts[name]
+        owner, calls = self.name, self._call_counts[name]
         modules = dict(self.model.named_modules(remove_duplicate=False))
         first_name = next((n for n, m in modules.items() if m is modules.get(name)), None)
         if first_name is None:
@@ -220,20 +224,12 @@ class Survey:
 
     def _site(self, call: Call, layouts: Layouts) -> Site:
         image_size = self.recording.image_shape[1:]
-        shapes = [
-            layout.map_shape(shape, image_size)
-            for shape, layout in zip(call.shapes, layouts, strict=True)
-            if layout is not None
-        ]
-        endpoint = Endpoint(
-            name=call.name,
-            channels=sum(channels for channels, _, _ in shapes),
-            stride=_stride(image_size[0], min(height for _, height, _ in shapes)),
-            cost=call.macs_after / self._macs,
-        )
+        outputs = [torch.empty(shape, device="meta") for shape in call.shapes]
+        _, channels, height, _ = feature_map(outputs, layouts, image_size).shape
+        stride, cost = _stride(image_size[0], height), call.macs_after / self._macs
         needed_later = sum(value.last_read_at > call.ends_at for value in set(call.outputs))
         on_trunk = self._live_counts[call.ends_at] == needed_later
-        return Site(endpoint, layouts, call, on_trunk)
+        return Site(Endpoint(call.name, channels, stride, cost), layouts, call, on_trunk)
 
 
 def _stride(image_height: int, map_height: int) -> int:
@@ -255,9 +251,9 @@ def default_sites(survey: Survey) -> list[Site]:
                 return sites
     if len(sites) < 2:
         raise ValueError(
-            f"{model_name(survey.model)} has fewer than two blocks that run one after the other "
-            "and give a feature map, so there is nowhere to cut it by default. Name the exits, or "
-            "group its layers into modules."
+            f"{survey.name} has fewer than two blocks that run one after the other and give a "
+            "feature map, so there is nowhere to cut it by default. Name the exits, or group its "
+            "layers into modules."
         )
     return sites
 
@@ -337,12 +333,7 @@ def exceeds_torchs_start(weight: Tensor) -> Tensor:
 
 def private_copy(model: nn.Module) -> nn.Module:
     """Copy a model that is to be cut, or raise if it is compiled, parallelised or wrapped."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"Expected a torch.nn.Module, not {type(model).__name__}. "
-            "Build the model first, as in timm.create_model('resnet18')."
-        )
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or any(
+    if unwrapped(model) is not model or any(
         hasattr(module, "_orig_mod") or isinstance(module, torch.jit.ScriptModule)
         for module in model.modules()
     ):

@@ -34,28 +34,6 @@ def detached(value: Any) -> Any:
     return tree_map_only(Tensor, Tensor.detach, value) if tensors_in(value) else value
 
 
-def trace(
-    model: nn.Module,
-    names: Sequence[str],
-    entered: Collection[nn.Module],
-    recording: Recording,
-    to_the_end: bool,
-) -> fx.Graph:
-    """Trace up to the last of `names`, or on to the logits, and drop the unused nodes."""
-    tracer = _Tracer(model, names, entered, recording, to_the_end)
-    with _ONE_TRACE_AT_A_TIME, torch.enable_grad(), _no_side_effects(model), suppress(_LastCut):
-        tracer.trace(model)
-    if tracer.reached != list(names):
-        raise ValueError(f"its forward reaches {tracer.reached}, not {list(names)}")
-    graph = tracer.graph
-    for node in reversed(graph.nodes):
-        if not node.users and not _has_effect(model, node):
-            graph.erase_node(node)
-    for name, constant in tracer.constants.items():
-        model.register_buffer(name, constant, persistent=False)  # so that `.to()` moves it
-    return graph
-
-
 class _Images(fx.Proxy):
     """Lets a forward check that it was given a batch."""
 
@@ -69,7 +47,9 @@ class _LastCut(Exception):
     """Ends a trace."""
 
 
-class _Tracer(fx.Tracer):
+class CutTracer(fx.Tracer):
+    """Traces the `entered` modules up to the last of `names`, or on to the logits."""
+
     proxy_buffer_attributes = True
 
     def __init__(
@@ -81,9 +61,10 @@ class _Tracer(fx.Tracer):
         to_the_end: bool,
     ) -> None:
         super().__init__(autowrap_functions=tuple(get_notrace_functions()))
-        self.reached: list[str] = []
-        self.constants: dict[str, Tensor] = {}
-        self._cuts = names
+        self._reached: list[str] = []
+        self._constants: dict[str, Tensor] = {}
+        self._model = model
+        self._cuts = list(names)
         self._to_the_end = to_the_end
         self._entered = entered
         self._names = {module: name for name, module in model.named_modules()}
@@ -93,19 +74,34 @@ class _Tracer(fx.Tracer):
         self._autocast_depth = _autocast_depth()
         self._thread = threading.get_ident()
 
+    def run(self) -> fx.Graph:
+        """Trace the model, and return the graph without its unused nodes."""
+        model = self._model
+        with _ONE_TRACE_AT_A_TIME, torch.enable_grad(), _no_side_effects(model), suppress(_LastCut):
+            self.trace(model)
+        if self._reached != self._cuts:
+            raise ValueError(f"its forward reaches {self._reached}, not {self._cuts}")
+        for node in reversed(self.graph.nodes):
+            if not node.users and not _has_effect(model, node):
+                self.graph.erase_node(node)
+        for name, constant in self._constants.items():
+            model.register_buffer(name, constant, persistent=False)  # so that `.to()` moves it
+        return self.graph
+
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
         def forward(model: nn.Module, images: Any) -> None:
             # Arguments after the images keep their defaults. Any aux outputs follow the logits.
             logits = answers_in(root_fn(model, images))[:1]
             self.create_proxy("call_function", mark_cut, tuple(logits), {})
 
-        return forward, [
-            self.root,
-            _Images(self.create_node("placeholder", "images", (), {}), self),
-        ]
+        images = _Images(self.create_node("placeholder", "images", (), {}), self)
+        return forward, [self.root, images]
 
     def create_proxy(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> Any:
-        _check_context(self._autocast_depth)
+        if _autocast_depth() != self._autocast_depth:
+            raise ValueError("a trace would lose its torch.autocast block")
+        if not torch._C._is_fwd_grad_enabled():  # torch switches it off in just these two
+            raise ValueError("a trace would lose its custom autograd.Function or inference mode")
         proxy = super().create_proxy(kind, target, *args, **kwargs)
         if torch.is_grad_enabled() or kind == "get_attr":
             return proxy
@@ -116,7 +112,7 @@ class _Tracer(fx.Tracer):
         if isinstance(a, Tensor) and isinstance(argument, fx.Node):
             name = str(argument.target)
             if name.startswith("_tensor_constant"):
-                self.constants[name] = a
+                self._constants[name] = a
         return argument
 
     def to_bool(self, obj: fx.Proxy) -> bool:
@@ -148,7 +144,7 @@ class _Tracer(fx.Tracer):
             output = _unpacked(output, self._nestings.get(name))
         if name in self._cuts:
             self.create_proxy("call_function", mark_cut, (output,), {})
-            self.reached.append(name)
+            self._reached.append(name)
             if name == self._cuts[-1] and not self._to_the_end:
                 raise _LastCut
         return output
@@ -177,7 +173,10 @@ def _unpacked(proxy: Any, nesting: Any) -> Any:
     return type(nesting)(_unpacked(proxy[i], inner) for i, inner in enumerate(nesting))
 
 
-def _works_in_place(model: nn.Module, node: fx.Node) -> bool:
+def _has_effect(model: nn.Module, node: fx.Node) -> bool:
+    """Whether a node is needed although nothing reads it, as one that works in place is."""
+    if node.op == "placeholder" or node.target in (mark_cut, torch._assert):
+        return True
     if node.op == "call_module":
         return bool(getattr(model.get_submodule(str(node.target)), "inplace", False))
     name = getattr(node.target, "__name__", str(node.target))
@@ -186,26 +185,10 @@ def _works_in_place(model: nn.Module, node: fx.Node) -> bool:
     )
 
 
-def _has_effect(model: nn.Module, node: fx.Node) -> bool:
-    return (
-        node.op == "placeholder"
-        or node.target in (mark_cut, torch._assert)
-        or _works_in_place(model, node)
-    )
-
-
 def _autocast_depth() -> int:
     """How many `torch.autocast` blocks are open, enabled or not. Torch has no plain getter."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
-
-
-def _check_context(autocast_depth_outside: int) -> None:
-    """Raise inside a block that a trace would lose without a word."""
-    if _autocast_depth() != autocast_depth_outside:
-        raise ValueError("a trace would lose its torch.autocast block")
-    if not torch._C._is_fwd_grad_enabled():  # torch switches it off in just these two
-        raise ValueError("a trace would lose its custom autograd.Function or inference mode")
 
 
 @contextmanager

@@ -19,7 +19,6 @@ from occamnets._common.probe import (
     check_single_label,
     classifier_of,
     logits_of,
-    model_name,
     noise,
     placement,
     probing,
@@ -108,7 +107,7 @@ def wrap(
     trained, stages = is_trained(backbone), None
     if keep_head is None and trained:
         stages = _cut_keeping_classifier(survey, sites)
-    stages = stages or cut(backbone, sites, survey.recording, bool(keep_head))
+    stages = stages or cut(survey, sites, bool(keep_head))
     *early, last = (site.endpoint for site in sites)
     heads: dict[str, nn.Module] = {
         e.name: ExitHead(e.channels, num_classes, options) for e in early
@@ -168,7 +167,7 @@ def change_last_exit(model: OccamNet, keep_head: bool) -> None:
         restore(backbone, model.cut.removed)
         survey = Survey(backbone, torch.empty(1, *model.cut.image_shape, device="meta"))
         sites = survey.named(model.exit_names)
-        model.cut = cut(backbone, sites, survey.recording, keep_head)
+        model.cut = cut(survey, sites, keep_head)
         model.exit_policy.keeps_classifier, channels = keep_head, sites[-1].endpoint.channels
         head = _last_head(survey, channels, model.cut, model.num_classes, model.head_options)
         model.exits[-1] = head.to(*placement(backbone)).train(old.training)
@@ -246,23 +245,22 @@ def _class_count(survey: Survey) -> int:
     widths = {answer.shape[1] for answer in _answers(survey) if answer.ndim == 2}
     if _is_headless(survey.model) or len(widths) != 1:
         raise ValueError(
-            f"{model_name(survey.model)} does not return just (batch, classes) logits, so its "
-            "class count is unknown. Pass num_classes=."
+            f"{survey.name} does not return just (batch, classes) logits, so its class count "
+            "is unknown. Pass num_classes=."
         )
     return widths.pop()
 
 
 def _check_own_classifier(survey: Survey, num_classes: int | None) -> None:
-    name = model_name(survey.model)
     if not _has_classifier(survey):
         raise ValueError(
-            f"{name} does not return just (batch, classes) logits, so it has no classifier to "
-            "keep. Drop keep_head=True."
+            f"{survey.name} does not return just (batch, classes) logits, so it has no classifier "
+            "to keep. Drop keep_head=True."
         )
     if num_classes not in (None, own := _class_count(survey)):
         raise ValueError(
-            f"{name}'s own classifier has {own} classes, not {num_classes}. Drop num_classes= to "
-            "keep it, or keep_head=True to replace it."
+            f"{survey.name}'s own classifier has {own} classes, not {num_classes}. Drop "
+            "num_classes= to keep it, or keep_head=True to replace it."
         )
 
 
@@ -277,7 +275,7 @@ def _cut_keeping_classifier(survey: Survey, sites: Sequence[Site]) -> Cut | None
             logits = logits_of(model(noise(model, survey.recording.image_shape)))
         gives_logits = len(given) == 1 and isinstance(logits, Tensor) and given[0].equal(logits)
         if gives_logits and isinstance(layer, nn.Linear):
-            return cut(model, sites, survey.recording, keep_classifier=True)
+            return cut(survey, sites, keep_classifier=True)
     return None
 
 
@@ -305,7 +303,7 @@ class _DropoutCalls(TorchFunctionMode):
 
 def _check_ending(survey: Survey, last: Site, keep_head: bool) -> None:
     """Warn or raise if the model ends in a softmax or the like, since the exits give logits."""
-    name, answers = model_name(survey.model), _answers(survey)
+    name, answers = survey.name, _answers(survey)
     operators = survey.recording.dataflow.last_operators(answers, after=last.call.ends_at)
     ending = next(filter(None, map(_ENDINGS.get, operators)), None)
     if ending is None and keep_head and _are_probabilities(answers[0]):
