@@ -224,11 +224,10 @@ class KeptHead(Focusing):
         layer: nn.Module | None = None
         if (name := self.linear_layer) is not None:
             layer = self.classifier if self.moved_from else backbone.get_submodule(name)
-        features = self._focused(feature_map)
-        return _with_class_maps(*self._gated(feature_map, features, carried), features, layer)
+        return _with_class_maps(*self._read(feature_map, carried), layer)
 
     def predict(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor]:
-        return self._gated(feature_map, self._focused(feature_map), carried)
+        return self._read(feature_map, carried)[:2]
 
     def logits(self, carried: Carried) -> Tensor:
         return self.classifier(carried[0]) if self.moved_from else carried[0]
@@ -244,17 +243,14 @@ class KeptHead(Focusing):
     def _can_focus(self) -> bool:
         return self.moved_from is not None and self.linear_layer is not None
 
-    def _focused(self, feature_map: Tensor) -> Tensor:
-        if not self._can_focus:
-            return feature_map
-        return feature_map * cell_weights(feature_map, self.focus).to(feature_map)
-
-    def _gated(
-        self, feature_map: Tensor, features: Tensor, carried: Carried
-    ) -> tuple[Tensor, Tensor]:
-        if self._can_focus:  # as a change to what the model pooled, which keeps its dropout
+    def _read(self, feature_map: Tensor, carried: Carried) -> tuple[Tensor, Tensor, Tensor]:
+        """Compute the logits, the gate's logit and the features."""
+        features = feature_map
+        if self._can_focus:
+            features = feature_map * cell_weights(feature_map, self.focus).to(feature_map)
+            # As a change to what the model pooled, which keeps its dropout.
             carried = (carried[0] + (features - feature_map).mean(dim=(2, 3)),)
-        return self.logits(carried), self.gate(feature_map.mean(dim=(2, 3))).squeeze(1)
+        return self.logits(carried), self.gate(feature_map.mean(dim=(2, 3))).squeeze(1), features
 
 
 class MovedLayer(nn.Identity):
@@ -310,7 +306,10 @@ def _with_class_maps(
     elif isinstance(layer, nn.Linear) and _is_only_its_weights(layer):
         weight, bias = layer.weight, layer.bias
     else:
-        features = _applied_to_cells(layer, features)
+        cells = features.permute(0, 2, 3, 1)
+        # Hooks need images on the first axis. Any other layer may expect rows, as it always gets.
+        scores = layer(cells if _is_watched(layer) else cells.flatten(0, 2))
+        features = scores.reshape(*cells.shape[:3], -1).permute(0, 3, 1, 2)
         # Adds 0. Opacus waits for a backward pass through every call, even if no loss reads it.
         logits = logits + features[:, :0].sum()
         weight, bias = torch.eye(logits.shape[1], device=logits.device), None
@@ -329,13 +328,6 @@ def _is_only_its_weights(layer: nn.Linear) -> bool:
 def _is_watched(layer: nn.Module) -> bool:
     """Whether the layer has backward hooks, such as those that take a gradient for each image."""
     return torch.is_grad_enabled() and any(module._backward_hooks for module in layer.modules())
-
-
-def _applied_to_cells(layer: nn.Module, features: Tensor) -> Tensor:
-    cells = features.permute(0, 2, 3, 1)
-    # The hooks need images on the first axis. Any other layer may expect rows, as it always gets.
-    scores = layer(cells if _is_watched(layer) else cells.flatten(0, 2))
-    return scores.reshape(*cells.shape[:3], -1).permute(0, 3, 1, 2)
 
 
 def stop_gradient(module: nn.Module) -> RemovableHandle:

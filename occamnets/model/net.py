@@ -18,6 +18,8 @@ from occamnets.model.loss import OccamLoss
 from occamnets.model.output import NamedOutput, OccamOutput
 from occamnets.model.policy import POLICY_KEY, ExitPolicy, history_of
 
+_LEARNED_GATE_THRESHOLD = 0.5  # fixed, since such gates decide by themselves
+
 
 class OccamNet(EditableModel):
     """A backbone with gated exits, as `wrap` and `load` return it.
@@ -159,14 +161,14 @@ class OccamNet(EditableModel):
         """
         for i, value in enumerate((*self._latest_size, 1) if self._latest_size else ()):
             self.image_size.data[i].fill_(value)  # a copy from the host would wait for a GPU
-        is_frozen = not output.features[-1].requires_grad
-        if self.cut.keeps_classifier and is_frozen and not learned_gates:
-            self.exits[-1].focus_if_untrained(self.exit_policy.steps == 0)
-        has_dropout = self.head_options.dropout > 0
-        thresholds = self.exit_policy.update(
-            output, labels, self.thresholds, groups, learned_gates, has_dropout
-        )
-        self.set_gates(thresholds, read_margin=not learned_gates)
+        if learned_gates:
+            self.set_gates(_LEARNED_GATE_THRESHOLD, read_margin=False)
+            return
+        policy, is_frozen = self.exit_policy, not output.features[-1].requires_grad
+        if self.cut.keeps_classifier and is_frozen:
+            self.exits[-1].focus_if_untrained(policy.steps == 0)
+        policy.count(output, labels, self.thresholds, groups, self.head_options.dropout > 0)
+        self.set_gates(policy.thresholds()[1:-1], read_margin=True)
 
     def set_gates(self, thresholds: Tensor | float, *, read_margin: bool) -> None:
         """Set the early exits' thresholds. Their gates read the margin, or their own layers."""

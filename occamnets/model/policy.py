@@ -20,7 +20,6 @@ from occamnets.model.output import OccamOutput
 
 POLICY_KEY = "ledger"  # the policy's name in saved state dicts and pickles
 
-_LEARNED_GATE_THRESHOLD = 0.5
 _BUDGET = 0.008  # the accuracy that all early exits together may lose
 _BINS = 256  # of gate probability, and of its rank among recent images
 _RECENT_IMAGES = 512
@@ -67,26 +66,60 @@ class ExitPolicy(nn.Module):
         self.classes = ClassCounts(num_exits, num_classes)
 
     @torch.no_grad()
-    def update(
+    def count(
         self,
         output: OccamOutput,
         labels: Labels,
         thresholds: Tensor,
         process_groups: Iterable[Any],
-        learned_gates: bool,
         has_dropout: bool,
-    ) -> Tensor | float:
-        """Count a batch that was routed by `thresholds`, and return the early exits' new ones.
+    ) -> None:
+        """Count a batch that was routed by `thresholds`, reading nothing back from the device.
 
-        The batches of the other ranks in `process_groups` are counted too, and nothing is read back
-        from the device. Learned gates decide by themselves, so they get a fixed threshold.
+        The batches of the other ranks in `process_groups` are counted too.
         """
-        if learned_gates:
-            return _LEARNED_GATE_THRESHOLD
         logits = full_precision(output.exit_logits)
         logits = _without_dropout(output, logits) if has_dropout else logits
-        self._count(logits, labels, thresholds, process_groups)
-        return self.thresholds()[1:-1]
+        _, num_exits, num_classes = logits.shape
+        answers, probability = top_class(logits), gate_probability(margin_logit(logits))
+        if labels.soft:  # an answer is worth its share of a mixed label
+            wrong = labels.target.amax(dim=1, keepdim=True) - labels.target.gather(1, answers)
+        else:
+            wrong = (answers != labels.target[:, None]).float()
+        lost = weighted = wrong - wrong[:, -1:]
+        if self.keeps_classifier:
+            # A new head can memorise faster than that classifier, so its corrections do not count.
+            lost = lost.clamp(min=0)
+            # Or the whole budget would be spent on the few images that go against a shortcut.
+            weighted = lost * (1 + wrong[:, :1] * (self._shortcut_factor() - 1))
+        class_weights = self.classes.weights()[labels.classes, None]
+        weighted = weighted.where(weighted < 0, weighted * class_weights)
+        exits = torch.arange(num_exits, device=logits.device)
+        left = exits_taken(probability, thresholds)[:, None] == exits
+        counted = (labels.counted & logits.sum(dim=(1, 2)).isfinite())[:, None]
+        amounts = torch.stack([lost, torch.ones_like(lost), wrong, left, weighted])
+        amounts = amounts.where(counted, 0).float().transpose(1, 2)
+
+        bins = (probability.T * _BINS).nan_to_num().long().clamp(0, _BINS - 1)
+        class_ranks = self._ranks().gather(1, bins) // (_BINS // _CLASS_BINS)
+        class_bins = labels.classes * _CLASS_BINS + class_ranks
+        overall = _histogram(amounts[1:], bins, _BINS)
+        by_class = _histogram(amounts[:3], class_bins, num_classes * _CLASS_BINS)
+        for group in process_groups:
+            dist.all_reduce(both := torch.cat([overall.flatten(), by_class.flatten()]), group=group)
+            first, second = both.split([overall.numel(), by_class.numel()])
+            overall, by_class = first.view_as(overall), second.view_as(by_class)
+
+        images, mistakes = overall[:2].sum(dim=2)
+        self.recent.mul_((-images[:, None] / _RECENT_IMAGES).exp()).add_(overall[:3])
+        recent_images, recent_mistakes = self.recent[:2].sum(dim=2)
+        error = recent_mistakes / recent_images.clamp(min=1)
+        decay = ((self.mistakes + 1) / (self.mistakes + 1 + mistakes)) ** _DECAY_POWER
+        self.lost.copy_((self.lost * decay[:, None]).scatter_add(1, self._ranks(), overall[3]))
+        self.visits.mul_(decay).add_(images * (error / _MIN_ERROR).clamp(max=1))
+        self.mistakes.add_(mistakes)
+        self.steps.add_(1)
+        self.classes.add(by_class.unflatten(2, (num_classes, _CLASS_BINS)), decay)
 
     def thresholds(self) -> Tensor:
         """The lowest threshold that keeps each exit within its budget, overall and by class."""
@@ -150,50 +183,6 @@ class ExitPolicy(nn.Module):
         if overall[exit] > _MAX_RANK:
             return "it loses too many answers, even where it is surest"
         return f"it loses too many answers in {named_classes(by_class[exit] > _MAX_RANK)}"
-
-    def _count(
-        self, logits: Tensor, labels: Labels, thresholds: Tensor, process_groups: Iterable[Any]
-    ) -> None:
-        _, num_exits, num_classes = logits.shape
-        answers, probability = top_class(logits), gate_probability(margin_logit(logits))
-        if labels.soft:  # an answer is worth its share of a mixed label
-            wrong = labels.target.amax(dim=1, keepdim=True) - labels.target.gather(1, answers)
-        else:
-            wrong = (answers != labels.target[:, None]).float()
-        lost = weighted = wrong - wrong[:, -1:]
-        if self.keeps_classifier:
-            # A new head can memorise faster than that classifier, so its corrections do not count.
-            lost = lost.clamp(min=0)
-            # Or the whole budget would be spent on the few images that go against a shortcut.
-            weighted = lost * (1 + wrong[:, :1] * (self._shortcut_factor() - 1))
-        class_weights = self.classes.weights()[labels.classes, None]
-        weighted = weighted.where(weighted < 0, weighted * class_weights)
-        exits = torch.arange(num_exits, device=logits.device)
-        left = exits_taken(probability, thresholds)[:, None] == exits
-        counted = (labels.counted & logits.sum(dim=(1, 2)).isfinite())[:, None]
-        amounts = torch.stack([lost, torch.ones_like(lost), wrong, left, weighted])
-        amounts = amounts.where(counted, 0).float().transpose(1, 2)
-
-        bins = (probability.T * _BINS).nan_to_num().long().clamp(0, _BINS - 1)
-        class_ranks = self._ranks().gather(1, bins) // (_BINS // _CLASS_BINS)
-        class_bins = labels.classes * _CLASS_BINS + class_ranks
-        overall = _histogram(amounts[1:], bins, _BINS)
-        by_class = _histogram(amounts[:3], class_bins, num_classes * _CLASS_BINS)
-        for group in process_groups:
-            dist.all_reduce(both := torch.cat([overall.flatten(), by_class.flatten()]), group=group)
-            first, second = both.split([overall.numel(), by_class.numel()])
-            overall, by_class = first.view_as(overall), second.view_as(by_class)
-
-        images, mistakes = overall[:2].sum(dim=2)
-        self.recent.mul_((-images[:, None] / _RECENT_IMAGES).exp()).add_(overall[:3])
-        recent_images, recent_mistakes = self.recent[:2].sum(dim=2)
-        error = recent_mistakes / recent_images.clamp(min=1)
-        decay = ((self.mistakes + 1) / (self.mistakes + 1 + mistakes)) ** _DECAY_POWER
-        self.lost.copy_((self.lost * decay[:, None]).scatter_add(1, self._ranks(), overall[3]))
-        self.visits.mul_(decay).add_(images * (error / _MIN_ERROR).clamp(max=1))
-        self.mistakes.add_(mistakes)
-        self.steps.add_(1)
-        self.classes.add(by_class.unflatten(2, (num_classes, _CLASS_BINS)), decay)
 
     def _costs(self, thresholds: Tensor) -> Tensor:
         """Estimate the accuracy that each exit loses at its threshold."""
