@@ -211,29 +211,24 @@ class MethodChoice:
 
 
 class Objective(nn.Module):
-    """A loss that looks up each sample's group or weight by its position in the training set."""
+    """A loss that looks up each sample's group or weight by its position in the training set.
 
-    groups: Tensor | None
-    weights: Tensor | None
+    `columns` are keyword arguments of the criterion, each with a row for every training image.
+    """
 
     def __init__(
-        self,
-        criterion: nn.Module,
-        groups: Tensor | None = None,
-        record_gate_targets: bool = False,
-        weights: Tensor | None = None,
+        self, criterion: nn.Module, record_gate_targets: bool = False, **columns: Tensor | None
     ) -> None:
         super().__init__()
         self.criterion = criterion
         self.record_gate_targets = record_gate_targets
-        self.register_buffer("groups", groups, persistent=False)
-        self.register_buffer("weights", weights, persistent=False)
+        for name, column in columns.items():
+            self.register_buffer(name, column, persistent=False)
 
     def forward(self, output: OccamOutput | Tensor, labels: Tensor, positions: Tensor) -> Tensor:
         extras = {"index": positions} if self.record_gate_targets else {}
-        for name, column in (("groups", self.groups), ("sample_weight", self.weights)):
-            if column is not None:
-                extras[name] = column[positions.to(column.device, non_blocking=column.is_cuda)]
+        for name, column in self.named_buffers(recurse=False):
+            extras[name] = column[positions.to(column.device, non_blocking=column.is_cuda)]
         return self.criterion(output, labels, **extras)
 
 
@@ -254,11 +249,12 @@ def build_objective(
     record = record_gate_targets and loss is not None
     name, strength = method.name, method.strength
     if name == "erm" and weights is None:
-        return Objective(nn.CrossEntropyLoss() if loss is None else loss, None, record)
-    if not method.needs_groups:  # weighted ERM is SD with no decay
-        return Objective(debias.SpectralDecoupling(strength, loss=loss), None, record, weights)
-    assert groups is not None
+        return Objective(nn.CrossEntropyLoss() if loss is None else loss, record)
     criterion: debias.Method
+    if not method.needs_groups:  # weighted ERM is SD with no decay
+        criterion = debias.SpectralDecoupling(strength, loss=loss)
+        return Objective(criterion, record, sample_weight=weights)
+    assert groups is not None
     if isinstance(strength, Sequence):
         criterion = debias.SpectralDecoupling(strength, loss=loss)
     elif name == "pgi":
@@ -269,5 +265,5 @@ def build_objective(
         criterion = debias.GroupDRO(
             groups.counts, step_size=strength, adjustment=method.group_adjustment, loss=loss
         )
-    two_sided = name in ("sd", "pgi")
-    return Objective(criterion, groups.minority.long() if two_sided else groups.numbers, record)
+    numbers = groups.minority.long() if name in ("sd", "pgi") else groups.numbers
+    return Objective(criterion, record, groups=numbers)
