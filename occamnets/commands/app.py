@@ -1,22 +1,29 @@
-"""The list of commands, and how they report errors."""
+"""The list of commands, and how they print their results and errors."""
 
+import json
 import re
 import warnings
 from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any
+from inspect import Parameter, Signature, signature
+from pathlib import Path
+from typing import Annotated, Any, get_args
 
 import torch
 import typer
 
 from occamnets import __version__
-from occamnets._common.display import note
+from occamnets._common.display import note, printable
+from occamnets.commands import common
 from occamnets.commands.evaluate import evaluate
 from occamnets.commands.models import bench, endpoints, export, predict
 from occamnets.commands.paper import demo, generate
 from occamnets.commands.report import report
 from occamnets.commands.train import pretrain, train
 from occamnets.commands.tune import calibrate, speed_up
+
+_Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+_JSON = Parameter("as_json", Parameter.POSITIONAL_OR_KEYWORD, default=False, annotation=_Json)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -36,21 +43,36 @@ def _top_level(
     """Make image classifiers faster and less biased: each image uses only what it needs."""
 
 
-def _with_plain_errors(command: Callable[..., None]) -> Callable[..., None]:
-    """Report bad input and warnings as a line of text, without a traceback."""
+def _as_command(function: Callable[..., common.Result | None]) -> Callable[..., None]:
+    """Add the shared options to a function, and print its result, its warnings and its errors.
 
-    @wraps(command)
-    def run(*args: Any, **kwargs: Any) -> None:
+    Every command gets --json. One with `data` also gets the options of `common.data_source`.
+    """
+    parameters = {**signature(function).parameters, _JSON.name: _JSON}
+    reading = signature(common.data_source).parameters if "data" in parameters else {}
+    if reading:  # the user gives a path, and the function is given a DataSource
+        _, argument = get_args(parameters["data"].annotation)
+        data = parameters["data"].replace(annotation=Annotated[Path, argument])
+        parameters |= {**reading, "data": data}
+
+    @wraps(function)
+    def run(as_json: bool, **arguments: Any) -> None:
+        if reading:
+            arguments["data"] = common.data_source(**{n: arguments.pop(n) for n in reading})
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: note(f"Warning: {message}")  # type: ignore[assignment,misc]
             try:
-                command(*args, **kwargs)
+                if result := function(**arguments):  # only a launcher's main process has one
+                    fields, text = result
+                    typer.echo(json.dumps(fields, indent=2) if as_json else printable(str(text)))
             except (ValueError, OSError, ImportError, MemoryError, RuntimeError) as error:
                 if (message := _plain_message(error)) is None:
                     raise
                 note(f"Error: {message}")
                 raise typer.Exit(1) from error
 
+    run.__signature__ = Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    run.__annotations__ = {name: each.annotation for name, each in parameters.items()}
     return run
 
 
@@ -72,9 +94,9 @@ def _plain_message(error: Exception) -> str | None:
     return None
 
 
-app.command()(_with_plain_errors(speed_up))
-app.command()(_with_plain_errors(demo))
+app.command()(_as_command(speed_up))
+app.command()(_as_command(demo))
 # `--exits a b c` leaves b and c over.
-app.command(context_settings={"allow_extra_args": True})(_with_plain_errors(train))
+app.command(context_settings={"allow_extra_args": True})(_as_command(train))
 for _each in (pretrain, evaluate, report, calibrate, predict, export, bench, endpoints, generate):
-    app.command()(_with_plain_errors(_each))
+    app.command()(_as_command(_each))

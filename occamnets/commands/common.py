@@ -1,18 +1,14 @@
-"""Options and output that the commands share."""
+"""Options and checks that the commands share."""
 
-import inspect
-import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import torch
 import typer
 
-from occamnets._common.display import printable
 from occamnets.data import preprocessing
 from occamnets.data.images import MAX_PIXELS
 from occamnets.data.samples import DataSource
@@ -23,6 +19,8 @@ MODEL_HELP = (
     "occam_resnet18."
 )
 _DATA_PANEL = "Reading the data"
+
+Result = tuple[Any, object]  # of a command: what --json prints, and what is printed without it
 
 
 def table_option(help: str, default: str, metavar: str = "NAME") -> Any:
@@ -80,7 +78,6 @@ Anomalies = Annotated[
     Path | None,
     typer.Option(metavar="PATH", help="Images of no known class, to be told from DATA's."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images in a batch.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random choice.")]
 Size = Annotated[
@@ -134,7 +131,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run th
 Workers = Annotated[int, typer.Option(min=0, help="Processes that read images.")]
 
 
-def _with_options(
+def data_source(
     data: Path,
     path_column: Annotated[
         str | None, table_option("The table's column of image files.", "path, or file_name")
@@ -149,6 +146,7 @@ def _with_options(
     ] = None,
     skip_bad_files: SkipBadFiles = False,
 ) -> DataSource:
+    """Combine DATA with the options for reading it, which every command that takes it has."""
     named = {
         "path": path_column,
         "label": label_column,
@@ -159,26 +157,6 @@ def _with_options(
     return DataSource(data, columns, image_folder, skip_bad_files)
 
 
-def reads_data(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the options for reading tables to a command, and pass its `data` as a `DataSource`."""
-    _, *options = inspect.signature(_with_options, eval_str=True).parameters.values()
-    own = inspect.signature(command, eval_str=True)
-    typed = Annotated[Path, get_args(own.parameters["data"].annotation)[1]]
-    parameters = [
-        p.replace(annotation=typed) if p.name == "data" else p for p in own.parameters.values()
-    ]
-    parameters += options
-
-    @wraps(command)
-    def run(data: Path, **arguments: Any) -> None:
-        given = {option.name: arguments.pop(option.name) for option in options}
-        command(data=_with_options(data, **given), **arguments)
-
-    run.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
-
-
 def read_like(data: DataSource, path: Path | None) -> DataSource | None:
     """Describe a second data set, which is read with the first's options if both are tables."""
     if path is None:
@@ -186,10 +164,6 @@ def read_like(data: DataSource, path: Path | None) -> DataSource | None:
     if path.is_file() and data.path.is_file():
         return replace(data, path=path)
     return DataSource(path, skip_bad_files=data.skip_bad_files)
-
-
-def show(result: Any, text: object, as_json: bool) -> None:
-    typer.echo(json.dumps(result, indent=2) if as_json else printable(str(text)))
 
 
 def comma_separated(values: Iterable[str] | None) -> list[str] | None:

@@ -9,7 +9,6 @@ from occamnets.serve.routers import Cascade
 from occamnets.sources.opening import open_model
 
 
-@common.reads_data
 def evaluate(
     run_folder: common.ModelFolder,
     data: common.Data,
@@ -19,8 +18,7 @@ def evaluate(
     batch_size: common.BatchSize = 64,
     workers: common.Workers = default_workers(),
     device: common.Device = None,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result:
     """Score a run on labelled images: overall, and by exit, class, group and factor.
 
     A cascade is set beside its original: in speed, accuracy, changed answers and each class.
@@ -34,4 +32,4 @@ def evaluate(
     if isinstance(run.model, Cascade) and not evaluation.original:
         note(f"{run_folder} lacks its original. To compare with that, run speed-up again.")
     text = "\n\n".join(filter(None, [f"Split: {images.split}\n{evaluation}", images.majority_note]))
-    common.show(images.to_dict(answers, evaluation), text, as_json)
+    return images.to_dict(answers, evaluation), text

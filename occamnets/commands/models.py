@@ -60,8 +60,7 @@ def predict(
     batch_size: common.BatchSize = 64,
     workers: common.Workers = decoding_workers(),
     device: common.Device = None,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result | None:
     """Classify images, and write each one's path, label, confidence and exit.
 
     Under a launcher, each process takes a share of the images.
@@ -83,12 +82,12 @@ def predict(
         watch.share = audit
     write_predictions(run, images, out, top_k, batch_size, workers, watch)
     if not processes.is_main_process:
-        return
+        return None
     result: dict[str, Any] = {"images": len(images), "out": str(out)}
     text = f"Wrote {len(images):,} prediction(s) to {out}"
     if watch:
         result["audit"], text = watch.to_dict(), f"{text}\n\n{watch}"
-    common.show(result, text, as_json)
+    return result, text
 
 
 def endpoints(
@@ -99,8 +98,7 @@ def endpoints(
         ),
     ],
     size: common.Size = None,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result:
     """List the modules of a model after which an exit can go."""
     if name in PRESETS:
         raise ValueError(f"{name} has the paper's exits already. Name a timm or torchvision model.")
@@ -116,7 +114,7 @@ def endpoints(
         )
         for row in rows
     ]
-    common.show(rows, Table(("name", "channels", "stride", "cost", ""), cells), as_json)
+    return rows, Table(("name", "channels", "stride", "cost", ""), cells)
 
 
 def export(
@@ -143,8 +141,7 @@ def export(
             help="Write a file for each step and a manifest, for a server that does the routing.",
         ),
     ] = False,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result:
     """Write a run or a cascade as one ONNX file, which routes images and runs without torch."""
     if separate_steps and out is None:
         raise ValueError("--separate-steps writes a folder. Name it, as in --out steps.")
@@ -171,7 +168,7 @@ def export(
     if with_preprocessing:
         sides, ends = "height, width, 3", "label and probabilities"
     text = f"Wrote {out}: images (batch, {sides}) to {ends}"
-    common.show({"out": str(out), "image_shape": list(shape)}, text, as_json)
+    return {"out": str(out), "image_shape": list(shape)}, text
 
 
 def bench(
@@ -209,8 +206,7 @@ def bench(
         int, typer.Option(min=1, help="How often each variant is timed. The median counts.")
     ] = 7,
     device: common.Device = None,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result:
     """Time an OccamNet against its plain backbone, or a cascade against each of its steps."""
     rates = common.parse_numbers(exit_rates, float, "--exit-rates", "0.6,0.3,0.1")
     folder = Path(target)
@@ -265,7 +261,7 @@ def bench(
         progress=True,
         **options,
     )
-    common.show(result.to_dict(), result, as_json)
+    return result.to_dict(), result
 
 
 def _draw(run: Run, folder: Path, count: int) -> Tensor:

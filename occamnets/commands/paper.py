@@ -24,8 +24,7 @@ def demo(
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the images, for each model.")] = 5,
     images: Annotated[int, typer.Option(min=10, help="Training images to generate.")] = 50_000,
     device: common.Device = None,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result:
     """Train a small ResNet and its OccamNet on biased digits, and compare them on unbiased ones."""
     common.check_picture(out, "--out")
     result = run_demo(digits, out, seed, epochs, images, device)
@@ -38,7 +37,7 @@ def demo(
         f"{occam['speedup']:.2f}x the equally optimised one\n"
         f"Class maps: {out}"
     )
-    common.show(result, text, as_json)
+    return result, text
 
 
 def generate(
@@ -60,8 +59,7 @@ def generate(
         int, typer.Option(min=1, help="Unbiased images in each of val and test.")
     ] = _TEST_IMAGES,
     seed: common.Seed = 0,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result:
     """Draw Biased MNISTv2, with its factor labels and digit masks, as DATA for other commands."""
     without = common.comma_separated(without) or []
     draw = partial(biased_mnist, digits, size=size, without=without, seed=seed)
@@ -74,8 +72,5 @@ def generate(
             "train": draw("train", count=images, p_bias=p_bias),
         }
         write_archive(draft, splits, p_bias)
-    common.show(
-        {"out": str(out), **{name: len(split) for name, split in splits.items()}},
-        f"Wrote {images:,} training images, and {test_images:,} each for val and test, to {out}",
-        as_json,
-    )
+    text = f"Wrote {images:,} training images, and {test_images:,} each for val and test, to {out}"
+    return {"out": str(out), **{name: len(split) for name, split in splits.items()}}, text

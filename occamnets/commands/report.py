@@ -23,7 +23,6 @@ from occamnets.store.formats import REPORT_FILE, holds_cascade
 Words = list[str | Path]  # the arguments of a command
 
 
-@common.reads_data
 def report(
     run_folder: common.RunFolder,
     data: common.Data,
@@ -44,8 +43,7 @@ def report(
     batch_size: common.BatchSize = 64,
     workers: common.Workers = default_workers(),
     device: common.Device = None,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result:
     """Write one HTML page that says whether a run takes a shortcut, and shows where it fails."""
     out = out or run_folder / REPORT_FILE
     common.check_file(out, "--out", "page", REPORT_FILE, "report.htm")
@@ -85,7 +83,7 @@ def report(
     lines += [f"{textwrap.fill(why, 100)}\n  {_command(words)}" for why, words in steps.items()]
     if other:
         lines.append(str(score_table(first, other)))
-    common.show(result, "\n\n".join([*lines, f"Wrote {out}"]), as_json)
+    return result, "\n\n".join([*lines, f"Wrote {out}"])
 
 
 def _name(folder: Path, folders: list[Path]) -> str:

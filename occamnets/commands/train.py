@@ -38,7 +38,6 @@ def _from_recipe(help: str, default: object, min: float = 0, max: float | None =
     return typer.Option(min=min, max=max, help=help, show_default=f"{default}, or the recipe's")
 
 
-@common.reads_data
 def train(
     context: typer.Context,
     data: common.Data,
@@ -164,8 +163,7 @@ def train(
     resume: common.Resume = False,
     overwrite: common.Overwrite = False,
     device: common.Device = None,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result | None:
     """Train an OccamNet or a plain model, and keep the epoch that validates best."""
     arguments = dict(locals())
     if context.args and not exits:
@@ -184,12 +182,10 @@ def train(
             train_refit(job, on_start)
         else:
             train_by_backprop(job, on_start, lambda e: note(f"Epoch {e.epoch}: {_figures(e)}"))
-    if accelerator.is_main_process:
-        common.show(_summary(job), _describe_result(job), as_json)
     accelerator.end_training()
+    return (_summary(job), _describe_result(job)) if accelerator.is_main_process else None
 
 
-@common.reads_data
 def pretrain(
     data: Annotated[
         DataSource,
@@ -215,18 +211,17 @@ def pretrain(
     resume: common.Resume = False,
     overwrite: common.Overwrite = False,
     device: common.Device = None,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result | None:
     """Train a backbone without labels, by BYOL, for `train --method lwbc --model FOLDER`."""
     options = options_of("pretrain", locals(), defaults={})
     from occamnets.paper import byol  # it needs lightly, which is optional
 
     accelerator = make_accelerator(precision, device)
     images, losses = byol.pretrain(Job(options, data, out, accelerator, workers), resume, overwrite)
-    if accelerator.is_main_process:
-        text = f"{out} holds a backbone trained on {images:,} images"
-        common.show({"out": str(out), "images": images, "losses": losses}, text, as_json)
     accelerator.end_training()
+    result = {"out": str(out), "images": images, "losses": losses}
+    text = f"{out} holds a backbone trained on {images:,} images"
+    return (result, text) if accelerator.is_main_process else None
 
 
 def _summary(job: SupervisedJob) -> dict[str, Any]:

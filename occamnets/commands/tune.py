@@ -61,7 +61,6 @@ def _prepared(help: str, *names: str, **options: Any) -> Any:
     )
 
 
-@common.reads_data
 def speed_up(
     model: Annotated[
         str,
@@ -185,8 +184,7 @@ def speed_up(
     ] = False,
     workers: common.Workers = default_workers(),
     device: common.Device = None,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result:
     """Make a trained classifier faster: each image gets only the size and precision it needs."""
     sides = common.parse_numbers(sizes, int, "--sizes", "96,160")
     check_free(out, "cascade", overwrite)
@@ -242,10 +240,9 @@ def speed_up(
         )
         save_cascade(cascade, run, out)
     result = {"out": str(out), "split": photos.split, **cascade.report.to_dict()}
-    common.show(result, f"{cascade.report}\n\nWrote {out}, with a plot in {CASCADE_PLOT}.", as_json)
+    return result, f"{cascade.report}\n\nWrote {out}, with a plot in {CASCADE_PLOT}."
 
 
-@common.reads_data
 def calibrate(
     run_folder: common.RunFolder,
     data: common.Data,
@@ -287,8 +284,7 @@ def calibrate(
     cuda_graphs: common.CudaGraphs = False,
     workers: common.Workers = default_workers(),
     device: common.Device = None,
-    as_json: common.Json = False,
-) -> None:
+) -> common.Result:
     """Set a run's thresholds from validation images and the stage times on this device."""
     if plot is not None:
         common.check_picture(plot, "--plot")
@@ -326,7 +322,7 @@ def calibrate(
             save_calibration(run, point, run_folder)
             lines.append(f"Curve: {run_folder / CURVE_FILE}")
     lines.append(f"{run_folder} {'is unchanged' if dry_run else 'now has these thresholds'}.")
-    common.show({"split": photos.split, **point.to_dict()}, "\n".join(lines), as_json)
+    return {"split": photos.split, **point.to_dict()}, "\n".join(lines)
 
 
 def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:
