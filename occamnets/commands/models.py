@@ -1,4 +1,4 @@
-"""The commands that need no labelled data: `predict`, `endpoints`, `export` and `bench`."""
+"""The commands about a model itself: `endpoints`, `export` and `bench`."""
 
 import random
 from dataclasses import asdict
@@ -7,18 +7,15 @@ from typing import Annotated, Any, cast
 
 import torch
 import typer
-from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
-from occamnets._common.devices import decoding_workers, parse_device
+from occamnets._common.devices import parse_device
 from occamnets._common.display import Table, note
 from occamnets._common.files import check_writable
 from occamnets._common.probe import placement
 from occamnets.backbone.survey import Survey, default_sites
 from occamnets.commands import common
 from occamnets.data.images import find_images
-from occamnets.evaluation.predictions import check_holds_predictions, write_predictions
 from occamnets.model.net import OccamNet
 from occamnets.serve.export import export_onnx
 from occamnets.serve.routers import Cascade
@@ -31,63 +28,6 @@ from occamnets.tune.benchmark import benchmark
 
 _PAPER_RATES = [0.598, 0.269, 0.133]
 _CASCADE_IMAGES = 128  # enough for the rarer steps to be reached
-
-
-def predict(
-    run_folder: common.ModelFolder,
-    paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="Image files, or folders to search.")
-    ],
-    out: Annotated[
-        Path,
-        typer.Option(
-            metavar="FILE",
-            help="The file to write: .csv for a spreadsheet, or .jsonl for a program.",
-        ),
-    ],
-    audit: Annotated[
-        float,
-        typer.Option(
-            min=0,
-            max=1,
-            help="Of a cascade's early answers, the share to check against its last step.",
-        ),
-    ] = 0.0,
-    top_k: Annotated[
-        int, typer.Option(min=1, help="Write this many of each image's likeliest labels.")
-    ] = 1,
-    skip_bad_files: common.SkipBadFiles = False,
-    batch_size: common.BatchSize = 64,
-    workers: common.Workers = decoding_workers(),
-    device: common.Device = None,
-) -> common.Result | None:
-    """Classify images, and write each one's path, label, confidence and exit.
-
-    Under a launcher, each process takes a share of the images.
-    """
-    common.check_file(
-        out, "--out", "CSV file or JSON Lines", "predictions.csv", "predictions.jsonl"
-    )
-    check_holds_predictions(out)
-    processes = PartialState(cpu=parse_device(device).type == "cpu")  # gives each its own GPU
-    run, watch, images = open_model(run_folder, device), None, []
-    if processes.is_main_process:  # one list for all, or their shares might not fit together
-        check_writable(out.parent)
-        images = find_images(paths, skip_bad_files)
-    (images,) = broadcast_object_list([images])
-    if audit:
-        if not isinstance(run.model, Cascade):
-            raise ValueError(f"--audit checks a cascade, and {run_folder} holds none. Drop it.")
-        watch = run.model.audit
-        watch.share = audit
-    write_predictions(run, images, out, top_k, batch_size, workers, watch)
-    if not processes.is_main_process:
-        return None
-    result: dict[str, Any] = {"images": len(images), "out": str(out)}
-    text = f"Wrote {len(images):,} prediction(s) to {out}"
-    if watch:
-        result["audit"], text = watch.to_dict(), f"{text}\n\n{watch}"
-    return result, text
 
 
 def endpoints(

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from occamnets.data.images import is_image, warn_of_leaks
 from occamnets.data.samples import NUMBERED_SPLITS, SPLIT_NAMES, UNSPLIT, DataSource, Sample, Splits
 from occamnets.data.spelling import abridged, clean_name, is_utf8, plain_spelling
-from occamnets.data.table import Records, check_length, read_table
+from occamnets.data.table import PREDICTION_COLUMNS, Records, check_length, read_table
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # Hugging Face's
 _ROLES = ("path", "label", "group", "split", "conflicting")
@@ -27,7 +27,6 @@ _FACTOR = "factor:"
 _YES_NO = {"": None, "yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
 # In the order in which they are suggested.
 _LABEL_NAMES = ("label", "labels", "y", "class", "target", "category", "class_name", "class_id")
-_PREDICTIONS = ["path", "label", "confidence", "exit"]  # the header that `predict` writes
 _is_file = os.path.isfile  # Path.is_file raises on a name that is too long
 
 
@@ -187,7 +186,8 @@ def check_agrees_with_folders(file: Path, root: Path, labels: Mapping[Path, str]
     except (ValueError, OSError, ImportError) as error:
         warnings.warn(f"Skipped a table that may have labels. {error}", stacklevel=2)
         return
-    if table.header == _PREDICTIONS or not (guess := _guess_columns(DataSource(file), table)):
+    is_ours = tuple(table.header) == PREDICTION_COLUMNS
+    if is_ours or not (guess := _guess_columns(DataSource(file), table)):
         return
     by_folder = {line: labels[path] for line, path in guess.files.items() if path in labels}
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from occamnets._common.files import replacing, reporting_damage
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+PREDICTION_COLUMNS = ("path", "label", "confidence", "exit")  # the header that `predict` writes
 MAX_LENGTH = 1000  # of a name or a path
 _MAX_TITLE_ROWS = 20
 _CSV_REMEDIES = {  # by the words of the csv module's errors
@@ -32,26 +33,33 @@ class Records(NamedTuple):
 
 def read_table(file: Path, expected: Collection[str]) -> Records:
     """Read a table. A CSV file's header is the early row with the most of the `expected` names."""
-    if (suffix := file.suffix.lower()) == ".parquet":
+    if file.suffix.lower() == ".parquet":
         return _read_parquet(file)
     try:
         text = file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        kind = "UTF-8" if suffix == ".jsonl" else "'CSV UTF-8'"
+        kind = "UTF-8" if is_json_lines(file) else "'CSV UTF-8'"
         raise ValueError(f"{file} is not UTF-8 text. Save it as {kind}.") from error
-    return _read_json_lines(file, text) if suffix == ".jsonl" else _read_csv(file, text, expected)
+    return _read_json_lines(file, text) if is_json_lines(file) else _read_csv(file, text, expected)
 
 
 def write_table(file: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write a CSV file atomically, escaping text that a spreadsheet would take for a formula."""
+    """Write a table atomically. In CSV, text that a spreadsheet takes for a formula is escaped."""
     with (
         replacing(file) as draft,
         draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as stream,
     ):
+        if is_json_lines(file):  # in ASCII, whose escapes keep even a path that is not UTF-8
+            stream.writelines(json.dumps(dict(zip(header, r, strict=True))) + "\n" for r in rows)
+            return
         writer = csv.writer(stream)
         writer.writerow(header)
         for row in rows:
             writer.writerow(f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row)
+
+
+def is_json_lines(file: Path) -> bool:
+    return file.suffix.lower() == ".jsonl"
 
 
 def check_length(text: str, where: str) -> None:

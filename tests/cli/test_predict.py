@@ -6,8 +6,7 @@ import sys
 import pytest
 
 import occamnets
-from occamnets.data.table import write_table
-from occamnets.evaluation.predictions import COLUMNS
+from occamnets.data.table import PREDICTION_COLUMNS, write_table
 from tests.cli import error, figures
 from tests.helpers import COLORS, free_port, write_photo
 
@@ -21,7 +20,7 @@ def test_json_lines_keep_text_exactly_where_csv_guards_it(run, tmp_path, monkeyp
         figures("predict", run, *names, "--out", out)
     rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert [(row["path"], row["label"]) for row in rows] == [(name, "blue") for name in names]
-    write_table(tmp_path / "same.csv", COLUMNS, [row.values() for row in rows])
+    write_table(tmp_path / "same.csv", PREDICTION_COLUMNS, [row.values() for row in rows])
     assert (tmp_path / "out.csv").read_bytes() == (tmp_path / "same.csv").read_bytes()
     assert b"'=one.png" in (tmp_path / "out.csv").read_bytes()
 
@@ -41,7 +40,7 @@ def test_the_top_k_are_the_likeliest_labels_in_order(run, data, tmp_path):
         (pytest.approx(score, abs=2e-4), label) for score, label in expected
     ]
     header, cells = (line.split(",") for line in (tmp_path / "p.csv").read_text().splitlines())
-    assert header == [*COLUMNS, "label_2", "confidence_2"]
+    assert header == [*PREDICTION_COLUMNS, "label_2", "confidence_2"]
     assert cells == [str(row[name]) for name in header]
 
     (tmp_path / "p.csv").write_bytes(b"path,label,confidence,exit,my,notes\r\n")
