@@ -15,11 +15,10 @@ import typer
 from occamnets import __version__
 from occamnets._common.display import note, printable
 from occamnets.commands import common
-from occamnets.commands.evaluate import evaluate
 from occamnets.commands.models import bench, endpoints, export
 from occamnets.commands.paper import demo, generate
 from occamnets.commands.predict import predict
-from occamnets.commands.report import report
+from occamnets.commands.scores import evaluate, report
 from occamnets.commands.train import pretrain, train
 from occamnets.commands.tune import calibrate, speed_up
 

@@ -58,26 +58,6 @@ ModelFolder = Annotated[
     Path, typer.Argument(metavar="RUN", help="The --out folder of train or of speed-up.")
 ]
 SplitName = Literal["train", "val", "test", "all", "idtest", "oodtest", "validtest", "valoodtest"]
-Split = Annotated[
-    SplitName | None,
-    typer.Option(
-        metavar="NAME",
-        help="The images to score: train, val, test, all, or one of COCO-on-Places' others.",
-        show_default="test, else val or those that training held out, else all",
-    ),
-]
-TrainData = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="DATA",
-        help="What the run was trained on, which tells each class's usual groups and style.",
-        show_default="what the run recorded, else DATA's train split",
-    ),
-]
-Anomalies = Annotated[
-    Path | None,
-    typer.Option(metavar="PATH", help="Images of no known class, to be told from DATA's."),
-]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images in a batch.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random choice.")]
 Size = Annotated[

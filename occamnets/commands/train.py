@@ -9,7 +9,7 @@ import typer
 from occamnets._common.devices import default_workers, make_accelerator
 from occamnets._common.display import note
 from occamnets.commands import common
-from occamnets.data.samples import DataSource
+from occamnets.data.samples import GROUP_SOURCES, DataSource
 from occamnets.data.spelling import abridged
 from occamnets.evaluation.result import image_count
 from occamnets.model.net import OccamNet
@@ -22,12 +22,6 @@ from occamnets.training.supervised import Epoch, SupervisedJob
 
 Method = Literal[MethodName, "lwbc", "refit"]
 Selection = Literal["accuracy", "class-balanced", "group-balanced", "conflicting", "worst-group"]
-GROUP_SOURCES = {
-    "data": "from the data",
-    "jtt": "inferred by JTT",
-    "committee": "from a committee",
-    "shallow": "found by a shallow layer",
-}
 
 
 def _of_method(help: str) -> Any:

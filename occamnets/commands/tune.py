@@ -20,7 +20,6 @@ from occamnets.evaluation.photos import (
     photos_for_name,
     photos_for_run,
     unlabelled_batches,
-    with_hashes,
     with_sources,
 )
 from occamnets.model.net import OccamNet
@@ -205,8 +204,7 @@ def speed_up(
     )
     data, sources_of = with_sources(data, source_column, split)
     if names_a_folder(model):
-        run = with_hashes(open_model(source, device), Path(model), data)  # the cascade keeps them
-        photos = photos_for_run(run, Path(model), data, split, labels)
+        run, photos = photos_for_run(open_model(source, device), Path(model), data, split, labels)
     else:
         photos = photos_for_name(data, split, labels, pretrained)
         run = open_model(source, device, photos)
@@ -294,7 +292,7 @@ def calibrate(
         run = open_model(run_folder, device, needs_exits=True)
         if not dry_run:
             check_writable(run_folder, (run_folder / WEIGHTS_FILE).stat().st_size)
-        photos = photos_for_run(run, run_folder, data, split, labels)
+        run, photos = photos_for_run(run, run_folder, data, split, labels)
         if photos.samples is None:
             note("There are no labels, so the last exit's answers stand in for them.")
         point = calibrate_model(

@@ -17,6 +17,12 @@ UNSPLIT = "all"
 SPLIT_NAMES = {name: name for name in ("train", "val", "test")}
 SPLIT_NAMES |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 NUMBERED_SPLITS = {"0": "train", "1": "val", "2": "test"}  # as in Waterbirds and CelebA
+GROUP_SOURCES = {
+    "data": "from the data",
+    "jtt": "inferred by JTT",
+    "committee": "from a committee",
+    "shallow": "found by a shallow layer",
+}
 ALL_LEARNED = (
     "The run that this one starts from was trained on every image that could validate it. Add "
     "images that it has not seen, such as those that it held out."

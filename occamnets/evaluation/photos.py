@@ -65,33 +65,19 @@ class Photos(NamedTuple):
         return unlabelled_batches(run, self.paths, batch_size, workers)
 
 
-def samples_to_score(
-    runs: dict[Path, Run], data: DataSource, name: str | None
-) -> tuple[str, list[Sample]]:
-    """Choose the test split, else the validation split, else all, less what any run learned.
-
-    Only the splits `train` and `all`, asked for by name, keep training images.
-    """
-    splits = read_splits(data, with_test=name not in ("train", "val"))
-    found = {each: Photos.labelled(each, samples) for each, samples in splits.items()}
-    keep_trained = name in ("train", UNSPLIT)
-    for folder, run in runs.items():
-        check_hashes(run, folder, data, not keep_trained and "test" not in found)
-    trained_on = frozenset[int]().union(*(run.hashes.train for run in runs.values()))
-    photos = _choose(found, data, name, trained_on, keep_trained)
-    return photos.split, photos.samples or []
-
-
 def photos_for_run(
     run: Run, folder: Path, data: DataSource, split: str | None, labels: bool
-) -> Photos:
-    """Choose the images that set a run's thresholds: by default `val`, never ones it learned."""
-    run, found = with_hashes(run, folder, data), _read_photos(data, split, labels)
-    check_hashes(run, folder, data, split != "test")
+) -> tuple[Run, Photos]:
+    """Choose the images that set a run's thresholds: by default `val`, never ones it learned.
+
+    The run is returned too, as `with_hashes` completes it.
+    """
+    found = _read_photos(data, split, labels)
+    run = with_hashes(run, folder, data, needs_held_out=split != "test")
     name = split or (None if UNSPLIT in found else "val")
-    photos = _choose(found, data, name, run.hashes.train, keep_trained=False)
-    check_images_open(photos.paths, progress=True)
-    return photos
+    photos = choose_split(found, data, name, run.hashes.train, keep_trained=False)
+    check_images_open(photos.paths)
+    return run, photos
 
 
 def photos_for_name(data: DataSource, split: str | None, labels: bool, pretrained: bool) -> Photos:
@@ -140,7 +126,7 @@ def from_other_sources(
     )
 
 
-def _choose(
+def choose_split(
     found: dict[str, Photos],
     data: DataSource,
     name: str | None,
@@ -199,27 +185,35 @@ def labelled_batches(
     run: Run, samples: Sequence[Sample], batch_size: int, workers: int
 ) -> DataLoader[Any]:
     dataset = labelled_images(samples, run.classes, run.preprocessing)
-    check_images_open([sample.path for sample in samples], progress=True)
+    check_images_open([sample.path for sample in samples])
     return DataLoader(dataset, batch_size, num_workers=workers)
 
 
 def unlabelled_batches(
     run: Run, paths: Sequence[Path], batch_size: int, workers: int
 ) -> DataLoader[Any]:
-    check_images_open(paths, progress=True)
+    check_images_open(paths)
     workers = min(workers, (len(paths) - 1) // batch_size)  # none for a single batch
     return DataLoader(ImageFiles(paths, run.preprocessing), batch_size, num_workers=workers)
 
 
-def with_hashes(run: Run, folder: Path, *sources: DataSource | None) -> Run:
+def with_hashes(
+    run: Run,
+    folder: Path,
+    data: DataSource,
+    needs_held_out: bool = True,
+    train_data: DataSource | None = None,
+) -> Run:
     """Fill in the hashes of a run's splits if it is too old to have recorded them.
 
-    Its splits are drawn again, if the `sources` or its recorded path still have the file
-    names and labels that it was given.
+    Its splits are drawn again, if `train_data`, `data` or its recorded path still has the file
+    names and labels that it was given. If not, this warns, or refuses if the images that it held
+    out of `data` are needed.
     """
     if run.hashes.train or not run.data_fingerprint:
         return run
-    for source in filter(None, (*sources, recorded_data(run, folder))):
+    recorded = recorded_data(run, folder)
+    for source in filter(None, (train_data, data, recorded)):
         with suppress(OSError, ValueError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the command reads its own data again
             for splits in _earlier_states(read_splits(source, with_test=False)):
@@ -227,14 +221,6 @@ def with_hashes(run: Run, folder: Path, *sources: DataSource | None) -> Run:
                 if "train" in divided and fingerprint(divided) == run.data_fingerprint:
                     train, val = (_hashes(divided, name) for name in ("train", "val"))
                     return replace(run, hashes=SplitHashes(train, val - train))
-    return run
-
-
-def check_hashes(run: Run, folder: Path, data: DataSource, needs_held_out: bool = True) -> None:
-    """Warn if a run has no hashes, or refuse if its held-out images cannot then be told apart."""
-    if run.hashes.train or not run.data_fingerprint:
-        return
-    recorded = recorded_data(run, folder)
     is_own = recorded is not None and recorded.path.resolve() == data.path.resolve()
     if needs_held_out and is_own and "val" not in read_splits(data, with_test=False):
         raise ValueError(
@@ -242,15 +228,14 @@ def check_hashes(run: Run, folder: Path, data: DataSource, needs_held_out: bool 
             "that it held out are not known. Give other images, undo the change, or train again."
         )
     note(f"{folder} does not record its training images. Any here will flatter the result.")
+    return run
 
 
 def inherited_hashes(folder: Path, data: DataSource) -> SplitHashes:
     """Read the hashes of the run or backbone in `folder`, for a new run that starts from it."""
     if kind_of(folder) != "trained model":
         return read_hashes(folder)
-    run = with_hashes(read_run(folder), folder, data)
-    check_hashes(run, folder, data)
-    return run.hashes
+    return with_hashes(read_run(folder), folder, data).hashes
 
 
 def _hashes(splits: Splits, name: str) -> frozenset[int]:

@@ -4,7 +4,6 @@ import base64
 import io
 import random
 import warnings
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, cycle, islice
@@ -19,12 +18,13 @@ from torchvision.transforms.functional import to_pil_image
 
 from occamnets._common.display import Table, printable
 from occamnets._common.files import replacing
-from occamnets.data.samples import Sample, count_cues
+from occamnets.data.samples import GROUP_SOURCES, Sample, count_cues
 from occamnets.debias import find_groups
 from occamnets.evaluation import charts, gallery, result
 from occamnets.evaluation.answers import ExitAnswers
 from occamnets.evaluation.scoring import EvaluationSet
 from occamnets.evaluation.shortcuts import Cue, Verdict, judge
+from occamnets.serve.routers import Cascade
 from occamnets.store.run import Run
 
 # The most training images in which to find groups, unless that leaves a class fewer than 20.
@@ -41,24 +41,44 @@ class Side(NamedTuple):
     evaluation: result.Evaluation
     verdict: Verdict
 
+    @property
+    def facts(self) -> dict[str, str]:
+        """What the page says of the model, and of how it was trained."""
+        run, kind = self.run, "with exits" if self.evaluation.exit_rates else "plain"
+        kind = "a cascade" if isinstance(run.model, Cascade) else kind
+        name = Path(run.options["model"]).name  # which may be another run's folder
+        method = run.options.get("method", "erm")
+        if run.groups:
+            method += f", with groups {GROUP_SOURCES[run.groups['source']]}"
+        elif run.options.get("committee"):
+            method += ", with a committee's sample weights"
+        if (select := run.options.get("select")) not in (None, "accuracy", "class-balanced"):
+            method += f"; {select} accuracy chose the epoch, which uses group labels"
+        return {"Model": f"{name}, {kind}, {run.preprocessing.size} px", "Method": method}
+
 
 def judge_runs(
-    images: EvaluationSet,
-    runs: Sequence[tuple[str, Run]],
-    training: list[Sample],
-    anomalies: Path | None,
+    images: EvaluationSet, folders: list[Path], training: list[Sample], anomalies: Path | None
 ) -> list[Side]:
-    """Score the named runs, and judge them all by the cues that are found for the first."""
+    """Score the runs in `folders`, and judge them all by the cues that are found for the first."""
     sides: list[Side] = []
-    for name, run in runs:
+    for folder in folders:
+        run = images.runs[folder]
         answers, evaluation = images.score(run, None if sides else anomalies)
         named = [run.classes[answer] for answer in answers.routed(answers.answers).tolist()]
         if sides:
             verdict = replace(sides[0].verdict, answers=named)
         else:
             verdict = _look_for_shortcuts(images, training, named)
-        sides.append(Side(name, run, answers, evaluation, verdict))
+        sides.append(Side(_name(folder, folders), run, answers, evaluation, verdict))
     return sides
+
+
+def _name(folder: Path, folders: list[Path]) -> str:
+    """Name a run after its folder, and after the parent too if another folder has that name."""
+    own = folder.resolve()
+    clashes = any(each != own and each.name == own.name for each in map(Path.resolve, folders))
+    return f"{own.parent.name}/{own.name}" if clashes else own.name
 
 
 def _look_for_shortcuts(
@@ -120,17 +140,11 @@ def _find_style(images: EvaluationSet, training: list[Sample]) -> Cue:
 
 
 def write_page(
-    file: Path,
-    images: EvaluationSet,
-    sides: list[Side],
-    describe: Callable[[Side], dict[str, str]],
-    next_steps: dict[str, str],
-    speed: bool,
+    file: Path, images: EvaluationSet, sides: list[Side], next_steps: dict[str, str], speed: bool
 ) -> None:
     """Write the page about the first side. Jinja escapes every name, and pictures are embedded.
 
     Args:
-        describe: gives the facts to list about a run.
         next_steps: commands, by their purpose.
         speed: whether to time the model, for the speed curve.
     """
@@ -161,7 +175,6 @@ def write_page(
         run=sides[0],
         other=sides[1] if len(sides) > 1 else None,
         images=images,
-        describe=describe,
         next_steps=next_steps,
         paired_change=result.paired_change,
         score_table=score_table,

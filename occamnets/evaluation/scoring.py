@@ -29,6 +29,7 @@ from occamnets.store.run import Run, recorded_data
 class EvaluationSet:
     """The labelled images on which a command scores `runs`, less any that one was trained on.
 
+    Only the splits `train` and `all`, asked for by name, keep training images.
     The first run is the command's subject. Its training images tell each class's usual cues.
     """
 
@@ -41,11 +42,20 @@ class EvaluationSet:
         batch_size: int,
         workers: int,
     ) -> None:
-        self.folder, self.run = next(iter(runs.items()))
         self.data, self.train_data = data, train_data
         self.batch_size, self.workers = batch_size, workers
-        self.split, samples = photos.samples_to_score(runs, data, split)
-        self.samples = self._respelled(samples)
+        splits = read_splits(data, with_test=split not in ("train", "val"))
+        keep_trained = split in ("train", UNSPLIT)
+        needs_held_out = not keep_trained and "test" not in splits
+        self.runs = {
+            folder: photos.with_hashes(run, folder, data, needs_held_out, train_data)
+            for folder, run in runs.items()
+        }
+        self.folder, self.run = next(iter(self.runs.items()))
+        trained_on = frozenset[int]().union(*(run.hashes.train for run in self.runs.values()))
+        found = {name: photos.Photos.labelled(name, each) for name, each in splits.items()}
+        chosen = photos.choose_split(found, data, split, trained_on, keep_trained)
+        self.split, self.samples = chosen.split, self._respelled(chosen.samples or [])
         self.training_cues = self._count_training_cues()
 
     def batches(self, run: Run, samples: list[Sample], title: str) -> Iterable[Any]:

@@ -1,4 +1,4 @@
-"""`occamnets report`: write a run's page, and say which command to run next."""
+"""`occamnets evaluate` and `report`: score a run, and say which command to run next."""
 
 import shlex
 import textwrap
@@ -8,12 +8,11 @@ from typing import Annotated
 import typer
 
 from occamnets._common.devices import default_workers
+from occamnets._common.display import note
 from occamnets._common.files import check_writable
 from occamnets.commands import common
-from occamnets.commands.train import GROUP_SOURCES
 from occamnets.data.samples import DataSource
 from occamnets.data.spelling import abridged
-from occamnets.evaluation.photos import with_hashes
 from occamnets.evaluation.report import Side, judge_runs, score_table, write_page
 from occamnets.evaluation.scoring import EvaluationSet
 from occamnets.serve.routers import Cascade
@@ -21,6 +20,53 @@ from occamnets.sources.opening import open_model
 from occamnets.store.formats import REPORT_FILE, holds_cascade
 
 Words = list[str | Path]  # the arguments of a command
+
+Split = Annotated[
+    common.SplitName | None,
+    typer.Option(
+        metavar="NAME",
+        help="The images to score: train, val, test, all, or one of COCO-on-Places' others.",
+        show_default="test, else val or those that training held out, else all",
+    ),
+]
+TrainData = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DATA",
+        help="What the run was trained on, which tells each class's usual groups and style.",
+        show_default="what the run recorded, else DATA's train split",
+    ),
+]
+Anomalies = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="Images of no known class, to be told from DATA's."),
+]
+
+
+def evaluate(
+    run_folder: common.ModelFolder,
+    data: common.Data,
+    split: Split = None,
+    anomalies: Anomalies = None,
+    train_data: TrainData = None,
+    batch_size: common.BatchSize = 64,
+    workers: common.Workers = default_workers(),
+    device: common.Device = None,
+) -> common.Result:
+    """Score a run on labelled images: overall, and by exit, class, group and factor.
+
+    A cascade is set beside its original: in speed, accuracy, changed answers and each class.
+    """
+    training = common.read_like(data, train_data)
+    run = open_model(run_folder, device)
+    images = EvaluationSet({run_folder: run}, data, split, training, batch_size, workers)
+    answers, evaluation = images.score(run, anomalies)
+    if images.split in ("all", "train") and (split or not run.data_fingerprint):
+        note("Any of these images that the run was trained on will flatter the scores.")
+    if isinstance(run.model, Cascade) and not evaluation.original:
+        note(f"{run_folder} lacks its original. To compare with that, run speed-up again.")
+    text = "\n\n".join(filter(None, [f"Split: {images.split}\n{evaluation}", images.majority_note]))
+    return images.to_dict(answers, evaluation), text
 
 
 def report(
@@ -32,9 +78,9 @@ def report(
             metavar="FILE.html", help="The file to write.", show_default="RUN/report.html"
         ),
     ] = None,
-    split: common.Split = None,
-    anomalies: common.Anomalies = None,
-    train_data: common.TrainData = None,
+    split: Split = None,
+    anomalies: Anomalies = None,
+    train_data: TrainData = None,
     compare: Annotated[
         Path | None,
         typer.Option(metavar="RUN", help="Another run, to set beside this one on the same images."),
@@ -54,7 +100,7 @@ def report(
             f"{run_folder} holds a cascade. Evaluate it, or report on its model's run."
         )
     folders = [run_folder, compare] if compare else [run_folder]
-    runs = {f: with_hashes(open_model(f, device), f, trained_on, data) for f in folders}
+    runs = {folder: open_model(folder, device) for folder in folders}
     run, second = runs[run_folder], compare and runs[compare]
     if second and set(second.classes) != set(run.classes):
         raise ValueError(
@@ -63,13 +109,12 @@ def report(
         )
     images = EvaluationSet(runs, data, split, trained_on, batch_size, workers)
     source, training = images.find_training()
-    named = [(_name(folder, folders), runs[folder]) for folder in folders]
-    sides = judge_runs(images, named, training, anomalies)
+    sides = judge_runs(images, folders, training, anomalies)
     first, other, verdict = sides[0], compare and sides[1], sides[0].verdict
     scored = [*_arguments(data), *(["--split", split] if split else [])]
     steps = _next_steps(first, run_folder, scored, source if training else None)
     shared = {purpose: _command(words, to_share=True) for purpose, words in steps.items()}
-    write_page(out, images, sides, _facts, shared, speed)
+    write_page(out, images, sides, shared, speed)
 
     result = {
         "out": str(out),
@@ -84,27 +129,6 @@ def report(
     if other:
         lines.append(str(score_table(first, other)))
     return result, "\n\n".join([*lines, f"Wrote {out}"])
-
-
-def _name(folder: Path, folders: list[Path]) -> str:
-    """Name a run after its folder, and after the parent too if another folder has that name."""
-    own = folder.resolve()
-    clashes = any(each != own and each.name == own.name for each in map(Path.resolve, folders))
-    return f"{own.parent.name}/{own.name}" if clashes else own.name
-
-
-def _facts(side: Side) -> dict[str, str]:
-    run, kind = side.run, "with exits" if side.evaluation.exit_rates else "plain"
-    kind = "a cascade" if isinstance(run.model, Cascade) else kind
-    name = Path(run.options["model"]).name  # which may be another run's folder
-    method = run.options.get("method", "erm")
-    if run.groups:
-        method += f", with groups {GROUP_SOURCES[run.groups['source']]}"
-    elif run.options.get("committee"):
-        method += ", with a committee's sample weights"
-    if (select := run.options.get("select")) not in (None, "accuracy", "class-balanced"):
-        method += f"; {select} accuracy chose the epoch, which uses group labels"
-    return {"Model": f"{name}, {kind}, {run.preprocessing.size} px", "Method": method}
 
 
 def _next_steps(
