@@ -57,6 +57,7 @@ class Site:
     layouts: Layouts
     call: Call
     on_trunk: bool  # no other tensor goes past it
+    map_size: tuple[int, int]
 
     @property
     def depth(self) -> int:
@@ -89,7 +90,7 @@ class Survey:
         self._branching_calls = [
             call for call, layouts in maps.items() if sum(map(bool, layouts)) > 1
         ]
-        self._macs = max([1, *(call.macs_after for call in maps)])
+        self.macs = max([1, *(call.macs_after for call in maps)])
         self._sites = {call.name: self._site(call, layouts) for call, layouts in maps.items()}
 
     @property
@@ -166,7 +167,7 @@ class Survey:
         raise ValueError(f"{problem} {_SEE_ENDPOINTS}")
 
     def _share(self, call: Call) -> float:
-        return (call.macs_after - call.macs_before) / self._macs
+        return (call.macs_after - call.macs_before) / self.macs
 
     def _unread_branches(self, site: Site) -> str | None:
         """An earlier module with several outputs, one of which does not lead to this site."""
@@ -225,11 +226,13 @@ class Survey:
     def _site(self, call: Call, layouts: Layouts) -> Site:
         image_size = self.recording.image_shape[1:]
         outputs = [torch.empty(shape, device="meta") for shape in call.shapes]
-        _, channels, height, _ = feature_map(outputs, layouts, image_size).shape
-        stride, cost = _stride(image_size[0], height), call.macs_after / self._macs
+        _, channels, height, width = feature_map(outputs, layouts, image_size).shape
+        stride, cost = _stride(image_size[0], height), call.macs_after / self.macs
         needed_later = sum(value.last_read_at > call.ends_at for value in set(call.outputs))
         on_trunk = self._live_counts[call.ends_at] == needed_later
-        return Site(Endpoint(call.name, channels, stride, cost), layouts, call, on_trunk)
+        return Site(
+            Endpoint(call.name, channels, stride, cost), layouts, call, on_trunk, (height, width)
+        )
 
 
 def _stride(image_height: int, map_height: int) -> int:

@@ -48,7 +48,7 @@ def add_routing_buffers(model: Any, state: dict[str, Tensor], prefix: str) -> No
 def add_head_buffers(model: Any, state: dict[str, Tensor], prefix: str) -> None:
     """Give a state dict the heads' switches that it lacks, switched off."""
     for name, buffer in model.exits.named_buffers(prefix=f"{prefix}exits"):
-        if name.endswith((".focus", ".gate_reads_margin")):
+        if name.endswith((".focus", ".gate_reads_margin", ".strided")):
             state.setdefault(name, torch.zeros_like(buffer))
 
 

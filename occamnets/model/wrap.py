@@ -38,6 +38,7 @@ from occamnets.model.head import (
 )
 from occamnets.model.net import OccamNet
 
+_COSTLY_SHARE = 0.05  # of the backbone's multiply-adds. ResNet-18's heads are just under it.
 _ENDINGS = {
     torch.ops.aten._log_softmax: "log_softmax",
     torch.ops.aten._softmax: "softmax",
@@ -108,10 +109,11 @@ def wrap(
     if keep_head is None and trained:
         stages = _cut_keeping_classifier(survey, sites)
     stages = stages or cut(survey, sites, bool(keep_head))
-    *early, last = (site.endpoint for site in sites)
-    heads: dict[str, nn.Module] = {
-        e.name: ExitHead(e.channels, num_classes, options) for e in early
-    }
+    heads: dict[str, nn.Module] = {}
+    for site in sites[:-1]:
+        heads[site.endpoint.name] = early = ExitHead(site.endpoint.channels, num_classes, options)
+        early.set_strided(trained and stages.keeps_classifier and _is_costly(early, site, survey))
+    last = sites[-1].endpoint
     heads[last.name] = _last_head(survey, last.channels, stages, num_classes, options)
     for head in heads.values():
         head.to(*placement(backbone))
@@ -191,6 +193,13 @@ def _renew_head(model: OccamNet, j: int) -> nn.Module:
     head = make_head(old.widths[0], model.num_classes, model.head_options, is_last)
     model.exits[j] = head.to(*placement(old)).train(old.training)
     return head
+
+
+def _is_costly(head: ExitHead, site: Site, survey: Survey) -> bool:
+    """Whether a head adds too much to the backbone's work, on a map large enough to halve."""
+    height, width = site.map_size
+    macs = height * width * (head.conv1.weight.numel() + head.conv2.weight.numel())
+    return min(height, width) >= 4 and macs > _COSTLY_SHARE * survey.macs
 
 
 def _last_head(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from occamnets._common.probe import noise, placement, probing
 from occamnets.model.blueprint import layer_type
-from occamnets.model.head import KeptHead, make_head
+from occamnets.model.head import ExitHead, KeptHead, make_head
 from occamnets.model.net import OccamNet
 
 _TRAINING_SETTINGS = {"training", "momentum", "inplace", "p"}
@@ -90,6 +90,8 @@ def _with_stock_exits(model: OccamNet) -> OccamNet:
         head: Any
         if not stage.classifier:
             head = make_head(channels, model.num_classes, options, is_last)
+            if isinstance(head, ExitHead) and isinstance(own, ExitHead):
+                head.set_strided(bool(own.strided > 0.5))
         else:
             head = KeptHead(channels, options, getattr(own, "linear_layer", None))
             if (moved := model.moved_layer) is not None:
