@@ -144,7 +144,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics_until_it_is_freed(mo
         torch.optim.SGD(model.parameters(), 0.1).step()
         return {key for key in weights if not model.state_dict()[key].equal(before[key])}
 
-    routing = f"{POLICY_KEY}|threshold|margin|temperatures|image_size"
+    routing = f"{POLICY_KEY}|threshold|margin|temperatures|image_size|strided"
     weights = {key for key in model.state_dict() if not re.search(routing, key)}
     of_exits = {key for key in weights if key.startswith("exits.")}
     assert model.freeze_backbone() is model
