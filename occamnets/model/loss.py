@@ -15,7 +15,6 @@ from occamnets.model.output import NO_AUXILIARY, NamedOutput, OccamOutput, suppr
 
 _PAPER_TAU_0 = 0.5
 _UNSEEN = -1
-_Terms = tuple[Tensor, Tensor, Tensor]  # each row's part in `output`, `cam` and `gate`
 
 # Takes `(B, E)` cross-entropies and `(B, E, C)` logits, and gives the losses to use instead.
 Adjust = Callable[[Tensor, Tensor, Labels], Tensor]
@@ -177,36 +176,40 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         losses = self._exit_losses(logits, labels, adjust)
         if learned_gates := index is not None or self.tau_0 is not None:
             losses, cam, gate = self._learned_gate_terms(output, logits, labels, losses, index)
+            gate = self.gate_weight * self._reduced(gate.sum(dim=1), labels)
         else:
-            losses, cam, gate = self._default_terms(output, logits, labels, losses)
+            losses, cam = self._default_terms(output, logits, labels, losses)
+            # Zero, but DistributedDataParallel waits for a gradient for each of the gates' weights.
+            gate = output.gate_logits[:, :0].to(logits).sum(1 if self.reduction == "none" else None)
         if self.training and torch.is_grad_enabled() and output.exit_logits.requires_grad:
             for model, process_groups in output.learners.items():
                 model.record_batch(output, labels, process_groups, learned_gates)
         return {
             "output": self._weighted_mean(losses.sum(dim=1), labels, sample_weight),
             "cam": self.cam_weight * self._reduced(cam, labels),
-            "gate": self.gate_weight * self._reduced(gate.sum(dim=1), labels),
+            "gate": gate,
         }
 
     def _default_terms(
         self, output: OccamOutput, logits: Tensor, labels: Labels, losses: Tensor
-    ) -> _Terms:
-        # The gates learn nothing, but DistributedDataParallel waits for a gradient for each weight.
-        gate, last = output.gate_logits[:, :0].to(logits), logits.shape[1] - 1
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's part in `output` and `cam`."""
+        last = logits.shape[1] - 1
         if any(model.cut.keeps_classifier for model in output.learners):
             # That classifier trains as it would alone, and is distilled into the other exits.
             teacher = probabilities(logits[:, -1:].detach())
             distillation = -(teacher * log_probabilities(logits[:, :-1])).sum(dim=2)
             losses = torch.cat([(losses[:, :-1] + distillation) / 2, losses[:, -1:]], dim=1)
-            return losses, self._suppression(output, labels, range(1, last)), gate
+            return losses, self._suppression(output, labels, range(1, last))
         scores = _label_scores(logits, labels)
         # The last exit is what the others are judged by, so it gets the plain model's loss.
         weights = F.pad(self._exit_weights(scores, 1 - scores, labels)[:, :-1], (0, 1), value=1.0)
-        return weights * losses, self._suppression(output, labels, range(last)), gate
+        return weights * losses, self._suppression(output, labels, range(last))
 
     def _learned_gate_terms(
         self, output: OccamOutput, logits: Tensor, labels: Labels, losses: Tensor, index: Any
-    ) -> _Terms:
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's part in `output`, `cam` and `gate`."""
         gate_logits, scores = full_precision(output.gate_logits), _label_scores(logits, labels)
         right = top_class(logits) == labels.classes[:, None]
         first = _PAPER_TAU_0 if self.tau_0 is None else self.tau_0
@@ -230,11 +233,10 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         return weights / (largest + self.weight_eps) + self.weight_offset
 
     def _suppression(self, output: OccamOutput, labels: Labels, exits: range) -> Tensor:
-        total = torch.zeros_like(labels.counted, dtype=torch.float32)
         # At many classes the maps are most of the loss's work.
-        for j in exits if self.cam_weight and len(total) else ():
-            total = total + suppression(output, j, labels)
-        return total
+        if not (self.cam_weight and len(exits) and len(labels.counted)):
+            return torch.zeros_like(labels.counted, dtype=torch.float32)
+        return torch.stack([suppression(output, j, labels) for j in exits]).sum(dim=0)
 
     def _labels(self, target: Tensor, logits: Tensor) -> Labels:
         labels = read_labels(target, logits, self.ignore_index)
@@ -251,30 +253,27 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         return labels
 
     def _exit_losses(self, logits: Tensor, labels: Labels, adjust: Adjust | None) -> Tensor:
-        losses = torch.stack([self._losses(each, labels) for each in logits.unbind(1)], dim=1)
+        if self.criterion is None:
+            losses = self._cross_entropies(logits, labels)
+        else:
+            each = [_losses_of(self.criterion, one, labels) for one in logits.unbind(1)]
+            losses = torch.stack(each, dim=1)
         return losses if adjust is None else adjust(losses, logits, labels)
 
-    def _losses(self, logits: Tensor, labels: Labels) -> Tensor:
-        if self.criterion is not None:
-            losses = self.criterion(logits, labels.target)
-            if losses.shape[:1] != labels.counted.shape:
-                raise ValueError(
-                    "criterion must give one loss for each sample, or for each sample and class, "
-                    f"not the shape {tuple(losses.shape)}. Build it with reduction='none'."
-                )
-            return losses if losses.ndim == 1 else losses.flatten(1).mean(dim=1)
-        if self.weight is not None and self.weight.shape != logits.shape[1:]:
+    def _cross_entropies(self, logits: Tensor, labels: Labels) -> Tensor:
+        rows, num_exits, num_classes = logits.shape
+        if self.weight is not None and self.weight.shape != (num_classes,):
             raise ValueError(
-                f"weight must have one entry for each of the {logits.shape[1]} classes, "
+                f"weight must have one entry for each of the {num_classes} classes, "
                 f"not shape {tuple(self.weight.shape)}."
             )
         return F.cross_entropy(
-            logits,
-            labels.target,
+            logits.flatten(0, 1),
+            torch.stack([labels.target] * num_exits, dim=1).flatten(0, 1),
             weight=None if self.weight is None else self.weight.to(logits),
             label_smoothing=self.label_smoothing,
             reduction="none",
-        )
+        ).view(rows, num_exits)
 
     def _weighted_mean(
         self, losses: Tensor, labels: Labels, sample_weight: Tensor | None
@@ -384,6 +383,18 @@ class GateRecord(nn.Module):
             if prefix + name in state_dict:
                 setattr(self, name, buffer.new_empty(state_dict[prefix + name].shape))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _losses_of(
+    criterion: Callable[[Tensor, Tensor], Tensor], logits: Tensor, labels: Labels
+) -> Tensor:
+    losses = criterion(logits, labels.target)
+    if losses.shape[:1] != labels.counted.shape:
+        raise ValueError(
+            "criterion must give one loss for each sample, or for each sample and class, "
+            f"not the shape {tuple(losses.shape)}. Build it with reduction='none'."
+        )
+    return losses if losses.ndim == 1 else losses.flatten(1).mean(dim=1)
 
 
 def _label_scores(logits: Tensor, labels: Labels) -> Tensor:

@@ -167,8 +167,9 @@ class OccamNet(EditableModel):
         policy, is_frozen = self.exit_policy, not output.features[-1].requires_grad
         if self.cut.keeps_classifier and is_frozen:
             self.exits[-1].focus_if_untrained(policy.steps == 0)
-        policy.count(output, labels, self.thresholds, groups, self.head_options.dropout > 0)
-        self.set_gates(policy.thresholds()[1:-1], read_margin=True)
+        has_dropout = self.head_options.dropout > 0
+        thresholds = policy.count(output, labels, self.thresholds, groups, has_dropout)
+        self.set_gates(thresholds[1:-1], read_margin=True)
 
     def set_gates(self, thresholds: Tensor | float, *, read_margin: bool) -> None:
         """Set the early exits' thresholds. Their gates read the margin, or their own layers."""

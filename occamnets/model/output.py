@@ -195,5 +195,5 @@ def _suppression(
     maps = full_precision(class_maps(features, weight, bias)).contiguous()
     label_map = Labels(target, counted).score(maps.detach())
     suppressed = label_map <= label_map.mean(dim=(1, 2), keepdim=True)
-    divergence = maps.logsumexp(dim=1) - maps.mean(dim=1) - math.log(maps.shape[1])
+    divergence = -math.log(maps.shape[1]) - maps.log_softmax(dim=1).mean(dim=1)
     return (divergence * suppressed).mean(dim=(1, 2))

@@ -73,10 +73,11 @@ class ExitPolicy(nn.Module):
         thresholds: Tensor,
         process_groups: Iterable[Any],
         has_dropout: bool,
-    ) -> None:
-        """Count a batch that was routed by `thresholds`, reading nothing back from the device.
+    ) -> Tensor:
+        """Count a batch that was routed by `thresholds`, and return the new ones.
 
-        The batches of the other ranks in `process_groups` are counted too.
+        The batches of the other ranks in `process_groups` are counted too. Nothing is read back
+        from the device.
         """
         logits = full_precision(output.exit_logits)
         logits = _without_dropout(output, logits) if has_dropout else logits
@@ -101,7 +102,7 @@ class ExitPolicy(nn.Module):
         amounts = amounts.where(counted, 0).float().transpose(1, 2)
 
         bins = (probability.T * _BINS).nan_to_num().long().clamp(0, _BINS - 1)
-        class_ranks = self._ranks().gather(1, bins) // (_BINS // _CLASS_BINS)
+        class_ranks = self._ranks()[0].gather(1, bins) // (_BINS // _CLASS_BINS)
         class_bins = labels.classes * _CLASS_BINS + class_ranks
         overall = _histogram(amounts[1:], bins, _BINS)
         by_class = _histogram(amounts[:3], class_bins, num_classes * _CLASS_BINS)
@@ -111,21 +112,27 @@ class ExitPolicy(nn.Module):
             overall, by_class = first.view_as(overall), second.view_as(by_class)
 
         images, mistakes = overall[:2].sum(dim=2)
-        self.recent.mul_((-images[:, None] / _RECENT_IMAGES).exp()).add_(overall[:3])
+        self.recent.mul_((images[:, None] / -_RECENT_IMAGES).exp()).add_(overall[:3])
         recent_images, recent_mistakes = self.recent[:2].sum(dim=2)
         error = recent_mistakes / recent_images.clamp(min=1)
-        decay = ((self.mistakes + 1) / (self.mistakes + 1 + mistakes)) ** _DECAY_POWER
-        self.lost.copy_((self.lost * decay[:, None]).scatter_add(1, self._ranks(), overall[3]))
+        earlier = self.mistakes + 1
+        decay = (earlier / (earlier + mistakes)) ** _DECAY_POWER
+        ranks, cumulative = self._ranks()
+        self.lost.copy_((self.lost * decay[:, None]).scatter_add(1, ranks, overall[3]))
         self.visits.mul_(decay).add_(images * (error / _MIN_ERROR).clamp(max=1))
         self.mistakes.add_(mistakes)
         self.steps.add_(1)
         self.classes.add(by_class.unflatten(2, (num_classes, _CLASS_BINS)), decay)
+        return self._thresholds(ranks, cumulative)
 
     def thresholds(self) -> Tensor:
         """The lowest threshold that keeps each exit within its budget, overall and by class."""
+        return self._thresholds(*self._ranks())
+
+    def _thresholds(self, ranks: Tensor, cumulative: Tensor) -> Tensor:
         overall, by_class = self._first_safe_ranks()
         first_rank = overall.maximum(by_class.amax(dim=1))
-        stays = (self._ranks() < first_rank[:, None]) | (self._shares().cumsum(dim=1) < _OUTLIERS)
+        stays = (ranks < first_rank[:, None]) | (cumulative < _OUTLIERS)
         is_open = (first_rank <= _MAX_RANK) & ~self.classes.rare(self.keeps_classifier).any(dim=1)
         is_open &= self.classes.mixed_steps >= _MIN_STEPS
         return (stays.sum(dim=1) / _BINS).where(is_open, NEVER).float()
@@ -187,7 +194,7 @@ class ExitPolicy(nn.Module):
     def _costs(self, thresholds: Tensor) -> Tensor:
         """Estimate the accuracy that each exit loses at its threshold."""
         first_bin = (thresholds * _BINS).long()[:, None]
-        first_rank = self._ranks().gather(1, first_bin.clamp(max=_BINS - 1))
+        first_rank = self._ranks()[0].gather(1, first_bin.clamp(max=_BINS - 1))
         lost = _from_each_rank_up(self.lost).gather(1, first_rank).where(first_bin < _BINS, 0)
         return lost[:, 0] / self.visits.clamp(min=1)
 
@@ -221,14 +228,11 @@ class ExitPolicy(nn.Module):
         factor = (_USUAL_ERROR * (images + 1) / (mistakes + 1)).square()
         return factor.clamp(1, _MAX_SHORTCUT_FACTOR)
 
-    def _shares(self) -> Tensor:
-        """The share of recent images in each bin of gate probability."""
-        return self.recent[0] / self.recent[0].sum(dim=1, keepdim=True).clamp(min=1e-6)
-
-    def _ranks(self) -> Tensor:
-        """The rank among recent images, from 0 to `_BINS - 1`, of each bin of gate probability."""
-        shares = self._shares()
-        return ((shares.cumsum(dim=1) - shares / 2) * _BINS).long().clamp(0, _BINS - 1)
+    def _ranks(self) -> tuple[Tensor, Tensor]:
+        """Each bin's rank among recent images, from 0 to `_BINS - 1`, and their share up to it."""
+        shares = self.recent[0] / self.recent[0].sum(dim=1, keepdim=True).clamp(min=1e-6)
+        cumulative = shares.cumsum(dim=1)
+        return ((cumulative - shares / 2) * _BINS).long().clamp(0, _BINS - 1), cumulative
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         own = self.classes.shown
