@@ -7,7 +7,8 @@ Run it on an idle machine. It fails if a ratio is above its target.
 
 import sys
 from collections import deque
-from itertools import accumulate, repeat
+from collections.abc import Callable
+from itertools import accumulate, pairwise, repeat
 
 import timm
 import torch
@@ -16,14 +17,47 @@ from torch import nn
 from workload import Run, Workload, gate_probabilities, thresholds_for
 
 import occamnets
+from occamnets.model.edits import batch_norms
 from occamnets.tune.measure import time_in_turn
 
-TARGETS = {"step time": 1.1, "step memory": 1.3, "stream memory": 1.01}
+Build = Callable[[bool, int, int], nn.Module]  # with exits or not, the classes, the image size
+TARGETS = {
+    "step time": 1.1,
+    "frozen step time": 1.3,
+    "tiny step time": 1.3,
+    "step memory": 1.3,
+    "stream memory": 1.01,
+}
 
 
-def training_step(exits: bool, classes: int, batch_size: int, size: int, device: str) -> Run:
-    model = timm.create_model("resnet18", num_classes=classes).to(device)
-    model = occamnets.wrap(model) if exits else model
+def resnet18(exits: bool, classes: int, size: int) -> nn.Module:
+    model = timm.create_model("resnet18", num_classes=classes)
+    return occamnets.wrap(model) if exits else model
+
+
+def frozen_resnet18(exits: bool, classes: int, size: int) -> nn.Module:
+    model = timm.create_model("resnet18", num_classes=classes)
+    for norm in batch_norms(model):  # by which `wrap` takes it for pretrained
+        nn.init.uniform_(norm.weight, 0.5, 1.0)
+    if exits:
+        return occamnets.wrap(model, example_input=torch.empty(1, 3, size, size)).freeze_backbone()
+    model.eval().requires_grad_(False).fc.requires_grad_()
+    return model
+
+
+def four_layers(exits: bool, classes: int, size: int) -> nn.Module:
+    layers = [
+        nn.Sequential(nn.Conv2d(before, after, 3, 2, 1), nn.BatchNorm2d(after), nn.ReLU())
+        for before, after in pairwise([3, 16, 32, 64, 128])
+    ]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, classes))
+    return occamnets.wrap(model, example_input=torch.empty(1, 3, size, size)) if exits else model
+
+
+def training_step(
+    build: Build, exits: bool, classes: int, batch_size: int, size: int, device: str
+) -> Run:
+    model = build(exits, classes, size).to(device)
     criterion = occamnets.OccamLoss() if exits else nn.CrossEntropyLoss()
     optimizer = torch.optim.AdamW(model.parameters())
     images = torch.randn(batch_size, 3, size, size, device=device)
@@ -55,11 +89,16 @@ def peak_bytes(run: Run, device: str) -> int:
 
 def measure(device: str, batch_size: int, size: int = 224) -> dict[str, list[float]]:
     """For each of TARGETS, the baseline's figure and then ours."""
-    steps = {exits: training_step(exits, 10, batch_size, size, device) for exits in (False, True)}
-    seconds = time_in_turn(steps, torch.device(device), warmup=2, repeats=7, progress=True)
+
+    def step_times(build: Build, size: int, repeats: int) -> list[float]:
+        steps = {e: training_step(build, e, 10, batch_size, size, device) for e in (False, True)}
+        seconds = time_in_turn(
+            steps, torch.device(device), warmup=2, repeats=repeats, progress=True
+        )
+        return list(seconds.values())
 
     def two_steps(exits: bool) -> None:  # the second has the optimiser's state
-        step = training_step(exits, 1000, batch_size, size, device)
+        step = training_step(resnet18, exits, 1000, batch_size, size, device)
         step()
         step()
 
@@ -72,7 +111,9 @@ def measure(device: str, batch_size: int, size: int = 224) -> dict[str, list[flo
         return peak_bytes(lambda: deque(router.stream(repeat(work.images, batches)), 0), device)
 
     return {
-        "step time": list(seconds.values()),
+        "step time": step_times(resnet18, size, repeats=7),
+        "frozen step time": step_times(frozen_resnet18, min(96, size), repeats=15),
+        "tiny step time": step_times(four_layers, 32, repeats=31),
         "step memory": [peak_bytes(lambda e=e: two_steps(e), device) for e in (False, True)],
         "stream memory": [stream_peak(30), stream_peak(300)],
     }
