@@ -13,8 +13,8 @@ _EARLIER_MODULES = {
     # With the earlier packages, which a fresh process imports on its way to their modules.
     "_moved": "inference.search.evidence tune.evidence debias.refitting inference "
     "inference.calibration inference.runtimes inference.search loss runs serve.runtimes",
-    "backends.pytorch": "inference.passes inference.runtimes.runner serve.passes "
-    "serve.runtimes.runner",
+    "backends.modules": "inference.passes serve.passes",
+    "backends.pytorch": "inference.runtimes.runner serve.runtimes.runner",
     "debias.committee": "debias.committee.consensus debias.committee.heads debias.committee.lwbc "
     "debias.committee.recipes runs.plain training.plain_files",
     "debias.features": "debias.refitting.frozen",

@@ -21,7 +21,7 @@ def using(clock):
 
 def price(step):
     """Seconds for an image."""
-    depth = 1 if step.exit is None else step.exit / 4
+    depth = 1 if step.exit is None else (step.exit - (step.after or 0)) / 4
     precision = 1 if step.precision == "float32" else 0.5
     return 1e-3 * depth * (step.size / FULL_SIDE) ** 2 * precision
 

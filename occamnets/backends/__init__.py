@@ -6,8 +6,9 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from occamnets.backends.onnx_runtime import OnnxRuntime
+from occamnets.backends.openvino import OpenVino
 from occamnets.backends.pytorch import Setup, Torch
-from occamnets.backends.step import ONNX_RUNTIME, TORCH, Runner, Step
+from occamnets.backends.step import ONNX_RUNTIME, OPENVINO, TORCH, Runner, Step
 
 
 class Backend(Protocol):
@@ -20,6 +21,8 @@ class Backend(Protocol):
     """The types of device that it runs on, or None for all."""
     needs_model: bool
     """Whether its steps run on the torch model, which a cascade must then keep and save."""
+    by_default: bool
+    """Whether `speed_up` may use it without being asked to."""
 
     def __init__(self, setup: Setup) -> None: ...
 
@@ -33,8 +36,8 @@ class Backend(Protocol):
     def count_sensitive_layers(self, step: Step, images: Tensor) -> int:
         """Find the layers that int8 harms most. `float_layers` then keeps those in float."""
 
-    def runners(self, step: Step, built: Any, before: Step | None) -> list[Runner]:
-        """What runs the built step, one after another, when it follows `before`."""
+    def runners(self, step: Step, built: Any, first: bool) -> list[Runner]:
+        """What runs the built step, one after another. The `first` step gets whole batches."""
 
     @staticmethod
     def save(built: Any, folder: Path, stem: str) -> str:
@@ -52,5 +55,6 @@ class Backend(Protocol):
 # In the order of preference. torch runs any model, so it comes last.
 BACKENDS: dict[str, type[Backend]] = {
     ONNX_RUNTIME: OnnxRuntime,
+    OPENVINO: OpenVino,
     TORCH: Torch,
 }

@@ -18,10 +18,13 @@ import torch.nn.functional as F
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from occamnets.backends.onnx_graph import Session
+from occamnets.backends.onnx_graph import Session, revealing
+from occamnets.backends.onnx_spans import nodes_for
 
 _JOINS = ("Add", "AveragePool", "Concat", "MaxPool")  # stay in int8 between two convolutions
 _CLAMPS = ("Relu", "Clip")  # rounding does their work
+_RANGE_SHARES = (1, 0.85, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2)  # of a tensor's range, to try as its grid's
+_BINS = 256
 _TRIED_IMAGES = 16
 _SENSITIVE = 0.15  # the share of the logits' squared error that goes if such a layer stays in float
 _NEGLIGIBLE = 1e-3  # a squared error, as a share of the logits' variance
@@ -41,7 +44,7 @@ _EXPANDED = "expanded_to_own_shape"
 class Quantizer:
     """Static quantisation, so that an image's logits do not depend on the rest of its batch.
 
-    The last layer stays in float: rounded logits would leave the gate only a few values.
+    Each output's last layer stays in float: rounded logits would leave a gate only a few values.
     """
 
     def __init__(self, model: onnx.ModelProto, images: Tensor) -> None:
@@ -51,7 +54,10 @@ class Quantizer:
             for name in node.input:
                 self._readers[name].append(node)
         weights = {weight.name: weight for weight in graph.initializer}
-        nodes = [node for node in graph.node if Layer.fits(node, weights)][:-1]
+        nodes = [node for node in graph.node if Layer.fits(node, weights)]
+        for output in graph.output:
+            last = [n for n in nodes_for(graph, [output.name]) if Layer.fits(n, weights)][-1:]
+            nodes = [node for node in nodes if node not in last]
         ends = (name for node in nodes for name in self._ends(node))
         self._grids, means = measure(model, ends, images)
         if grid := self._grids.get(graph.input[0].name):
@@ -78,7 +84,7 @@ class Quantizer:
 
         def logits(model: onnx.ModelProto) -> Tensor:
             session = Session(model.SerializeToString())
-            return torch.cat([session.run(each[None])[0] for each in self._images[-_TRIED_IMAGES:]])
+            return torch.cat([session.run(x[None])[-1] for x in self._images[-_TRIED_IMAGES:]])
 
         @cache
         def error(in_float: frozenset[int]) -> float:
@@ -126,12 +132,11 @@ class Quantizer:
 
         unread = self._readers.keys() - {name for node in added.nodes for name in node.input}
         weights = [each for each in graph.initializer if each.name not in unread] + added.weights
-        model = helper.make_model(
+        return helper.make_model(
             helper.make_graph(added.nodes, graph.name, graph.input, graph.output, weights),
             ir_version=self._model.ir_version,
             opset_imports=self._model.opset_import,
         )
-        return portable(model)
 
     def _ends(self, node: NodeProto) -> list[str]:
         """The tensors to round for it. Only a convolution must also write integers."""
@@ -200,30 +205,39 @@ class Grid(NamedTuple):
     zero: int
 
     @classmethod
-    def spanning(cls, values: list[float]) -> Grid:
-        low, high = min(0, *values), max(0, *values)
-        step = (high - low) / 255 or 1.0
-        return cls(step, round(-low / step))
+    def fitting(cls, values: Tensor, counts: Tensor) -> Grid:
+        """With the least squared error on a histogram, for which it may clip rare large values."""
+        low, high = min(float(values.min()), 0), max(float(values.max()), 0)
+        widest = (high - low) / 255 or 1.0
+        zero, steps = round(-low / widest), widest * values.new_tensor(_RANGE_SHARES)[:, None]
+        clipped = (values - values.clamp(-zero * steps, (255 - zero) * steps)).abs()
+        errors = (clipped**2 + steps**2 / 12) @ counts  # the second is the mean from rounding
+        return cls(float(steps[errors.argmin()]), zero)
 
 
 def measure(
     model: onnx.ModelProto, names: Iterable[str], images: Tensor
 ) -> tuple[dict[str, Grid], dict[str, Tensor]]:
     """For each of these tensors, a grid and its mean over the images."""
-    extremes: dict[str, list[float]] = {name: [] for name in names}
-    outputs = map(helper.make_empty_tensor_value_info, extremes)
-    # Serialised messages merge, so this needs no copy of the model.
-    probe = onnx.ModelProto(graph=onnx.GraphProto(output=outputs))
-    session = Session(model.SerializeToString() + probe.SerializeToString())
-    means: dict[str, Tensor] = {}
+    histograms: dict[str, list[Tensor]] = {name: [] for name in names}
+    run, means = revealing(model, list(histograms)), dict[str, Tensor]()
     for image in images:
-        tensors = session.run(image[None])[len(model.graph.output) :]
-        for name, values in zip(extremes, tensors, strict=True):
-            extremes[name] += map(float, values.aminmax())
+        for name, values in zip(histograms, run(image[None]), strict=True):
+            histograms[name].append(_histogram(values))
             if name not in means:
                 means[name] = torch.zeros_like(values)
             means[name].add_(values, alpha=1 / len(images))
-    return {name: Grid.spanning(each) for name, each in extremes.items()}, means
+    return {name: Grid.fitting(*torch.cat(h, dim=1)) for name, h in histograms.items()}, means
+
+
+def _histogram(values: Tensor) -> Tensor:
+    """`(2, bins)`: values from the least to the greatest, and their counts, less the zeros."""
+    low, high = map(float, values.aminmax())
+    centres = torch.linspace(low, high, _BINS, dtype=torch.float64, device="cpu")
+    counts = values.histc(_BINS, low, high).double()
+    nearest = centres.abs().argmin()
+    counts[nearest] = (counts[nearest] - (values.numel() - values.count_nonzero())).clamp(min=0)
+    return torch.stack([centres, counts])
 
 
 class Layer:

@@ -1,10 +1,12 @@
 """Export modules to ONNX graphs, join those, and run them. Needs the `onnx` extra."""
 
+from __future__ import annotations
+
 import ctypes
 import os
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,7 @@ from onnx import TensorProto, compose, helper, numpy_helper
 from torch import Tensor, nn
 
 from occamnets._common.probe import agree, tensors_in
-from occamnets.backends.pytorch import Resize
-from occamnets.backends.step import Batch, Readings
+from occamnets.backends.views import Resize
 
 _RESULTS = {
     "logits": TensorProto.FLOAT,
@@ -24,6 +25,7 @@ _RESULTS = {
     "gate_probability": TensorProto.FLOAT,
 }
 OPSET = 20  # the first with Gelu, which ONNX Runtime then fuses
+_BAND = 16  # pixels
 _SILENT = 4  # whatever it would log as an error, it also raises
 
 
@@ -36,32 +38,33 @@ class Session:
 
     def __init__(self, graph: bytes) -> None:
         self._graph, self._threads = graph, torch.get_num_threads()
-        self._session: onnxruntime.InferenceSession | None = _start(graph, self._threads)
-        self._inputs = [each.name for each in self._session.get_inputs()]
-        self.input_shapes = [each.shape for each in self._session.get_inputs()]
-        self.output_shapes = [each.shape for each in self._session.get_outputs()]
+        self._session = self._start()
+        self.input_shapes, self.output_shapes = self._shapes()
         _SESSIONS.add(self)
 
     def run(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        self._session = self._session or _start(self._graph, self._threads)
-        feed = {name: each.numpy() for name, each in zip(self._inputs, tensors, strict=True)}
-        return tuple(map(torch.from_numpy, self._session.run(None, feed)))
+        self._session = self._session or self._start()
+        return tuple(map(torch.from_numpy, self._run([each.numpy() for each in tensors])))
 
-    def __call__(self, batch: Batch) -> tuple[Readings, Batch]:
-        """Run a graph that `step_graph` made."""
-        return self.run(batch.carried[0].float()), batch.emptied()
+    def _start(self) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self._threads
+        options.log_severity_level = _SILENT
+        # Each session has its own threads. Left spinning, they would slow the next step's.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        session = onnxruntime.InferenceSession(self._graph, options, ["CPUExecutionProvider"])
+        self._inputs = [each.name for each in session.get_inputs()]
+        return session
+
+    def _shapes(self) -> list[list[Any]]:
+        ends = self._session.get_inputs(), self._session.get_outputs()
+        return [[each.shape for each in end] for end in ends]
+
+    def _run(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        return self._session.run(None, dict(zip(self._inputs, arrays, strict=True)))
 
 
 _SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
-
-
-def _start(graph: bytes, threads: int) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = _SILENT
-    # Each session has its own threads. Left spinning, they would slow the next step's.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
 def _abandon_sessions() -> None:
@@ -118,6 +121,20 @@ def reproduces(graph: onnx.ModelProto, module: nn.Module, tensors: Sequence[Tens
     )
 
 
+def revealing(model: onnx.ModelProto, names: Sequence[str]) -> Callable[[Tensor], list[Tensor]]:
+    """A function from images to these tensors of the graph."""
+    extra = list(dict.fromkeys(names))
+    probe = onnx.GraphProto(output=map(helper.make_empty_tensor_value_info, extra))
+    # Serialised messages merge, so this needs no copy of the model.
+    session = Session(model.SerializeToString() + onnx.ModelProto(graph=probe).SerializeToString())
+
+    def run(images: Tensor) -> list[Tensor]:
+        found = dict(zip(extra, session.run(images)[len(model.graph.output) :], strict=True))
+        return [found[name] for name in names]
+
+    return run
+
+
 def sized_for(graph: onnx.ModelProto, images: Tensor) -> onnx.ModelProto:
     """Set the graph's image size in place, since a copy would hold all the weights again."""
     del graph.graph.value_info[:]
@@ -127,24 +144,67 @@ def sized_for(graph: onnx.ModelProto, images: Tensor) -> onnx.ModelProto:
 
 
 def step_graph(
-    classifier: onnx.ModelProto, resize: Resize | None, image_shape: Sequence[int], num_classes: int
+    span: onnx.ModelProto,
+    image_shape: Sequence[int] | None,
+    resize: Resize | None,
+    num_classes: int,
 ) -> onnx.ModelProto:
-    """Put a classifier between the resize and a gate that reads the margin, as torch's steps do."""
-    scope, images = Scope("pass"), "images"
-    if resize is not None:
-        bounds = [each.start for each in resize.window], [each.stop for each in resize.window]
-        images = scope.add("Slice", images, *(scope.constant(x) for x in (*bounds, [2, 3])))
-        images = scope.add("MatMul", images, scope.constant(resize.columns.numpy(), np.float32))
-        images = scope.add("MatMul", scope.constant(resize.rows.numpy(), np.float32), images)
-    (logits,) = scope.inline(classifier, [images])
-    # Quantising would turn a pixel that is not finite into a number. This sum is 0, or else NaN.
-    total = scope.add("ReduceSum", scope.add("Flatten", images), scope.constant([1]))
-    logits = scope.add("Add", logits, scope.add("Sub", total, total))
+    """Put a span between the resize and a gate that reads the margin, as torch's steps do.
+
+    It gives the logits, the gate's logit, and whatever the next span needs.
+
+    Args:
+        image_shape: None if the span takes features.
+    """
+    scope = Scope("pass")
+    if image_shape is None:
+        inputs = [*like(span.graph.input, "before"), rows_of("before_spoilt", 1)]
+        *given, spoilt = (each.name for each in inputs)
+    else:
+        inputs, given = [rows_of("images", *image_shape)], [_resized(scope, resize)]
+        # Quantising would turn a pixel that is not finite into a number. This is 0, or else NaN.
+        total = scope.add("ReduceSum", scope.add("Flatten", *given), scope.constant([1]))
+        spoilt = scope.add("Sub", total, total)
+    logits, *features = scope.inline(span, given)
+    logits = scope.add("Add", logits, spoilt)
     top_two = scope.add("TopK", logits, scope.constant([2]), outputs=2)
     first, second = (scope.add("Gather", top_two, scope.constant(i), axis=1) for i in (0, 1))
-    gate_logit = scope.add("Log", scope.add("Sub", first, second))
+    results = [logits, scope.add("Log", scope.add("Sub", first, second))]
     outputs = [rows_of("logits", num_classes), rows_of("gate_logit")]
-    return scope.model([rows_of("images", *image_shape)], [logits, gate_logit], outputs, classifier)
+    if features:
+        results += [*features, spoilt]
+        outputs += [*like(span.graph.output[1:], "after"), rows_of("after_spoilt", 1)]
+    return scope.model(inputs, results, outputs, span)
+
+
+def _resized(scope: Scope, resize: Resize | None) -> str:
+    """By bands of new pixels, each from only the old pixels that it reads."""
+    images = "images"
+    if resize is None:
+        return images
+    for axis, offset, weights in ((2, resize.top, resize.rows), (3, resize.left, resize.columns.T)):
+        bands = []
+        for band in weights.split(_BAND):
+            first, last = band.any(dim=0).nonzero()[[0, -1], 0].tolist()
+            bounds = [offset + first], [offset + last + 1], [axis]
+            read = scope.add("Slice", images, *map(scope.constant, bounds))
+            band = band[:, first : last + 1]
+            matrix = scope.constant(band if axis == 2 else band.T, np.float32)
+            bands.append(scope.add("MatMul", *((matrix, read) if axis == 2 else (read, matrix))))
+        images = scope.add("Concat", *bands, axis=axis)
+    return images
+
+
+def like(values: Sequence[onnx.ValueInfoProto], stem: str) -> list[onnx.ValueInfoProto]:
+    """Tensors of the same types and shapes, named `stem_0`, `stem_1` and so on."""
+    return [
+        rows_of(f"{stem}_{i}", *sides_of(each), kind=each.type.tensor_type.elem_type)
+        for i, each in enumerate(values)
+    ]
+
+
+def sides_of(value: onnx.ValueInfoProto) -> list[int]:
+    return [axis.dim_value for axis in value.type.tensor_type.shape.dim[1:]]
 
 
 def rows_of(name: str, *sides: int | str, kind: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:
@@ -200,13 +260,13 @@ class Scope:
         inputs: Sequence[onnx.ValueInfoProto],
         results: Sequence[str],
         outputs: Sequence[onnx.ValueInfoProto],
-        like: onnx.ModelProto,
+        source: onnx.ModelProto,
     ) -> onnx.ModelProto:
-        """The `results` become the `outputs`. It has the versions of `like`."""
+        """The `results` become the `outputs`. It has the versions of `source`."""
         return helper.make_model(
             self._graph(inputs, results, outputs),
-            ir_version=like.ir_version,
-            opset_imports=[opset for opset in like.opset_import if not opset.domain],
+            ir_version=source.ir_version,
+            opset_imports=[opset for opset in source.opset_import if not opset.domain],
             producer_name="occamnets",
         )
 

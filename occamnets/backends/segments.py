@@ -39,8 +39,8 @@ class Segment(nn.Module):
         return readings, batch._replace(carried=carried, kind=self.stages[-1].gives)
 
 
-class RoutedLogits(nn.Module):
-    """From images to the logits of the first of `exits` whose gate is met, or else of the last."""
+class ExitLogits(nn.Module):
+    """From images to the logits of each of these exits."""
 
     def __init__(self, model: OccamNet, exits: Sequence[int]) -> None:
         super().__init__()
@@ -48,16 +48,30 @@ class RoutedLogits(nn.Module):
             Segment(model, after, exit, model.exits[exit])
             for after, exit in zip([None, *exits], exits, strict=False)
         )
-        self._early = [
-            (float(model.thresholds[j]), float(model.temperatures[j])) for j in exits[:-1]
-        ]
         self.training = self.segments.training = False
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Any:
+        return tuple(logits for logits, _ in self._readings(images))
+
+    def _readings(self, images: Tensor) -> list[Readings]:
         batch, by_exit = Batch.of(images), []
         for segment in self.segments:
             readings, batch = segment(batch)
             by_exit.append(readings)
+        return by_exit
+
+
+class RoutedLogits(ExitLogits):
+    """From images to the logits of the exit that each takes in the model itself."""
+
+    def __init__(self, model: OccamNet) -> None:
+        super().__init__(model, exits := open_exits(model.thresholds.tolist()))
+        self._early = [
+            (float(model.thresholds[j]), float(model.temperatures[j])) for j in exits[:-1]
+        ]
+
+    def forward(self, images: Tensor) -> Tensor:
+        by_exit = self._readings(images)
         logits = by_exit.pop()[0]
         for threshold, temperature in reversed(self._early):
             early, gate = by_exit.pop()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from occamnets.backbone.stage import (
     with_row_tensors,
 )
 
-ONNX_RUNTIME, TORCH = "onnxruntime", "torch"
+ONNX_RUNTIME, OPENVINO, TORCH = "onnxruntime", "openvino", "torch"
 
 # On a CPU, rows go through in chunks whose largest activation is about this size.
 # Larger ones fall out of the cache, and the allocator returns them to the system after each use.
@@ -37,16 +37,17 @@ class Step:
     """
 
     size: int | None
-    """The shorter side in pixels to which the image is resized. With None, the step goes on from
-    the features of the step before, or takes the image as it is if it comes first."""
+    """The shorter side in pixels to which the image is resized. None takes any image as it is."""
     precision: str
     """`int8`, `float32`, `bfloat16` or `float16`."""
     runtime: str
-    """The name of its backend: `onnxruntime` or `torch`."""
+    """The name of its backend: `onnxruntime`, `openvino` or `torch`."""
     crop: float = 1.0
     """The share of each side, around the centre, that is resized to `size`."""
     exit: int | None = None
     """The OccamNet's exit at which the span ends. None is the model as a whole."""
+    after: int | None = None
+    """The exit at which the step before ended, if this one goes on from its features."""
     float_layers: int = 0
     """How many sensitive layers of an int8 step stay in float."""
     taught: bool = False
@@ -67,10 +68,26 @@ class Step:
     def __str__(self) -> str:
         parts = [self.precision + f" at {self.size} px" * (self.size is not None)]
         parts += [f"central {self.crop:.0%}"] * (self.crop < 1)
-        parts += [f"to exit {self.exit}"] * (self.exit is not None)
+        start = f"from exit {self.after} " * (self.after is not None)
+        parts += [f"{start}to exit {self.exit}"] * (self.exit is not None)
         parts += [f"{self.float_layers} layer(s) in float"] * (self.float_layers > 0)
         parts += ["taught"] * self.taught
-        return ", ".join(parts + ["in torch"] * (self.runtime == TORCH))
+        return ", ".join(parts + [f"in {self.runtime}"] * (self.runtime != ONNX_RUNTIME))
+
+    @property
+    def variant(self) -> Step:
+        """The version of the model that it is a span of: the same step, without its place."""
+        return replace(
+            self, exit=None, after=None, threshold=NEVER, share=0.0, seconds=0.0, temperature=1.0
+        )
+
+
+def linked(steps: Sequence[Step]) -> list[Step]:
+    """Let each step go on from the features of the one before, if they are of one variant."""
+    return [
+        replace(step, after=before.exit if step.exit and before.variant == step.variant else None)
+        for before, step in pairwise([replace(steps[0], exit=None), *steps])
+    ]
 
 
 def precision_name(precision: str | torch.dtype) -> str:
@@ -176,7 +193,7 @@ class Runner:
             done = [self._run(batch, rows[piece.start : piece.stop]) for piece in pieces]
         readings, batches = zip(*done, strict=True)
         joined = tuple(join_rows(parts, "rows") for parts in zip(*readings, strict=True))
-        return joined, Batch.join(batches)
+        return joined, self._join(batches)
 
     def warm_up(self, batch: Batch) -> Batch:
         """Runs the batch, and then each smaller bucket, which can reuse its memory."""
@@ -194,6 +211,9 @@ class Runner:
         rows = self._padded(max(map(len, self._pieces(batch, batch.rows))))
         example = batch.resized(max(rows, min(batch.rows, 2)))
         return self._compile(example).resized(batch.rows)
+
+    def _join(self, batches: Sequence[Batch]) -> Batch:
+        return Batch.join(batches)
 
     def _pieces(self, batch: Batch, rows: int) -> list[range]:
         if self._buckets:

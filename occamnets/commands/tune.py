@@ -162,11 +162,18 @@ def speed_up(
             show_default="int8 and float32 on a CPU; 16 bits on a GPU",
         ),
     ] = None,
+    runtimes: Annotated[
+        str | None,
+        typer.Option(
+            help="The libraries to run the steps in, of onnxruntime,openvino,torch.",
+            show_default="onnxruntime on a CPU; torch on a GPU",
+        ),
+    ] = None,
     teach_minutes: Annotated[
         float,
         typer.Option(
             min=0,
-            help="The most time to spend on training the small passes to answer as the model does.",
+            help="The most time to spend on distilling the model into a copy for small images.",
         ),
     ] = 0.0,
     teach_on: Annotated[
@@ -232,6 +239,7 @@ def speed_up(
             batch_size=batch_size,
             sizes=sides,
             precisions=common.comma_separated([precisions or ""]),
+            runtimes=common.comma_separated([runtimes or ""]),
             teach_minutes=teach_minutes,
             teach_on=teaching_batches,
             progress=True,

@@ -100,7 +100,7 @@ class ExitHead(PooledHead):
     """
 
     skip = False
-    strided: Tensor  # if 1, `conv1` has a stride of 2. State dicts carry the stride in this.
+    strided: Tensor  # 1 if `conv1` has a stride of 2, for state dicts. Most heads never have it.
 
     def __init__(
         self, channels: int, num_classes: int, options: HeadOptions, is_last: bool = False
@@ -114,7 +114,6 @@ class ExitHead(PooledHead):
         self.conv2 = nn.Conv2d(hidden, channels if options.wide else hidden, 3, padding=1)
         self.classifier = nn.Linear(self.widths[1], num_classes)
         self.gate = _make_gate(self.widths[1], options)
-        self.register_buffer("strided", torch.zeros(()))
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -135,20 +134,17 @@ class ExitHead(PooledHead):
 
     def set_strided(self, strided: bool) -> None:
         """Give the first convolution a stride of 2, for a quarter of the head's work, or of 1."""
+        if not hasattr(self, "strided"):
+            self.register_buffer("strided", next(self.parameters()).new_zeros(()))
         self.strided.data.fill_(strided)
         for layer in self.conv1.modules():  # an adapter library puts it in a wrapper
             if getattr(layer, "kernel_size", None) == (3, 3):
                 vars(layer)["stride"] = (2, 2) if strided else (1, 1)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        if (strided := state.get(f"{prefix}strided")) is not None:
+            self.set_strided(strided.is_meta or bool(strided > 0.5))
         super()._load_from_state_dict(state, prefix, *args)
-        if not self.strided.is_meta:
-            self.set_strided(bool(self.strided > 0.5))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "strided" not in self._buffers:  # an older pickle
-            self.register_buffer("strided", next(self.parameters()).new_zeros(()))
 
     def _features(self, feature_map: Tensor) -> Tensor:
         hidden = self._normalize(self.conv1(feature_map)).relu()

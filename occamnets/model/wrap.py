@@ -112,7 +112,8 @@ def wrap(
     heads: dict[str, nn.Module] = {}
     for site in sites[:-1]:
         heads[site.endpoint.name] = early = ExitHead(site.endpoint.channels, num_classes, options)
-        early.set_strided(trained and stages.keeps_classifier and _is_costly(early, site, survey))
+        if trained and stages.keeps_classifier and _is_costly(early, site, survey):
+            early.set_strided(True)
     last = sites[-1].endpoint
     heads[last.name] = _last_head(survey, last.channels, stages, num_classes, options)
     for head in heads.values():

@@ -2,8 +2,11 @@
 
 The first few images fit a path of thresholds, from the slowest to the fastest. The others test each
 set on it in turn, up to the first that fails. Such fixed-sequence testing costs no confidence,
-however long the path is (Angelopoulos et al. 2021), and nor does any further reason to stop.
+however long the path is (Angelopoulos et al. 2021). A cascade's test has a second start, at its
+most promising single step, with a part of the error level (the fallback procedure, Wiens 2003).
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
@@ -23,7 +26,7 @@ from occamnets.risk.observations import (
     effective_size,
     harmed_and_helped,
 )
-from occamnets.risk.thresholds import Costs, threshold_path
+from occamnets.risk.thresholds import Costs, Search, alone, threshold_path
 
 DEFAULT_DROP = 0.01
 DEFAULT_CONFIDENCE = 0.9
@@ -35,6 +38,8 @@ SAMPLE_SIZE = 64  # images that fit, where there are enough
 _CLASS_ALLOWANCE = 5
 # Small classes are tested together, and again without the larger of them, by steps of this factor.
 _POOL_STEP = 4
+_SINGLE_SHARE = 1 / 3  # of the error level, for the second start
+_FEW_CHANGES = 0.03  # the share of the fitted answers that the step of that start may change
 _NAMED = 4  # classes in a message
 
 
@@ -119,6 +124,10 @@ class _Limit(NamedTuple):
     whole: Tally  # of all the images
     tested: Tally
     by_part: bool  # then a part that is too small to test must lose nothing
+    scale: float = 1.0  # of the counts
+
+    def relaxed(self, more_loss: float, scale: float) -> _Limit:
+        return self._replace(most=min(self.most + more_loss, 0.99), scale=scale)
 
 
 class RiskController:
@@ -156,6 +165,7 @@ class RiskController:
             self.target, self.floors = for_each_group, torch.zeros_like(self.floors)
         parts = None if self.target.max_group_drop is None else seen.parts
         self.path = threshold_path(seen, fitted, costs, self.floors, parts)
+        self._sequence = self._in_order_of_testing(Search(seen.probability, seen.right, costs))
 
         self._limits = [
             self._limit(right, most)
@@ -170,23 +180,34 @@ class RiskController:
         self._classes = Tally(sources, seen.class_numbers)
         self._pools = self._pools_of_small_classes()
 
-    def kept(self) -> Tensor:
-        """The start of the path that meets the target. Its last set is the choice."""
-        return self.path[: 1 + sum(1 for _ in takewhile(self.keeps, self.path[1:]))]
+    def kept(self, more_loss: float = 0.0, times_the_images: float = 1.0) -> Tensor:
+        """The sets that are shown to meet the target, slowest first. The last is the choice.
+
+        The arguments ask what would be kept with wider limits, or if more images gave these rates.
+        """
+        limits = [limit.relaxed(more_loss, times_the_images) for limit in self._limits]
+        kept = [self.path[0]]
+        share = 1 - _SINGLE_SHARE * any(is_start for _, is_start in self._sequence)
+        for thresholds, is_start in self._sequence if not self.too_few else ():
+            if self._passes(thresholds, limits, _SINGLE_SHARE if is_start else share):
+                share += _SINGLE_SHARE * is_start
+                kept += [thresholds] * self._is_acceptable(thresholds, limits)
+            elif not is_start:
+                share = 0.0
+        return torch.stack(kept)
 
     def kept_for_groups(self) -> Tensor:
         """The start of the path that meets `max_group_drop`, whatever is lost in all."""
         limits = [limit for limit in self._limits if limit.by_part]
-        passing = takewhile(lambda each: self._within(each, limits), self.path[1:])
+        passing = takewhile(
+            lambda each: self._shows(each, limits) and self._fits(each, limits), self.path[1:]
+        )
         return self.path[: 1 + sum(1 for _ in passing)]
 
     def keeps(self, thresholds: Tensor) -> bool:
-        return (
-            not self.too_few
-            and bool((thresholds >= self.floors).all())
-            and self._within(thresholds, self._limits)
-            and (self.target.max_group_drop is not None or self._spares_classes(thresholds))
-        )
+        """Whether these would be kept, if nothing else were tested."""
+        passes = not self.too_few and self._passes(thresholds, self._limits, 1.0)
+        return passes and self._is_acceptable(thresholds, self._limits)
 
     def floors_note(self) -> str | None:
         if not self.floors.any():
@@ -243,17 +264,63 @@ class RiskController:
         tallies = Tally(sources, parts), Tally(sources, parts, self.tested)
         return _Limit(right, most, *tallies, by_part=parts is not None)
 
-    def _within(self, thresholds: Tensor, limits: list[_Limit]) -> bool:
+    def _in_order_of_testing(self, search: Search) -> list[tuple[Tensor, bool]]:
+        """Sets from the slowest to the fastest, each with whether it is the second start."""
+        times = search.tallies(self.path).seconds.tolist()
+        sequence = [(t, each, False) for t, each in zip(times[1:], self.path[1:], strict=True)]
+
+        singles = alone(len(self.floors))[:-1]
+        changes = (~self.seen.agrees[: self.tested.start, :-1]).double().mean(dim=0)
+        may_open = (self.floors[:-1] == 0) & ~self.seen.probability[:, :-1].isnan().any(dim=0)
+        promising = singles[may_open & (changes <= _FEW_CHANGES)]
+        if search.costs.restarts and len(promising) and self._has_images_for_two_starts:
+            seconds, fastest = search.tallies(promising).seconds.min(dim=0)
+            sequence += [(float(seconds), promising[fastest], True)] * (float(seconds) < times[0])
+        # The start first, where it is on the path too.
+        sequence.sort(key=lambda each: (-each[0], not each[2]))
+        return [(thresholds, is_start) for _, thresholds, is_start in sequence]
+
+    @property
+    def _has_images_for_two_starts(self) -> bool:
+        """Whether a step that changes nothing would pass at the second start's level."""
+        confidence = 1 - _SINGLE_SHARE * (1 - self.target.confidence)
+        size = effective_size(self.seen.source_numbers[self.tested])
+        return size >= images_needed(self.target.budget, confidence)
+
+    def _passes(self, thresholds: Tensor, limits: list[_Limit], share: float) -> bool:
+        """The test, at this share of the error level."""
+        pools = self._pools if self.target.max_group_drop is None else []
+        return (
+            share > 0 and self._shows(thresholds, limits, share) and self._shows(thresholds, pools)
+        )
+
+    def _is_acceptable(self, thresholds: Tensor, limits: list[_Limit]) -> bool:
+        """The checks on the images themselves. One that fails does not end the sequence."""
+        return (
+            bool((thresholds >= self.floors).all())
+            and self._fits(thresholds, limits)
+            and (self.target.max_group_drop is not None or self._spares_classes(thresholds))
+        )
+
+    def _shows(self, thresholds: Tensor, limits: list[_Limit], share: float = 1.0) -> bool:
         exits = first_met(self.seen.probability, thresholds)
-        for right, most, whole, tested, by_part in limits:
+        confidence = 1 - share * (1 - self.target.confidence)
+        for right, most, whole, tested, by_part, scale in limits:
             harmed, helped = harmed_and_helped(right, exits)
-            counts = tested(harmed), tested(helped), tested.sizes
-            passes = shows_within(most, self.target.confidence, *counts)
-            # Nor may the fitted images contradict it.
-            passes &= whole.plain(harmed) - whole.plain(helped) <= most * whole.images
+            counts = (scale * each for each in (tested(harmed), tested(helped), tested.sizes))
+            passes = shows_within(most, confidence, *counts)
             if by_part:
                 passes = (whole(harmed) == 0).where(tested.sizes < self._needed(most), passes)
             if not passes.all():
+                return False
+        return True
+
+    def _fits(self, thresholds: Tensor, limits: list[_Limit]) -> bool:
+        """Whether the loss on all of the images, the fitted ones too, is within the limits."""
+        exits = first_met(self.seen.probability, thresholds)
+        for limit in limits:
+            harmed, helped = map(limit.whole.plain, harmed_and_helped(limit.right, exits))
+            if (harmed - helped > limit.most * limit.whole.images).any():
                 return False
         return True
 
@@ -277,7 +344,7 @@ class RiskController:
         harmed, helped = harmed_and_helped(seen.right, first_met(seen.probability, thresholds))
         allowed = 1 + self._class_drop * count(seen.right[:, -1])
         each_spared = bool((count(harmed.long() - helped.long()) <= allowed).all())
-        return each_spared and self._within(thresholds, self._pools)
+        return each_spared and self._fits(thresholds, self._pools)
 
     def _for_each_group(self) -> RiskTarget | None:
         """A target for each group too, if every class has enough images in two or more."""

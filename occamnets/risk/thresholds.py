@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from occamnets._common.answers import NEVER, first_met
+from occamnets._common.answers import NEVER
 from occamnets.risk.observations import Observations
 
 SHARES = torch.linspace(0, 1, 257, dtype=torch.float64, device="cpu")
 
 _CUTS = 64  # thresholds tried at each exit
-_BEAM = 128  # sets carried from one exit to the next; up to four exits, that is all of them
+_BEAM = 128  # sets carried from one exit to the next
 _CELLS = 2**22  # of sets by images, worked on at once
 
 _NEWTON_STEPS = 12
@@ -30,9 +30,10 @@ _RIDGE = (0.5, 0.05)
 class Costs:
     """Mean seconds for a batch. A table has a row for each exit and a column for each of SHARES."""
 
-    stages: Tensor  # from the exit before: paid even if the exit is closed
+    stages: Tensor  # from the exit before: paid if this exit is open, or one that follows from it
     heads: Tensor  # paid only at an open exit, with the routing that follows
     plain: float
+    restarts: tuple[int, ...] = ()  # the exits whose stage starts again from the image
 
     @classmethod
     def by_depth(cls, exits: int) -> Costs:
@@ -47,7 +48,10 @@ class Costs:
             columns = [np.interp(reaching[:, j], SHARES, row) for j, row in enumerate(table)]
             return torch.from_numpy(np.stack(columns, axis=1))
 
-        return (read(self.stages) + is_open * read(self.heads)).sum(dim=1)
+        runs = is_open.clone()
+        for j in reversed(range(1, runs.shape[1])):
+            runs[:, j - 1] |= runs[:, j] & (j not in self.restarts)
+        return (runs * read(self.stages) + is_open * read(self.heads)).sum(dim=1)
 
 
 class Tallies(NamedTuple):
@@ -96,8 +100,14 @@ class Search:
 
     def _exits(self, thresholds: Tensor) -> Iterator[Tensor]:
         """`(k, N)`: where each image leaves, for a few of the sets at a time."""
-        for sets in thresholds.split(max(1, _CELLS // self._probability.numel())):
-            yield first_met(self._probability, sets[:, None])
+        for sets in thresholds.split(max(1, _CELLS // self._rows)):
+            # Backwards and only through the open exits, which among many are few.
+            exits = torch.full(
+                (len(sets), self._rows), self._num_exits - 1, dtype=torch.int16, device="cpu"
+            )
+            for j in (sets[:, :-1] < NEVER).any(dim=0).nonzero()[:, 0].flip(0).tolist():
+                exits.masked_fill_(self._probability[:, j] >= sets[:, j, None], j)
+            yield exits.long()
 
     def _seconds(self, thresholds: Tensor, leaving: Tensor) -> Tensor:
         reaching = leaving.flip(1).cumsum(dim=1).flip(1).double() / self._rows
@@ -133,13 +143,23 @@ class Search:
         That only sends more rows to later exits, but may make an earlier one save less.
         """
         while True:
-            start = thresholds
+            start = thresholds.clone()
             for exit in range(self._num_exits - 2, -1, -1):
-                closed = thresholds.index_fill(1, torch.tensor(exit), NEVER)
-                wasteful = self.tallies(closed).seconds <= self.tallies(thresholds).seconds
-                thresholds = torch.where(wasteful[:, None], closed, thresholds)
+                if len(rows := (thresholds[:, exit] < NEVER).nonzero()[:, 0]):
+                    closed = thresholds[rows].index_fill(1, torch.tensor(exit), NEVER)
+                    wasteful = (
+                        self.tallies(closed).seconds <= self.tallies(thresholds[rows]).seconds
+                    )
+                    thresholds[rows[wasteful]] = closed[wasteful]
             if thresholds.equal(start):
                 return thresholds
+
+
+def alone(num_exits: int) -> Tensor:
+    """`(E, E)`: for each exit, the thresholds at which it answers every image."""
+    thresholds = torch.full((num_exits, num_exits), NEVER, device="cpu").fill_diagonal_(0)
+    thresholds[:, -1] = NEVER
+    return thresholds
 
 
 def _cuts(ranked: Tensor) -> tuple[Tensor, Tensor]:
@@ -150,7 +170,8 @@ def _cuts(ranked: Tensor) -> tuple[Tensor, Tensor]:
     values = ranked[ranked >= 0]
     taken = (values[:-1] > values[1:]).nonzero()[:, 0] + 1
     if len(taken) > _CUTS:
-        taken = taken[torch.linspace(0, len(taken) - 1, _CUTS).round().long()]
+        # Not the last, since no later step is worth keeping for one image.
+        taken = taken[torch.linspace(0, len(taken) - 1, _CUTS + 1)[:-1].round().long()]
     middles = (values[taken - 1] + values[taken]) / 2
     middles = torch.where(middles > values[taken], middles, values[taken - 1])
     return (
@@ -173,13 +194,14 @@ def _undominated(tallies: Tallies) -> Tensor:
 
 
 def _best_layers(tallies: Tallies, count: int) -> Tensor:
-    """The undominated sets, then those that only they dominate, and so on up to about `count`."""
+    """The undominated sets, then those that only they dominate, and so on up to `count`."""
     remaining = torch.arange(len(tallies.score), device="cpu")
     kept: list[Tensor] = []
     while len(remaining) and sum(map(len, kept)) < count:
         kept.append(remaining[_undominated(Tallies(*(field[remaining] for field in tallies)))])
         remaining = remaining[~torch.isin(remaining, kept[-1])]
-    return torch.cat(kept)
+    spread = torch.linspace(0, len(kept[-1]) - 1, count - sum(map(len, kept[:-1])), device="cpu")
+    return torch.cat([*kept[:-1], kept[-1][spread.round().long().unique()]])
 
 
 def threshold_path(

@@ -1,8 +1,9 @@
 """Take a batch from step to step, with only the rows that have no answer yet."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -43,17 +44,16 @@ class LoadedStep:
     runners: Sequence[Runner]
 
     @property
-    def hands_on_images(self) -> bool:
-        return self.step.size is not None
+    def takes_images(self) -> bool:
+        return self.step.after is None
 
     def __call__(self, batch: Batch, rows: Tensor | None = None) -> tuple[Readings, Batch]:
-        """With `rows`, only those are run. Images are handed on whole all the same."""
-        after = batch
+        """Its readings, and the features at its end. With `rows`, only those are run."""
         for runner in self.runners:
-            (readings, after), rows = runner(after, rows), None
+            (readings, batch), rows = runner(batch, rows), None
         if self.step.temperature != 1:
             readings = readings[0].float() / self.step.temperature, readings[1]
-        return readings, batch if self.hands_on_images else after
+        return readings, batch
 
 
 class Engine:
@@ -73,10 +73,8 @@ class Engine:
         _keep_freed_memory()
         self.backends = {name: BACKENDS[name](setup) for name in {s.runtime for s in listed}}
         self.steps = [
-            LoadedStep(step, number, self.backends[step.runtime].runners(step, each, before))
-            for (number, step), each, before in zip(
-                steps.items(), built, [None, *listed[:-1]], strict=True
-            )
+            LoadedStep(step, number, self.backends[step.runtime].runners(step, each, first=i == 0))
+            for i, ((number, step), each) in enumerate(zip(steps.items(), built, strict=True))
         ]
         self._thresholds = {number: step.threshold for number, step in steps.items()}
         self.num_classes = setup.num_classes
@@ -97,18 +95,19 @@ class Engine:
         rule = rule or self.by_thresholds
         result = self.blank(len(images))  # outside inference mode, so the caller may change it
         with torch.inference_mode():
+            whole = batch = self.enter(images)
             # The rows that are left: their places in the result, and in `batch` unless it is all.
-            batch, places, rows = self.enter(images), torch.arange(len(images), device="cpu"), None
-            for step in self.steps if len(images) else ():
-                readings, batch = step(batch, rows)
+            places, rows = torch.arange(len(images), device="cpu"), None
+            for step, following in zip_longest(self.steps, self.steps[1:]) if len(images) else ():
+                readings, features = step(batch, rows)
                 probability = self.answer(step, readings, places, result)
-                if step is self.steps[-1]:
+                if following is None:
                     break
                 survivors = rule(step.number, probability.cpu())  # a step's one wait for a device
                 if len(survivors) == 0:
                     break
                 places = places[survivors]
-                rows = rows[survivors] if step.hands_on_images and rows is not None else survivors
+                batch, rows = (whole, places) if following.takes_images else (features, survivors)
                 rows = None if len(rows) == batch.rows else rows
         return result
 
@@ -150,11 +149,15 @@ class Engine:
             logits, _, probability = self.blank(0)
             steps = len(self.steps)
             return logits.view(0, steps, self.num_classes), probability.view(0, steps)
-        for step in self.steps:
-            (logits, gate_logit), batch = step(batch)
+        for _, _, (logits, gate_logit) in run_in_turn(self.steps, batch):
             found.append((logits.to(self.dtype), gate_probability(gate_logit)))
         logits, probability = (torch.stack(each, dim=1) for each in zip(*found, strict=True))
         return logits, probability
+
+    @property
+    def last_resort(self) -> Sequence[LoadedStep]:
+        """The last step, with those before it whose features it needs."""
+        return self.steps[max(i for i, step in enumerate(self.steps) if step.takes_images) :]
 
     def blank(self, rows: int) -> Prediction:
         return Prediction(
@@ -190,11 +193,22 @@ class Engine:
             self._prepared.add(key)
 
     def _through_runners(self, batch: Batch, visit: Callable[[Runner, Batch], Batch]) -> None:
+        features = batch
         for step in self.steps:
-            after = batch
+            features = batch if step.takes_images else features
             for runner in step.runners:
-                after = visit(runner, after)
-            batch = batch if step.hands_on_images else after
+                features = visit(runner, features)
+
+
+def run_in_turn(
+    steps: Iterable[LoadedStep], images: Batch
+) -> Iterator[tuple[LoadedStep, Batch, Readings]]:
+    """Run every row through each step, and yield that with its input and its readings."""
+    features = images
+    for step in steps:
+        batch = images if step.takes_images else features
+        readings, features = step(batch)
+        yield step, batch, readings
 
 
 def needs_model(steps: Iterable[Step]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, cast
@@ -23,11 +24,12 @@ from occamnets._common.probe import (
 from occamnets.backends import BACKENDS
 from occamnets.backends.compiled import Flat
 from occamnets.backends.int8 import portable
+from occamnets.backends.modules import Classifier, StepModules, bare_copy
 from occamnets.backends.onnx_graph import NotExportableError, export_module
 from occamnets.backends.onnx_runtime import OnnxRuntime
-from occamnets.backends.pytorch import Classifier, Setup, StepModules, bare_copy
+from occamnets.backends.pytorch import Setup
 from occamnets.backends.segments import Segment
-from occamnets.backends.step import ONNX_RUNTIME, Batch, Step
+from occamnets.backends.step import ONNX_RUNTIME, OPENVINO, Batch, Step
 from occamnets.model.net import OccamNet
 from occamnets.serve.export_photos import photo_graph
 from occamnets.serve.export_routing import describe, divide_logits, routed_graph, step_graphs
@@ -68,7 +70,7 @@ class ExportedSteps:
 
     def as_files(self, metadata: Mapping[str, Any]) -> tuple[dict[str, bytes], dict[str, Any]]:
         """A graph for each step, by its file's name, and the manifest."""
-        graphs = step_graphs(self.graphs, self.image_shape, self.num_classes)
+        graphs = step_graphs(self.steps, self.graphs, self.image_shape, self.num_classes)
         files = {f"step-{exit}.onnx": _checked(graph) for exit, graph in graphs.items()}
         steps = [
             {
@@ -106,11 +108,11 @@ def _on_cpu(model: nn.Module) -> nn.Module:
 def _occamnet_steps(model: OccamNet, shape: Shape | None) -> ExportedSteps:
     shape = shape or model.served_shape or model.cut.image_shape
     thresholds = model.thresholds.tolist()
-    steps, graphs, after = exit_steps(model, thresholds), {}, None
+    steps, graphs = exit_steps(model, thresholds), {}
     with probing(model):
         batch = Batch.of(noise(model, shape, rows=3))
-        for exit in steps:
-            segment = Segment(model, after, exit, model.exits[exit])
+        for exit, step in steps.items():
+            segment = Segment(model, step.after, exit, model.exits[exit])
             try:
                 graphs[exit] = export_module(Flat(segment, batch), batch.tensors())
             except NotExportableError as error:
@@ -118,7 +120,7 @@ def _occamnet_steps(model: OccamNet, shape: Shape | None) -> ExportedSteps:
                     f"The stages up to {model.exit_names[exit]!r} cannot be exported: {error} "
                     "Serve this model with EarlyExit, or replace the layer that ONNX lacks."
                 ) from error
-            batch, after = segment(batch)[1], exit
+            batch = segment(batch)[1]
     properties = {"thresholds": thresholds, "exit_names": model.exit_names}
     return ExportedSteps(steps, graphs, shape, model.num_classes, properties)
 
@@ -130,6 +132,12 @@ def _cascade_steps(cascade: Cascade, shape: Shape | None) -> ExportedSteps:
             "out example_input and any other preprocessing, or run speed_up at that size."
         )
     parts, steps = cascade.parts, dict(enumerate(cascade.steps))
+    if any(step.runtime == OPENVINO and step.precision == "int8" for step in cascade.steps):
+        warnings.warn(
+            "This cascade's accuracy was tested in OpenVINO, so run the file there. Other runtimes "
+            "round int8 differently. For ONNX Runtime, run speed_up without runtimes=.",
+            stacklevel=4,
+        )
     built = {i: BACKENDS[step.runtime].onnx_graph(parts.built[i]) for i, step in steps.items()}
     if missing := {i: steps[i] for i, graph in built.items() if graph is None}:
         if parts.model is None:

@@ -17,8 +17,8 @@ from occamnets._common.copying import is_plain, plain_copy, unwrapped
 from occamnets._common.files import read_whole, reporting_damage, writing
 from occamnets._common.probe import Shape, agree, model_name, placement, probing
 from occamnets.backends import BACKENDS
-from occamnets.backends.pytorch import Classifier, StepModules, bare_copy
-from occamnets.backends.step import ONNX_RUNTIME, Step, precision_name
+from occamnets.backends.modules import Classifier, StepModules, bare_copy
+from occamnets.backends.step import ONNX_RUNTIME, Step, linked, precision_name
 from occamnets.model.blueprint import Blueprint, matching_blueprints
 from occamnets.model.net import OccamNet
 from occamnets.serve.engine import needs_model
@@ -154,6 +154,8 @@ def _check_steps(steps: Sequence[Step]) -> None:
         raise ValueError("it needs steps, with sizes, and thresholds from 0 to 1")
     if not all(0 < step.temperature < math.inf and step.seconds > 0 for step in steps):
         raise ValueError("a temperature or a time is not a positive number")
+    if any(a.after not in (None, b.after) for a, b in zip(steps, linked(steps), strict=True)):
+        raise ValueError("a step goes on from features that the step before does not give")
     if unknown := {step.runtime for step in steps} - BACKENDS.keys():
         raise ValueError(f"this version has no runtime {min(unknown)!r:.40}")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -146,6 +146,10 @@ class Report(Result):
     teaching_images: int = 0
     """The images that the small steps were taught on. They count nowhere else in the report."""
     teaching_seconds: float = 0.0
+    with_twice_the_images: float | None = None
+    """The seconds for an image that the test would allow, if as many more gave the same rates."""
+    with_one_more_point: float | None = None
+    """The same, if one more point may be lost."""
 
     @property
     def speedup(self) -> float:
@@ -174,7 +178,7 @@ class Report(Result):
     def __str__(self) -> str:
         images = self.search_images + self.held_out_images
         guarantee = self._guarantee(images, self.max_accuracy_drop, self.min_agreement)
-        paragraphs = [self.verdict, guarantee, self._outcome(), *self.notes]
+        paragraphs = [self.verdict, guarantee, self._outcome(), *self._outlook(), *self.notes]
         if self.teaching_images:
             minutes = self.teaching_seconds / 60
             paragraphs += [
@@ -249,6 +253,19 @@ class Report(Result):
         ]
         header = ("", "", "ms/image", "speed-up", "accuracy", "agreement")
         return Table(header, rows, name_columns=2)
+
+    def _outlook(self) -> Iterator[str]:
+        seconds, images = self.cascade.seconds, self.with_twice_the_images
+        if images and self.with_one_more_point:
+            yield (
+                f"Twice as many images would allow about {seconds / images:.2f}x this speed, and "
+                f"one more point of loss {seconds / self.with_one_more_point:.2f}x."
+            )
+        if self.best_single.seconds < 0.97 * seconds:
+            yield (
+                "The best single step passes when it is tested alone. Among many steps one may "
+                "pass by luck, so it was not chosen."
+            )
 
     def _outcome(self) -> str:
         start = f"On {self.held_out_images:,} held-out images"

@@ -19,12 +19,13 @@ from occamnets._common.copying import Tuned
 from occamnets._common.inputs import check_batches, check_images, given_images, images_and_labels
 from occamnets._common.probe import Shape, placement
 from occamnets.backends import BACKENDS
-from occamnets.backends.pytorch import Classifier, Options, Setup, StepModules
+from occamnets.backends.modules import Classifier, StepModules
+from occamnets.backends.pytorch import Options, Setup
 from occamnets.backends.segments import open_exits, tuned_occamnet
-from occamnets.backends.step import ONNX_RUNTIME, TORCH, Step, precision_name
+from occamnets.backends.step import ONNX_RUNTIME, TORCH, Step, linked, precision_name
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.serve.audit import Audit, Drawn
-from occamnets.serve.engine import Engine, Prediction, check_device
+from occamnets.serve.engine import Engine, Prediction, check_device, run_in_turn
 from occamnets.serve.folder import CascadeParts, read_cascade, write_cascade
 from occamnets.serve.pixels import Pixels
 from occamnets.serve.stream import DEFAULT_WAIT, stream
@@ -214,10 +215,12 @@ def exit_steps(
 ) -> dict[int, Step]:
     """A step in torch for each of `exits`, by default the open ones. Each hands on its features."""
     span = Step(None, precision_name(placement(model)[1]), TORCH)
-    return {
-        j: replace(span, exit=j, threshold=thresholds[j], temperature=float(model.temperatures[j]))
-        for j in (open_exits(thresholds) if exits is None else exits)
-    }
+    exits = open_exits(thresholds) if exits is None else list(exits)
+    steps = [
+        replace(span, exit=j, threshold=thresholds[j], temperature=float(model.temperatures[j]))
+        for j in exits
+    ]
+    return dict(zip(exits, linked(steps), strict=True))
 
 
 def exit_engine(
@@ -317,7 +320,7 @@ class Cascade(Router):
         """The model that it was made from, as a cascade of one step. None if that was not kept."""
         report, last = self.report, self.steps[-1]
         whole, graph = Step(min(self.image_shape[1:]), "float32", ONNX_RUNTIME), self._original
-        if str(last) == str(whole):
+        if last.exit is None and replace(last.variant, runtime=ONNX_RUNTIME) == whole:
             graph = BACKENDS[last.runtime].onnx_graph(self._built[-1])
         model = self._model if graph is None else None
         if model is not None:
@@ -390,5 +393,5 @@ class Cascade(Router):
 
     @torch.inference_mode()
     def _last_answers(self, images: Tensor) -> Tensor:
-        (logits, _), _ = self._engine.steps[-1](self._engine.enter(images))
+        *_, (_, _, (logits, _)) = run_in_turn(self._engine.last_resort, self._engine.enter(images))
         return top_class(logits)

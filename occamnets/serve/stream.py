@@ -1,7 +1,7 @@
 """Route a stream of batches, pooling their survivors so that deep stages run full."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,8 @@ DEFAULT_WAIT = 8
 
 # Starts to copy images to the device, and returns a call that waits for the copy.
 Upload = Callable[[Tensor], Callable[[], Tensor]]
+# What some rows' next step takes, and then their images if only a later step takes those.
+_Inputs = Sequence[Batch]
 
 
 def stream(
@@ -62,28 +64,28 @@ class _Pool:
     """The rows that wait for one step, oldest first, each with its number in the stream."""
 
     def __init__(self) -> None:
-        self._batches: list[Batch] = []
+        self._waiting: list[_Inputs] = []
         self.numbers = torch.zeros(0, dtype=torch.long, device="cpu")
 
-    def add(self, batch: Batch, numbers: Tensor) -> None:
-        self._batches.append(batch)
+    def add(self, inputs: _Inputs, numbers: Tensor) -> None:
+        self._waiting.append(inputs)
         self.numbers = torch.cat([self.numbers, numbers])
 
-    def take(self, limit: int) -> tuple[Batch, Tensor]:
-        joined = Batch.join(self._batches)
+    def take(self, limit: int) -> tuple[_Inputs, Tensor]:
+        joined, rows = [*map(Batch.join, zip(*self._waiting, strict=True))], len(self.numbers)
         numbers, self.numbers = self.numbers[:limit], self.numbers[limit:]
-        self._batches = [joined.take(range(limit, joined.rows))] if limit < joined.rows else []
-        return joined.resized(len(numbers)), numbers
+        self._waiting = [[each.take(range(limit, rows)) for each in joined]] if limit < rows else []
+        return [each.resized(len(numbers)) for each in joined], numbers
 
 
 class _Launched(NamedTuple):
     """A step that the device may still be running."""
 
     position: int
-    batch: Batch  # what it hands on
+    handed_on: _Inputs
     numbers: Tensor
     probability: Callable[[], Tensor]  # waits for it
-    borrowed: bool  # whether `batch` is in memory that the source may write over
+    borrowed: Tensor | None  # the source's own images, which it may write over
 
 
 class _Pipeline:
@@ -118,10 +120,8 @@ class _Pipeline:
         blank = self._engine.blank(batch.rows)
         self._answers = Prediction(*map(torch.cat, zip(self._answers, blank, strict=True)))
         if outcome is not None:
-            readings, after = outcome
             numbers = torch.arange(start, self._next_number, device="cpu")
-            borrowed = not self._overlap and _shares_memory(after, images)
-            self._answer(0, readings, after, numbers, borrowed)
+            self._answer(0, [batch], outcome, numbers, None if self._overlap else images)
 
     def results(self, may_wait: int) -> Iterator[Prediction]:
         """Of all but the latest `may_wait` batches, and of any of those that are done."""
@@ -144,22 +144,25 @@ class _Pipeline:
             if self._launched and _has_rows_before(self._launched.numbers, before):
                 self._pool_survivors()
             while len(pool.numbers) >= self._full or _has_rows_before(pool.numbers, before):
-                batch, numbers = pool.take(self._full)
-                self._answer(position, *self._engine.steps[position](batch), numbers)
+                inputs, numbers = pool.take(self._full)
+                self._answer(position, inputs, self._engine.steps[position](inputs[0]), numbers)
 
     def _answer(
         self,
         position: int,
-        readings: Readings,
-        batch: Batch,
+        inputs: _Inputs,
+        outcome: tuple[Readings, Batch],
         numbers: Tensor,
-        borrowed: bool = False,
+        borrowed: Tensor | None = None,
     ) -> None:
-        step, places = self._engine.steps[position], numbers - self._open[0].start
+        (step, *later), (readings, features) = self._engine.steps[position:], outcome
+        places = numbers - self._open[0].start
         probability = self._engine.answer(step, readings, places, self._answers)
         launched = None
-        if position < len(self._pools):
-            launched = _Launched(position, batch, numbers, fetch(probability), borrowed)
+        if later:
+            handed_on = [features] * (not later[0].takes_images)
+            handed_on += [inputs[-1]] * any(each.takes_images for each in later)
+            launched = _Launched(position, handed_on, numbers, fetch(probability), borrowed)
         self._pool_survivors()  # of the step before
         self._launched = launched
         if not self._overlap:
@@ -168,19 +171,18 @@ class _Pipeline:
     def _pool_survivors(self) -> None:
         if self._launched is None:
             return
-        (position, batch, numbers, probability, borrowed), self._launched = self._launched, None
+        (position, inputs, numbers, probability, borrowed), self._launched = self._launched, None
         survivors = self._rule(self._engine.steps[position].number, probability())
         if len(survivors):
-            copies = borrowed or len(survivors) < batch.rows
-            self._pools[position].add(
-                batch.take(survivors) if copies else batch, numbers[survivors]
-            )
+            copies = len(survivors) < len(numbers) or _shares_memory(inputs, borrowed)
+            inputs = [each.take(survivors) for each in inputs] if copies else inputs
+            self._pools[position].add(inputs, numbers[survivors])
 
 
 def _has_rows_before(numbers: Tensor, number: int) -> bool:
     return len(numbers) > 0 and int(numbers[0]) < number
 
 
-def _shares_memory(batch: Batch, images: Tensor) -> bool:
-    address = images.untyped_storage().data_ptr()
-    return any(tensor.untyped_storage().data_ptr() == address for tensor in batch.tensors())
+def _shares_memory(inputs: _Inputs, images: Tensor | None) -> bool:
+    addresses = {each.untyped_storage().data_ptr() for batch in inputs for each in batch.tensors()}
+    return images is not None and images.untyped_storage().data_ptr() in addresses

@@ -90,8 +90,8 @@ def _with_stock_exits(model: OccamNet) -> OccamNet:
         head: Any
         if not stage.classifier:
             head = make_head(channels, model.num_classes, options, is_last)
-            if isinstance(head, ExitHead) and isinstance(own, ExitHead):
-                head.set_strided(bool(own.strided > 0.5))
+            if isinstance(head, ExitHead) and "strided" in own._buffers:
+                head.set_strided(bool(own.get_buffer("strided") > 0.5))
         else:
             head = KeptHead(channels, options, getattr(own, "linear_layer", None))
             if (moved := model.moved_layer) is not None:

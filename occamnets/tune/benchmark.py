@@ -21,7 +21,7 @@ from occamnets.backends.pytorch import Options
 from occamnets.backends.segments import Segment, open_exits, tuned_occamnet
 from occamnets.backends.step import Batch, precision_name
 from occamnets.model.net import OccamNet, check_occamnet
-from occamnets.serve.engine import Engine, Rule
+from occamnets.serve.engine import Engine, Rule, run_in_turn
 from occamnets.serve.routers import Cascade, exit_engine, exit_steps
 from occamnets.serve.stream import DEFAULT_WAIT, stream
 from occamnets.tune.measure import describe_device, time_in_turn
@@ -186,8 +186,10 @@ def benchmark(
             routed.warm_up(batches[0])  # so that no timed round compiles or records
         taken = torch.cat([routed.route(batch, rule).exit for batch in batches])
         variants = baselines | _routed_runs(routed, rule, batches, stream_batches)
-        steps = _step_runs(routed, batches[0])
-        timed = variants | {f"step {exit}": run for exit, run in steps.items()}
+        inputs = run_in_turn(routed.steps, routed.enter(batches[0]))
+        timed = variants | {
+            f"step {step.number}": partial(step, batch) for step, batch, _ in inputs
+        }
         seconds = time_in_turn(
             timed, routed.device, warmup=warmup, repeats=repeats, progress=progress
         )
@@ -199,8 +201,9 @@ def benchmark(
     if stream_batches:
         seconds["stream"] /= stream_batches
     if isinstance(model, Cascade):
-        ratio = model.report.original.seconds / model.steps[-1].seconds
-        seconds = {"eager": ratio * step_seconds[-1], "optimized": step_seconds[-1]} | seconds
+        last = sum(step_seconds[each.number] for each in routed.last_resort)
+        ratio = model.report.original.seconds / sum(e.step.seconds for e in routed.last_resort)
+        seconds = {"eager": ratio * last, "optimized": last} | seconds
     else:
         work = sum(reaching[exit] * each for exit, each in _step_macs(routed, batches[0]).items())
         macs = {name: macs.get(name, work) for name in seconds}
@@ -224,7 +227,7 @@ def _with_baselines(
     """The engine for these exits, the baselines to time it against, and their multiply-adds."""
     tuned, last = tuned_occamnet(model, dtype), len(model.exits) - 1
     steps = exit_steps(tuned.model, model.thresholds.tolist(), range(1, last + 1))
-    routed = exit_engine(tuned, {exit: steps[exit] for exit in exits}, options)
+    routed = exit_engine(tuned, exit_steps(tuned.model, model.thresholds.tolist(), exits), options)
     all_exits = routed if exits == list(steps) else exit_engine(tuned, steps, options)
     untuned = inference_copy(model, calls_forward=False).to(routed.dtype)
     eager = Segment(untuned, None, last, PlainHead(untuned))
@@ -259,16 +262,6 @@ def _routed_runs(engine: Engine, rule: Rule, batches: Sequence[Tensor], streamed
 
     runs: Runs = {"routed": lambda: [engine.route(batch, rule) for batch in batches]}
     return runs | {"stream": in_a_stream} if streamed else runs
-
-
-def _step_runs(engine: Engine, images: Tensor) -> dict[int, Callable[[], object]]:
-    """For each exit, a call that takes the whole batch there from the exit before."""
-    runs: dict[int, Callable[[], object]] = {}
-    batch = engine.enter(images)
-    for step in engine.steps:
-        runs[step.number] = partial(step, batch)
-        _, batch = step(batch)
-    return runs
 
 
 def _step_macs(engine: Engine, images: Tensor) -> dict[int, float]:

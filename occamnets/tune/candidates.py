@@ -14,17 +14,10 @@ from occamnets._common.answers import probabilities
 from occamnets._common.display import with_progress
 from occamnets._common.probe import agree, model_name, placement, probing
 from occamnets.backends import BACKENDS, Backend
-from occamnets.backends.pytorch import (
-    Classifier,
-    Options,
-    Setup,
-    StepModules,
-    bare_copy,
-    central_positions,
-    patch_size,
-    resized_shape,
-)
-from occamnets.backends.step import ONNX_RUNTIME, TORCH, Step, precision_name
+from occamnets.backends.modules import Classifier, StepModules, bare_copy
+from occamnets.backends.pytorch import Options, Setup
+from occamnets.backends.step import ONNX_RUNTIME, TORCH, Step, linked, precision_name
+from occamnets.backends.views import central_positions, patch_size, resized_shape
 from occamnets.serve.engine import Engine
 from occamnets.tune.measure import check_finite, time_in_turn
 from occamnets.tune.teacher import Teacher
@@ -32,8 +25,8 @@ from occamnets.tune.teacher import Teacher
 _SCALES = (2 / 7, 3 / 7, 4 / 7, 5 / 7)  # 64, 96, 128 and 160 px, of 224
 # A model has learned its objects at one scale, which a small image comes nearer to when cropped.
 _CROPS = (0.85, 0.7)
-_LESSON = 0.4  # the least share of the remaining time that a size is taught for
-_LEAST_GAIN = 1.1  # in speed, over every step that is closer to the original
+_TAUGHT_SCALE = 3 / 7  # a smaller student answers too few, and a larger one trains too slowly
+_CLOSER = 0.85  # a slower step must cut the distance from the original to this share
 _REFERENCE_ROWS = 8
 
 
@@ -90,35 +83,32 @@ class Candidates:
         self._side = min(self.image_shape[1:])
 
     def shortlist(self, space: Space, teacher: Teacher | None, progress: bool) -> list[Step]:
-        """The steps worth a search, from the fastest to the slowest, and then the original."""
+        """The steps worth a search, from the fastest to the slowest, and then the original.
+
+        All start from the image. Those of one variant of an OccamNet stand together, by exit.
+        """
         runtimes, original, seconds = self._original(space)
         trials = {original: _Trial(seconds, -1.0)}
         # On a GPU a step is cheap to observe, and only graphs or compiling show its real speed.
         prune = _worthwhile if self._device.type == "cpu" else list
 
-        sizes = self._sizes(space)
-        for i, size in enumerate(with_progress(sizes, "Trying sizes", show=progress)):
+        last = self._exits()[-1]
+        for size in with_progress(self._sizes(space), "Trying sizes", show=progress):
             with self._leaving_out(f"{size} px"):
                 view = self._best_view(size, space.crop)
-                if teacher is not None and size < self._side:
-                    with self._leaving_out(f"teaching at {size} px"):
-                        share = max(_LESSON, 1 / (len(sizes) - 1 - i))
-                        view = teacher.teach(view, share, self._distance)
-                    teacher = teacher if view.taught else None  # larger sizes have less to gain
-                view = replace(view, precision=original.precision, runtime=original.runtime)
-                for step in (replace(view, exit=exit) for exit in self._exits()):
-                    trials[step] = trials.get(step) or self._try(step)
+                step = replace(view, precision=original.precision, runtime=original.runtime)
+                trials[step] = trials.get(step) or self._try(step)
+        if teacher is not None:
+            with self._leaving_out("teaching"):
+                step = self._taught(teacher, [step for step in trials if step.size != self._side])
+                trials[step] = self._try(step)
 
-        if teacher is not None and not teacher.spent:
-            self.left_out["teaching"] = "There is no smaller size to teach."
-
-        whole = replace(original, exit=self._exits()[-1])
-        shapes = dict.fromkeys([whole, *(prune(trials) if whole.exit else trials)])
+        whole = replace(original, exit=last)
+        views = [step for step in trials if step.exit == last]
         kinds = self._kinds(space, runtimes, whole)
         variants = [
             replace(step, runtime=runtime, precision=precision, float_layers=float_layers)
-            for step, (runtime, precision, float_layers) in product(shapes, kinds)
-            if step.exit in self._exits()
+            for step, (runtime, precision, float_layers) in product(views, kinds)
         ]
         for step in with_progress(variants, "Trying precisions", show=progress):
             with self._leaving_out(str(step)):
@@ -126,10 +116,11 @@ class Candidates:
 
         trials = {step: trials[step] for step in [original, *variants] if step in trials}
         kept = {*prune(trials), *filter(self.is_plain_int8, trials)} - {original}
-        return [*sorted(kept, key=lambda step: trials[step].seconds), original]
+        by_time = sorted(kept, key=lambda step: trials[step].seconds)
+        return [*(each for step in by_time for each in self._to_each_exit(step)), original]
 
     def is_plain_int8(self, step: Step) -> bool:
-        return step == Step(self._side, "int8", ONNX_RUNTIME, exit=self._exits()[-1])
+        return step == Step(self._side, "int8", step.runtime, exit=self._exits()[-1])
 
     def cpu_int8_seconds(self) -> float | None:
         """The time for an image in plain int8 on the CPU, or None if it cannot run so."""
@@ -171,7 +162,7 @@ class Candidates:
     def _may_use(self, name: str, space: Space) -> bool:
         """Whether to try this backend. One that was asked for and cannot run is an error."""
         backend = BACKENDS[name]
-        if name not in (space.runtimes or BACKENDS):
+        if not (name in space.runtimes if space.runtimes else backend.by_default):
             return False
         if backend.devices is not None and self._device.type not in backend.devices:
             if space.runtimes:
@@ -228,10 +219,33 @@ class Candidates:
         wrapped = self.modules.occamnet
         return [None] if wrapped is None else range(1, len(wrapped.exits))
 
+    def _to_each_exit(self, step: Step) -> list[Step]:
+        """The step's variant up to each exit, or `step` alone if that cannot be cut into spans."""
+        if step.exit is not None:
+            with self._leaving_out(f"the exits of {step.variant}"):
+                steps = [replace(step, exit=exit) for exit in self._exits()]
+                self.engine(linked(steps), Options()).run_every_step(self._images[:3])
+                return steps
+        return [step]
+
+    def _taught(self, teacher: Teacher, small: Sequence[Step]) -> Step:
+        """Teach the most promising of these. Raises unless that brings it nearer the original."""
+        if not small:
+            raise ValueError("There is no smaller size to teach.")
+        step = min(small, key=lambda each: abs((each.size or 0) - _TAUGHT_SCALE * self._side))
+        # A tighter crop than the largest size's only restores a scale, which a student can learn.
+        taught = teacher.teach(replace(step, crop=small[-1].crop))
+        if self._distance(taught) >= self._distance(step):
+            raise ValueError(
+                f"At {step.size} px it brought the answers no nearer to the original's. More "
+                "minutes or more images may help."
+            )
+        return taught
+
     def _best_view(self, size: int, crops: bool) -> Step:
         """The step in torch whose positions and crop bring its answers nearest the original's."""
         distance = cache(self._distance)
-        best = Step(size, precision_name(self._dtype), TORCH)
+        best = Step(size, precision_name(self._dtype), TORCH, exit=self._exits()[-1])
         if size == self._side:
             return best
         best = replace(best, patch=min(size, patch_size(self._model) or 1))
@@ -322,9 +336,9 @@ class _Reference:
 
 
 def _worthwhile(trials: dict[Step, _Trial]) -> list[Step]:
-    """The steps that are clearly faster than every step that is closer to the original."""
+    """The steps that are clearly closer to the original than every faster one."""
     kept: list[Step] = []
-    for step in sorted(trials, key=lambda step: (trials[step].distance, -trials[step].seconds)):
-        if not kept or _LEAST_GAIN * trials[step].seconds <= trials[kept[-1]].seconds:
+    for step in sorted(trials, key=trials.__getitem__):
+        if not kept or trials[step].distance < _CLOSER * trials[kept[-1]].distance:
             kept.append(step)
     return kept

@@ -33,7 +33,7 @@ from occamnets._common.inputs import (
     repeatable,
 )
 from occamnets.backends.pytorch import Options
-from occamnets.backends.step import Batch, Work
+from occamnets.backends.step import Batch, Step, linked
 from occamnets.risk.control import SAMPLE_SIZE, RiskController
 from occamnets.risk.duplicates import Thumbnails, number_sources
 from occamnets.risk.observations import (
@@ -44,7 +44,7 @@ from occamnets.risk.observations import (
     group_losses,
 )
 from occamnets.risk.thresholds import SHARES, Costs
-from occamnets.serve.engine import Engine
+from occamnets.serve.engine import Engine, LoadedStep, run_in_turn
 from occamnets.serve.results import Result
 
 Job = TypeVar("Job")
@@ -58,9 +58,13 @@ _STEP_REPEATS = 4
 
 
 class Sample(NamedTuple):
-    images: Tensor  # on the CPU
+    drawn: dict[int, Tensor]  # some images on the CPU, by their checksums
     labels: list[tuple[Any, int]]  # of every batch that has them, with its number of rows
     keys: set[int]  # the checksums of all the images that were read
+
+    @property
+    def images(self) -> Tensor:
+        return torch.stack(list(self.drawn.values()))
 
 
 class CalibrationSet:
@@ -252,8 +256,7 @@ def draw_sample(
         kept = {key: kept[key] for key in sorted(kept)[:size]}
     if first is None:
         raise ValueError(NO_IMAGES)
-    drawn = torch.stack(list(kept.values())) if kept else torch.empty(0, *first[1:])
-    return Sample(drawn, all_labels, keys)
+    return Sample({key: image for (_, key), image in kept.items()}, all_labels, keys)
 
 
 def observe(engine: Engine, batches: Iterable[Any]) -> Observations:
@@ -351,30 +354,41 @@ def _wait_for(device: torch.device) -> None:
 
 
 @torch.inference_mode()
-def step_costs(engine: Engine, images: Tensor, progress: bool) -> Costs:
-    """Time steps that each start from the images, so that a closed one costs nothing."""
-    batch, counts = engine.enter(images), row_counts(len(images))
-    runs = {
-        (each.step, rows): partial(run_and_route, each, batch.resized(rows), batch.resized(rows))
-        for each in engine.steps
-        for rows in counts
-    }
+def step_times(engines: Sequence[Engine], images: Tensor, progress: bool) -> dict[Step, Tensor]:
+    """For each of their steps, the mean seconds of a batch at each of SHARES."""
+    counts, runs = row_counts(len(images)), {}
+    for engine in engines:
+        for each, batch, _ in run_in_turn(engine.steps, engine.enter(images)):
+            for count in counts:
+                rows = torch.arange(count, device="cpu") if count < batch.rows else None
+                runs[each.step, count] = partial(_run_rows, each, batch, rows)
     # The least, since other work only ever adds time, and one slowed run would change the choice.
     seconds = time_in_turn(
-        runs, engine.device, warmup=0, repeats=_STEP_REPEATS, progress=progress, summary=min
+        runs, engines[0].device, warmup=0, repeats=_STEP_REPEATS, progress=progress, summary=min
     )
-    table = torch.stack(
-        [mean_seconds(counts, [seconds[each.step, n] for n in counts]) for each in engine.steps]
-    )
-    return Costs(torch.zeros_like(table), table, plain=float(table[-1, -1]))
+    return {step: mean_seconds(counts, [seconds[step, n] for n in counts]) for step, _ in runs}
 
 
-def run_and_route(work: Work, batch: Batch, after: Batch | None) -> None:
-    """Run `work` and, unless `after` is None, read its gate and gather half of those rows."""
-    (_, gate_logit), _ = work(batch)
-    if after is not None:
-        gate_probability(gate_logit).cpu()
-        after.take(torch.arange(0, after.rows, 2))
+def step_costs(steps: Sequence[Step], times: Mapping[Step, Tensor]) -> Costs:
+    """The costs of steps that start from the image, given their times both so and `linked`.
+
+    Stopping at an exit and going on takes longer than passing it by, and that is its head's cost.
+    """
+    spans, whole = linked(steps), torch.stack([times[step] for step in steps])
+    restarts = tuple(j for j, span in enumerate(spans) if span.after is None)
+    continuing = [j for j in range(len(steps)) if j not in restarts]
+    heads = torch.zeros_like(whole)
+    for j in continuing:
+        detour = whole[j - 1] + times[spans[j]] - whole[j]
+        heads[j - 1] = detour.clamp(min=0).minimum(whole[j - 1] / 2)
+    stages = whole - heads
+    stages[continuing] -= stages[[j - 1 for j in continuing]]
+    return Costs(stages.clamp(min=0), heads, float(whole[-1, -1]), restarts)
+
+
+def _run_rows(step: LoadedStep, batch: Batch, rows: Tensor | None) -> None:
+    (_, gate_logit), _ = step(batch, rows)
+    gate_probability(gate_logit).cpu()
 
 
 def row_counts(batch_size: int) -> list[int]:

@@ -17,7 +17,8 @@ from occamnets._common.inputs import Column, check_batches, read_classes
 from occamnets._common.probe import check_single_label, placement
 from occamnets.backends import BACKENDS
 from occamnets.backends.pytorch import Options
-from occamnets.backends.step import Batch, Step
+from occamnets.backends.step import Batch, Step, linked
+from occamnets.model.net import OccamNet
 from occamnets.risk.control import DEFAULT_CONFIDENCE, RiskController, RiskTarget, sources_to_fit
 from occamnets.risk.observations import (
     Tally,
@@ -27,19 +28,20 @@ from occamnets.risk.observations import (
     harmed_and_helped,
     share_interval,
 )
-from occamnets.risk.thresholds import Costs, Search
+from occamnets.risk.thresholds import Costs, Search, alone
 from occamnets.serve.audit import check_share
-from occamnets.serve.engine import needs_model
+from occamnets.serve.engine import Engine, needs_model
 from occamnets.serve.folder import CascadeParts
 from occamnets.serve.results import Report, Score
 from occamnets.serve.routers import Cascade, Router
 from occamnets.tune.calibrate import shut_untested_exits
 from occamnets.tune.candidates import Candidates, Space
-from occamnets.tune.measure import CalibrationSet, checksums, step_costs
+from occamnets.tune.measure import CalibrationSet, step_costs, step_times
 from occamnets.tune.teacher import Teacher, teaching_images
 
 _CURVE_POINTS = 60
-# Each step holds a copy of the weights, so it must save this share of the original's time.
+_INSTANT = 1e-9  # seconds, for a step that noise made look free
+# Each variant holds a copy of the weights, so it must save this share of the original's time.
 _WORTH_A_STEP = 0.005
 
 
@@ -102,11 +104,11 @@ def speed_up(
         sizes: the shorter sides to try, beside the images' own. By default four, from 2/7 to 5/7.
         precisions: to try: of `int8`, `float32`, `bfloat16` and `float16`. By default the first two
             on a CPU, and 16 bits on a GPU. The original model is always the last resort.
-        runtimes: to try: of `onnxruntime` and `torch`. By default ONNX Runtime on a CPU, if it is
-            installed and can run the model, and otherwise torch.
+        runtimes: to try: of `onnxruntime`, `openvino` and `torch`. By default ONNX Runtime on a
+            CPU, if it is installed and can run the model, and otherwise torch.
         crop: let a small step see only the centre of the image, if it then answers better.
-        teach_minutes: the most time to spend on training the small steps to answer as the model
-            does. It needs no labels.
+        teach_minutes: the most time to spend on knowledge distillation: fine-tuning a copy of the
+            model on small images, to answer as the model does. It needs no labels.
         teach_on: batches of other images to teach on, such as the training images. Without them,
             30% of `batches` teach, and are left out of the test.
         compile, cuda_graphs: for steps in torch, as in `EarlyExit`.
@@ -133,10 +135,7 @@ def speed_up(
         read_classes(labels, rows, candidates.num_classes)
     calibration.check_classes(candidates.num_classes)
     if teach_minutes and wrapped is not None:
-        raise ValueError(
-            "An OccamNet is not taught at other sizes, which could undo what it learned to ignore. "
-            "Leave out teach_minutes; occamnets.distill teaches its exits."
-        )
+        _check_can_be_taught(wrapped)
     notes, teacher = _warned(target.too_few_sources(calibration.sources)), None
     if teach_minutes and not notes:
         images = teaching_images(sample, teach_on, calibration, target)
@@ -144,12 +143,11 @@ def speed_up(
     steps = candidates.shortlist(space, teacher, progress)
 
     # Measure them.
-    engine = candidates.engine(steps, options)
-    taught_on = set(checksums(teacher.used) if teacher else ())
+    (served,) = Batch.of(sample.images).resized(calibration.batch_size).carried
+    engine, steps, costs = _timed(candidates, steps, options, served, progress)
+    taught_on = teacher.used if teacher else ()
     batches = with_progress(calibration.batches, "Running", progress)
     seen = calibration.observe(engine, batches, without=taught_on)
-    (served,) = Batch.of(sample.images).resized(calibration.batch_size).carried
-    costs = step_costs(engine, served, progress)
 
     # Choose among them.
     untested, floors = None, None
@@ -179,7 +177,7 @@ def speed_up(
     if placement(model)[0].type not in ("cpu", "cuda"):  # as on a Mac, whose CPU may well win
         notes += _warned(_beaten_by_cpu(report, candidates.cpu_int8_seconds()))
 
-    *built, original = candidates.build([*(steps[j] for j in choice.used), steps[-1]])
+    *built, original = candidates.build([*linked([steps[j] for j in choice.used]), steps[-1]])
     spare = (
         None
         if choice.used[-1] == len(steps) - 1
@@ -193,11 +191,27 @@ def speed_up(
     return cascade
 
 
+def _timed(
+    candidates: Candidates, steps: list[Step], options: Options, images: Tensor, progress: bool
+) -> tuple[Engine, list[Step], Costs]:
+    """An engine of the linked steps, the steps and their costs, with the fastest variant first."""
+    engines = [candidates.engine(linked(steps), options)]
+    if from_image := [a for a, b in zip(steps, linked(steps), strict=True) if a != b]:
+        engines.append(candidates.engine(from_image, options))
+    times = step_times(engines, images, progress)
+    # Compiled or replayed, they may not be in the order in which they were tried.
+    whole = {step.variant: float(times[step][-1]) for step in steps[:-1]}
+    order = [*sorted(range(len(steps) - 1), key=lambda j: whole[steps[j].variant]), -1]
+    engines[0].steps, steps = [engines[0].steps[j] for j in order], [steps[j] for j in order]
+    return engines[0], steps, step_costs(steps, times)
+
+
 def with_step_prices(costs: Costs) -> Costs:
     """The costs to rank by, at which a step that saves next to nothing is not worth having."""
-    prices = torch.full_like(costs.heads, _WORTH_A_STEP * costs.plain)
+    prices = torch.zeros_like(costs.stages)
+    prices[list(costs.restarts)] = _WORTH_A_STEP * costs.plain
     prices[-1, 0] = 0  # the original is there for free if nobody reaches it
-    return replace(costs, heads=costs.heads + prices)
+    return replace(costs, stages=costs.stages + prices)
 
 
 class _Choice:
@@ -221,21 +235,25 @@ class _Choice:
         self.used = [*(j for j in opened if j < last), last]
         self.exits = first_met(seen.probability, thresholds).clamp(max=last)
         self.is_original = self.used == [len(candidates) - 1]
-        self._alone = torch.full((len(candidates),) * 2, NEVER, device="cpu").fill_diagonal_(0)
-        self._alone[:, -1] = NEVER
+        self._alone = alone(len(candidates))
         self._tried = list(map(self._score, map(str, candidates), self._alone))
 
     def steps(self) -> tuple[Step, ...]:
         temperatures = fit_temperatures(self._seen, self.exits)
+        spans, costs = linked([self._candidates[j] for j in self.used]), self._search.costs
+        # The time up to each exit that a step goes on from, without that exit's head.
+        before = [
+            self._tried[j].seconds - float(costs.heads[j, -1]) / self._batch_size for j in self.used
+        ]
         return tuple(
             replace(
-                self._candidates[j],
+                span,
                 threshold=0.0 if j == self.used[-1] else float(self._thresholds[j]),
                 share=float((self.exits == j).double().mean()),
-                seconds=self._tried[j].seconds,
+                seconds=max(self._tried[j].seconds - (span.after is not None) * done, _INSTANT),
                 temperature=temperatures[j],
             )
-            for j in self.used
+            for j, span, done in zip(self.used, spans, [0.0, *before], strict=False)
         )
 
     def scores(self, is_plain_int8: Callable[[Step], bool]) -> dict[str, Any]:
@@ -248,6 +266,8 @@ class _Choice:
             "plain_int8": next(compress(tried, map(is_plain_int8, self._candidates)), None),
             "best_single": min([*safe, tried[-1]], key=lambda each: each.seconds),
             "tried": tuple(tried),
+            "with_twice_the_images": self._seconds_if(times_the_images=2),
+            "with_one_more_point": self._seconds_if(more_loss=0.01),
             "curve": tuple(self._score("", each) for each in path[spread]),
         }
 
@@ -280,6 +300,11 @@ class _Choice:
             "early_agreeing": int((early & as_last).sum()),
         }
 
+    def _seconds_if(self, **relaxed: float) -> float | None:
+        if self._controller.too_few:
+            return None
+        return self._score("", self._controller.kept(**relaxed)[-1]).seconds
+
     def _score(self, name: str, thresholds: Tensor) -> Score:
         """Accuracy is on the held-out images. Time needs no label, so it is over all of them."""
         seen = self._seen
@@ -299,6 +324,15 @@ def _check_teaching(minutes: float, teach_on: Iterable[Any] | None) -> None:
         check_batches(teach_on)
         if not minutes:
             raise ValueError("teach_on needs a time to teach for. Add teach_minutes=10, say.")
+
+
+def _check_can_be_taught(model: OccamNet) -> None:
+    if not model.cut.keeps_classifier or model.threshold_floors.any():
+        raise ValueError(
+            "This OccamNet has a new last head or was refitted against a shortcut, and teaching it "
+            "at another size could undo what it learned to ignore. Leave out teach_minutes; "
+            "occamnets.distill teaches exits alone."
+        )
 
 
 def _warned(*notes: str | None) -> list[str]:

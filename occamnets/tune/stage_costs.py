@@ -9,17 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from occamnets._common.answers import gate_probability
 from occamnets._common.copying import Tuned
 from occamnets._common.probe import probing
 from occamnets.backbone.stage import Carried
 from occamnets.backends.pytorch import Options
 from occamnets.backends.segments import Segment
-from occamnets.backends.step import TORCH, Batch, Readings, Runner
+from occamnets.backends.step import TORCH, Batch, Readings, Runner, Work
 from occamnets.model.net import OccamNet
 from occamnets.risk.thresholds import SHARES, Costs
 from occamnets.serve.engine import Engine
 from occamnets.serve.routers import exit_engine, exit_steps
-from occamnets.tune.measure import mean_seconds, row_counts, run_and_route, time_in_turn
+from occamnets.tune.measure import mean_seconds, row_counts, time_in_turn
 
 _REPEATS = 5
 
@@ -41,7 +42,7 @@ def stage_costs(tuned: Tuned[OccamNet], options: Options, images: Tensor, progre
             survivors = batch.resized(rows) if exit < last else None
             runs["stage", exit, rows] = partial(stage, before.resized(rows))
             runs["head", exit, rows] = partial(
-                run_and_route, head, at_head.resized(rows), survivors
+                _run_and_route, head, at_head.resized(rows), survivors
             )
     runs["plain"] = partial(_head_runner(bare, PlainHead(model), at_head), at_head)
     seconds = time_in_turn(runs, bare.device, warmup=1, repeats=_REPEATS, progress=progress)
@@ -102,6 +103,14 @@ class _HeadAlone(nn.Module):
     def forward(self, batch: Batch) -> tuple[Readings, Batch]:
         feature_map, carried = batch.carried
         return self.head.predict(feature_map, carried), batch.emptied()
+
+
+def _run_and_route(work: Work, batch: Batch, after: Batch | None) -> None:
+    """Run `work` and, unless `after` is None, read its gate and gather half of those rows."""
+    (_, gate_logit), _ = work(batch)
+    if after is not None:
+        gate_probability(gate_logit).cpu()
+        after.take(torch.arange(0, after.rows, 2))
 
 
 def _at_head(segment: Segment, batch: Batch) -> Batch:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -10,28 +10,34 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from occamnets._common.answers import NEVER, probabilities
+from occamnets._common.answers import NEVER, probabilities, top_class
 from occamnets._common.display import with_progress
 from occamnets._common.inputs import check_batches, images_and_labels
-from occamnets._common.probe import evaluating, placement, probing
-from occamnets.backends.pytorch import Classifier, Resize, StepModules
-from occamnets.backends.step import Step
+from occamnets._common.probe import evaluating, placement, probing, tensors_in
+from occamnets.backends.modules import StepModules
+from occamnets.backends.segments import ExitLogits
+from occamnets.backends.step import Step, precision_name
+from occamnets.backends.views import Resize
+from occamnets.model.edits import batch_norms
 from occamnets.model.loss import OccamLoss
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.risk.control import SAMPLE_SIZE, RiskTarget
 from occamnets.risk.duplicates import Thumbnails, near_copies
 from occamnets.risk.observations import effective_size
-from occamnets.tune.measure import BYTES_IN_MEMORY, CLOCK, CalibrationSet, Sample, draw_sample
+from occamnets.tune.measure import CLOCK, CalibrationSet, Sample, draw_sample
 
-_ROWS = 16
+_ROWS = 32
 _ANSWERING_SHARE = 1 / 3  # of the time, at most
-_MOST_EPOCHS = 20
-_RATE = 1e-3  # Adam's at its peak, as a share of each tensor's typical weight
-_WARM_UP = 0.1
-_SHIFT = 1 / 16  # of the side. Any flip or crop could change what the original would answer.
-_LEAST_LEARNED = 0.95  # teaching must cut the distance from the original to this share
+_MOST_EPOCHS = 100
+_TEMPERATURE = 2
+_RATE, _DECAY = 1e-3, 0.05  # AdamW's
+_WARM_UP = 0.15  # of the time
+_EARLY_WEIGHT = 0.3  # of each early exit's loss
+_SHIFT = 1 / 8  # of the side
+_SAME_WHEN_FLIPPED = 0.8  # the share of answers that a flip must keep, as it does not of digits
+_TEACHING_BYTES = 2**31
 
 _KEPT_SHARE = 0.7  # of the sources, where the others teach
 _FEWEST_TO_TEACH = 32
@@ -97,99 +103,104 @@ def distill(
 
 
 class Teacher:
-    """Trains copies of a model on small images, to answer as it does on the whole ones.
+    """Fine-tunes a copy of a model on small images, to answer as it does on the whole ones.
 
-    It teaches on as many of `images` as the model answers in a third of the `seconds`.
+    It teaches on as many of the `images` as the model answers in a third of the `seconds`.
 
     Attributes:
-        used: those images, once it has taught.
+        used: the checksums of those images, once it has taught.
         spent: the seconds spent on answering and teaching.
     """
 
     def __init__(
-        self, modules: StepModules, images: Tensor, seconds: float, progress: bool
+        self, modules: StepModules, images: Mapping[int, Tensor], seconds: float, progress: bool
     ) -> None:
         self._modules, self._images = modules, images
         self._seconds, self._progress, self._now = seconds, progress, CLOCK.get().now
-        self._answers: list[Tensor] = []
-        self.used, self.spent = images[:0], 0.0
-
-    def teach(self, step: Step, share: float, distance: Callable[[Step], float]) -> Step:
-        """Teach `step` for that share of the time that is left, and return the taught step.
-
-        Raises ValueError unless that lowers its `distance` from the original on other images.
-        """
-        least, kept, taught = distance(step), None, replace(step, taught=True)
-        student = self._modules.student(step)
-        start = copy.deepcopy(student).cpu().state_dict()
-        updates = self._train(student, step, share)
-        end = student.to("cpu", placement(self._modules.model)[1]).state_dict()
-        # Halfway is often best: a few images make a model forget the others.
-        halfway = {k: v if v.equal(end[k]) else (v + end[k]) / 2 for k, v in start.items()}
-        for weights in (halfway, end):
-            self._modules.taught[step.size] = weights
-            if (found := distance(taught)) < _LEAST_LEARNED * least:
-                least, kept = found, weights
-        if kept is None:
-            raise ValueError(
-                f"{updates} step(s) brought the answers no nearer to the original's, so it "
-                "stopped. More minutes or more images may help."
-            )
-        self._modules.taught[step.size] = kept
-        return taught
+        self._device, self._dtype = placement(modules.model)
+        self.used, self.spent = list[int](), 0.0
 
     @torch.inference_mode(False)
-    def _train(self, student: nn.Module, step: Step, share: float) -> int:
-        """Returns the number of updates. `student` ends in float32."""
-        if not self._answers:
-            self._ask()
-        start, seconds = self._now(), share * (self._seconds - self.spent)
-        device, resize = placement(student)[0], Resize.of(self._modules.image_shape, step)
+    def teach(self, step: Step) -> Step:
+        """Give `modules` the weights for a step of that size, and return that step."""
+        step, start = replace(step, taught=True), self._now()
+        views, targets, flips = self._ask(step, deadline=start + _ANSWERING_SHARE * self._seconds)
+        student = self._modules.student(step).float().requires_grad_()
+        with torch.random.fork_rng([]):
+            torch.random.default_generator.manual_seed(0)
+            self._train(student, views, targets, flips, deadline=start + self._seconds)
+        self._modules.taught[step.size] = student.to("cpu", self._dtype).state_dict()
+        self.spent = self._now() - start
+        return step
+
+    def _ask(self, step: Step, deadline: float) -> tuple[Tensor, Tensor, bool]:
+        """The small images, the model's probabilities, and whether it answers a mirror alike."""
+        resize = Resize.of(self._modules.image_shape, step)
         assert resize is not None
-        view = resize.to(device, torch.float32)
-        weights = [each.requires_grad_() for each in student.float().parameters()]
-        peaks = [_RATE * float(each.detach().square().mean().sqrt()) for each in weights]
-        optimizer = torch.optim.Adam([{"params": each} for each in weights], fused=True)
-        generator = torch.Generator().manual_seed(0)
-        most = _MOST_EPOCHS * math.ceil(len(self.used) / _ROWS)
-        title = f"Teaching for up to {max(seconds, 0):.0f} s"
+        whole = replace(step, size=min(self._modules.image_shape[1:]), taught=False)
+        model = self._modules.logits(replace(whole, precision=precision_name(self._dtype)))
+
+        def answers(images: Tensor) -> Tensor:
+            with probing(model), self._mixed_precision():
+                logits = tensors_in(model(images.to(self._device, self._dtype, copy=True)))[-1]
+            return probabilities(logits.float() / _TEMPERATURE).cpu()
+
+        keys, views, targets = list(self._images), [], []
+        for first in with_progress(range(0, len(keys), _ROWS), "Asking the model", self._progress):
+            self.used += keys[first : first + _ROWS]
+            images = torch.stack([self._images[key] for key in self.used[first:]]).float()
+            views.append(resize(images))
+            targets.append(answers(images))
+            if first == 0:
+                same = top_class(answers(images.flip(3))) == top_class(targets[0])
+            if self._now() > deadline:
+                break
+        flips = bool(same.float().mean() >= _SAME_WHEN_FLIPPED)
+        return torch.cat(views), torch.cat(targets), flips
+
+    def _train(
+        self, student: Any, views: Tensor, targets: Tensor, flips: bool, deadline: float
+    ) -> None:
+        """One cycle of AdamW, which ends at the deadline. The exits learn too, if there are any."""
+        wrapped = self._modules.occamnet
+        model = student if wrapped is None else ExitLogits(student, range(1, len(wrapped.exits)))
+        norms = [norm.train() for norm in batch_norms(student)]
+        # Without BatchNorm such a rate wrecks a model, so there it is relative to each weight.
+        weights = list(student.parameters())
+        peaks = [
+            _RATE * (1 if norms else float(w.detach().square().mean().sqrt())) for w in weights
+        ]
+        groups = [{"params": each} for each in weights]
+        optimizer = torch.optim.AdamW(groups, weight_decay=_DECAY * bool(norms), fused=True)
+        start, most = self._now(), _MOST_EPOCHS * math.ceil(len(views) / _ROWS)
+        seconds = max(deadline - start, 1e-9)
 
         def losses() -> Iterator[Tensor]:
-            for update in with_progress(range(most), title, self._progress):
-                done = max((update + 0.5) / most, (self._now() - start) / max(seconds, 1e-9))
+            for update in with_progress(range(most), f"Teaching, {seconds:.0f} s", self._progress):
+                done = max((update + 0.5) / most, (self._now() - start) / seconds)
                 if done >= 1:
                     return
+                share = min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
                 for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                    group["lr"] = peak * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
-                rows = torch.randperm(len(self.used), generator=generator, device="cpu")[:_ROWS]
-                images = view(_shifted(self.used[rows].to(device).float(), generator))
-                yield self._loss(_answer(student, images), rows)
+                    group["lr"] = share * peak
+                rows = torch.randperm(len(views), device="cpu")[:_ROWS]
+                images = _jittered(views[rows], flips).to(self._device, memory_format=memory_format)
+                with self._mixed_precision():
+                    by_exit = tensors_in(model(images))
+                target = targets[rows].to(self._device)
+                *early, last = (F.cross_entropy(z.float() / _TEMPERATURE, target) for z in by_exit)
+                yield last + _EARLY_WEIGHT * sum(early)
 
-        with torch.autocast(device.type, enabled=False):
-            _, updates = _descend(optimizer, losses())
-        self.spent += self._now() - start
-        return updates
+        is_channels_last = self._modules.tuned[precision_name(self._dtype)].channels_last
+        memory_format = torch.channels_last if is_channels_last else torch.contiguous_format
+        _descend(optimizer, losses())
 
-    def _ask(self) -> None:
-        start, answers, model = self._now(), [], self._modules.model
-        batches = with_progress(self._images.split(_ROWS), "Asking the original", self._progress)
-        with probing(model):
-            for rows in batches:
-                found = _answer(Classifier(model), rows.to(*placement(model), copy=True))
-                answers.append([each.float().cpu() for each in found])
-                if self._now() - start > _ANSWERING_SHARE * self._seconds:
-                    break
-        self._answers = [torch.cat(each) for each in zip(*answers, strict=True)]
-        self.used, self.spent = self._images[: len(self._answers[0])], self._now() - start
-
-    def _loss(self, answers: Sequence[Tensor], rows: Tensor) -> Tensor:
-        """The negative cosine similarity with the original's logits and features.
-
-        Under a squared error or a cross-entropy, a CNN learns first to shrink its features, and
-        ends worse than it began.
-        """
-        pairs = zip(answers, self._answers, strict=True)
-        return -torch.stack([F.cosine_similarity(a, b[rows].to(a)).mean() for a, b in pairs]).sum()
+    def _mixed_precision(self) -> torch.autocast:
+        """In bfloat16 where the device computes in it."""
+        kind = self._device.type
+        if kind == "cuda":
+            return torch.autocast(kind, torch.bfloat16, torch.cuda.is_bf16_supported(False))
+        return torch.autocast(kind, enabled=kind == "cpu" and torch.cpu._is_avx512_bf16_supported())
 
 
 def teaching_images(
@@ -197,35 +208,39 @@ def teaching_images(
     teach_on: Iterable[Any] | None,
     calibration: CalibrationSet,
     target: RiskTarget,
-) -> Tensor:
-    """The images of `teach_on` that have no copy in the calibration set, or else part of that."""
-    most = max(_FEWEST_TO_TEACH, BYTES_IN_MEMORY // sample.images[0].nbytes)
+) -> dict[int, Tensor]:
+    """The images of `teach_on` that have no copy in the calibration set, or else part of that.
+
+    They come by their checksums, in a random order.
+    """
+    most = max(_FEWEST_TO_TEACH, _TEACHING_BYTES // sample.images[0].nbytes)
     if teach_on is None:
         count, size = len(calibration.sources.unique()), effective_size(calibration.sources)
         kept = math.ceil(
             max(_KEPT_SHARE * size, SAMPLE_SIZE + target.images_to_test) * count / size
         )
         spare = {key: number for key, number in calibration.source_of.items() if number >= kept}
-        images = draw_sample(calibration.batches, most, spare.get).images
+        images = draw_sample(calibration.batches, most, spare.get).drawn
     else:
         # The sample comes first, so that `draw_sample` holds the others to its shape.
         given = chain([sample.images], teach_on)
-        images = draw_sample(given, most, lambda key: None if key in sample.keys else key).images
-        images = images[~_are_copies(images, calibration.thumbnails)] if len(images) else images
+        images = draw_sample(given, most, lambda key: None if key in sample.keys else key).drawn
+        is_copy = _are_copies(images.values(), calibration.thumbnails) if images else ()
+        images = {key: images[key] for key, copy in zip(images, is_copy, strict=True) if not copy}
     if len(images) < _FEWEST_TO_TEACH:
         raise ValueError(
             f"Teaching needs at least {_FEWEST_TO_TEACH} images beside those that test the "
             f"promise and their near copies, and has {len(images)}. Give others to teach on, such "
             "as those that the model was trained on."
         )
-    if not all(image.isfinite().all() for image in images):
+    if not all(image.isfinite().all() for image in images.values()):
         raise ValueError("An image to teach on has a NaN or infinite pixel. Leave it out.")
     return images
 
 
-def _are_copies(images: Tensor, others: Thumbnails) -> Tensor:
+def _are_copies(images: Collection[Tensor], others: Thumbnails) -> list[bool]:
     """For each image, whether it is a near copy of one of the others."""
-    copies = near_copies(Thumbnails.joined([others, *map(Thumbnails.of, images.split(64))]))
+    copies = near_copies(Thumbnails.joined([others, *(Thumbnails.of(x[None]) for x in images)]))
     tested = len(others.detail)
     is_copy = copies.first[tested:] < tested
     faint = int((is_copy & (copies.distance[tested:] > _FAINT)).sum())
@@ -234,7 +249,7 @@ def _are_copies(images: Tensor, others: Thumbnails) -> Tensor:
             "teach_on holds altered views of the images that test the promise, and not all such "
             "views can be recognised. Teach on other photos, or leave out teach_on."
         )
-    return is_copy
+    return is_copy.tolist()
 
 
 def _descend(optimizer: torch.optim.Optimizer, losses: Iterable[Tensor]) -> tuple[float, int]:
@@ -250,27 +265,19 @@ def _descend(optimizer: torch.optim.Optimizer, losses: Iterable[Tensor]) -> tupl
     return float(total), count
 
 
-def _answer(classifier: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-    """The centred logits, and the vectors that the last linear layer read, or else the logits."""
-    read: dict[int, Tensor] = {}  # by their number of axes
-    hooks = [
-        layer.register_forward_pre_hook(lambda _, inputs: read.update({t.ndim: t for t in inputs}))
-        for layer in classifier.modules()
-        if isinstance(layer, nn.Linear)
-    ]
-    try:
-        logits = classifier(images)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return logits - logits.mean(dim=1, keepdim=True), read.get(2, logits)
-
-
-def _shifted(images: Tensor, generator: torch.Generator) -> Tensor:
-    most = round(_SHIFT * min(images.shape[2:]))
-    shifts = torch.randint(-most, most + 1, (len(images), 2), generator=generator, device="cpu")
-    pairs = zip(images, shifts.tolist(), strict=True)
-    return torch.stack([image.roll(shift, dims=(1, 2)) for image, shift in pairs])
+def _jittered(images: Tensor, flips: bool) -> Tensor:
+    """Each image shifted at random and, with `flips`, half of them mirrored."""
+    height, width = images.shape[2:]
+    most = int(_SHIFT * min(height, width))
+    padded = F.pad(images, [most] * 4, mode="reflect")
+    corners = torch.randint(2 * most + 1, (len(images), 2), device="cpu").tolist()
+    pairs = zip(padded, corners, strict=True)
+    images = torch.stack(
+        [x[:, top : top + height, left : left + width] for x, (top, left) in pairs]
+    )
+    if flips:
+        images[::2] = images[::2].flip(3)
+    return images
 
 
 def _count(batches: Any) -> int:

@@ -94,4 +94,9 @@ def test_older_state_dicts_and_pickles_have_none(model):
     assert_same_exits(new, old)
     unpickled = pickle.loads(pickle.dumps(old))
     assert_same_exits(unpickled, old)
-    assert_close(unpickled.state_dict(), new.state_dict())
+    new.load_state_dict(unpickled.state_dict())
+    assert_same_exits(new, old)
+
+
+def test_other_heads_have_the_keys_that_an_earlier_adapter_holds():
+    assert not [key for key in wrapped("resnet18").state_dict() if "strided" in key]

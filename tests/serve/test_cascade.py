@@ -20,8 +20,9 @@ from torch.testing import assert_close
 
 import occamnets
 from occamnets import Cascade
-from occamnets.backends.pytorch import Resize, StepModules
+from occamnets.backends.modules import StepModules
 from occamnets.backends.step import Step
+from occamnets.backends.views import Resize
 from occamnets.evaluation import evaluate
 from occamnets.store.formats import read_weights, write_weights
 from tests.helpers import as_if_trained, images, left_by_each_kill, tiny_occamnet
@@ -297,7 +298,7 @@ def test_a_forked_child_answers_and_ends(fast, tmp_path):
 def test_a_whole_occamnets_pass_gives_its_answer_and_runs_no_shut_exit(model, shut):
     model.thresholds[shut] = 2
     expected = model.eval()(BATCH)
-    whole = StepModules(model, BATCH.shape[1:]).classifier(Step(BATCH.shape[2], "float32", "torch"))
+    whole = StepModules(model, BATCH.shape[1:]).logits(Step(BATCH.shape[2], "float32", "torch"))
     assert_close(whole(BATCH), expected, atol=1e-4, rtol=1e-3)
     assert len(whole.segments) == 3 - len(shut)
 

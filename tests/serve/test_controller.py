@@ -78,6 +78,37 @@ def test_the_default_promise_holds_in_nine_draws_of_ten(labelled, images):
         assert 8 - seconds(pool, sets).mean() >= 0.75 * (8 - least)
 
 
+AS_CASCADE = Costs(TIMES, torch.zeros_like(TIMES), plain=8, restarts=(0, 1, 2, 3))
+
+
+def test_the_test_starts_again_at_a_promising_single_step():
+    """The third step loses nothing in all, but only through corrections where it is unsure."""
+    seen = simulate(2000)
+    answers = seen.labels[:, None].repeat(1, 4)
+    answers[:, :2] = torch.randint(2, (2000, 2))
+    by_gate = 300 + seen.probability[300:, 2].argsort()
+    answers[by_gate[-24:], 2] = 1 - answers[by_gate[-24:], 2]
+    answers[by_gate[:24], 3] = 1 - answers[by_gate[:24], 3]
+    seen = seen._replace(answers=answers)
+    assert seconds(seen, choose(seen)[None]) > 6
+    chosen = RiskController(seen, AS_CASCADE, RiskTarget()).kept()[-1]
+    assert seconds(seen, chosen[None]) <= 4
+
+
+def test_the_promise_holds_with_a_second_start_just_over_the_limit():
+    pool = simulate(20_000)._replace(labels=None)
+    pool.answers[:, 2] = (pool.answers[:, 3] + (torch.arange(20_000) % 95 == 0)) % 2
+    draws = (pool.take(torch.randperm(20_000)[:800]) for _ in range(40))
+    sets = [RiskController(each, AS_CASCADE, RiskTarget()).kept()[-1] for each in draws]
+    assert sum(lost(pool, each).mean() > 0.01 for each in sets) <= 4
+
+
+def test_more_images_or_a_wider_limit_would_keep_faster_sets():
+    controller = RiskController(seen := simulate(600), AS_CASCADE, RiskTarget())
+    now, doubled, wider = (controller.kept(*each)[-1:] for each in [(0, 1), (0, 2), (0.01, 1)])
+    assert max(seconds(seen, doubled), seconds(seen, wider)) < seconds(seen, now)
+
+
 def test_both_targets_hold_together():
     pool = simulate(20_000)._replace(labels=None)
     sets = [choose(simulate(800), max_accuracy_drop=0.05, min_agreement=0.98) for _ in range(10)]

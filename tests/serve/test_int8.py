@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import occamnets
-from occamnets.backends.int8 import Layer, Quantizer
+from occamnets.backends.int8 import Grid, Layer, Quantizer
 from occamnets.backends.onnx_graph import Session, export_module
 from tests.helpers import images
 from tests.serve.patterns import patterns
@@ -78,6 +78,12 @@ def test_the_bias_makes_up_for_the_shift_that_rounded_weights_cause(monkeypatch)
     assert error(Quantizer(graph, batch).quantized(), expected, batch) < 0.01
     monkeypatch.setattr(Layer, "_mean_output", lambda *_: 0)
     assert error(Quantizer(graph, batch).quantized(), expected, batch) > 0.1
+
+
+def test_a_grid_clips_rare_large_values_and_keeps_common_ones():
+    values = torch.tensor([0.5, 1, 2.55]).double()
+    rare, common = (Grid.fitting(values, values.new_tensor([1e7, 1e7, n])) for n in (1, 1e5))
+    assert (rare.step, common.step) == pytest.approx((0.004, 0.01))
 
 
 def with_an_outlier():

@@ -9,9 +9,10 @@ import torch
 
 import occamnets
 from occamnets.backends.int8 import portable
+from occamnets.backends.modules import StepModules
 from occamnets.backends.onnx_graph import Session
 from occamnets.backends.onnx_runtime import OnnxRuntime
-from occamnets.backends.pytorch import Setup, StepModules
+from occamnets.backends.pytorch import Setup
 from occamnets.backends.step import ONNX_RUNTIME, Step
 from occamnets.serve.export_routing import routed_graph
 from tests.helpers import CLASSES, as_if_trained, tiny_resnet

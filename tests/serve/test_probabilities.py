@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import occamnets
-from occamnets.backends.pytorch import StepModules
+from occamnets.backends.modules import StepModules
 from occamnets.backends.step import Step
 from occamnets.evaluation import evaluate
 from tests.clocks import PricedSteps, using
@@ -101,7 +101,7 @@ def test_calibrate_tempers_early_exits_wherever_the_model_is_served(model, tmp_p
 
     occamnets.save(model, tmp_path)
     occamnets.export_onnx(model, file := tmp_path / "model.onnx")
-    whole = StepModules(model, images.shape[1:]).classifier(Step(48, "float32", "torch"))
+    whole = StepModules(model, images.shape[1:]).logits(Step(48, "float32", "torch"))
     for found in (
         occamnets.EarlyExit(occamnets.load(tmp_path, tiny_resnet()))(images).logits,
         run_file(file, images).logits,

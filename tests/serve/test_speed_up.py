@@ -16,10 +16,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from transformers import ViTConfig, ViTForImageClassification
 
 import occamnets
-from occamnets.backends.pytorch import StepModules
+from occamnets.backends.modules import StepModules
 from occamnets.backends.step import Step
 from occamnets.tune.candidates import Candidates
 from occamnets.tune.measure import draw_sample
+from tests.clocks import PricedSteps, using
 from tests.helpers import as_if_trained, images, tiny_occamnet
 from tests.serve.patterns import SIDE, PatternNet, batched, patterns
 
@@ -53,7 +54,7 @@ def test_the_report_is_what_the_cascade_does(fast, tmp_path):
     assert report.speedup == pytest.approx(1 / (0.125 + 0.5 * late))
     assert (report.original.accuracy, report.cascade.accuracy, report.loss) == (1, 1, 0)
     assert report.loss_interval == pytest.approx((-0.0113, 0.0113), abs=1e-4)
-    for text in ("plain int8   int8 at 32 px", "On 336 held-out images", "90% confidence"):
+    for text in ("plain int8   int8 at 32 px", "On 336 held-out images", "90% confidence", "Twice"):
         assert text in str(report)
     assert f"{report.speedup / 2:.2f}x as fast as plain int8." in report.verdict
     labels = [text.get_text() for text in report.plot(tmp_path / "plot.png").legends[0].texts]
@@ -105,6 +106,23 @@ def test_if_one_step_is_best_it_is_the_cascade():
     assert kinds(cascade) == [(16, "float32", "torch")]
     assert cascade.report.cascade.accuracy is None
     assert cascade.report.best_single.seconds == cascade.report.cascade.seconds
+
+
+def test_steps_are_ordered_by_their_times_as_served():
+    class LaunchBound(PricedSteps):
+        """In the trials, whose jobs have a third part, the smaller size takes longer."""
+
+        def seconds(self, job, run, device):
+            seconds = super().seconds(job, run, device)
+            return seconds * (3 if len(job) == 3 and job[0].size == 16 else 1)
+
+    class Blurring(PatternNet):
+        def forward(self, images):
+            return super().forward(images) * (0.2 if images.shape[-1] == 24 else 1)
+
+    with using(LaunchBound()):
+        report = in_torch(Blurring(), IMAGES.split(32), sizes=[16, 24], crop=False).report
+    assert [each.name[:16] for each in report.tried] == [f"float32 at {n} px" for n in (16, 24, 32)]
 
 
 def test_a_crop_is_taken_only_if_it_helps():
@@ -234,7 +252,7 @@ def test_transformers_are_told_the_size():
     for model in (HuggingFaceLike(), HandsOnKeywords(), Around(HuggingFaceLike())):
         assert in_torch(model, IMAGES.split(32)).steps[0].size == 16
     vit = timm.create_model("test_vit", img_size=64, num_classes=3).eval()
-    small = StepModules(vit, (3, 64, 64)).classifier(Step(32, "float32", "torch"))
+    small = StepModules(vit, (3, 64, 64)).logits(Step(32, "float32", "torch"))
     assert vit.patch_embed.img_size == (64, 64)
     vit.set_input_size(32)
     assert_close(small(images(2, 32)), vit(images(2, 32)))
@@ -262,7 +280,7 @@ def test_a_transformers_tokens_can_keep_the_central_positions(library):
         name = "vit.embeddings.position_embeddings"
     table = vit.eval().get_parameter(name).detach().clone()
     step = Step(32, "float32", "torch", central_positions=True)
-    small = StepModules(vit, (3, 64, 64)).classifier(step)
+    small = StepModules(vit, (3, 64, 64)).logits(step)
     assert_close(small.model.get_parameter(name), table[:, [0, 6, 7, 10, 11]])
     assert small(images(2, 32)).isfinite().all()
     assert vit.get_parameter(name).equal(table)

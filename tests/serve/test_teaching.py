@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+import warnings
 from functools import partial
 from unittest.mock import Mock
 
@@ -30,6 +31,20 @@ def _clock():
         yield
 
 
+@pytest.fixture
+def lessons(monkeypatch):
+    """The images that a teacher was given, and of which it then reported the use."""
+    found, teach = [], teacher.Teacher.teach
+
+    def noting(self, step):
+        step = teach(self, step)
+        found.extend(self._images[key][None] for key in self.used)
+        return step
+
+    monkeypatch.setattr(teacher.Teacher, "teach", noting)
+    return found
+
+
 def taught(model, **options):
     return in_torch(model, IMAGES.split(32), teach_minutes=1, teach_on=OTHERS.split(32), **options)
 
@@ -48,7 +63,47 @@ def test_a_taught_pass_answers_more_and_the_original_is_as_it_was(runtime):
     assert_close(model.state_dict(), state)
     assert torch.get_rng_state().equal(random_state)
     assert fast.report.search_images + fast.report.held_out_images == 500
-    assert "Teaching took 0.2 min, on 96 other images." in str(fast.report)
+    assert "Teaching took 0.5 min, on 96 other images." in str(fast.report)
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
+def test_an_occamnets_student_has_exits(runtime, tmp_path):
+    def layer():
+        conv = nn.Conv2d(3, 3, 3, padding=1, bias=False)
+        conv.weight.data = torch.eye(3)[..., None, None].repeat(1, 1, 3, 3) / 9
+        return nn.Sequential(conv, nn.BatchNorm2d(3), nn.Softplus())
+
+    def wrapped():
+        """Finds the brightest channel. Its padding dims a small image, and its exits guess."""
+        torch.manual_seed(0)
+        plain = nn.Sequential(layer(), layer(), layer(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        plain.append(nn.Linear(3, 3, bias=False))
+        plain[-1].weight.data = 50 * torch.eye(3)
+        return occamnets.wrap(plain, ["0", "1", "2"], keep_head=True, example_input=IMAGES[:1])
+
+    model = wrapped().eval()
+    state = copy.deepcopy(model.state_dict())
+    fast = taught(model, runtimes=[runtime], sizes=[4], crop=False)
+    assert (fast.steps[0].taught, fast.steps[0].exit) == (True, 1)
+    assert fast.steps[0].share > 0.5
+    agrees = fast(UNSEEN).logits.argmax(dim=1) == model(UNSEEN).argmax(dim=1)
+    assert agrees.double().mean() >= 0.98
+    assert_close(model.state_dict(), state)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it is no stock model
+        fast.save(tmp_path)
+    assert_close(occamnets.Cascade.load(tmp_path, model=wrapped())(UNSEEN), fast(UNSEEN))
+
+
+@pytest.mark.parametrize(("side", "flips"), [(slice(None), True), (slice(0, 8), False)])
+def test_images_are_mirrored_only_if_the_model_answers_mirrors_alike(side, flips, monkeypatch):
+    class Looking(Tinted):
+        def forward(self, images):
+            return self.fc(images[..., side].mean(dim=(2, 3)))
+
+    monkeypatch.setattr(teacher.Teacher, "_train", train := Mock())
+    in_torch(Looking(), IMAGES.split(32), teach_minutes=1, teach_on=[scenes(64)])
+    assert train.call_args.args[3] is flips
 
 
 def test_taught_steps_in_torch_are_saved_pickled_and_exported(tmp_path):
@@ -70,9 +125,7 @@ def test_taught_steps_in_torch_are_saved_pickled_and_exported(tmp_path):
 @pytest.mark.parametrize(
     ("teach_on", "teaching", "left"), [(None, 150, 350), ([IMAGES[:99], OTHERS], 96, 500)]
 )
-def test_no_image_both_teaches_and_tests(teach_on, teaching, left, monkeypatch, tested):
-    lessons = []
-    monkeypatch.setattr(teacher, "_shifted", lambda images, _: lessons.append(images) or images)
+def test_no_image_both_teaches_and_tests(teach_on, teaching, left, lessons, tested):
     fast = in_torch(Tinted(), IMAGES.split(32), teach_minutes=1, teach_on=teach_on)
     observed = IMAGES[tested()]
     assert (fast.report.teaching_images, len(observed)) == (teaching, left)
@@ -92,9 +145,10 @@ class Jittered:
         return iter(images.split(32))
 
 
-def test_a_loader_with_random_transforms_tests_no_image_that_taught_or_fitted(monkeypatch, tested):
-    lessons, observed = [], []
-    monkeypatch.setattr(teacher, "_shifted", lambda images, _: lessons.append(images) or images)
+def test_a_loader_with_random_transforms_tests_no_image_that_taught_or_fitted(
+    lessons, monkeypatch, tested
+):
+    observed = []
     monkeypatch.setattr(measure, "BYTES_IN_MEMORY", 2**22)  # so that the recording goes to a file
     module = sys.modules["occamnets.tune.speed_up"]
     monkeypatch.setattr(
@@ -109,9 +163,8 @@ def test_a_loader_with_random_transforms_tests_no_image_that_taught_or_fitted(mo
     assert fitting.call_args.args[1][:, 0, 0, 0].equal(counted[: fast.report.search_images])
 
 
-def test_no_source_both_teaches_and_tests(monkeypatch, tested):
-    lessons, sources = [], torch.arange(500) // 2
-    monkeypatch.setattr(teacher, "_shifted", lambda images, _: lessons.append(images) or images)
+def test_no_source_both_teaches_and_tests(lessons, tested):
+    sources = torch.arange(500) // 2
     options = {"teach_minutes": 1, "sources": sources, "max_accuracy_drop": 0.05}
     fast = in_torch(Tinted(), IMAGES.split(32), **options)
     assert (fast.report.teaching_images, fast.report.effective_images) == (150, 175)
@@ -131,8 +184,8 @@ def test_views_of_the_tested_images_do_not_teach():
 
 
 def test_the_time_is_kept_however_many_images_and_sizes_there_are():
-    fast = in_torch(Tinted(), IMAGES.split(32), teach_minutes=0.04, sizes=[8, 16, 24])
-    assert 0 < fast.report.teaching_seconds < 2.4 + 0.35  # the last step may end late
+    fast = in_torch(Tinted(), IMAGES.split(32), teach_minutes=0.015, sizes=[8, 16, 24])
+    assert 0 < fast.report.teaching_seconds < 0.9 + 0.35  # the last step may end late
     assert fast.report.teaching_images < 150
 
 
@@ -143,13 +196,13 @@ def test_with_no_small_size_every_image_tests():
 
 
 def test_a_pass_that_teaching_spoils_stays_untaught(monkeypatch):
-    def spoil(self, student, *_):
+    def spoil(self, student, *_, **__):
         nn.init.zeros_(student.model.fc.weight)
 
     monkeypatch.setattr(teacher.Teacher, "_train", spoil)
     fast = in_torch(PatternNet(), patterns(500)[0].split(32), teach_minutes=1)
     assert [(step.size, step.taught) for step in fast.steps] == [(16, False), (32, False)]
-    assert "no nearer" in fast.report.left_out["teaching at 16 px"]
+    assert "no nearer" in fast.report.left_out["teaching"]
 
 
 @pytest.mark.parametrize(
