@@ -1,11 +1,10 @@
-"""Speed up a trained model, and set the cascade against plain float and int8 on unseen photos.
+"""Speed up a trained model, and set the cascades against plain int8 on unseen photos.
 
-    python benchmarks/speed_up.py resnet50|resnet18|convnext|mobilenet|vit|dinov2 IMAGENET_20
-    python benchmarks/speed_up.py resnet50_1000 ACUITY NIPS_2017
+    python benchmarks/speed_up.py JOB PHOTOS    # such as resnet18_trashnet dataset-resized
     python benchmarks/speed_up.py tables
 
-Run it on an idle machine. The cascades go to runs/speed_up, and the figures to the results and the
-docs. It fails if a target is missed.
+cascades/jobs.py lists the jobs. Run it on an idle machine. The weights and cascades go to
+runs/speed_up, and the figures to the results and the docs. It fails if a target is missed.
 """
 
 import json
@@ -14,108 +13,73 @@ from pathlib import Path
 from typing import Any
 
 from cascades import picture
+from cascades.jobs import JOBS, Case
 from common import DOCS, RESULTS, cpu_name, fill_marked, markdown_table, write_results
 
-MODELS = {
-    "resnet50": "ResNet-50",
-    "resnet50_1000": "ResNet-50, 1,000 classes",
-    "resnet18": "ResNet-18",
-    "convnext": "ConvNeXt-T",
-    "mobilenet": "MobileNet-v3",
-    "vit": "ViT-B/16",
-    "dinov2": "DINOv2-small",
-}
 PAGE = DOCS / "speed.md"
 ONE_POINT = 0.01 + 1e-4  # the results are rounded
+Figures = dict[str, Any]
 
 
-def recorded() -> dict[str, Any]:
-    files = {title: RESULTS / f"speed_up_{name}.json" for name, title in MODELS.items()}
+def recorded() -> dict[tuple[str, str], Figures]:
+    """By the job's title and the case's name."""
+    files = {job.title: RESULTS / f"speed_up_{name}.json" for name, job in JOBS.items()}
     return {
-        f"{title}, {name}" if name else title: case
+        (title, name): figures
         for title, file in files.items()
         if file.exists()
-        for name, case in json.loads(file.read_text())["results"]["cases"].items()
+        for name, figures in json.loads(file.read_text())["results"]["cases"].items()
     }
 
 
-def speedup(case: dict[str, Any], baseline: str) -> float:
-    test = case["test"]
-    return (
-        test[best_single(case) if baseline == "best single" else baseline]["ms"]
-        / test["cascade"]["ms"]
-    )
+def speedup(figures: Figures, baseline: str) -> float:
+    return figures["test"][baseline]["ms"] / figures["test"]["cascade"]["ms"]
 
 
-def best_single(case: dict[str, Any]) -> str:
-    """The fastest plain model in ONNX Runtime that loses at most a point on the test photos."""
-    test = case["test"]
-    plain = [name for name in test if name.startswith(("int8", "float"))]
-    safe = [name for name in plain if loss(case, name) <= ONE_POINT]
-    return min(safe, key=lambda name: test[name]["ms"])
+def loss(figures: Figures, variant: str = "cascade") -> float:
+    return figures["test"]["original"]["accuracy"] - figures["test"][variant]["accuracy"]
 
 
-def loss(case: dict[str, Any], variant: str = "cascade") -> float:
-    return case["test"]["float"]["accuracy"] - case["test"][variant]["accuracy"]
-
-
-def misses(case: dict[str, Any]) -> list[str]:
-    slow = [f"{x:g}x {name}" for name, x in case["targets"].items() if speedup(case, name) < x]
-    return slow + ["the test loss"] * (loss(case) > ONE_POINT)
+def misses(case: Case, figures: Figures) -> list[str]:
+    slow = [f"{case.least:g}x {case.baseline}"] * (speedup(figures, case.baseline) < case.least)
+    return slow + ["the test loss"] * (loss(figures) > ONE_POINT)
 
 
 def table(kind: str) -> str:
-    row = {"speeds": _speed_row, "losses": _loss_row, "steps": _step_row}[kind]
-    return markdown_table([{"Case": name, **row(case)} for name, case in recorded().items()])
+    row = {"speeds": _speed_row, "steps": _step_row}[kind]
+    cases = recorded().items()
+    return markdown_table([{"Model": title, "Case": name, **row(x)} for (title, name), x in cases])
 
 
-def _speed_row(case: dict[str, Any]) -> dict[str, str]:
-    baselines = {"Float": "float", "int8": "int8", "OpenVINO int8": "OpenVINO int8"}
-    row = {title: f"{speedup(case, name):.2f}x" for title, name in baselines.items()}
-    row["Best single"] = f"{speedup(case, 'best single'):.2f}x ({best_single(case)})"
-    row["Target"] = "; ".join(f"{x:g}x {name}" for name, x in case["targets"].items())
-    return row | {"Missed": "; ".join(misses(case)) or "-"}
-
-
-def _loss_row(case: dict[str, Any]) -> dict[str, str]:
-    def cell(name: str) -> str:
-        return "{accuracy:.1%} / {agreement:.1%}".format(**case["test"][name])
-
-    return {
-        "Original": f"{case['test']['float']['accuracy']:.1%}",
-        "Cascade": cell("cascade"),
-        "int8": cell("int8"),
-        "OpenVINO int8": cell("OpenVINO int8"),
-        "Points lost": f"{100 * loss(case):.1f}",
+def _speed_row(figures: Figures) -> dict[str, str]:
+    baselines = {"Float": "original", "int8": "int8", "OpenVINO int8": "OpenVINO int8"}
+    return {title: f"{speedup(figures, name):.2f}x" for title, name in baselines.items()} | {
+        "Accuracy": f"{figures['test']['cascade']['accuracy']:.1%}",
+        "Points lost": f"{round(100 * loss(figures), 1) + 0:.1f}",
+        "int8 loses": f"{round(100 * loss(figures, 'int8'), 1) + 0:.1f}",
     }
 
 
-def _step_row(case: dict[str, Any]) -> dict[str, str]:
-    def describe(step: dict[str, Any]) -> str:
-        parts = [f"{step['precision']} {step['size']} px", *["taught"] * step["taught"]]
-        parts += [f"{step['float_layers']} in float"] * (step["float_layers"] > 0)
-        return f"{', '.join(parts)}: {step['share']:.0%}"
-
-    report = case["report"]
+def _step_row(figures: Figures) -> dict[str, str]:
+    steps = (f"{step}: {share:.0%}" for step, share in figures["steps"].items())
     return {
-        "Steps, and the photos that each answers": "; ".join(map(describe, report["steps"])),
-        "Predicted ms": f"{1e3 * report['cascade']['seconds']:.1f}",
-        "Measured ms": f"{case['test']['cascade']['ms']:.1f}",
-        "Minutes to make": f"{case['seconds_taken'] / 60:.1f}",
+        "Steps, and the photos that each answers": "<br>".join(steps),
+        "Minutes to make": f"{figures['minutes']:.1f}",
     }
 
 
-def main(name: str, *paths: str) -> None:
+def main(name: str, folder: str | None = None) -> None:
     cases = {}
     if name != "tables":
-        from cascades import contest, jobs
+        from cascades.contest import contest
 
-        cases = contest.contest(getattr(jobs, name)(*map(Path, paths)), Path("runs/speed_up", name))
+        cases = contest(JOBS[name], Path(folder), Path("runs/speed_up", name))
         write_results(f"speed_up_{name}", {"cpu": cpu_name(), "cases": cases})
     PAGE.write_text(fill_marked(PAGE.read_text("utf-8"), table, "cascade "), "utf-8")
     picture.draw(recorded(), DOCS / "cascades.png")
-    print(table("speeds"), table("losses"), table("steps"), sep="\n")
-    if missed := {name: misses(case) for name, case in cases.items() if misses(case)}:
+    print(table("speeds"), table("steps"), sep="\n")
+    missed = {case: misses(JOBS[name].cases[case], figures) for case, figures in cases.items()}
+    if missed := {case: what for case, what in missed.items() if what}:
         sys.exit(f"Missed: {missed}")
 
 

@@ -23,7 +23,7 @@ def test_the_docs_show_the_recorded_runs(name, script, tmp_path):
 
 def test_the_speed_page_shows_the_recorded_cascades():
     page = speed_up.PAGE.read_text("utf-8")
-    assert "ResNet-50, 1,000 classes" in page
+    assert "ResNet-18, TrashNet" in page
     assert fill_marked(page, speed_up.table, "cascade ") == page
     assert promise.table(json.loads((RESULTS / "promise.json").read_bytes())["results"]) in page
 

@@ -1,6 +1,5 @@
 """Make a job's cascades and its peers, then score and time them all on the test photos."""
 
-import resource
 import tempfile
 from collections import defaultdict
 from functools import partial
@@ -11,84 +10,76 @@ from typing import Any
 import numpy as np
 import peers
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.utils.data import DataLoader
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Subset
 
 import occamnets
-from cascades.jobs import Job
-from occamnets.backends.pytorch import Classifier
+from cascades.jobs import Case, Job
+from cascades.photos import Splits
+from occamnets.backends.modules import Classifier
+from occamnets.backends.segments import ExitLogits
 
 BATCH_SIZE = 32
 
 
-def contest(job: Job, out: Path) -> dict[str, Any]:
-    cascades, results = {}, {}
-    for minutes in dict.fromkeys([0, job.teach_minutes]):
-        name = f"taught {minutes} min" if minutes else ""
-        cascades[name], results[name] = _speed_up(job, minutes)
-        cascades[name].save(out / (name or "untaught"))
+def contest(job: Job, folder: Path, out: Path) -> dict[str, Any]:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    splits = job.data(folder)
+    model, cascades, results = job.train(job.weights, splits, out.with_suffix(".pt")), {}, {}
+    for name, case in job.cases.items():
+        cascades[name], results[name] = _speed_up(model, splits, case)
+        cascades[name].save(out / name)
         print(f"{cascades[name].report}\n", flush=True)
 
-    variants = _peers(job) | {
-        name: lambda images, fast=fast: fast(images).logits.numpy()
-        for name, fast in cascades.items()
-    }
-    # Shuffled, as photos come in service: a batch of one class is all easy or all hard.
-    loader = DataLoader(
-        job.test, BATCH_SIZE, shuffle=True, generator=torch.Generator().manual_seed(0)
-    )
-    batches = list(loader)
+    routers = {"original": cascades[name].original(), **cascades}
+    variants = _peers(model, splits, is_transformer="/" in job.weights)
+    variants |= {name: partial(_logits, router) for name, router in routers.items()}
+    batches = list(DataLoader(splits.test, BATCH_SIZE))
     logits, seconds = _in_turn(variants, [images for images, _ in batches])
     labels = torch.cat([labels for _, labels in batches])
-    answers = {name: each.argmax(dim=1) for name, each in logits.items()}
     scores = {
         name: {
             "ms": 1e3 * seconds[name] / len(labels),
-            "accuracy": float((answers[name] == labels).double().mean()),
-            "agreement": float((answers[name] == answers["float"]).double().mean()),
+            "accuracy": float((logits[name].argmax(dim=1) == labels).double().mean()),
         }
         for name in variants
     }
     others = {name: each for name, each in scores.items() if name not in cascades}
     for name, result in results.items():
-        test = others | {"cascade": scores[name]}
-        result |= {"test": test, "test_photos": len(labels), "targets": job.targets}
+        result |= {"test": others | {"cascade": scores[name]}, "test_photos": len(labels)}
     return results
 
 
-def _speed_up(job: Job, minutes: float) -> tuple[occamnets.Cascade, dict[str, Any]]:
-    start = perf_counter()
+def _speed_up(model: nn.Module, splits: Splits, case: Case) -> tuple[occamnets.Cascade, Any]:
+    start, photos = perf_counter(), range(case.photos or len(splits.calibration))
+    teaches = "teach_minutes" in case.options
     fast = occamnets.speed_up(
-        job.model,
-        DataLoader(job.calibration, BATCH_SIZE),
-        teach_minutes=minutes,
-        teach_on=DataLoader(job.train, BATCH_SIZE) if minutes else None,
+        model,
+        DataLoader(Subset(splits.calibration, photos), BATCH_SIZE),
+        teach_on=DataLoader(splits.train, BATCH_SIZE) if teaches else None,
+        **case.options,
     )
-    report = fast.report.to_dict()
     return fast, {
-        "seconds_taken": perf_counter() - start,
-        "peak_gb_so_far": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
-        "report": {k: v for k, v in report.items() if k not in ("curve", "classes")},
+        "minutes": (perf_counter() - start) / 60,
+        "steps": {str(step): step.share for step in fast.steps},
+        "over_best_single": fast.report.best_single.seconds / fast.report.cascade.seconds,
     }
 
 
-def _peers(job: Job) -> dict[str, peers.Classify]:
-    plain, step = Classifier(job.model), len(job.calibration) // 64
-    photos = torch.stack([job.calibration[i * step][0] for i in range(64)])
+def _logits(router: occamnets.Cascade, images: Tensor) -> np.ndarray:
+    return router(images).logits.numpy()
+
+
+def _peers(model: nn.Module, splits: Splits, is_transformer: bool) -> dict[str, peers.Classify]:
+    if isinstance(model, occamnets.OccamNet):  # the plain model is its way to the last exit
+        model = ExitLogits(model, [len(model.exits) - 1])
+    photos = torch.stack([splits.calibration[i][0] for i in range(64)])
     with tempfile.TemporaryDirectory() as folder:
-        file = peers.export_plain(plain, photos, Path(folder))
-        found = {
-            "float": peers.onnx_runtime(file),
-            "int8": peers.onnx_int8(file, photos, job.tokens),
-            "OpenVINO int8": peers.openvino_int8(file, photos, job.tokens),
+        file = peers.export_plain(Classifier(model), photos, Path(folder))
+        return {
+            "int8": peers.onnx_int8(file, photos, is_transformer),
+            "OpenVINO int8": peers.openvino_int8(file, photos, is_transformer),
         }
-        for size in job.other_sizes:
-            resize = partial(F.interpolate, size=size, mode="bilinear", antialias=True)
-            file = peers.export_plain(plain, resize(photos), Path(folder))
-            int8 = peers.onnx_int8(file, resize(photos))
-            found[f"int8 at {size} px"] = lambda x, int8=int8, resize=resize: int8(resize(x))
-    return found
 
 
 def _in_turn(

@@ -1,44 +1,22 @@
-"""The README's picture: two models' cascades and their peers, on the test photos."""
+"""The README's picture: each cascade's speed over plain int8, on the test photos."""
 
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-_PEERS = {
-    "float": ("Float", "s", "black"),
-    "int8": ("Plain int8", "D", "tab:blue"),
-    "OpenVINO int8": ("OpenVINO int8", "v", "tab:cyan"),
-}
 
-
-def draw(cases: dict[str, Any], file: Path) -> None:
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for axes, title in zip(figure.subplots(1, 2), ("ResNet-50", "DINOv2-small"), strict=True):
-        own = {n: case["test"] for n, case in cases.items() if n.split(", taught")[0] == title}
-        peers = next(iter(own.values()))
-        smaller = [peers[name] for name in peers if name.startswith("int8 at")]
-        axes.plot(
-            *_points(*smaller, peers["int8"]), ".:", color="gray", label="int8, smaller images"
-        )
-        for name, (label, marker, color) in _PEERS.items():
-            axes.plot(*_points(peers[name]), marker, color=color, label=label)
-        cascades = [test["cascade"] for test in own.values()]
-        axes.plot(*_points(*cascades), "*", color="tab:red", markersize=14, label="speed_up")
-        for name, x, y in zip(own, *_points(*cascades), strict=True):
-            target = name.removeprefix(title).removeprefix(", ")
-            axes.annotate(
-                target, (x, y), (0, 9), textcoords="offset points", ha="center", fontsize=8
-            )
-        axes.set(title=f"{title}, 20 classes", xlabel="Milliseconds for an image", xlim=(0, None))
-        axes.set_ylabel("Test accuracy (%)")
-        axes.margins(y=0.14)
-        axes.grid(alpha=0.3)
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
-    )
+def draw(cases: dict[tuple[str, str], Any], file: Path) -> None:
+    shown = {key: case["test"] for key, case in cases.items() if key[1] != "exits alone"}
+    figure = Figure(figsize=(9, 1 + 0.28 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    speeds = [test["int8"]["ms"] / test["cascade"]["ms"] for test in shown.values()]
+    gains = [test["cascade"]["accuracy"] - test["original"]["accuracy"] for test in shown.values()]
+    colors = ["tab:red" if name.startswith("taught") else "tab:blue" for _, name in shown]
+    bars = axes.barh([": ".join(key) for key in shown], speeds, color=colors)
+    labels = [f"{x:.2f}x, {100 * gain:+.1f} points" for x, gain in zip(speeds, gains, strict=True)]
+    axes.bar_label(bars, labels, padding=4, fontsize=9)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xlabel="Speed over plain int8 in ONNX Runtime", xlim=(0, 1.4 * max(speeds)))
+    axes.invert_yaxis()
     figure.savefig(file, dpi=100)
-
-
-def _points(*scores: dict[str, float]) -> tuple[list[float], list[float]]:
-    return [score["ms"] for score in scores], [100 * score["accuracy"] for score in scores]
