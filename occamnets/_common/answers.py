@@ -33,6 +33,14 @@ def margin_of(logits: Tensor) -> Tensor:
     return top[..., 0] - top[..., 1]
 
 
+def likeliest(logits: Tensor, classes: Sequence[str], count: int) -> list[list[tuple[str, float]]]:
+    """For each row, its `count` likeliest classes in order, with their rounded probabilities."""
+    # A stable sort breaks ties as argmax does, and topk does not.
+    ranked = probabilities(logits).sort(dim=1, descending=True, stable=True)
+    rows = zip(*(each[:, :count].tolist() for each in ranked), strict=True)
+    return [[(classes[n], round(p, 4)) for p, n in zip(*row, strict=True)] for row in rows]
+
+
 def gate_probability(gate_logits: Tensor) -> Tensor:
     """In float32, because a bfloat16 sigmoid is 1.0 from a logit of 6.3."""
     return gate_logits.float().sigmoid()

@@ -19,6 +19,7 @@ from occamnets.commands.models import bench, endpoints, export
 from occamnets.commands.paper import demo, generate
 from occamnets.commands.predict import predict
 from occamnets.commands.scores import evaluate, report
+from occamnets.commands.serve import serve
 from occamnets.commands.train import pretrain, train
 from occamnets.commands.tune import calibrate, speed_up
 
@@ -100,3 +101,4 @@ app.command()(_as_command(demo))
 app.command(context_settings={"allow_extra_args": True})(_as_command(train))
 for _each in (pretrain, evaluate, report, calibrate, predict, export, bench, endpoints, generate):
     app.command()(_as_command(_each))
+app.command()(_as_command(serve))

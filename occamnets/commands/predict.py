@@ -12,7 +12,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor
 
-from occamnets._common.answers import probabilities
+from occamnets._common.answers import likeliest
 from occamnets._common.devices import decoding_workers, parse_device
 from occamnets._common.display import with_progress
 from occamnets._common.files import check_writable
@@ -72,7 +72,7 @@ def predict(
         check_writable(out.parent)
         images = find_images(paths, skip_bad_files)
     (images,) = broadcast_object_list([images])
-    router: Any = _router(run.model, run_folder, audit)
+    router: Any = router_for(run.model, run_folder, audit)
 
     count, own = processes.num_processes, processes.process_index
     rows: Iterable[Row] = ()
@@ -96,7 +96,7 @@ def predict(
     return result, text
 
 
-def _router(model: Any, folder: Path, audit: float) -> Router | None:
+def router_for(model: Any, folder: Path, audit: float) -> Router | None:
     """Return the router that serves the model in `folder`, or None for a plain model."""
     if holds_cascade(folder):
         model.audit.share = audit
@@ -117,13 +117,7 @@ def _rows(
     else:
         answers = ((each.logits, each.exit.tolist()) for each in router.stream(batches))
     for logits, exits in answers:
-        # A stable sort breaks ties as argmax does, and topk does not.
-        ranked = probabilities(logits).sort(dim=1, descending=True, stable=True)
-        confidences, classes = (each[:, :top_k].tolist() for each in ranked)
-        for numbers, scores, exit in zip(classes, confidences, exits, strict=True):
-            best, *others = (
-                (run.classes[n], round(s, 4)) for n, s in zip(numbers, scores, strict=True)
-            )
+        for (best, *others), exit in zip(likeliest(logits, run.classes, top_k), exits, strict=True):
             yield str(next(remaining)), *best, exit, *chain(*others)
 
 

@@ -4,6 +4,7 @@ An image in one of COCO-on-Places' HDF5 files has the path `<file>/<row>`.
 """
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -26,6 +27,9 @@ MAX_PIXELS = 80_000_000
 ANOMALIES = "anotest.h5py"
 _SCORED_ANOMALIES = 100  # as in both papers: average precision depends on how rare they are
 _EXTENSION = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[gp]m|png|tiff?|webp)", re.IGNORECASE)
+# Of Pillow's other formats, some are little tested, and EPS runs a program.
+_UPLOAD_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
+_MAX_UPLOAD_SIDE = 2**16  # resizing a long, thin image takes gigabytes
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 # Every folder that a command writes has one of these, with our `format_version` in it.
 _DESCRIPTIONS = ("run.json", "backbone.json", "cascade.json")
@@ -118,10 +122,26 @@ def open_image(path: Path) -> Image.Image:
                 raise ValueError(f"image {path.name} has pixels outside 0 to 1")
         return Image.fromarray((pixels.clip(0, 1) * 255).round().astype("uint8"))
     try:
-        return _decode(path)
+        return _decode(Image.open(path))
     except Exception as error:  # each of Pillow's decoders has its own
         raise ValueError(
             f"Cannot read the image {path}: {_cause(error)}. Replace or remove it."
+        ) from error
+
+
+def open_upload(content: bytes) -> Image.Image:
+    """Decode a file's bytes as `open_image` does, where they come from a stranger."""
+    try:
+        if not content:
+            raise ValueError("it is empty")
+        image = Image.open(io.BytesIO(content), formats=_UPLOAD_FORMATS)
+        if max(image.size) > _MAX_UPLOAD_SIDE:
+            raise ValueError(f"a side has more than {_MAX_UPLOAD_SIDE:,} pixels")
+        return _decode(image)
+    except Exception as error:
+        raise ValueError(
+            f"Cannot read the upload: {_cause(error)}. Send one whole photo, as any of "
+            f"{', '.join(_UPLOAD_FORMATS)}."
         ) from error
 
 
@@ -129,14 +149,14 @@ def fault_of(path: Path) -> str | None:
     """Say why `open_image` would refuse the file, or return None if it would not."""
     try:
         if not is_hdf5(path.parent):
-            _decode(path, small=True)
+            _decode(Image.open(path), small=True)
     except Exception as error:
         return _cause(error)
     return None
 
 
-def _decode(path: Path, small: bool = False) -> Image.Image:
-    with Image.open(path) as image:
+def _decode(image: Image.Image, small: bool = False) -> Image.Image:
+    with image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if image.mode in ("F", "I") and image.format != "PPM":
