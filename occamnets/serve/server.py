@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import AsyncGenerator, Callable, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import Annotated, Any
 
 import litserve
@@ -35,7 +35,6 @@ from occamnets.serve.routers import Cascade, Router
 from occamnets.store.run import Run
 
 _IDLE_SECONDS = 0.005
-_WORKER_STOPPED = "A worker has stopped. If it gave no cause, lower --workers or --batch-size."
 
 
 class Uploads:
@@ -141,6 +140,8 @@ class Worker(litserve.LitAPI):
 
     def stats(self) -> dict[str, Any]:
         """What all of the workers have answered."""
+        if not self.counts:
+            raise HTTPException(503, "No worker is ready yet.")
         images, batches, exits, audits = zip(*map(pickle.loads, self.counts.values()), strict=True)
         for other in filter(None, audits[1:]):
             audits[0].add(other)
@@ -170,24 +171,23 @@ class Server(litserve.LitServer):
             signal.signal(number, _interrupt)
         # uvicorn leaves this off on a socket that it is given, and each answer would wait 40 ms.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with multiprocessing.Manager() as manager, suppress(KeyboardInterrupt):
+        with multiprocessing.Manager() as manager:
             self._worker.counts = manager.dict()
-            try:
-                self.run(fd=listener.fileno(), log_level="warning", generate_client_file=False)
-            except EOFError as error:  # LitServe has shut down
-                raise OSError(_WORKER_STOPPED) from error
+            self.run(fd=listener.fileno(), log_level="warning", generate_client_file=False)
 
     def verify_worker_status(self) -> None:
-        """Wait for every worker. LitServe waits for one, and for ever if that is killed."""
-        while set(self.workers_setup_status.values()) != {"ready"}:
-            if not all(worker.is_alive() for worker in self.inference_workers):
-                for worker in self.inference_workers:
-                    worker.kill()
-                raise OSError(_WORKER_STOPPED)
-            time.sleep(0.05)
-        note("Ready. Press Ctrl+C to stop.")
+        """LitServe would wait here, and for ever if a worker is killed as it loads."""
+
+    def _start_worker_monitoring(self, manager: Any, http_processes: dict[str, Any]) -> None:
+        """Fail once any process ends, upon which `run` stops the others."""
+        ends = [each.sentinel for each in (*self.inference_workers, *http_processes.values())]
+        while not wait(ends, timeout=0.05):
+            if set(self.workers_setup_status.values()) == {"ready"}:
+                note("Ready. Press Ctrl+C to stop.")
+                wait(ends)
+        raise OSError("A worker has stopped. If it gave no cause, lower --workers or --batch-size.")
 
 
 def _interrupt(*_: object) -> None:
-    if multiprocessing.parent_process() is None:  # which then stops the others in order
+    if multiprocessing.parent_process() is None:  # the forked processes inherit this handler
         raise KeyboardInterrupt
