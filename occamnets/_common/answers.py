@@ -1,6 +1,7 @@
 """What a row of logits answers, how sure it is, and at which exit an image leaves."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ def margin_of(logits: Tensor) -> Tensor:
     return top[..., 0] - top[..., 1]
 
 
-def likeliest(logits: Tensor, classes: Sequence[str], count: int) -> list[list[tuple[str, float]]]:
+def likeliest(logits: Tensor, classes: Sequence[str], count: int) -> list[list[tuple[str, Any]]]:
     """For each row, its `count` likeliest classes in order, with their rounded probabilities."""
     # A stable sort breaks ties as argmax does, and topk does not.
     ranked = probabilities(logits).sort(dim=1, descending=True, stable=True)

@@ -149,7 +149,7 @@ class Worker(litserve.LitAPI):
             "workers": len(images),
             "images": sum(images),
             "batches": sum(batches),
-            "exit_rates": (sum(exits) / max(sum(images), 1)).tolist(),
+            "exit_rates": (np.sum(exits, axis=0) / max(sum(images), 1)).tolist(),
             "audit": audits[0] and audits[0].to_dict(),
         }
 
