@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 from occamnets import _moved, debias  # noqa: F401
 from occamnets.backbone.survey import Endpoint, endpoints
+from occamnets.data.preprocessing import Preprocessing
 from occamnets.model.head import stop_gradient
 from occamnets.model.loss import OccamLoss
 from occamnets.model.net import OccamNet
 from occamnets.model.output import OccamOutput
 from occamnets.model.presets import occam_efficientnet_b2, occam_mobilenet_v3, occam_resnet18
+from occamnets.model.unwrap import unwrap
 from occamnets.model.wrap import wrap
 from occamnets.serve.engine import Prediction
 from occamnets.serve.export import export_onnx
@@ -34,6 +36,7 @@ __all__ = [
     "OccamOutput",
     "OperatingPoint",
     "Prediction",
+    "Preprocessing",
     "Run",
     "benchmark",
     "calibrate",
@@ -49,6 +52,7 @@ __all__ = [
     "save",
     "speed_up",
     "stop_gradient",
+    "unwrap",
     "wrap",
 ]
 

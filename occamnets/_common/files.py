@@ -12,12 +12,15 @@ import shutil
 import tempfile
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from filelock import FileLock, Timeout
+from torch import Tensor
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -162,6 +165,13 @@ def reporting_damage(path: Path) -> Iterator[None]:
             f"{path} is damaged ({cause.partition(chr(10))[0] or type(error).__name__}). "
             "Restore it from a copy, or save it again."
         ) from error
+
+
+def checksum(state: dict[str, Tensor]) -> str:
+    crc = 0
+    for key in sorted(state):
+        crc = zlib.crc32(state[key].flatten().view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
 
 
 def flush(path: Path) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from occamnets._common.files import checksum
 from occamnets._common.probe import (
     Dataflow,
     Shape,
@@ -22,7 +23,7 @@ from occamnets.backends.compiled import MAX_CPU_ROWS, Compiled
 from occamnets.backends.cuda import CudaRecorder, Graphs, Recorder
 from occamnets.backends.modules import StepModules, Weights
 from occamnets.backends.step import Batch, Runner, Step, Work
-from occamnets.store.formats import checksum, read_weights, write_weights
+from occamnets.store.formats import read_weights, write_weights
 
 # From 32 rows up, padding adds less than a quarter.
 GPU_BUCKETS = (1, 2, 4, 8, 16, 24, *(n * k for k in (8, 16, 32, 64) for n in (4, 5, 6, 7)), 512)

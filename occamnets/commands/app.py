@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from functools import wraps
 from inspect import Parameter, Signature, signature
-from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import torch
@@ -15,7 +14,7 @@ import typer
 from occamnets import __version__
 from occamnets._common.display import note, printable
 from occamnets.commands import common
-from occamnets.commands.models import bench, endpoints, export
+from occamnets.commands.models import bench, endpoints, export, save
 from occamnets.commands.paper import demo, generate
 from occamnets.commands.predict import predict
 from occamnets.commands.scores import evaluate, report
@@ -25,6 +24,10 @@ from occamnets.commands.tune import calibrate, speed_up
 
 _Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _JSON = Parameter("as_json", Parameter.POSITIONAL_OR_KEYWORD, default=False, annotation=_Json)
+_COMBINED: dict[str, Callable[..., Any]] = {
+    "source": common.model_source,
+    "data": common.data_source,
+}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -47,22 +50,24 @@ def _top_level(
 def _as_command(function: Callable[..., common.Result | None]) -> Callable[..., None]:
     """Add the shared options to a function, and print its result, its warnings and its errors.
 
-    Every command gets --json. One with `data` also gets the options of `common.data_source`.
+    Every command gets --json. A parameter in `_COMBINED` brings the options of its function.
     """
     parameters = {**signature(function).parameters, _JSON.name: _JSON}
-    reading = signature(common.data_source).parameters if "data" in parameters else {}
-    if reading:  # the user gives a path, and the function is given a DataSource
-        _, argument = get_args(parameters["data"].annotation)
-        data = parameters["data"].replace(annotation=Annotated[Path, argument])
-        parameters |= {**reading, "data": data}
+    combined = {
+        name: signature(_COMBINED[name]).parameters for name in _COMBINED if name in parameters
+    }
+    for name, options in combined.items():  # the user gives text, and the function gets an object
+        _, argument = get_args(parameters[name].annotation)
+        own = parameters[name].replace(annotation=Annotated[options[name].annotation, argument])
+        parameters |= {**options, name: own}
 
     @wraps(function)
     def run(as_json: bool, **arguments: Any) -> None:
-        if reading:
-            arguments["data"] = common.data_source(**{n: arguments.pop(n) for n in reading})
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: note(f"Warning: {message}")  # type: ignore[assignment,misc]
             try:
+                for name, options in combined.items():
+                    arguments[name] = _COMBINED[name](**{n: arguments.pop(n) for n in options})
                 if result := function(**arguments):  # only a launcher's main process has one
                     fields, text = result
                     typer.echo(json.dumps(fields, indent=2) if as_json else printable(str(text)))
@@ -96,6 +101,7 @@ def _plain_message(error: Exception) -> str | None:
 
 
 app.command()(_as_command(speed_up))
+app.command()(_as_command(save))
 app.command()(_as_command(demo))
 # `--exits a b c` leaves b and c over.
 app.command(context_settings={"allow_extra_args": True})(_as_command(train))

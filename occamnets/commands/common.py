@@ -12,6 +12,7 @@ import typer
 from occamnets.data import preprocessing
 from occamnets.data.images import MAX_PIXELS
 from occamnets.data.samples import DataSource
+from occamnets.sources.opening import Source
 
 MAX_SIZE = math.isqrt(MAX_PIXELS)
 MODEL_HELP = (
@@ -53,10 +54,15 @@ Fit = Annotated[
         show_default="the model's own, usually crop",
     ),
 ]
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The --out folder of train.")]
-ModelFolder = Annotated[
-    Path, typer.Argument(metavar="RUN", help="The --out folder of train or of speed-up.")
+Model = Annotated[
+    Source,
+    typer.Argument(
+        metavar="MODEL",
+        help="A folder that occamnets saved, a checkpoint of timm's train.py, or a Hugging Face id "
+        "or folder. Or a timm model or torchvision/NAME, with --pretrained or --weights.",
+    ),
 ]
+ModelFolder = Annotated[Path, typer.Argument(metavar="FOLDER", help="A saved model or cascade.")]
 SplitName = Literal["train", "val", "test", "all", "idtest", "oodtest", "validtest", "valoodtest"]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images in a batch.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random choice.")]
@@ -135,6 +141,98 @@ def data_source(
     }
     columns = {role: name for role, name in named.items() if name is not None}
     return DataSource(data, columns, image_folder, skip_bad_files)
+
+
+def _prepared(help: str, *names: str, **options: Any) -> Any:
+    return typer.Option(
+        *names, help=help, rich_help_panel="How the model's images were prepared", **options
+    )
+
+
+def model_source(
+    source: str,
+    pretrained: Annotated[
+        bool, typer.Option("--pretrained", help="Take the model's published weights.")
+    ] = False,
+    weights: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Your weights: safetensors, or a state dict as torch, timm or Lightning save it.",
+        ),
+    ] = None,
+    classes: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.txt",
+            help="The model's class names, one to a line, in the order of its logits.",
+            show_default="the model's own, or the photos' labels in sorted order",
+        ),
+    ] = None,
+    exits: Exits = None,
+    as_published: Annotated[
+        bool,
+        _prepared("As for MODEL's published weights, but for any option below.", "--as-published"),
+    ] = False,
+    size: Annotated[int | None, _prepared("Image side in pixels.", min=8, max=MAX_SIZE)] = None,
+    crop: Annotated[
+        float | None,
+        _prepared(
+            "The share of the shorter side that is kept: 0.875 for Resize(256), CenterCrop(224).",
+            min=0.1,
+            max=1,
+        ),
+    ] = None,
+    fit: Annotated[
+        preprocessing.Fit | None,
+        _prepared("How an oblong image becomes square: squash for Resize((224, 224))."),
+    ] = None,
+    mean: Annotated[
+        str | None, _prepared("Normalize's, as in 0.485,0.456,0.406 or 0.5; 0 without it.")
+    ] = None,
+    std: Annotated[str | None, _prepared("Normalize's; 1 without it.")] = None,
+    interpolation: Annotated[
+        Literal["bilinear", "bicubic", "lanczos", "nearest"] | None,
+        _prepared("Resize's.", show_default="the model's own, else bilinear"),
+    ] = None,
+    transform_input: Annotated[
+        bool | None, _prepared("That argument of torchvision's GoogLeNet and Inception.")
+    ] = None,
+) -> Source:
+    """Combine MODEL with the options for opening it, which every command that takes it has."""
+    return Source(
+        source,
+        pretrained,
+        weights,
+        size,
+        classes,
+        fit=fit,
+        crop=crop,
+        mean=_per_channel(mean, "--mean"),
+        std=_per_channel(std, "--std"),
+        interpolation=interpolation,
+        as_published=as_published,
+        transform_input=transform_input,
+        exits=comma_separated(exits),
+    )
+
+
+def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:
+    if (numbers := parse_numbers(text, float, option, "0.485,0.456,0.406")) is None:
+        return None
+    if len(numbers) not in (1, 3) or not all(0 <= number <= 1 for number in numbers):
+        raise ValueError(
+            f"{option} takes one number or three, for pixels from 0 to 1, and not {text}. Divide "
+            "any that are for pixels up to 255 by 255."
+        )
+    return tuple(numbers * 3)[:3]
+
+
+def out_or_inside(out: Path | None, source: Source, name: str = "") -> Path:
+    """Take `--out`, or else the file of that name in the model's folder."""
+    if out is None and source.folder is None:
+        raise ValueError(f"{source} is no folder of ours to write in. Say where, with --out.")
+    return out or Path(source.model, name)
 
 
 def read_like(data: DataSource, path: Path | None) -> DataSource | None:

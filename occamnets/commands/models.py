@@ -1,13 +1,12 @@
-"""The commands about a model itself: `endpoints`, `export` and `bench`."""
+"""The commands about a model itself: `endpoints`, `save`, `export` and `bench`."""
 
 import random
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import torch
 import typer
-from torch import Tensor
 
 from occamnets._common.devices import parse_device
 from occamnets._common.display import Table, note
@@ -16,14 +15,13 @@ from occamnets._common.probe import placement
 from occamnets.backbone.survey import Survey, default_sites
 from occamnets.commands import common
 from occamnets.data.images import find_images
-from occamnets.model.net import OccamNet
+from occamnets.model.metadata import as_metadata
 from occamnets.serve.export import export_onnx
 from occamnets.serve.routers import Cascade
-from occamnets.sources.names import PRESETS, build_backbone, build_occamnet, is_from_hub
-from occamnets.sources.opening import move, open_model
-from occamnets.sources.saved import cascade_run
-from occamnets.store.formats import ONNX_FILE, holds_cascade
-from occamnets.store.run import Run
+from occamnets.sources import saved
+from occamnets.sources.names import PRESETS, build_backbone, build_occamnet
+from occamnets.sources.opening import Source, open_model
+from occamnets.store.formats import ONNX_FILE, check_free, holds_cascade
 from occamnets.tune.benchmark import benchmark
 
 _PAPER_RATES = [0.598, 0.269, 0.133]
@@ -57,14 +55,27 @@ def endpoints(
     return rows, Table(("name", "channels", "stride", "cost", ""), cells)
 
 
+def save(
+    source: common.Model,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to save it.")],
+    overwrite: common.Overwrite = False,
+) -> common.Result:
+    """Save a checkpoint as a folder with its classes and preprocessing, to serve or to refit."""
+    run = open_model(source, "cpu", needs_names=True)
+    check_free(out, "cascade" if isinstance(run.model, Cascade) else "trained model", overwrite)
+    saved.save(run.model, out, classes=run.classes, preprocessing=run.preprocessing)
+    text = f"Wrote {out}: {len(run.classes):,} classes at {run.preprocessing}"
+    return {"out": str(out), "classes": run.classes}, text
+
+
 def export(
-    run_folder: common.ModelFolder,
+    source: common.Model,
     out: Annotated[
         Path | None,
         typer.Option(
             metavar="FILE.onnx",
             help="The file to write, or the folder for --separate-steps.",
-            show_default="RUN/model.onnx",
+            show_default="MODEL/model.onnx",
         ),
     ] = None,
     with_preprocessing: Annotated[
@@ -82,27 +93,22 @@ def export(
         ),
     ] = False,
 ) -> common.Result:
-    """Write a run or a cascade as one ONNX file, which routes images and runs without torch."""
+    """Write a model or a cascade as one ONNX file, which routes images and runs without torch."""
     if separate_steps and out is None:
         raise ValueError("--separate-steps writes a folder. Name it, as in --out steps.")
-    out = out or run_folder / ONNX_FILE
+    out = common.out_or_inside(out, source, ONNX_FILE)
     if not separate_steps:
         common.check_file(out, "--out", "file", ONNX_FILE)
     check_writable(out.parent)
-    if holds_cascade(run_folder) and not with_preprocessing:  # which needs no class names
-        export_onnx(cascade := Cascade.load(run_folder), out, separate_steps=separate_steps)
-        shape = cascade.image_shape
-    else:
-        run = open_model(run_folder, "cpu")
-        shape = (3, run.preprocessing.size, run.preprocessing.size)
-        export_onnx(
-            run.model,
-            out,
-            example_input=torch.empty(1, *shape),
-            metadata={"classes": run.classes, "preprocessing": asdict(run.preprocessing)},
-            preprocessing=run.preprocessing if with_preprocessing else None,
-            separate_steps=separate_steps,
-        )
+    run = open_model(source, "cpu", needs_names=with_preprocessing, reads_photos=with_preprocessing)
+    export_onnx(
+        run.model,
+        out,
+        example_input=torch.empty(1, *(shape := run.image_shape)),
+        metadata=as_metadata(len(run.classes or ()), run.classes, run.preprocessing),
+        preprocessing=with_preprocessing,
+        separate_steps=separate_steps,
+    )
     sides = ", ".join(map(str, shape))
     ends = "each step's outputs" if separate_steps else "logits, exit and gate_probability"
     if with_preprocessing:
@@ -112,10 +118,10 @@ def export(
 
 
 def bench(
-    target: Annotated[
-        str,
+    source: Annotated[
+        Source,
         typer.Argument(
-            metavar="RUN|NAME", help=f"A run's or a cascade's folder. Or: {common.MODEL_HELP}"
+            metavar="MODEL|NAME", help=f"A saved folder or a checkpoint. Or: {common.MODEL_HELP}"
         ),
     ],
     images: Annotated[
@@ -129,8 +135,6 @@ def bench(
             show_default="a run's calibrated or validation rates; for a name, the paper's",
         ),
     ] = None,
-    size: common.Size = None,
-    exits: common.Exits = None,
     max_head_width: common.MaxHeadWidth = None,
     batch_size: Annotated[
         int | None,
@@ -149,47 +153,42 @@ def bench(
 ) -> common.Result:
     """Time an OccamNet against its plain backbone, or a cascade against each of its steps."""
     rates = common.parse_numbers(exit_rates, float, "--exit-rates", "0.6,0.3,0.1")
-    folder = Path(target)
     options: dict[str, Any] = {"compile": compile, "cuda_graphs": cuda_graphs}
-    model: OccamNet | Cascade
-    is_saved = folder.is_dir() and not is_from_hub(target)
-    if is_saved and (size or exits or max_head_width):
-        raise ValueError(
-            f"{folder} has its own size and exits. Drop --size, --exits and --max-head-width."
+    model: Any
+    if source.folder or source.has_weights:
+        if max_head_width or (source.folder and source.size):
+            raise ValueError(
+                f"{source} has its own size and exits. Drop --size and --max-head-width."
+            )
+        is_cascade = holds_cascade(folder := Path(source.model))
+        run = open_model(
+            source, device, needs_exits=not is_cascade, reads_photos=images is not None
         )
-    if holds_cascade(folder):
-        move(model := Cascade.load(folder), device)
-        if compile or cuda_graphs:
-            model = Cascade.load(folder, device=placement(model)[0], **options)
-        batch_size = batch_size or model.report.batch_size
-        if images is not None:
-            batch = _draw(cascade_run(model, folder), images, max(batch_size, _CASCADE_IMAGES))
+        model, count = run.model, batch_size or 64
+        origin, own = "calibrated", (run.calibration or {}).get("exit_rates")
+        if is_cascade:
+            if compile or cuda_graphs:
+                model = Cascade.load(folder, device=placement(model)[0], **options)
+            batch_size, own = batch_size or model.report.batch_size, [s.share for s in model.steps]
+            count = batch_size if images is None else max(batch_size, _CASCADE_IMAGES)
+        elif own is None:
+            origin, own = "validation", run.validation["exit_rates"]
+        if images is None:
+            batch, rates = torch.randn(count, *run.image_shape), rates or _imposed(origin, own)
         else:
-            batch = torch.randn(batch_size, *model.image_shape)
-            rates = rates or _imposed("calibrated", [step.share for step in model.steps])
-        options, stream_batches = {}, stream_batches or max(1, len(batch) // batch_size)
-    elif is_saved:
-        run = open_model(folder, device, needs_exits=True)
-        model, size = cast(OccamNet, run.model), run.preprocessing.size
-        if images is not None:
-            batch = _draw(run, images, batch_size or 64)
-        else:
-            batch = torch.randn(batch_size or 64, 3, size, size)
-            own = (run.calibration or run.validation)["exit_rates"]
-            rates = rates or _imposed("calibrated" if run.calibration else "validation", own)
+            paths = find_images([images])
+            batch = run.read(*random.Random(0).sample(paths, min(count, len(paths))))
+        if is_cascade:
+            options, stream_batches = {}, stream_batches or max(1, len(batch) // (batch_size or 1))
     elif images is not None:
-        raise ValueError(f"--images needs trained gates, and {target} is no run's folder.")
+        raise ValueError(f"--images needs trained gates, and {source} is no saved model.")
     else:
         model, preprocessing = build_occamnet(
-            target,
-            1000,
-            size=size,
-            exits=common.comma_separated(exits),
-            max_head_width=max_head_width,
+            source.model, 1000, size=source.size, exits=source.exits, max_head_width=max_head_width
         )
         count = len(model.to(parse_device(device)).exits) - 1
         rates = rates or (_PAPER_RATES if count == len(_PAPER_RATES) else [1 / count] * count)
-        batch = torch.randn(batch_size or 64, 3, preprocessing.size, preprocessing.size)
+        batch = torch.randn(batch_size or 64, *preprocessing.shape)
     result = benchmark(
         model,
         batch,
@@ -204,12 +203,8 @@ def bench(
     return result.to_dict(), result
 
 
-def _draw(run: Run, folder: Path, count: int) -> Tensor:
-    """Read a batch of up to `count` images, drawn from `folder` at random."""
-    paths = find_images([folder])
-    return run.read(*random.Random(0).sample(paths, min(count, len(paths))))
-
-
 def _imposed(origin: str, rates: list[float]) -> list[float]:
+    if not rates:
+        raise ValueError("This model records no exit rates. Give --images, or --exit-rates.")
     note(f"Imposing the {origin} exit rates. --images lets the model choose.")
     return rates

@@ -17,21 +17,21 @@ from occamnets._common.devices import decoding_workers, parse_device
 from occamnets._common.display import with_progress
 from occamnets._common.files import check_writable
 from occamnets._common.probe import placement
+from occamnets.backends.modules import Classifier
 from occamnets.commands import common
 from occamnets.data.images import find_images
 from occamnets.data.table import PREDICTION_COLUMNS, is_json_lines, write_table
 from occamnets.evaluation.photos import unlabelled_batches
-from occamnets.serve.routers import EarlyExit, Router
+from occamnets.model.net import OccamNet
+from occamnets.serve.routers import Cascade, EarlyExit, Router
 from occamnets.sources.opening import open_model
-from occamnets.store.formats import holds_cascade
-from occamnets.store.model import has_exits
 from occamnets.store.run import Run
 
 Row = tuple[str | float | None, ...]
 
 
 def predict(
-    run_folder: common.ModelFolder,
+    source: common.Model,
     paths: Annotated[
         list[Path], typer.Argument(metavar="PATH...", help="Image files, or folders to search.")
     ],
@@ -67,12 +67,12 @@ def predict(
     )
     _check_holds_predictions(out)
     processes = PartialState(cpu=parse_device(device).type == "cpu")  # gives each its own GPU
-    run, images = open_model(run_folder, device), []
+    run, images = open_model(source, device, needs_names=True), []
     if processes.is_main_process:  # one list for all, or their shares might not fit together
         check_writable(out.parent)
         images = find_images(paths, skip_bad_files)
     (images,) = broadcast_object_list([images])
-    router: Any = router_for(run.model, run_folder, audit)
+    router: Any = router_for(run.model, Path(source.model), audit)
 
     count, own = processes.num_processes, processes.process_index
     rows: Iterable[Row] = ()
@@ -98,12 +98,12 @@ def predict(
 
 def router_for(model: Any, folder: Path, audit: float) -> Router | None:
     """Return the router that serves the model in `folder`, or None for a plain model."""
-    if holds_cascade(folder):
+    if isinstance(model, Cascade):
         model.audit.share = audit
         return model
     if audit:
         raise ValueError(f"--audit checks a cascade, and {folder} holds none. Drop it.")
-    return EarlyExit(model) if has_exits(folder) else None
+    return EarlyExit(model) if isinstance(model, OccamNet) else None
 
 
 @torch.no_grad()
@@ -111,7 +111,7 @@ def _rows(
     run: Run, router: Router | None, paths: Sequence[Path], batches: Iterable[Tensor], top_k: int
 ) -> Iterator[Row]:
     """Make a row of `_columns` for each image, in order. A plain model has no exit."""
-    model, remaining = run.model, iter(paths)
+    model, remaining = Classifier(run.model), iter(paths)
     if router is None:
         answers = ((model(each.to(*placement(model))), [None] * len(each)) for each in batches)
     else:

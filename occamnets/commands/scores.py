@@ -2,6 +2,7 @@
 
 import shlex
 import textwrap
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from occamnets._common.files import check_writable
 from occamnets.commands import common
 from occamnets.data.samples import DataSource
 from occamnets.data.spelling import abridged
+from occamnets.evaluation.photos import every_photo
 from occamnets.evaluation.report import Side, judge_runs, score_table, write_page
 from occamnets.evaluation.scoring import EvaluationSet
 from occamnets.serve.routers import Cascade
@@ -44,7 +46,7 @@ Anomalies = Annotated[
 
 
 def evaluate(
-    run_folder: common.ModelFolder,
+    source: common.Model,
     data: common.Data,
     split: Split = None,
     anomalies: Anomalies = None,
@@ -58,24 +60,24 @@ def evaluate(
     A cascade is set beside its original: in speed, accuracy, changed answers and each class.
     """
     training = common.read_like(data, train_data)
-    run = open_model(run_folder, device)
-    images = EvaluationSet({run_folder: run}, data, split, training, batch_size, workers)
+    run = open_model(source, device, partial(every_photo, data, split or "test"))
+    images = EvaluationSet({Path(source.model): run}, data, split, training, batch_size, workers)
     answers, evaluation = images.score(run, anomalies)
     if images.split in ("all", "train") and (split or not run.data_fingerprint):
         note("Any of these images that the run was trained on will flatter the scores.")
     if isinstance(run.model, Cascade) and not evaluation.original:
-        note(f"{run_folder} lacks its original. To compare with that, run speed-up again.")
+        note(f"{source} lacks its original. To compare with that, run speed-up again.")
     text = "\n\n".join(filter(None, [f"Split: {images.split}\n{evaluation}", images.majority_note]))
     return images.to_dict(answers, evaluation), text
 
 
 def report(
-    run_folder: common.RunFolder,
+    source: common.Model,
     data: common.Data,
     out: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE.html", help="The file to write.", show_default="RUN/report.html"
+            metavar="FILE.html", help="The file to write.", show_default="MODEL/report.html"
         ),
     ] = None,
     split: Split = None,
@@ -91,7 +93,7 @@ def report(
     device: common.Device = None,
 ) -> common.Result:
     """Write one HTML page that says whether a run takes a shortcut, and shows where it fails."""
-    out = out or run_folder / REPORT_FILE
+    out, run_folder = common.out_or_inside(out, source, REPORT_FILE), Path(source.model)
     common.check_file(out, "--out", "page", REPORT_FILE, "report.htm")
     trained_on = common.read_like(data, train_data)
     check_writable(out.parent)
@@ -100,7 +102,8 @@ def report(
             f"{run_folder} holds a cascade. Evaluate it, or report on its model's run."
         )
     folders = [run_folder, compare] if compare else [run_folder]
-    runs = {folder: open_model(folder, device) for folder in folders}
+    runs = {run_folder: open_model(source, device, partial(every_photo, data, split or "test"))}
+    runs |= {compare: open_model(compare, device)} if compare else {}
     run, second = runs[run_folder], compare and runs[compare]
     if second and set(second.classes) != set(run.classes):
         raise ValueError(
@@ -108,11 +111,12 @@ def report(
             f"{abridged(run.classes)}. Compare runs with the same classes."
         )
     images = EvaluationSet(runs, data, split, trained_on, batch_size, workers)
-    source, training = images.find_training()
+    found_in, training = images.find_training()
     sides = judge_runs(images, folders, training, anomalies)
     first, other, verdict = sides[0], compare and sides[1], sides[0].verdict
     scored = [*_arguments(data), *(["--split", split] if split else [])]
-    steps = _next_steps(first, run_folder, scored, source if training else None)
+    steps = _next_steps(first, run_folder, scored, found_in if training else None)
+    steps = steps if source.folder else {}  # they name a folder
     shared = {purpose: _command(words, to_share=True) for purpose, words in steps.items()}
     write_page(out, images, sides, shared, speed)
 

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from occamnets._common.display import note
+from occamnets.backends.modules import Classifier
 from occamnets.commands import common
 from occamnets.commands.predict import router_for
 from occamnets.sources.opening import open_model
@@ -53,7 +54,7 @@ def serve(
 
 def _load(folder: Path, audit: float, device: str) -> Run:
     run = open_model(folder, None if device == _DEFAULT_DEVICE else device)
-    return replace(run, model=router_for(run.model, folder, audit) or run.model)
+    return replace(run, model=router_for(run.model, folder, audit) or Classifier(run.model))
 
 
 def _listen(host: str, port: int) -> socket.socket:

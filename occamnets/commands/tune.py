@@ -1,8 +1,10 @@
 """`occamnets speed-up` and `calibrate`: the commands that choose thresholds on photos."""
 
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, cast
 
 import typer
 
@@ -11,11 +13,11 @@ from occamnets._common.display import note
 from occamnets._common.files import check_writable, claiming
 from occamnets.commands import common
 from occamnets.data.images import find_images
-from occamnets.data.preprocessing import Fit
 from occamnets.data.samples import DataSource
 from occamnets.data.spelling import abridged
 from occamnets.evaluation.photos import (
     Photos,
+    every_photo,
     from_other_sources,
     photos_for_name,
     photos_for_run,
@@ -24,10 +26,9 @@ from occamnets.evaluation.photos import (
 )
 from occamnets.model.net import OccamNet
 from occamnets.risk.control import DEFAULT_CONFIDENCE
-from occamnets.sources.names import names_a_folder
-from occamnets.sources.opening import Source, open_model
-from occamnets.sources.saved import save_calibration, save_cascade
-from occamnets.store.formats import CASCADE_PLOT, CURVE_FILE, WEIGHTS_FILE, check_free
+from occamnets.sources.opening import open_model
+from occamnets.sources.saved import save_cascade, save_model
+from occamnets.store.formats import CASCADE_PLOT, CURVE_FILE, check_free, holds_cascade
 from occamnets.store.run import Run, check_hides_no_images
 from occamnets.tune.calibrate import calibrate as calibrate_model
 from occamnets.tune.speed_up import speed_up as speed_up_model
@@ -54,21 +55,8 @@ ServedBatchSize = Annotated[int, typer.Option(min=1, help="The batch size that y
 Labels = Annotated[bool, typer.Option(help="Without labels, every changed answer counts as lost.")]
 
 
-def _prepared(help: str, *names: str, **options: Any) -> Any:
-    return typer.Option(
-        *names, help=help, rich_help_panel="How the model's images were prepared", **options
-    )
-
-
 def speed_up(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL",
-            help="A run's folder, or a Hugging Face or timm id or folder. Or a timm model or "
-            "torchvision/NAME, with --pretrained or --weights.",
-        ),
-    ],
+    source: common.Model,
     data: Annotated[
         DataSource,
         typer.Argument(
@@ -78,16 +66,6 @@ def speed_up(
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to save the cascade.")],
-    pretrained: Annotated[
-        bool, typer.Option("--pretrained", help="Take the model's published weights.")
-    ] = False,
-    weights: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="Your weights: safetensors, or a state dict as torch, timm or Lightning save it.",
-        ),
-    ] = None,
     max_accuracy_drop: Annotated[
         float | None,
         typer.Option(
@@ -102,14 +80,6 @@ def speed_up(
     source_column: SourceColumn = None,
     confidence: Confidence = DEFAULT_CONFIDENCE,
     labels: Labels = True,
-    classes: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE.txt",
-            help="The model's class names, one to a line, in the order of its logits.",
-            show_default="the model's own, or the photos' labels in sorted order",
-        ),
-    ] = None,
     only_these_classes: Annotated[
         bool,
         typer.Option("--only-these-classes", help="Drop the classes that PHOTOS does not have."),
@@ -121,35 +91,6 @@ def speed_up(
             help="The photos to use: train, val, test or all.",
             show_default="val; with --pretrained, train and val",
         ),
-    ] = None,
-    as_published: Annotated[
-        bool,
-        _prepared("As for MODEL's published weights, but for any option below.", "--as-published"),
-    ] = False,
-    size: Annotated[
-        int | None, _prepared("Image side in pixels.", min=8, max=common.MAX_SIZE)
-    ] = None,
-    crop: Annotated[
-        float | None,
-        _prepared(
-            "The share of the shorter side that is kept: 0.875 for Resize(256), CenterCrop(224).",
-            min=0.1,
-            max=1,
-        ),
-    ] = None,
-    fit: Annotated[
-        Fit | None, _prepared("How an oblong image becomes square: squash for Resize((224, 224)).")
-    ] = None,
-    mean: Annotated[
-        str | None, _prepared("Normalize's, as in 0.485,0.456,0.406 or 0.5; 0 without it.")
-    ] = None,
-    std: Annotated[str | None, _prepared("Normalize's; 1 without it.")] = None,
-    interpolation: Annotated[
-        Literal["bilinear", "bicubic", "lanczos", "nearest"] | None,
-        _prepared("Resize's.", show_default="the model's own, else bilinear"),
-    ] = None,
-    transform_input: Annotated[
-        bool | None, _prepared("That argument of torchvision's GoogLeNet and Inception.")
     ] = None,
     sizes: Annotated[
         str | None,
@@ -194,27 +135,16 @@ def speed_up(
     """Make a trained classifier faster: each image gets only the size and precision it needs."""
     sides = common.parse_numbers(sizes, int, "--sizes", "96,160")
     check_free(out, "cascade", overwrite)
-    source = Source(
-        model,
-        pretrained,
-        weights,
-        size,
-        classes,
-        only_these_classes,
-        fit,
-        crop,
-        _per_channel(mean, "--mean"),
-        _per_channel(std, "--std"),
-        interpolation,
-        as_published,
-        transform_input,
-    )
+    source = replace(source, only_these_classes=only_these_classes)
     data, sources_of = with_sources(data, source_column, split)
-    if names_a_folder(model):
-        run, photos = photos_for_run(open_model(source, device), Path(model), data, split, labels)
+    if folder := source.folder:
+        if holds_cascade(folder):
+            raise ValueError(f"{folder} holds a cascade. Give the model that it was made from.")
+        run = open_model(source, device, partial(every_photo, data, split, labels))
+        run, photos = photos_for_run(run, folder, data, split, labels)
     else:
-        photos = photos_for_name(data, split, labels, pretrained)
-        run = open_model(source, device, photos)
+        photos = photos_for_name(data, split, labels, source.pretrained)
+        run = open_model(source, device, lambda: photos)
     sources = sources_of(photos.paths)
     check_hides_no_images(out, data, photos.paths)
     teaching_batches = None
@@ -250,7 +180,7 @@ def speed_up(
 
 
 def calibrate(
-    run_folder: common.RunFolder,
+    source: common.Model,
     data: common.Data,
     max_accuracy_drop: Annotated[
         float | None,
@@ -281,9 +211,13 @@ def calibrate(
     ] = None,
     plot: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.png", help="Draw the curve here, as well as in RUN."),
+        typer.Option(metavar="FILE.png", help="Draw the curve here, as well as in the folder."),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Leave RUN as it is.")] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="A new folder to save it in.", show_default="MODEL"),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Save nothing.")] = False,
     batch_size: ServedBatchSize = 64,
     compile: common.Compile = False,
     dtype: common.Dtype = None,
@@ -291,16 +225,22 @@ def calibrate(
     workers: common.Workers = default_workers(),
     device: common.Device = None,
 ) -> common.Result:
-    """Set a run's thresholds from validation images and the stage times on this device."""
+    """Set a model's thresholds from validation images and the stage times on this device."""
     if plot is not None:
         common.check_picture(plot, "--plot")
         check_writable(plot.parent)
     data, sources_of = with_sources(data, source_column, split)
-    with nullcontext() if dry_run else claiming(run_folder):
-        run = open_model(run_folder, device, needs_exits=True)
+    folder = Path(source.model) if dry_run else common.out_or_inside(out, source)
+    if out is not None and out != source.folder:
+        check_free(out, "trained model", overwrite=False)
+    with nullcontext() if dry_run else claiming(folder):
+        run = open_model(
+            source, device, partial(every_photo, data, split, labels), needs_exits=True
+        )
         if not dry_run:
-            check_writable(run_folder, (run_folder / WEIGHTS_FILE).stat().st_size)
-        run, photos = photos_for_run(run, run_folder, data, split, labels)
+            check_writable(folder, sum(each.nbytes for each in run.model.state_dict().values()))
+        run, photos = photos_for_run(run, Path(source.model), data, split, labels)
+        check_hides_no_images(folder, data, photos.paths)
         if photos.samples is None:
             note("There are no labels, so the last exit's answers stand in for them.")
         point = calibrate_model(
@@ -325,21 +265,10 @@ def calibrate(
             point.plot(plot)
             lines.append(f"Curve: {plot}")
         if not dry_run:
-            save_calibration(run, point, run_folder)
-            lines.append(f"Curve: {run_folder / CURVE_FILE}")
-    lines.append(f"{run_folder} {'is unchanged' if dry_run else 'now has these thresholds'}.")
+            save_model(run.model, folder, run.classes, run.preprocessing, point)
+            lines.append(f"Curve: {folder / CURVE_FILE}")
+    lines.append(f"{folder} {'is unchanged' if dry_run else 'now has these thresholds'}.")
     return {"split": photos.split, **point.to_dict()}, "\n".join(lines)
-
-
-def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:
-    if (numbers := common.parse_numbers(text, float, option, "0.485,0.456,0.406")) is None:
-        return None
-    if len(numbers) not in (1, 3) or not all(0 <= number <= 1 for number in numbers):
-        raise ValueError(
-            f"{option} takes one number or three, for pixels from 0 to 1, and not {text}. Divide "
-            "any that are for pixels up to 255 by 255."
-        )
-    return tuple(numbers * 3)[:3]
 
 
 def _say_start(run: Run, photos: Photos) -> None:

@@ -27,11 +27,19 @@ TIMM_FITS: dict[str, Fit] = {"center": "crop", "border": "pad", "squash": "squas
 _CROPS = {"crop": (0.7, 3 / 4), "wide_crop": (0.7, 1.0), "imagenet_crop": (0.08, 3 / 4)}
 _SURVEYED = 32  # images, to see how oblong and how deep they are
 _NEARLY_WHITE = 224
+_PROBE_SIZE = (768, 512)
+_TOLERANCE = 0.02  # of the range of a pixel
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Make a picture RGB and square, keep `crop_share` of its side, resize it, and normalise."""
+    """Make a picture RGB and square, keep `crop_share` of its side, resize it, and normalise.
+
+    `Resize(256), CenterCrop(224), ToTensor(), Normalize(0.5, 0.25)` is:
+
+    >>> print(Preprocessing(224, mean=[0.5] * 3, std=[0.25] * 3, crop_share=0.875))
+    224 px (crop to 87.5%, bilinear, mean 0.5,0.5,0.5, std 0.25,0.25,0.25)
+    """
 
     size: int
     mean: Sequence[float] = IMAGENET_DEFAULT_MEAN
@@ -49,20 +57,53 @@ class Preprocessing:
     def __post_init__(self) -> None:
         if self.fit not in get_args(Fit):
             raise ValueError(f"fit is {' or '.join(get_args(Fit))}, not {self.fit!r}")
+        if not isinstance(self.size, int):
+            raise ValueError(f"size is the side of a square in pixels, not {self.size!r}")
         if not (0.01 <= self.crop_share <= 1 and 0 < self.size <= MAX_PIXELS**0.5):
             raise ValueError(
                 f"size is {self.size} and crop_share {self.crop_share}. The share is from 0.01 "
                 f"to 1, and an image has 1 to {MAX_PIXELS:,} pixels"
             )
+        if self.interpolation.upper() not in Image.Resampling.__members__:
+            raise ValueError(f"interpolation is such as bilinear, not {self.interpolation!r}")
+        for name in ("mean", "std"):
+            if (values := np.asarray(getattr(self, name), float).ravel()).size not in (1, 3):
+                raise ValueError(f"{name} is one number or three, not {values.size}")
+            object.__setattr__(self, name, tuple(np.resize(values, 3).tolist()))
         if 0 in self.std:
             raise ValueError("std cannot be 0. For images that are not normalised, it is 1")
 
     @classmethod
-    def from_timm(cls, config: Mapping[str, Any]) -> "Preprocessing":
-        """Convert what `timm.data.resolve_data_config` returns."""
-        size, crop_share = config["input_size"][1], min(config["crop_pct"], 1.0)
-        fit = TIMM_FITS.get(config["crop_mode"], "crop")
-        return cls(size, config["mean"], config["std"], crop_share, config["interpolation"], fit)
+    def of(cls, given: Any) -> "Preprocessing":
+        """Convert whatever `preprocessing=` takes.
+
+        That is timm's data config; a torchvision transform or a Hugging Face image processor that
+        only resizes, crops and normalises; or a dict of this class's fields. A dict needs `size`,
+        `mean` and `std`, and without a `crop_share` the whole image is resized.
+        """
+        if isinstance(given, cls):
+            return given
+        if callable(given):
+            return _measured(given)
+        keys = given.keys() if isinstance(given, Mapping) else set()
+        if keys >= {"input_size", "mean", "std", "crop_pct", "interpolation"}:
+            size, share = (shape := tuple(given["input_size"]))[1], min(given["crop_pct"], 1.0)
+            if shape != (3, size, size):
+                raise ValueError(f"Preprocessing makes square RGB images, and none of {shape}.")
+            fit = TIMM_FITS.get(given.get("crop_mode"), "crop")
+            return cls(size, given["mean"], given["std"], share, given["interpolation"], fit)
+        if not {"size", "mean", "std"} <= keys <= cls.__annotations__.keys():
+            raise ValueError(
+                "preprocessing is an occamnets.Preprocessing, your validation transform, timm's "
+                "data config, a Hugging Face image processor, or a dict with size, mean, std and "
+                f"any of crop_share, fit and interpolation. It is {given!r:.200}."
+            )
+        whole: Any = {} if "crop_share" in keys else {"crop_share": 1.0, "fit": "squash"}
+        return cls(**whole | dict(given))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 3, self.size, self.size
 
     def __str__(self) -> str:
         mean, std = (",".join(f"{x:.4g}" for x in each) for each in (self.mean, self.std))
@@ -162,6 +203,56 @@ class Preprocessing:
         elif image.has_transparency_data:
             image = _flattened(image.convert("RGBA")) if self.flatten else image.convert("RGBA")
         return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _measured(transform: Any) -> Preprocessing:
+    """Measure a transform on test pictures, since each reads its settings differently."""
+    is_processor = hasattr(transform, "resample")
+
+    def process(image: Image.Image) -> Tensor:
+        if is_processor:
+            return transform(image, return_tensors="pt")["pixel_values"][0].double()
+        if not isinstance(pixels := transform(image), Tensor):
+            raise refusal
+        return pixels.double()
+
+    refusal = ValueError(
+        f"This {type(transform).__name__} does more than resize, crop and normalise to a square "
+        "RGB tensor. State an occamnets.Preprocessing, or prepare the images yourself in Python"
+    )
+    steps = getattr(transform, "transforms", [transform])
+    filters = [each.interpolation for each in steps if hasattr(each, "interpolation")]
+    filters = [Image.Resampling(transform.resample)] if is_processor else filters
+    if not filters or any(type(each).__name__.startswith("Random") for each in steps):
+        raise refusal
+    black, white = (process(Image.new("RGB", _PROBE_SIZE, each)) for each in ("black", "white"))
+    if black.shape != (3, size := black.shape[-1], size) or not (white > black).all():
+        raise refusal
+    std = 1 / (white - black).mean(dim=(1, 2))
+    mean = -black.mean(dim=(1, 2)) * std
+    # Red rises across the picture and green down it, so their slopes tell how much of each is kept.
+    down = Image.linear_gradient("L")
+    bands = (down.transpose(Image.Transpose.TRANSPOSE), down, Image.new("L", down.size))
+    ramps = Image.merge("RGB", bands).resize(_PROBE_SIZE)
+    seen = (process(ramps) - black) / (white - black)
+    width, height = _rise(seen[0].mean(dim=0)), _rise(seen[1].mean(dim=1))
+    fit: Fit = "squash" if abs(width - height) < _TOLERANCE else "crop"
+    found = Preprocessing(
+        size,
+        [round(each, 6) + 0.0 for each in mean.tolist()],  # with no -0.0
+        [round(each, 6) for each in std.tolist()],
+        crop_share=size / max(size, round(size / max(height, 0.1))),
+        interpolation=getattr(filters[0], "name", filters[0]).lower(),
+        fit=fit,
+    )
+    if not torch.allclose(found.picture(found(ramps)).double(), seen, atol=_TOLERANCE + 1 / size):
+        raise refusal
+    return found
+
+
+def _rise(ramp: Tensor) -> float:
+    """Measure how far a ramp rises from edge to edge, as a share of the uncropped one's rise."""
+    return float(np.polyfit(np.arange(len(ramp)), ramp.numpy(), 1)[0]) * len(ramp) * 255 / 256
 
 
 def _is_16_bit(image: Image.Image) -> bool:

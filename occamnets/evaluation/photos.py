@@ -99,6 +99,11 @@ def photos_for_name(data: DataSource, split: str | None, labels: bool, pretraine
     return Photos.joined(" and ".join(names), [found[name] for name in names])
 
 
+def every_photo(data: DataSource, split: str | None, labels: bool = True) -> Photos:
+    """Join the splits that are read for `split`, whose labels may name a model's classes."""
+    return Photos.joined(UNSPLIT, _read_photos(data, split, labels).values())
+
+
 def with_sources(
     data: DataSource, column: str | None, split: str | None
 ) -> tuple[DataSource, Callable[[Iterable[Path]], list[str | None]]]:

@@ -47,7 +47,7 @@ class Side(NamedTuple):
         run, kind = self.run, "with exits" if self.evaluation.exit_rates else "plain"
         kind = "a cascade" if isinstance(run.model, Cascade) else kind
         name = Path(run.options["model"]).name  # which may be another run's folder
-        method = run.options.get("method", "erm")
+        method = run.options.get("method", "erm" if run.data_fingerprint else "not recorded")
         if run.groups:
             method += f", with groups {GROUP_SOURCES[run.groups['source']]}"
         elif run.options.get("committee"):

@@ -20,6 +20,7 @@ from occamnets.backbone.cut import EDIT_FIRST, NEW_CLASSIFIERS, drop
 from occamnets.backbone.stage import Cut
 from occamnets.model import migration
 from occamnets.model.head import ExitHead, HeadOptions, KeptHead, MovedLayer, update_hooks
+from occamnets.model.metadata import remember
 from occamnets.model.policy import POLICY_KEY, ExitPolicy, correct_average
 
 Model = TypeVar("Model", bound="EditableModel")
@@ -83,6 +84,7 @@ class EditableModel(nn.Module):
             )
         check_class_count(num_classes)
         self._remove_strays()
+        remember(self, {"classes": None})
         for head in self.exits:
             if hasattr(head, "classifier"):
                 is_kept = isinstance(head, KeptHead)

@@ -14,14 +14,17 @@ from occamnets.backbone.cut import EDIT_FIRST, NEW_CLASSIFIERS
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.model.edits import NO_TRACE, EditableModel, Exits, adapters_are_disabled, batch_norms
 from occamnets.model.head import HeadOptions, HeadOutput, KeptHead, StopGradientHandle, update_hooks
+from occamnets.model.hub import HubModel
 from occamnets.model.loss import OccamLoss
+from occamnets.model.metadata import calibration_of
 from occamnets.model.output import NamedOutput, OccamOutput
 from occamnets.model.policy import POLICY_KEY, ExitPolicy, history_of
 
+LAYOUT_KEY = "occamnets"  # in a state dict's metadata
 _LEARNED_GATE_THRESHOLD = 0.5  # fixed, since such gates decide by themselves
 
 
-class OccamNet(EditableModel):
+class OccamNet(EditableModel, HubModel):
     """A backbone with gated exits, as `wrap` and `load` return it.
 
     In training mode a call gives an `OccamOutput` for `OccamLoss`. In eval mode it gives plain
@@ -242,6 +245,34 @@ class OccamNet(EditableModel):
             o._replace(logits=o.logits[:0], gate_logit=o.gate_logit[:0], features=o.features[:0])
             for o in outputs
         ]
+
+    def layout(self) -> dict[str, Any]:
+        """What its weights do not show of how it was wrapped. State dicts carry this too."""
+        return {
+            "exits": list(self.exit_names),
+            "image_shape": list(self.cut.image_shape),
+            "heads": dict(vars(self.head_options)),
+            "stop_gradient_hooks": [name for name, is_on in self.gradient_stops.items() if is_on],
+            "keep_head": self.cut.keeps_classifier,
+            "moved_layer": self.moved_layer is not None,
+        }
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]][LAYOUT_KEY] = self.layout()
+
+    def _card_figures(self) -> str:
+        if (found := calibration_of(self)) is None:
+            return self.summary()
+        shares = ", ".join(f"{share:.0%}" for share in found["exit_rates"][1:])
+        measure = "Accuracy" if found["labelled"] else "Agreement with the last exit"
+        return (
+            f"{self.summary()}\n\nOn the {found['images']:,} images that calibrated it:\n"
+            f"Shares of the exits: {shares}\n{measure}: {found['accuracy']:.1%}, and "
+            f"{found['last_exit_accuracy']:.1%} at the last exit alone\n"
+            f"Speed-up over the plain model: {found['speedup']:.2f}x, on {found['device']}"
+        )
 
     def extra_repr(self) -> str:
         return f"exit_names={self.exit_names}\n{self.summary()}"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +13,9 @@ from torch import Tensor, nn
 from occamnets._common.files import replacing, writing
 from occamnets._common.inputs import check_images
 from occamnets.backends.onnx_runtime import require_onnx
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.model.metadata import as_metadata
 from occamnets.store.formats import Format, check_replaces_only_ours
-
-if TYPE_CHECKING:
-    from occamnets.data.preprocessing import Preprocessing
-
 
 _MANIFEST_FILE = "manifest.json"
 _MANIFEST_VERSION = 1
@@ -30,7 +28,8 @@ def export_onnx(
     *,
     example_input: Tensor | None = None,
     metadata: Mapping[str, Any] | None = None,
-    preprocessing: Preprocessing | None = None,
+    classes: Sequence[str] | None = None,
+    preprocessing: Any = None,
     separate_steps: bool = False,
 ) -> None:
     """Write a `Cascade`, an `OccamNet` or a plain classifier as one ONNX file, routing included.
@@ -50,15 +49,18 @@ def export_onnx(
         example_input: a batch of the image size to serve. By default, the size of the images that
             the model was last trained, calibrated or sped up on, and else the model's own.
         metadata: to store in the file, each value as JSON.
-        preprocessing: a run's, to put inside. The file then takes `(B, H, W, 3)` uint8 photos of
-            any size, and gives `label` and `probabilities`. It needs `classes` in the metadata.
+        classes: their names, for the file's metadata. By default, the model's own.
+        preprocessing: to put inside: `True` for the model's own, or any that `save` takes. The
+            file then takes `(B, H, W, 3)` uint8 photos of any size, and gives `label` and
+            `probabilities`.
         separate_steps: make `file` a folder, with a graph for each step and a `manifest.json`, and
             leave the routing to the caller. It is for TensorRT and Triton.
     """
-    if preprocessing is not None:
-        if separate_steps:
-            raise ValueError("Only a single file can hold the preprocessing, not separate steps.")
-        example_input = torch.empty(1, 3, preprocessing.size, preprocessing.size)
+    inside = None if preprocessing in (None, False, True) else Preprocessing.of(preprocessing)
+    if preprocessing and separate_steps:
+        raise ValueError("Only a single file can hold the preprocessing, not separate steps.")
+    if inside is not None:
+        example_input = torch.empty(1, *inside.shape)
     if example_input is not None:
         check_images(example_input)
     require_onnx("Export")
@@ -68,11 +70,12 @@ def export_onnx(
     if separate_steps:
         _check_is_for_steps(path)
     steps = exported_steps(model, example_input)
+    metadata = {**(metadata or {}), **as_metadata(steps.num_classes, classes, inside)}
     if not separate_steps:
         with replacing(path) as partial:
-            partial.write_bytes(steps.as_one_file(metadata or {}, preprocessing))
+            partial.write_bytes(steps.as_one_file(metadata, bool(preprocessing)))
         return
-    graphs, manifest = steps.as_files(metadata or {})
+    graphs, manifest = steps.as_files(metadata)
     with writing(path, outdated=_STEP_FILES) as draft:
         for name, graph in graphs.items():
             (draft / name).write_bytes(graph)

@@ -1,20 +1,15 @@
 """Put a classifier's graph between uint8 photos of any size and their labels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto
 
 from occamnets.backends.onnx_graph import Scope, rows_of
-
-if TYPE_CHECKING:
-    from occamnets.data.preprocessing import Preprocessing
-
+from occamnets.data.preprocessing import Preprocessing
 
 # Pillow's filters, as sums of weight * max(0, reach - distance) ** power.
 _FILTERS: dict[str, list[tuple[float, int, int]]] = {

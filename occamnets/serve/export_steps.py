@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, cast
+from dataclasses import asdict, dataclass, replace
+from typing import Any, cast
 
 import onnx
 import torch
@@ -30,13 +30,12 @@ from occamnets.backends.onnx_runtime import OnnxRuntime
 from occamnets.backends.pytorch import Setup
 from occamnets.backends.segments import Segment
 from occamnets.backends.step import ONNX_RUNTIME, OPENVINO, Batch, Step
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.model.metadata import metadata_of, serving_shape
 from occamnets.model.net import OccamNet
 from occamnets.serve.export_photos import photo_graph
 from occamnets.serve.export_routing import describe, divide_logits, routed_graph, step_graphs
 from occamnets.serve.routers import Cascade, EarlyExit, exit_steps
-
-if TYPE_CHECKING:
-    from occamnets.data.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -51,19 +50,19 @@ class ExportedSteps:
         for number, graph in self.graphs.items():
             divide_logits(graph, self.steps[number].temperature)
 
-    def as_one_file(
-        self, metadata: Mapping[str, Any], preprocessing: Preprocessing | None
-    ) -> bytes:
+    def as_one_file(self, metadata: Mapping[str, Any], takes_photos: bool) -> bytes:
         graph = routed_graph(self.steps, self.graphs, self.image_shape, self.num_classes)
         properties = {**self.properties, **metadata}
-        if preprocessing is not None:
+        if takes_photos:
+            if "preprocessing" not in properties:
+                raise ValueError("This model has no preprocessing of its own. Pass preprocessing=.")
             if len(classes := properties.get("classes", ())) != self.num_classes:
                 raise ValueError(
                     f"A file that gives labels needs a name for each of the {self.num_classes:,} "
-                    'classes. Pass metadata={"classes": [...]}.'
+                    "classes. Pass classes=."
                 )
+            preprocessing = Preprocessing.of(properties["preprocessing"])
             graph = photo_graph(graph, preprocessing, list(map(str, classes)))
-            properties["preprocessing"] = asdict(preprocessing)
         texts = {name: json.dumps(value, ensure_ascii=False) for name, value in properties.items()}
         onnx.helper.set_model_props(graph, texts)
         return _checked(graph)
@@ -91,9 +90,10 @@ def exported_steps(model: nn.Module, example_input: Tensor | None) -> ExportedSt
     shape = None if example_input is None else tuple(example_input.shape[1:])
     if isinstance(model, Cascade):
         return _cascade_steps(model, shape)
-    if isinstance(model := _on_cpu(model), OccamNet):
-        return _occamnet_steps(model, shape)
-    return _plain_steps(model, example_input)
+    export: Any = _occamnet_steps if isinstance(model := _on_cpu(model), OccamNet) else _plain_steps
+    steps = export(model, shape or serving_shape(model))
+    own = metadata_of(model, steps.num_classes, steps.image_shape)
+    return replace(steps, properties=steps.properties | own)
 
 
 def _checked(graph: ModelProto) -> bytes:
@@ -105,8 +105,7 @@ def _on_cpu(model: nn.Module) -> nn.Module:
     return bare_copy(model).to("cpu", torch.float32)
 
 
-def _occamnet_steps(model: OccamNet, shape: Shape | None) -> ExportedSteps:
-    shape = shape or model.served_shape or model.cut.image_shape
+def _occamnet_steps(model: OccamNet, shape: Shape) -> ExportedSteps:
     thresholds = model.thresholds.tolist()
     steps, graphs = exit_steps(model, thresholds), {}
     with probing(model):
@@ -151,9 +150,9 @@ def _cascade_steps(cascade: Cascade, shape: Shape | None) -> ExportedSteps:
     )
 
 
-def _plain_steps(model: nn.Module, example_input: Tensor | None) -> ExportedSteps:
+def _plain_steps(model: nn.Module, shape: Shape) -> ExportedSteps:
     check_single_label(model)
-    shape = record_example(model, example_input).image_shape
+    record_example(model, torch.empty(1, *shape))  # whose error names a size that it refuses
     with probing(model):
         num_classes = Classifier(model)(noise(model, shape)).shape[1]
     steps = {0: Step(min(shape[1:]), "float32", ONNX_RUNTIME)}

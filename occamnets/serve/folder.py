@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from occamnets._common.copying import is_plain, plain_copy, unwrapped
-from occamnets._common.files import read_whole, reporting_damage, writing
-from occamnets._common.probe import Shape, agree, model_name, placement, probing
+from occamnets._common.files import checksum, read_whole, reporting_damage, writing
 from occamnets.backends import BACKENDS
-from occamnets.backends.modules import Classifier, StepModules, bare_copy
-from occamnets.backends.step import ONNX_RUNTIME, Step, linked, precision_name
-from occamnets.model.blueprint import Blueprint, matching_blueprints
-from occamnets.model.net import OccamNet
+from occamnets.backends.modules import StepModules
+from occamnets.backends.step import ONNX_RUNTIME, Step, linked
+from occamnets.model.blueprint import Blueprint
 from occamnets.serve.engine import needs_model
 from occamnets.serve.results import Report
 from occamnets.store.formats import (
@@ -28,23 +23,19 @@ from occamnets.store.formats import (
     CONFIG,
     LARGE_FILES,
     TRAINED_ON_FILE,
-    WEIGHTS_FILE,
     SplitHashes,
     check_can_hold,
-    checksum,
     read_hashes,
-    read_weights,
     write_hashes,
-    write_weights,
 )
 from occamnets.store.model import (
-    find_blueprint,
-    fixed_pattern,
-    gives_saved_signatures,
+    PlainConfig,
+    Saveable,
+    blueprint_in,
+    check_dtype,
+    count_classes,
     read_model,
-    write_occamnet,
 )
-from occamnets.store.round_trip import check_round_trip
 
 _LARGE_FILES = (*LARGE_FILES, "step-*-????????.*")  # a backend chooses its own suffix
 
@@ -135,9 +126,8 @@ def _read(folder: Path, given: nn.Module | None) -> CascadeParts:
         if needs_model(steps):
             if (entry := index.model) is None:
                 raise ValueError("it has steps in torch, and no model")
-            if not (dtype := getattr(torch, entry.dtype)).is_floating_point:
-                raise ValueError(f"{entry.dtype} is no dtype for a model")
-            saved_model = _inside(folder, entry.folder), entry.blueprint, dtype
+            check_dtype(entry.dtype)
+            saved_model = _inside(folder, entry.folder), entry
     built = [
         BACKENDS[step.runtime].load(files[i], _stem(i, step)) if i in files else None
         for i, step in enumerate(steps)
@@ -171,88 +161,23 @@ def _inside(folder: Path, name: str) -> Path:
 
 
 def _write_model(model: nn.Module, report: Report, folder: Path) -> _ModelEntry:
-    def new_folder(model: nn.Module) -> Path:
-        state = {key: value.cpu() for key, value in model.state_dict().items()}
-        (inner := folder / f"model-{checksum(state)}").mkdir()
-        return inner
-
-    if isinstance(model, OccamNet):
-        model = model if is_plain(model) else plain_copy(model)
-        check_round_trip(model, is_called=False)
-        write_occamnet(model, inner := new_folder(model), blueprint := find_blueprint(model))
-    else:
-        signature, inner = _signature(model, report.image_shape), new_folder(model)
-        write_weights(inner / WEIGHTS_FILE, model.state_dict(), signature)
-        blueprint = _plain_blueprint(model, report, signature)
-    if blueprint is None:
-        warnings.warn(
-            f"{model_name(model)} is not a stock timm or torchvision model, and has steps in "
-            "torch. Open the folder with Cascade.load(folder, model=...), giving a model built as "
-            "this one was.",
-            stacklevel=4,
-        )
-    return _ModelEntry(inner.name, blueprint, precision_name(placement(model)[1]))
-
-
-def _plain_blueprint(model: nn.Module, report: Report, signature: Tensor) -> Blueprint | None:
-    known = {"num_classes": report.num_classes}
-    with torch.random.fork_rng([]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for blueprint in matching_blueprints(model, report.image_shape, known):
-            rebuilt = blueprint.build().to(*placement(model))
-            unmatched = rebuilt.load_state_dict(model.state_dict(), strict=False)
-            if not any(unmatched) and agree(_signature(rebuilt, report.image_shape), signature):
-                return blueprint
-    return None
+    saved = Saveable.checked(model, report.image_shape, is_called=False)
+    state = {key: value.cpu() for key, value in saved.model.state_dict().items()}
+    (inner := folder / f"model-{checksum(state)}").mkdir()
+    saved.write(inner)
+    saved.warn_unless_stock()
+    return _ModelEntry(inner.name, blueprint_in(saved.config), saved.config.dtype)
 
 
 def _read_model(
-    folder: Path,
-    blueprint: Blueprint | None,
-    dtype: torch.dtype,
-    report: Report,
-    given: nn.Module | None,
+    folder: Path, entry: _ModelEntry, report: Report, given: nn.Module | None
 ) -> nn.Module:
-    remedy = "Pass Cascade.load(folder, model=...), giving a model built as the saved one was."
-    if given is None and blueprint is None:
-        raise ValueError(f"The cascade in {folder.parent} is not of a stock model. {remedy}")
-    has_exits = (folder / CONFIG.name).exists()
-    is_wrapped = given is not None and isinstance(unwrapped(given), OccamNet)
-    if has_exits and not is_wrapped:
-        model: Any = read_model(folder, given)[0].requires_grad_(False)
-        _check_classes(folder.parent, report.num_classes, model.num_classes)
-        return model
-    state, signature = read_weights(folder / WEIGHTS_FILE)
-    if signature is not None and not has_exits:  # then it is one row of logits
-        built = blueprint.arguments if blueprint else {}
-        for stated in (report.num_classes, built.get("num_classes", report.num_classes)):
-            _check_classes(folder.parent, stated, len(signature))
-    if given is None:
-        remedy = f"If {CASCADE.name} was edited, restore it. {remedy}"
-    with torch.random.fork_rng([]):
-        model = bare_copy(cast(Blueprint, blueprint).build() if given is None else given).to(dtype)
-    if has_exits and not dict(model.named_parameters()).keys() <= state.keys():
-        model = plain_copy(model)  # as it was written
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        raise ValueError(f"The weights in {folder} do not fit. {remedy}\n{error}") from error
-    if is_wrapped:
-        _check_classes(folder.parent, report.num_classes, model.num_classes)
-        is_same = gives_saved_signatures(model, folder)
-    else:  # in this order, since the tolerance goes by the second one's dtype
-        is_same = signature is None or agree(signature, _signature(model, report.image_shape))
-    if not is_same:
-        raise ValueError(f"This model computes something else with the saved weights. {remedy}")
+    config = None
+    if not (folder / CONFIG.name).exists():  # earlier releases gave a plain model none
+        config = PlainConfig(entry.blueprint, None, list(report.image_shape), entry.dtype)
+    model = read_model(folder, given, config).requires_grad_(False)
+    count, stated = count_classes(model, report.image_shape), report.num_classes
+    with reporting_damage(folder.parent / CASCADE.name):
+        if stated != count:
+            raise ValueError(f"num_classes is {stated!r:.20}, and the saved model has {count:,}")
     return model
-
-
-def _check_classes(folder: Path, stated: int, saved: int) -> None:
-    with reporting_damage(folder / CASCADE.name):
-        if stated != saved:
-            raise ValueError(f"num_classes is {stated!r:.20}, and the saved model has {saved:,}")
-
-
-def _signature(model: nn.Module, shape: Shape) -> Tensor:
-    with probing(model):
-        return Classifier(model)(fixed_pattern(model, shape))[0]

@@ -23,6 +23,8 @@ from occamnets.backends.modules import Classifier, StepModules
 from occamnets.backends.pytorch import Options, Setup
 from occamnets.backends.segments import open_exits, tuned_occamnet
 from occamnets.backends.step import ONNX_RUNTIME, TORCH, Step, linked, precision_name
+from occamnets.model.hub import HubModel
+from occamnets.model.metadata import as_metadata
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.serve.audit import Audit, Drawn
 from occamnets.serve.engine import Engine, Prediction, check_device, run_in_turn
@@ -237,7 +239,7 @@ def exit_engine(
     return Engine(steps, [None] * len(steps), setup)
 
 
-class Cascade(Router):
+class Cascade(Router, HubModel):
     """What `speed_up` returns: fast variants of a model answer the easy images, slow ones the rest.
 
     ```python
@@ -252,7 +254,8 @@ class Cascade(Router):
     Attributes:
         report: what `speed_up` measured. It prints and plots.
         audit: what has been seen in service, beside what was calibrated. It prints.
-        metadata: anything that JSON can hold. It is saved and exported with the cascade.
+        metadata: anything that JSON can hold. It is saved and exported with the cascade, and
+            starts with the model's `classes` and `preprocessing`, as far as it has them.
     """
 
     trained_on: frozenset[int] = frozenset()  # the hashes of its run's training files
@@ -279,6 +282,8 @@ class Cascade(Router):
     @property
     def image_shape(self) -> Shape:
         return self.report.image_shape
+
+    served_shape = image_shape  # as an OccamNet names it
 
     @property
     def num_classes(self) -> int:
@@ -331,9 +336,27 @@ class Cascade(Router):
         report = replace(report, steps=(step,), cascade=report.original)
         return Cascade(CascadeParts(report, [graph], model, None, self.metadata), self._options)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the steps and the report to `folder`, in place of any cascade that is there."""
-        write_cascade(self.parts, Path(folder))
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        classes: Sequence[str] | None = None,
+        preprocessing: Any = None,
+    ) -> None:
+        """Write the steps and the report to `folder`, in place of any cascade that is there.
+
+        Args:
+            classes, preprocessing: as for `occamnets.save`. They go into `metadata`.
+        """
+        given = as_metadata(self.num_classes, classes, preprocessing)
+        size = given.get("preprocessing", {}).get("size")
+        if size and (3, size, size) != self.image_shape:
+            raise ValueError(
+                f"This cascade was made for images of shape {self.image_shape}, and that "
+                f"preprocessing gives {size} px. Pass the one that prepared speed_up's images."
+            )
+        write_cascade(self.parts._replace(metadata=self.metadata | given), Path(folder))
+        self.metadata |= given
 
     @classmethod
     def load(
@@ -366,6 +389,9 @@ class Cascade(Router):
 
     def extra_repr(self) -> str:
         return "\n".join(map(str, self.steps))
+
+    def _card_figures(self) -> str:
+        return str(self.report)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         check_device(self.steps, fn(torch.empty(0, device="cpu")).device)

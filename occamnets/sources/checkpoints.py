@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import textwrap
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,34 +22,59 @@ from occamnets._common.files import reporting_damage
 from occamnets._common.probe import check_problem_type, classifier_of
 from occamnets.data.preprocessing import TIMM_FITS, Preprocessing
 from occamnets.data.spelling import abridged
-from occamnets.model.blueprint import Blueprint, is_timm_name
+from occamnets.model.blueprint import is_timm_name
+from occamnets.model.net import LAYOUT_KEY
+from occamnets.model.wrap import wrap
 from occamnets.sources.hub import Loaded, problem_type
-from occamnets.sources.names import build_backbone, build_plain, is_from_hub
+from occamnets.sources.names import build_backbone, build_plain, is_from_hub, takes_one_size
+from occamnets.store.formats import as_record
+from occamnets.store.model import Config, rebuild
 
 # Where training scripts put the weights. timm's own loader also takes the averaged ones first.
 _NESTINGS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net")
-_IN_PYTHON = "build it in Python and call occamnets.speed_up"
+_WRAPPED_KEYS = ["thresholds", "exits.0.classifier.weight"]
+_IN_PYTHON = "build it in Python and call occamnets.save or speed_up"
 
 # Arguments that have all of these are taken to be from timm's train.py.
 _ALWAYS_RECORDED = {"model", "img_size", "crop_pct", "mean", "std", "interpolation"}
 
 
 def load_checkpoint(
-    file: Path, name: str, size: int | None, *, as_published: bool, needs_class_order: bool
+    file: Path,
+    name: str | None,
+    size: int | None,
+    exits: list[str] | None,
+    prepare: Callable[[nn.Module], None],
+    *,
+    as_published: bool,
+    needs_class_order: bool,
 ) -> Loaded:
     """Build the model `name` with the weights in `file`, without running any code in that file.
 
     Args:
+        name: None for the one that the file records.
+        exits: those of a wrapped model, if the file does not record them.
+        prepare: edits the plain model, before any wrapping.
         as_published: take the preprocessing that was published for `name`, not the recorded one.
         needs_class_order: refuse a checkpoint whose classes were ordered by a file of the user's.
     """
-    state, recorded = _read(file)
+    state, recorded, layout = _read(file)
+    if name is None and not (recorded and is_timm_name(name := recorded.registered_name)):
+        raise ValueError(
+            f"{file} does not name a model of timm. Name the architecture that was trained, as in "
+            f"`resnet50 --weights {file}`."
+        )
+    assert name is not None
     trained = name
+    if is_wrapped := any(key.endswith(_WRAPPED_KEYS[-1]) for key in state):
+        state = _without_wrappers(name, _WRAPPED_KEYS, state, file)
     if recorded:
         recorded.check_supported()
         trained, size = recorded.model_name(name), size or recorded.size
     elif name == "inception_v3" and any("AuxLogits." in key for key in state):
         trained = f"torchvision/{name}"  # timm's has the same keys, but for those
+    if layout and takes_one_size(trained):
+        size = size or layout["image_shape"][1]
     stock, published, blueprint = build_plain(trained, 2, size=size, bare_logits=False)
     if recorded and recorded.options:
         blueprint = replace(blueprint, arguments=blueprint.arguments | recorded.options)
@@ -61,7 +86,22 @@ def load_checkpoint(
                 f"{_IN_PYTHON}."
             ) from error
         trained = f"{trained} ({recorded.describe()})"  # for error messages
-    model = _with_weights(trained, stock, blueprint, state, file)
+    if is_wrapped:
+        count = len(state[_WRAPPED_KEYS[-1]])
+    else:
+        state = _without_wrappers(trained, list(stock.state_dict()), state, file)
+        count = _count_in_own_head(state, stock, trained, file)
+    prepare(model := blueprint.for_classes(count).build())
+    if is_wrapped:
+        model = _wrapped(model, state, layout, exits, file)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        cause = textwrap.shorten(str(error).splitlines()[1], 300)
+        raise ValueError(
+            f"The weights in {file} do not fit {trained}: {cause} Name the model that was trained, "
+            f"or {_IN_PYTHON}."
+        ) from error
     if recorded is None:
         return Loaded(model, published if as_published else None)
     if recorded.class_map and needs_class_order:
@@ -74,8 +114,8 @@ def load_checkpoint(
     return Loaded(model, recorded.preprocessing(published))
 
 
-def _read(file: Path) -> tuple[dict[str, Tensor], TimmArguments | None]:
-    """Read a state dict from safetensors or `torch.save`, and any arguments of timm's train.py."""
+def _read(file: Path) -> tuple[dict[str, Tensor], TimmArguments | None, dict[str, Any] | None]:
+    """Read a state dict, with any arguments of timm's train.py and any OccamNet's layout."""
     if not file.is_file():
         raise FileNotFoundError(f"There is no file {file}. --weights names the saved state dict.")
     content: Any
@@ -102,14 +142,33 @@ def _read(file: Path) -> tuple[dict[str, Tensor], TimmArguments | None]:
             f"{file} holds no state dict, bare or under one of {', '.join(_NESTINGS)}. Write "
             "torch.save(model.state_dict(), FILE), and give that."
         )
-    return state, TimmArguments.find(file, arguments)
+    with reporting_damage(file):
+        layouts = (each.get(LAYOUT_KEY) for each in getattr(content, "_metadata", {}).values())
+        layout = next(filter(None, layouts), None)
+    return state, TimmArguments.find(file, arguments), layout
 
 
-def _with_weights(
-    name: str, stock: nn.Module, blueprint: Blueprint, state: dict[str, Tensor], file: Path
+def _wrapped(
+    backbone: nn.Module, state: dict[str, Tensor], layout: Any, exits: list[str] | None, file: Path
 ) -> nn.Module:
-    """Build a model like `stock` with as many classes as `state` has, and load that into it."""
-    state, head = _without_wrappers(name, stock, state, file), classifier_of(stock)[0]
+    """Build the OccamNet that `state` is of. Its shapes cannot tell one block from the next."""
+    if layout is not None:
+        own = {"backbone": None, "num_classes": len(state[_WRAPPED_KEYS[-1]]), "dtype": "float32"}
+        with reporting_damage(file):
+            config = as_record(Config, layout | own)
+        return rebuild(config, backbone)
+    if exits is None:
+        raise ValueError(
+            f"{file} does not record where its exits are. List them with --exits. If wrap chose "
+            f"them, that is --exits {','.join(wrap(backbone).exit_names)}."
+        )
+    has_own_layer = f"exits.{len(exits) - 1}.classifier.weight" in state
+    return wrap(backbone, exits, keep_head=None if has_own_layer else True)
+
+
+def _count_in_own_head(state: dict[str, Tensor], stock: nn.Module, name: str, file: Path) -> int:
+    """Count the classes in `state`, which must have the head that `stock` has."""
+    head = classifier_of(stock)[0]
     own, key = stock.state_dict(), f"{head}.weight"
     missing = [each for each in own if each not in state]
     if key in missing and all(each.startswith(head.partition(".")[0]) for each in missing):
@@ -118,23 +177,13 @@ def _with_weights(
             f"{file} has another head than {name}: {others} in place of {key!r}. A state dict does "
             f"not say what lies between a head's layers, so {_IN_PYTHON}."
         )
-    model = blueprint.for_classes(len(state.get(key, own[key]))).build()
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        cause = textwrap.shorten(str(error).splitlines()[1], 300)
-        raise ValueError(
-            f"The weights in {file} do not fit {name}: {cause} Name the model that was trained, "
-            f"or {_IN_PYTHON}."
-        ) from error
-    return model
+    return len(state.get(key, own[key]))
 
 
 def _without_wrappers(
-    name: str, stock: nn.Module, state: dict[str, Tensor], file: Path
+    name: str, keys: list[str], state: dict[str, Tensor], file: Path
 ) -> dict[str, Tensor]:
     """Remove the prefix that DataParallel, torch.compile or Lightning puts before every key."""
-    keys = list(stock.state_dict())
     prefixes = [each.removesuffix(keys[0]) for each in state if f".{each}".endswith(f".{keys[0]}")]
     prefixes = [p for p in prefixes if 2 * sum(p + key in state for key in keys) > len(keys)]
     if not prefixes:
@@ -218,9 +267,13 @@ class TimmArguments:
                 "in Python, and call occamnets.speed_up there."
             )
 
+    @property
+    def registered_name(self) -> str:
+        return self.model.removeprefix("hf-hub:timm/").removeprefix("hf_hub:timm/")
+
     def model_name(self, given: str) -> str:
         """Name the model that was trained, and refuse a `given` name that contradicts it."""
-        trained = self.model.removeprefix("hf-hub:timm/").removeprefix("hf_hub:timm/")
+        trained = self.registered_name
         is_same = given.partition(".")[0] == trained.partition(".")[0]
         if is_timm_name(trained) and (is_same or is_from_hub(given)):
             return trained

@@ -6,24 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import timm
-import torch
 from huggingface_hub import hf_hub_download
-from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from occamnets._common.probe import MULTI_LABEL, check_problem_type
-from occamnets.data.preprocessing import Fit, Preprocessing
+from occamnets.data.preprocessing import Preprocessing
 from occamnets.model.blueprint import create_timm_model, import_transformers
+from occamnets.model.metadata import class_names
 
 _HUB, _FOLDER = "hf-hub:", "local-dir:"
 _CONFIG = "config.json"
 # Each of timm's ids has a tag, as in timm/resnet18.a1_in1k.
 _HUB_ID = re.compile(r"(?!torchvision/|timm/\w+$)\w[\w.-]*/\w[\w.-]*(@.+)?")
-
-_PROBE_SIZE = (768, 512)
-_TOLERANCE = 0.02  # of the range of a pixel
 
 
 class Loaded(NamedTuple):
@@ -118,19 +113,11 @@ def _from_timm(name: str, config: dict[str, Any], pretrained: bool, size: int | 
     *_, is_local = _locate(name)
     prefixed = (_FOLDER if is_local else _HUB) + _without_prefix(name)
     model: Any = create_timm_model(prefixed, arguments, pretrained)
-    data = timm.data.resolve_model_data_config(model)
-    channels, height, width = data["input_size"]
-    if (channels, height) != (3, width):
-        raise ValueError(
-            f"it takes images of shape {channels, height, width}, and the commands make square RGB "
-            "ones. Call occamnets.speed_up or wrap in Python"
-        )
+    own = Preprocessing.of(timm.data.resolve_model_data_config(model))
     # timm fills in ImageNet's values for any that are left out.
     is_stated = saved.keys() >= {"input_size", "mean", "std", "crop_pct"}
-    classes = _class_names(model.pretrained_cfg.get("label_names"), model.num_classes)
-    return Loaded(
-        model, Preprocessing.from_timm(data) if is_stated else None, classes, model.num_classes > 0
-    )
+    classes = class_names(model.pretrained_cfg.get("label_names"), model.num_classes)
+    return Loaded(model, own if is_stated else None, classes, model.num_classes > 0)
 
 
 def _from_transformers(name: str, pretrained: bool) -> Loaded:
@@ -148,54 +135,6 @@ def _from_transformers(name: str, pretrained: bool) -> Loaded:
     # A model's own `save_pretrained` writes no processor.
     if not is_local or any(Path(source).glob("*processor_config.json")):
         processor = transformers.AutoImageProcessor.from_pretrained(source, **options)
-        preprocessing = from_processor(processor)
-    classes = _class_names(config.id2label, config.num_labels)
+        preprocessing = Preprocessing.of(processor)
+    classes = class_names(config.id2label, config.num_labels)
     return Loaded(model.float(), preprocessing, classes, is_whole)
-
-
-def _class_names(names: Any, count: int) -> list[str] | None:
-    """Read class names from a list or a dict by number. None if all are placeholders."""
-    pairs = names.items() if isinstance(names, Mapping) else enumerate(names or ())
-    by_number = {str(number): str(name) for number, name in pairs}
-    found = [by_number.get(str(number), f"LABEL_{number}") for number in range(count)]
-    return None if all(name == f"LABEL_{i}" for i, name in enumerate(found)) else found
-
-
-def from_processor(processor: Any) -> Preprocessing:
-    """Measure an image processor on test pictures, since each reads its settings differently."""
-
-    def process(image: Image.Image) -> Tensor:
-        return processor(image, return_tensors="pt")["pixel_values"][0].double()
-
-    refusal = ValueError(
-        f"its {type(processor).__name__} does more than resize, crop and normalise a square RGB "
-        "image. Prepare the images with it in Python, and call occamnets.speed_up or wrap there"
-    )
-    black, white = (process(Image.new("RGB", _PROBE_SIZE, each)) for each in ("black", "white"))
-    if black.shape != (3, size := black.shape[-1], size) or not (white > black).all():
-        raise refusal
-    std = 1 / (white - black).mean(dim=(1, 2))
-    mean = -black.mean(dim=(1, 2)) * std
-    # Red rises across the picture and green down it, so their slopes tell how much of each is kept.
-    down = Image.linear_gradient("L")
-    bands = (down.transpose(Image.Transpose.TRANSPOSE), down, Image.new("L", down.size))
-    ramps = Image.merge("RGB", bands).resize(_PROBE_SIZE)
-    seen = (process(ramps) - black) / (white - black)
-    width, height = _rise(seen[0].mean(dim=0)), _rise(seen[1].mean(dim=1))
-    fit: Fit = "squash" if abs(width - height) < _TOLERANCE else "crop"
-    found = Preprocessing(
-        size,
-        [round(each, 6) + 0.0 for each in mean.tolist()],  # with no -0.0
-        [round(each, 6) for each in std.tolist()],
-        crop_share=size / max(size, round(size / max(height, 0.1))),
-        interpolation=Image.Resampling(processor.resample).name.lower(),
-        fit=fit,
-    )
-    if not torch.allclose(found.picture(found(ramps)).double(), seen, atol=_TOLERANCE + 1 / size):
-        raise refusal
-    return found
-
-
-def _rise(ramp: Tensor) -> float:
-    """Measure how far a ramp rises from edge to edge, as a share of the uncropped one's rise."""
-    return float(np.polyfit(np.arange(len(ramp)), ramp.numpy(), 1)[0]) * len(ramp) * 255 / 256

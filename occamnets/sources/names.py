@@ -199,7 +199,7 @@ def load_named(name: str, pretrained: bool, size: int | None) -> Loaded:
     try:
         if in_timm:
             model = timm.create_model(name, pretrained=pretrained, **_size_argument(name, size))
-            own = Preprocessing.from_timm(timm.data.resolve_model_data_config(model))
+            own = Preprocessing.of(timm.data.resolve_model_data_config(model))
         else:
             model, own = _torchvision_model(name.removeprefix(_TORCHVISION), pretrained)
     except Exception as error:  # an unknown tag, or any of the ways in which a download fails
@@ -216,6 +216,8 @@ def load_named(name: str, pretrained: bool, size: int | None) -> Loaded:
 def _unknown_name(name: str) -> str:
     if names_a_folder(name):
         return f"Only --method refit and lwbc start from a folder such as {name}. Name a model."
+    if Path(name).is_file():
+        return f"{name} is a file. Make a folder of it with `occamnets save`, and give that."
     known = [*timm.list_models(), *(_TORCHVISION + n for n in torchvision_names()), *PRESETS]
     bare = name.removeprefix("timm/")
     close = [bare] if is_timm_name(bare) else difflib.get_close_matches(name, known, n=1)

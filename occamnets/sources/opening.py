@@ -1,13 +1,13 @@
 """Open a trained model as a `Run`: the model, with its class names and its preprocessing.
 
-A folder that we wrote records both. For a model that was trained elsewhere they come from its own
-files or from the user's options, and nothing is guessed.
+They come from its own files or from the user's options, and nothing is guessed.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +27,15 @@ from occamnets.data.spelling import abridged, clean_name, plain_spelling, spelle
 from occamnets.data.table import check_length
 from occamnets.evaluation.answers import exit_answers
 from occamnets.evaluation.photos import Photos, labelled_batches
+from occamnets.model.net import OccamNet
 from occamnets.serve.routers import Cascade
 from occamnets.sources.checkpoints import load_checkpoint
-from occamnets.sources.hub import Loaded, check_single_label_files, holds_a_hub_model
+from occamnets.sources.hub import check_single_label_files, holds_a_hub_model
 from occamnets.sources.names import is_from_hub, load_named, names_a_folder
-from occamnets.sources.saved import load_run
-from occamnets.store.formats import holds_cascade
-from occamnets.store.model import has_exits
-from occamnets.store.run import Run
+from occamnets.sources.saved import load_run, read_saved
+from occamnets.store.formats import kind_of
+from occamnets.store.model import count_classes
+from occamnets.store.run import Run, parse_description
 
 _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _REQUIRED_OPTIONS = {
@@ -49,7 +50,7 @@ _LIST_THEM = "List the model's classes in the order of its logits, with --classe
 
 @dataclass(frozen=True)
 class Source:
-    """A model's name or folder, and the options of `speed-up` that say how to open it."""
+    """A model's folder, checkpoint or name, and the options that say how to open it."""
 
     model: str
     pretrained: bool = False
@@ -64,27 +65,21 @@ class Source:
     interpolation: str | None = None
     as_published: bool = False
     transform_input: bool | None = None
+    exits: list[str] | None = None
 
-    def __post_init__(self) -> None:
-        name, given = self.model, self.pretrained + (self.weights is not None)
-        if names_a_folder(name):
-            if any(getattr(self, each.name) != each.default for each in fields(self)[1:]):
-                raise ValueError(
-                    "A run has its own weights, classes and preprocessing. Drop the options that "
-                    "state them, such as --pretrained, --weights, --classes and --size."
-                )
-            if holds_cascade(Path(name)):
-                raise ValueError(f"{name} holds a cascade. Give the model that it was made from.")
-        elif not given and Path(name).is_file():
-            raise ValueError(
-                f"{name} is a file, and MODEL is a name or a folder. Name the architecture that "
-                f"was trained, as in `speed-up resnet50 PHOTOS --weights {name}`."
-            )
-        elif given > 1 or not (given or is_from_hub(name)):
-            raise ValueError(
-                f"{name} is no run's folder. If it is a model's name, give either --pretrained or "
-                "--weights FILE."
-            )
+    def __str__(self) -> str:
+        return str(self.weights or self.model)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether it names a file of weights, or the published ones."""
+        return self.pretrained or self.weights is not None or Path(self.model).is_file()
+
+    @property
+    def folder(self) -> Path | None:
+        """The folder that it names, if that may be one of ours."""
+        is_ours = not self.has_weights and kind_of(Path(self.model))
+        return Path(self.model) if is_ours or names_a_folder(self.model) else None
 
     @property
     def stated(self) -> dict[str, Any]:
@@ -98,28 +93,42 @@ class Source:
 def open_model(
     source: Path | Source,
     device: str | None,
-    photos: Photos | None = None,
+    photos: Callable[[], Photos] | None = None,
     *,
     needs_exits: bool = False,
+    needs_names: bool = False,
+    reads_photos: bool = True,
 ) -> Run:
-    """Open a run, a cascade, a model's name, a hub id or a checkpoint, in eval mode on `device`.
+    """Open a saved folder, a checkpoint, a model's name or a hub id, in eval mode on `device`.
 
     Args:
-        photos: for a model that was trained elsewhere, their labels name its classes where its
-            files do not, and check the order of those classes.
-        needs_exits: refuse a folder that holds a cascade or a plain model.
+        photos: finds photos, whose labels name the classes where the model's files do not, and
+            check the order of those classes.
+        needs_exits: refuse a cascade or a plain model.
+        needs_names: ask for the classes' names where nothing gives them, and do not number them.
+        reads_photos: if False, the classes and the preprocessing are None where nothing gives
+            them. The model then knows the size of its images.
     """
-    if isinstance(source, Source):
-        if not names_a_folder(source.model):
-            return _open_named(source, device, photos or Photos("", [], None))
-        source = Path(source.model)
-    run = load_run(source)
+    find_photos = cache(photos or (lambda: Photos("", [], None)))
+    if isinstance(source, Path):
+        run = load_run(source)
+    else:
+        run = _read_folder(source) if source.folder else _read_named(source, find_photos())
     move(run.model, device)
-    if needs_exits and holds_cascade(source):
-        raise ValueError("This folder holds a cascade. Give the run that it was made from.")
-    if needs_exits and not has_exits(source):
-        raise ValueError("This run's model has no exits. Train one without --plain or lwbc.")
-    return run
+    if needs_exits and isinstance(run.model, Cascade):
+        raise ValueError(f"{source} holds a cascade. Give the model that it was made from.")
+    if needs_exits and not isinstance(run.model, OccamNet):
+        raise ValueError(
+            f"{source} has no exits. Train a wrapped model, or a run without --plain or lwbc."
+        )
+    if isinstance(source, Path):
+        return run
+    knows_size = source.folder or isinstance(run.model, OccamNet)
+    if reads_photos or not knows_size or source.stated or source.as_published:
+        run = replace(run, preprocessing=_preprocessing(source, run))
+    if source.classes is None and (not reads_photos or (source.folder and run.classes)):
+        return run
+    return _with_classes(run, source, find_photos(), needs_names)
 
 
 def move(model: nn.Module, device: str | None) -> None:
@@ -129,77 +138,106 @@ def move(model: nn.Module, device: str | None) -> None:
         model.to(target)
 
 
-def _open_named(source: Source, device: str | None, photos: Photos) -> Run:
-    """Open a model that was trained elsewhere, and name its classes."""
-    loaded = _load(source, is_labelled=bool(photos.samples))
-    model, preprocessing = loaded.model.eval(), _preprocessing(source, loaded.preprocessing)
-    count = len(classifier_of(model.to(parse_device(device)))[1].weight)
-    labels = sorted({sample.label for sample in photos.samples or ()})
-    if source.classes is None:
-        known = known_names(count, labels, loaded.classes, source.pretrained)
-        classes = known or names_from_labels(count, labels)
-    else:
-        known, classes = None, read_class_names(source.classes, count)
-    labels = list(spelled_as(classes, labels).values())
-    if unknown := sorted(set(labels) - set(classes)):
+def _read_folder(source: Source) -> Run:
+    if source.has_weights or source.only_these_classes or source.exits or source.transform_input:
         raise ValueError(
-            f"The photos' labels ({abridged(unknown)}) are not among the model's {count:,} classes "
-            f"({abridged(classes)}). Name its classes with --classes FILE, or pass --no-labels."
+            f"{source.model} has its own weights and layers. Drop the options that choose them, "
+            "such as --pretrained, --weights, --exits and --only-these-classes."
         )
-    if source.only_these_classes and len(labels) < 2:
-        raise ValueError("--only-these-classes needs labelled photos of two classes or more.")
-
-    check_images_open(photos.paths, progress=True)
-    if source.pretrained and photos.paths:  # a user's own weights keep what they were trained with
-        preprocessing = replace(preprocessing.suited_to(photos.paths, source.fit), **source.stated)
-    run = Run(model, classes, preprocessing, {"model": source.model, "seed": 0}, {}, 0)
-    if photos.samples and not known:
-        check_order(run, photos.samples)
-    if source.only_these_classes:
-        keep_classes(model, [classes.index(label) for label in labels], preprocessing.size)
-        return replace(run, classes=labels)
-    return run
+    return read_saved(Path(source.model))
 
 
-def _load(source: Source, is_labelled: bool) -> Loaded:
+def _read_named(source: Source, photos: Photos) -> Run:
     """Load the published weights or a checkpoint, which must be a single-label classifier."""
     name, weights = source.model, source.weights
+    given = source.pretrained + (weights is not None) + (is_file := Path(name).is_file())
+    if given > 1 or not (given or is_from_hub(name)):
+        raise ValueError(
+            f"{name} is no saved folder or checkpoint. If it is a model's name, give either "
+            "--pretrained or --weights FILE."
+        )
+    weights = Path(name) if is_file else weights
     if weights and weights.name in _HUB_WEIGHTS and holds_a_hub_model(weights.parent):
         name, weights = str(weights.parent.absolute()), None
     if weights is None:
         loaded = load_named(name, True, source.size)
+        _set_transform_input(loaded.model, source)
     else:
         loaded = load_checkpoint(
             weights,
-            name,
+            None if is_file else name,
             source.size,
+            source.exits,
+            partial(_set_transform_input, source=source),
             as_published=source.as_published,
-            needs_class_order=is_labelled and source.classes is None,
+            needs_class_order=source.classes is None and bool(photos.samples),
         )
     if not loaded.has_classifier:
         raise ValueError(
             f"{name} has no trained classifier, so there are no answers to keep. Give a model "
             "that was trained on your classes, as by `occamnets train --pretrained`."
         )
-    if is_from_hub(name):
-        check_single_label_files(name, len(classifier_of(loaded.model)[1].weight))
-    _set_transform_input(loaded.model, source)
-    return loaded
-
-
-def _preprocessing(source: Source, own: Preprocessing | None) -> Preprocessing:
-    """Apply the options to the model's `own` preprocessing, or else build one from them alone."""
-    if own is not None:
-        return replace(own, **source.stated)
-    if missing := [flag for name, flag in _REQUIRED_OPTIONS.items() if name not in source.stated]:
-        published = f" If it was just as for the published {source.model}, pass --as-published."
-        raise ValueError(
-            f"{source.weights or source.model} does not say how its images were prepared, and a "
-            f"wrong guess would cost accuracy. State {', '.join(missing)}. For Resize(256), "
-            "CenterCrop(224) and Normalize(0.5, 0.25), that is --size 224 --crop 0.875 --mean 0.5 "
-            f"--std 0.25.{published if source.weights and not source.as_published else ''}"
+    model, own = loaded.model.eval(), loaded.preprocessing
+    if is_from_hub(name) and not (is_file and weights):
+        layer = (
+            model.exits[0].classifier if isinstance(model, OccamNet) else classifier_of(model)[1]
         )
-    return Preprocessing(**source.stated)
+        check_single_label_files(name, len(layer.weight))
+    if own and source.pretrained and photos.paths:  # a user's own weights keep what they had
+        check_images_open(photos.paths, progress=True)
+        own = own.suited_to(photos.paths, source.fit)
+    description = parse_description({"options": {"model": source.model, "seed": 0}})
+    description.update(classes=loaded.classes, preprocessing=own)
+    return Run(model, **description)
+
+
+def _with_classes(run: Run, source: Source, photos: Photos, needs_names: bool) -> Run:
+    """Name the model's classes, and check them against the photos' labels."""
+    model, labels = run.model, sorted({sample.label for sample in photos.samples or ()})
+    count = count_classes(model, run.image_shape)
+    if source.classes is not None:
+        known, classes = None, read_class_names(source.classes, count)
+    elif known := known_names(count, labels, run.classes, source.pretrained):
+        classes = known
+    elif needs_names:
+        raise ValueError(f"{source} does not name its classes. {_LIST_THEM}, one to a line.")
+    else:
+        classes = names_from_labels(count, labels)
+    labels = list(spelled_as(classes, labels).values())
+    if unknown := sorted(set(labels) - set(classes)):
+        raise ValueError(
+            f"The photos' labels ({abridged(unknown)}) are not among the model's {count:,} classes "
+            f"({abridged(classes)}). Name its classes with --classes FILE."
+        )
+    if source.only_these_classes and len(labels) < 2:
+        raise ValueError("--only-these-classes needs labelled photos of two classes or more.")
+    run = replace(run, classes=classes)
+    if photos.samples and not known:
+        check_order(run, photos.samples)
+    if source.only_these_classes:
+        keep_classes(model, [classes.index(label) for label in labels], run.preprocessing.size)
+        return replace(run, classes=labels)
+    return run
+
+
+def _preprocessing(source: Source, run: Run) -> Preprocessing:
+    """Apply the options to the model's own preprocessing, or else build one from them alone."""
+    stated, own, shape = source.stated, run.preprocessing, getattr(run.model, "served_shape", None)
+    if shape and shape[1] == shape[2] and (source.as_published or not own):
+        stated = {"size": shape[1]} | stated  # at which it was trained
+    config = getattr(run.model, "pretrained_cfg", None) if source.folder else None
+    if own := Preprocessing.of(config) if config and source.as_published else own:
+        return replace(own, **stated)
+    if missing := [flag for name, flag in _REQUIRED_OPTIONS.items() if name not in stated]:
+        published = " If it was just as for the published weights, pass --as-published."
+        is_possible = (source.weights or config) and not source.as_published
+        raise ValueError(
+            f"{source} does not say how its images were prepared, and a wrong guess would cost "
+            f"accuracy. State {', '.join(missing)}. For Resize(256), CenterCrop(224) and "
+            "Normalize(0.5, 0.25), that is --size 224 --crop 0.875 --mean 0.5 --std 0.25."
+            f"{published if is_possible else ''}"
+        )
+    return Preprocessing(**stated)
 
 
 def _set_transform_input(model: Any, source: Source) -> None:
@@ -255,12 +293,8 @@ def known_names(
     """Choose the model's `own` class names or ImageNet's ids, whichever the `labels` use."""
     subset = timm.data.infer_imagenet_subset({"num_classes": count})
     imagenet = list(timm.data.ImageNetInfo(subset).label_names()) if subset else None
-    if own is not None:
-        own = list(map(clean_name, own))
-        repeats = Counter(own)  # ImageNet has the bird and the machine as 'crane'
-        own = [name if repeats[name] == 1 else f"{name} ({i})" for i, name in enumerate(own)]
-        if set(spelled_as(own, labels).values()) <= set(own):
-            return own
+    if own is not None and set(spelled_as(own, labels).values()) <= set(own):
+        return own
     if imagenet and labels and set(labels) <= set(imagenet):
         return imagenet
     if _are_numbers_below(count, labels):
@@ -335,6 +369,7 @@ def keep_classes(model: Any, rows: list[int], size: int) -> None:
     probe, shape = noise(model, (3, size, size)), classifier_of(model)[1].weight.shape
     expected = logits_of(model(probe))[:, rows]
     layers = [each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
+    layers = [] if isinstance(model, OccamNet) else layers
     for layer in (each for each in reversed(layers) if each.weight.shape == shape):
         for name, parameter in layer.named_parameters():
             setattr(layer, name, nn.Parameter(parameter[rows]))

@@ -1,16 +1,28 @@
-"""Load any folder that this package wrote, and save a model, its thresholds or a cascade."""
+"""Load any folder that this package wrote, and save a model or a cascade."""
 
 import os
 import warnings
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
-from occamnets._common.copying import is_plain, plain_copy
+from occamnets._common.copying import unwrapped
 from occamnets._common.files import read_whole, reporting_damage, writing
+from occamnets._common.probe import check_single_label, model_name, record_example
+from occamnets.data.preprocessing import Preprocessing
+from occamnets.model.hub import HubModel
+from occamnets.model.metadata import (
+    as_metadata,
+    calibration_of,
+    metadata_of,
+    remember,
+    resized,
+    serving_shape,
+)
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.serve.folder import saved_files
 from occamnets.serve.results import OperatingPoint
@@ -18,29 +30,35 @@ from occamnets.serve.routers import Cascade
 from occamnets.store.formats import (
     CASCADE,
     CASCADE_PLOT,
+    CHECKPOINT,
+    CONFIG,
     CURVE_FILE,
+    RUN,
+    TRAINED_ON_FILE,
+    WEIGHTS_FILE,
     SplitHashes,
     check_can_hold,
+    has_ours,
     holds_cascade,
     kind_of,
+    read_weights,
     warn_of_stale_files,
 )
-from occamnets.store.model import find_blueprint, read_backbone, read_model, write_occamnet
-from occamnets.store.round_trip import check_round_trip
+from occamnets.store.model import Saveable, blueprint_in, count_classes, read_backbone
 from occamnets.store.run import (
     Run,
     check_class_count,
     parse_description,
+    read_description,
     read_run,
-    write_description,
 )
 
 
 def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> Any:
     """Load the model in any folder that occamnets wrote, in eval mode. Nothing is unpickled.
 
-    It is an `OccamNet`, a `Cascade`, the plain model of a run that has no exits, or the backbone
-    that `occamnets pretrain` trained.
+    It is an `OccamNet`, a `Cascade`, a plain model, or the backbone that `occamnets pretrain`
+    trained. It keeps its classes and preprocessing, for `save`, `speed_up` and `export_onnx`.
 
     Args:
         backbone: the model as it was before `wrap` or `speed_up`, if it is not a stock one. Its
@@ -51,109 +69,170 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> A
         return Cascade.load(path, model=backbone)
     if kind == "pretrained backbone":
         return read_whole(path, lambda: read_backbone(path).model)
-    return read_whole(path, lambda: read_model(path, backbone)[0])
+    return read_run(path, backbone).model
 
 
-def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Open a folder that `occamnets train` or `speed-up` wrote, with its classes."""
-    path = Path(folder)
-    return cascade_run(Cascade.load(path), path) if holds_cascade(path) else read_run(path)
-
-
-def cascade_run(cascade: Cascade, folder: Path) -> Run:
-    """Describe the cascade from `folder` as a run, by what its metadata records."""
-    stated = cascade.metadata.get("preprocessing")
-    if "classes" not in cascade.metadata or not (
-        isinstance(stated, dict) and stated.keys() >= {"size", "mean", "std"}
-    ):
+def load_run(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> Run:
+    """Open a saved model or cascade as `load` does, with its classes and its preprocessing."""
+    run = read_saved(Path(folder), backbone)
+    if missing := [name for name in ("classes", "preprocessing") if getattr(run, name) is None]:
         raise ValueError(
-            f"The cascade in {folder} does not say how to read image files. Make it with "
-            "`occamnets speed-up`, or before you save it set its metadata to "
-            '{"classes": [...], "preprocessing": {"size": ..., "mean": ..., "std": ...}}. That '
-            'resizes the whole image. If yours were cropped, add "crop_share": 0.875 for '
-            "Resize(256) and CenterCrop(224), or 1 for the whole central square."
+            f"{folder} was saved without its {' and '.join(missing)}. Save it again with "
+            f"occamnets.save(model, folder, {', '.join(f'{name}=...' for name in missing)}), or "
+            "with `occamnets save`."
         )
-    defaults = {"options": {"model": "", "seed": 0}, "data_fingerprint": 0, "data": None}
-    known = ("classes", "preprocessing", *defaults)
-    given = {name: value for name, value in cascade.metadata.items() if name in known}
-    if "crop_share" not in stated:
-        given["preprocessing"] = {"crop_share": 1.0, "fit": "squash"} | stated
+    return run
+
+
+def read_saved(folder: Path, backbone: nn.Module | None = None) -> Run:
+    """Read a model or a cascade. Its classes and preprocessing are None where it has none."""
+    if not holds_cascade(folder):
+        return read_run(folder, backbone)
+    cascade = Cascade.load(folder, model=backbone)
+    metadata, description = cascade.metadata, parse_description({})
+    # The metadata is the user's, who may have other uses for these names.
+    with suppress(ValueError):
+        known = ("options", "data_fingerprint", "data")
+        description = parse_description({name: metadata[name] for name in known & metadata.keys()})
+    with suppress(ValueError, TypeError):
+        description["preprocessing"] = Preprocessing.of(metadata.get("preprocessing"))
+    if isinstance(classes := metadata.get("classes"), list):
+        description["classes"] = list(map(str, classes))
     with reporting_damage(folder / CASCADE.name):
-        description = parse_description(defaults | given | {"validation": {"exit_rates": []}})
         check_class_count(description, cascade.num_classes)
     return Run(cascade, **description, hashes=SplitHashes(cascade.trained_on))
 
 
-def save(model: OccamNet | Cascade, folder: str | os.PathLike[str]) -> None:
-    """Write `config.json` and `model.safetensors` to `folder`, in one step.
+def save(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    classes: Sequence[str] | None = None,
+    preprocessing: Any = None,
+) -> None:
+    """Write an OccamNet, a cascade or a plain classifier to `folder`, in one step.
 
-    A stock timm or torchvision backbone then loads from the folder alone, offline. For any
-    other this warns, and `load` needs `backbone=`. A cascade is written as by its own `save`.
-    Pruned and parametrised weights are written as the plain ones that they come to.
+    ```python
+    occamnets.save(model, "my-model", classes=dataset.classes, preprocessing=validation_transform)
+    ```
 
-    It replaces a model that was saved there, and updates the thresholds of a run's own model.
+    A stock timm or torchvision backbone then loads from the folder alone, offline. For any other
+    this warns, and `load` needs `backbone=`. Pruned and parametrised weights are written as the
+    plain ones that they come to. It replaces a model that was saved there.
+
+    Args:
+        classes: the name of each column of the logits.
+        preprocessing: how a photo becomes the model's input: a `Preprocessing`, or anything that
+            `Preprocessing.of` takes. The model keeps both for later. By default they are those
+            that it was loaded or saved with, or else those of its timm or Hugging Face config.
 
     Raises:
-        FileExistsError: the folder holds a cascade, a backbone, another run or others' files of
-            these names.
+        FileExistsError: the folder holds a cascade, a backbone, another model's training run or
+            others' files of these names.
         ValueError: the exits were edited, so `load` would build a different model.
     """
     if isinstance(model, Cascade):
-        model.save(folder)
+        model.save(folder, classes=classes, preprocessing=preprocessing)
         return
-    check_occamnet(model, "save")
-    model, path = model if is_plain(model) else plain_copy(model), Path(folder)
-    check_round_trip(model)
-    blueprint = find_blueprint(model)
-    outdated: list[str] = []
-    with writing(path, outdated) as draft:
-        kind = kind_of(path)
-        run = read_run(path) if kind == "trained model" and blueprint else None
-        # Only a run's own model may be saved there, since another's classes may not fit.
-        if run and _equal(dict(model.named_parameters()), dict(run.model.named_parameters())):
-            if not _equal(dict(model.named_buffers()), dict(run.model.named_buffers())):
-                write_description(replace(run, calibration=None), draft)
-                outdated.append(CURVE_FILE)
-        else:
-            check_can_hold(path, "saved model")
-        write_occamnet(model, draft, blueprint)
-    if outdated or kind == "saved model":
-        warn_of_stale_files(path)
-    if blueprint is None:
+    if any(isinstance(each, OccamNet) for each in unwrapped(model).modules()):
+        check_occamnet(model, "save")
+    save_model(unwrapped(model), Path(folder), classes, preprocessing)
+
+
+def save_model(
+    model: nn.Module,
+    folder: Path,
+    classes: Sequence[str] | None,
+    preprocessing: Any,
+    point: OperatingPoint | None = None,
+) -> None:
+    """Write a model and its `run.json`, and the curve of any `point` that calibrated it."""
+    check_single_label(model)
+    if preprocessing is None:
+        shape = serving_shape(model)
+    else:
+        shape = (preprocessing := Preprocessing.of(preprocessing)).shape
+        record_example(model, torch.empty(1, *shape))  # whose error names a size that it refuses
+    count = count_classes(model, shape)
+    metadata = metadata_of(model, count, shape) | as_metadata(count, classes, preprocessing)
+    if classes is not None and "preprocessing" not in metadata:
+        metadata |= as_metadata(count, None, _as_published(model))
+    saved, calibration, outdated = (
+        Saveable.checked(model, shape),
+        calibration_of(model),
+        list[str](),
+    )
+    with writing(folder, outdated) as draft:
+        files = [CONFIG.name, WEIGHTS_FILE]
+        # Another program's run.json may stay, if ours would say nothing.
+        if metadata or has_ours(folder, RUN.name) or not (folder / RUN.name).exists():
+            files.append(RUN.name)
+        check_can_hold(folder, "trained model", files)
+        had_model, earlier = kind_of(folder), _description_to_replace(folder)
+        if earlier["calibration"] not in (None, calibration):
+            outdated.append(CURVE_FILE)
+        saved.write(draft)
+        if RUN.name in files:
+            RUN.write(
+                draft, _kept(earlier, saved, folder) | metadata | {"calibration": calibration}
+            )
+        if point is not None:
+            point.plot(draft / CURVE_FILE)
+    remember(model, metadata)
+    if had_model:
+        warn_of_stale_files(folder)
+    saved.warn_unless_stock()
+
+
+def _as_published(model: nn.Module) -> Preprocessing | None:
+    """The preprocessing of a fine-tuned timm model's config, at the size that it was trained at."""
+    shape = getattr(model, "served_shape", None)
+    if found := shape and resized(getattr(model, "pretrained_cfg", None), shape):
         warnings.warn(
-            f"{type(model.backbone).__name__} is not a stock timm or torchvision model, so the "
-            "folder cannot rebuild it. Load it with occamnets.load(folder, backbone=...), giving "
-            "a model built as this one was.",
-            stacklevel=2,
+            f"Saving timm's preprocessing for {model_name(model)}, at the size that it was trained "
+            f"at: {found}. If your validation images were prepared otherwise, pass preprocessing=.",
+            stacklevel=4,
         )
+    return found or None
 
 
-def _equal(one: dict[str, torch.Tensor], other: dict[str, torch.Tensor]) -> bool:
-    return one.keys() == other.keys() and all(one[key].cpu().equal(other[key]) for key in one)
+def _description_to_replace(folder: Path) -> dict[str, Any]:
+    try:
+        return read_description(folder)
+    except ValueError:  # it is damaged, and may be saved over unless training wrote it
+        if has_ours(folder, TRAINED_ON_FILE) or has_ours(folder, CHECKPOINT.name):
+            raise
+        return parse_description({})
+
+
+def _kept(earlier: dict[str, Any], saved: Saveable, folder: Path) -> dict[str, Any]:
+    """What stays of a folder's description: all of it for the same parameters, and else nothing."""
+    with suppress(OSError, ValueError, KeyError):
+        state, _ = read_weights(folder / WEIGHTS_FILE)
+        is_same = all(each.cpu().equal(state[key]) for key, each in saved.model.named_parameters())
+        if is_same and (blueprint_in(saved.config) or not earlier["data_fingerprint"]):
+            return earlier
+    if earlier["data_fingerprint"]:
+        raise FileExistsError(
+            f"{folder} holds a trained model with the history of its training, which does not fit "
+            "another. Choose another folder. Nothing was written."
+        )
+    return parse_description({})
 
 
 def save_cascade(cascade: Cascade, source: Run, out: Path) -> None:
-    """Write a cascade with its plot, and with what `cascade_run` needs of the `source` run."""
+    """Write a cascade with its plot, and with what `read_saved` needs of the `source` run."""
     cascade.trained_on = source.hashes.train
-    cascade.metadata = {
-        "classes": source.classes,
-        "preprocessing": asdict(source.preprocessing),
+    cascade.metadata |= {
         # These two let the splits of a run without hashes be drawn again.
         "options": {name: source.options[name] for name in ("model", "seed")},
         "data_fingerprint": source.data_fingerprint,
         "data": source.data,  # its `cues` tell each class's majority group
     }
     with writing(out, saved_files(out)) as draft:
-        cascade.save(draft)
+        cascade.save(draft, classes=source.classes, preprocessing=source.preprocessing)
         cascade.report.plot(draft / CASCADE_PLOT)
     warn_of_stale_files(out)
 
 
-def save_calibration(run: Run, point: OperatingPoint, folder: Path) -> None:
-    """Write a run's new thresholds to its folder, with how they were chosen and their curve."""
-    summary = {name: value for name, value in point.to_dict().items() if name != "curve"}
-    with writing(folder) as draft:
-        save(cast(OccamNet, run.model), draft)
-        write_description(replace(run, calibration=summary), draft)
-        point.plot(draft / CURVE_FILE)
-    warn_of_stale_files(folder)
+HubModel.save_folder, HubModel.load_folder = save, load

@@ -4,8 +4,7 @@ import json
 import re
 import warnings
 import zipfile
-import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -15,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from occamnets._common.files import reporting_damage, settle
+from occamnets._common.files import checksum, reporting_damage, settle
 
 Record = TypeVar("Record")
 
@@ -29,7 +28,8 @@ class Format(NamedTuple):
     def write(self, draft: Path, record: Any) -> None:
         """Write a dataclass or a dict as JSON, into a folder from `writing`."""
         fields = asdict(record) if is_dataclass(type(record)) else record
-        text = json.dumps({"format_version": self.version, **fields}, indent=2, ensure_ascii=False)
+        fields = {"format_version": self.version, **fields}
+        text = json.dumps(fields, indent=2, ensure_ascii=False, default=asdict)
         # A path that is not UTF-8 becomes JSON's own escapes.
         (draft / self.name).write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
 
@@ -86,16 +86,14 @@ LARGE_FILES = (  # of a cascade
     f"taught-*-{_CHECKSUM}.safetensors",
 )
 
-Kind = Literal["pretrained backbone", "trained model", "saved model", "cascade"]
+Kind = Literal["pretrained backbone", "trained model", "cascade"]
 
-_MODEL = (CONFIG.name, WEIGHTS_FILE)
-_TRAINING = (*_MODEL, CHECKPOINT.name, TRAINED_ON_FILE)
+_TRAINING = (CONFIG.name, WEIGHTS_FILE, CHECKPOINT.name, TRAINED_ON_FILE)
 # The file that marks each kind of folder, and then the others that writing one replaces. Earlier
 # releases could leave two kinds in a folder, which then opens as the first.
 _FILES: dict[Kind, tuple[str, ...]] = {
     "pretrained backbone": (BACKBONE.name, *_TRAINING),
-    "trained model": (RUN.name, *_TRAINING, COMMITTEE.name, FEATURES_FILE, CURVE_FILE),
-    "saved model": _MODEL,
+    "trained model": (*_TRAINING, RUN.name, COMMITTEE.name, FEATURES_FILE, CURVE_FILE),
     "cascade": (CASCADE.name, TRAINED_ON_FILE, *LARGE_FILES),
 }
 
@@ -109,8 +107,14 @@ _CHECKSUM_IN_NAME = re.compile(r".+-[0-9a-f]{8}")
 
 def _kinds_in(folder: Path) -> list[Kind]:
     settle(folder)
-    kinds = [kind for kind, files in _FILES.items() if _is_ours(folder / files[0]) is not False]
-    return kinds[:1] if "trained model" in kinds else kinds
+    kinds = [kind for kind, files in _FILES.items() if has_ours(folder, files[0])]
+    is_run = has_ours(folder, RUN.name) and "pretrained backbone" not in kinds
+    return ["trained model"] if is_run else kinds
+
+
+def has_ours(folder: Path, name: str) -> bool:
+    """Whether the folder has this file, and it is not seen to be another program's."""
+    return _is_ours(folder / name) is not False
 
 
 def kind_of(folder: Path) -> Kind | None:
@@ -123,18 +127,19 @@ def holds_cascade(folder: Path) -> bool:
     return "cascade" in _kinds_in(folder)
 
 
-def check_can_hold(folder: Path, kind: Kind) -> None:
+def check_can_hold(folder: Path, kind: Kind, files: Iterable[str] = ()) -> None:
     """Raise FileExistsError unless `kind` can be written there. Every writer asks this first.
 
     A folder holds one model, which only another of its kind replaces. No one else's file is lost.
+    `files` are those that will be written, if they are not all of the kind's.
     """
     for found in _kinds_in(folder):
-        if found != kind and (found, kind) != ("saved model", "trained model"):
+        if found != kind:
             raise FileExistsError(
                 f"{folder} holds a {found} ({_FILES[found][0]}), which a {kind} cannot replace. "
                 "Choose another folder. Nothing was written."
             )
-    check_replaces_only_ours(folder, _FILES[kind])
+    check_replaces_only_ours(folder, files or _FILES[kind])
 
 
 def check_free(out: Path, kind: Kind, overwrite: bool, other_way: str = "") -> None:
@@ -192,22 +197,18 @@ def warn_of_stale_files(folder: Path) -> None:
             warnings.warn(f"{folder / name} is now out of date. {remedy}.", stacklevel=2)
 
 
-def write_weights(
-    path: Path,
-    state: dict[str, Tensor],
-    signature: Tensor | None = None,
-    exit_signatures: Sequence[Tensor] = (),
-) -> None:
+def write_weights(path: Path, state: dict[str, Tensor], *signatures: Tensor) -> None:
     """Write safetensors with a checksum, to a path from `replacing` or `writing`.
 
     A signature is an output on a fixed image, by which a reader checks the model that it built.
+    The model's own comes first, and then those of its exits.
     """
     # Copies, because safetensors refuses tied and channels-last tensors.
     state = {key: value.to("cpu", copy=True).contiguous() for key, value in state.items()}
-    numbers = [] if signature is None else signature.tolist()
-    metadata = {"crc32": checksum(state), "signature": json.dumps(numbers)}
-    if exit_signatures:
-        metadata["exit_signatures"] = json.dumps([each.tolist() for each in exit_signatures])
+    own, *of_exits = [each.tolist() for each in signatures] or [[]]
+    metadata = {"crc32": checksum(state), "signature": json.dumps(own)}
+    if of_exits:
+        metadata["exit_signatures"] = json.dumps(of_exits)
     path.write_bytes(safetensors.torch.save(state, metadata))
 
 
@@ -244,13 +245,6 @@ def _metadata(path: Path) -> dict[str, str] | None:
         return dict(dict(json.loads(header)).get("__metadata__") or {})
     except (ValueError, TypeError):
         return None
-
-
-def checksum(state: dict[str, Tensor]) -> str:
-    crc = 0
-    for key in sorted(state):
-        crc = zlib.crc32(state[key].flatten().view(torch.uint8).numpy().data, crc)
-    return f"{crc:08x}"
 
 
 class SplitHashes(NamedTuple):

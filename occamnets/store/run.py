@@ -1,26 +1,44 @@
-"""A run's folder: the `Run` that `run.json` describes, and the record in `committee.json`."""
+"""The `Run` that a saved model's `run.json` describes, and the record in `committee.json`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from occamnets._common.files import read_whole, reporting_damage
+from occamnets._common.probe import Shape
 from occamnets.data.images import check_images_open, image_hash, image_hashes, open_image
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import CueCounts, DataSource, Sample, Splits, count_cues
 from occamnets.debias import Consensus, without_classifier
 from occamnets.debias.committee import OnFeatures
-from occamnets.store.formats import COMMITTEE, RUN, SplitHashes, as_record, kind_of, read_hashes
-from occamnets.store.model import Backbone, has_exits, read_backbone, read_model
+from occamnets.model.blueprint import Blueprint
+from occamnets.model.metadata import as_metadata, remember, serving_shape
+from occamnets.store.formats import (
+    COMMITTEE,
+    RUN,
+    SplitHashes,
+    as_record,
+    has_ours,
+    kind_of,
+    read_hashes,
+)
+from occamnets.store.model import (
+    Backbone,
+    blueprint_in,
+    count_classes,
+    has_exits,
+    read_backbone,
+    read_config,
+    read_model,
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +46,7 @@ class Run:
     """A trained model, and what it takes to use it on pictures."""
 
     model: nn.Module
-    """An `OccamNet`; a plain model from `--plain` or `--method lwbc`; or `speed-up`'s `Cascade`."""
+    """An `OccamNet`, a plain model or a `Cascade`."""
     classes: list[str]
     """The name of each column of the logits."""
     preprocessing: Preprocessing
@@ -49,6 +67,11 @@ class Run:
     """Where the training data was, and `cues`: its images by group or factor, class and value."""
     hashes: SplitHashes = field(default=SplitHashes(), repr=False)
     """The hashes of its `train` and `val` files, by which commands leave the first out."""
+
+    @property
+    def image_shape(self) -> Shape:
+        """The shape of one input of the model."""
+        return self.preprocessing.shape if self.preprocessing else serving_shape(self.model)
 
     def read(self, *paths: str | os.PathLike[str]) -> Tensor:
         """Read image files as one batch for the model."""
@@ -79,8 +102,8 @@ class _Data(TypedDict):
 class _Description(TypedDict):
     """The keys of `run.json` that commands read. The objects in it have other keys too."""
 
-    classes: list[str]
-    preprocessing: Preprocessing
+    classes: list[str] | None
+    preprocessing: Preprocessing | None
     options: _Options
     validation: _Routing
     data_fingerprint: int
@@ -89,79 +112,73 @@ class _Description(TypedDict):
     data: _Data | None
 
 
-_OPTIONAL = dict.fromkeys(("calibration", "groups", "data"))
+_HISTORY = ("options", "validation", "calibration", "groups", "data")
 
 
-def read_run(folder: Path) -> Run:
-    """Read the folder that `occamnets train` wrote."""
+def read_run(folder: Path, backbone: nn.Module | None = None) -> Run:
+    """Read a saved model. Its classes and preprocessing are None where the folder has none."""
 
     def read() -> Run:
-        description, (model, blueprint) = _read_description(folder), read_model(folder)
-        count = model.num_classes if has_exits(folder) else blueprint.arguments["num_classes"]
-        with reporting_damage(folder / RUN.name):
-            check_class_count(description, cast(int, count))
-        committee = _read_committee(folder) if isinstance(model, OnFeatures) else None
-        return Run(model, **description, committee=committee, hashes=read_hashes(folder))
+        model, description = read_model(folder, backbone), read_description(folder)
+        run = Run(
+            model, **description, committee=_read_committee(folder), hashes=read_hashes(folder)
+        )
+        if run.classes is not None:
+            with reporting_damage(folder / RUN.name):
+                check_class_count(description, count_classes(model, run.image_shape))
+        stated = as_metadata(len(run.classes or ()), run.classes, run.preprocessing)
+        remember(model, stated | {"calibration": run.calibration})
+        return run
 
     return read_whole(folder, read)
 
 
 def write_description(run: Run, draft: Path) -> None:
-    fields = {name: getattr(run, name) for name in _Description.__annotations__}
-    RUN.write(draft, fields | {"preprocessing": asdict(run.preprocessing)})
+    RUN.write(draft, {name: getattr(run, name) for name in _Description.__annotations__})
 
 
-def recorded_options(folder: Path) -> dict[str, Any]:
-    """Read the options that the folder's run was trained with. Empty if they cannot be read."""
-    try:
-        return dict(_read_description(folder)["options"])
-    except (OSError, ValueError):
-        return {}
-
-
-def load_backbone(folder: Path) -> Backbone:
-    """Read a feature extractor from the folder of `occamnets pretrain` or of a plain run."""
-
-    def read() -> Backbone:
-        if (kind := kind_of(folder)) == "pretrained backbone":
-            return read_backbone(folder)
-        if kind != "trained model" or has_exits(folder):
-            raise ValueError(
-                f"{folder} holds no backbone. Give the --out folder of `occamnets pretrain`, or of "
-                "`occamnets train --plain`."
-            )
-        model, blueprint = read_model(folder)
-        model = model.backbone if isinstance(model, OnFeatures) else without_classifier(model)
-        return Backbone(model, _read_description(folder)["preprocessing"], blueprint)
-
-    return read_whole(folder, read)
-
-
-def _read_description(folder: Path) -> dict[str, Any]:
-    if not (folder / RUN.name).is_file():
-        raise FileNotFoundError(
-            f"{folder} has no {RUN.name}, which holds class names and preprocessing. Give the "
-            "--out folder of `occamnets train` or `occamnets speed-up`."
-        )
-    fields = RUN.read(folder, dict[str, Any])
+def read_description(folder: Path) -> dict[str, Any]:
+    """Read `run.json` as the fields of a `Run`. An earlier release's `save` wrote none."""
+    fields = RUN.read(folder, dict[str, Any]) if has_ours(folder, RUN.name) else {}
     with reporting_damage(folder / RUN.name):
         return parse_description(fields)
 
 
 def parse_description(fields: dict[str, Any]) -> dict[str, Any]:
-    """Check the types in a run's description, and return it as the fields of a `Run`."""
-    checked: Any = as_record(_Description, _OPTIONAL | fields)
-    checked["preprocessing"](Image.new("RGB", (8, 8)))  # its values must fit together
-    for name in ("options", "validation", *_OPTIONAL):  # restore the keys that are not checked
+    """Check the types in a description, and fill in a blank history where it has none."""
+    blank = {"options": {"model": "", "seed": 0}, "validation": {"exit_rates": []}}
+    fields = dict.fromkeys(_Description.__annotations__) | blank | {"data_fingerprint": 0} | fields
+    checked: Any = as_record(_Description, fields)
+    for name in _HISTORY:  # restore the keys that are not checked
         checked[name] = checked[name] and fields[name] | checked[name]
     return checked
 
 
-def check_class_count(description: dict[str, Any], count: int) -> None:
-    if len(description["classes"]) != count:
+def recorded_options(folder: Path) -> dict[str, Any]:
+    """Read the options that the folder's run was trained with. Empty if they cannot be read."""
+    try:
+        return dict(read_description(folder)["options"])
+    except (OSError, ValueError):
+        return {}
+
+
+def load_backbone(folder: Path) -> Backbone:
+    """Read a feature extractor from the folder of `occamnets pretrain` or of a plain model."""
+    if (kind := kind_of(folder)) == "pretrained backbone":
+        return read_whole(folder, lambda: read_backbone(folder))
+    if kind != "trained model" or has_exits(folder) or not (run := read_run(folder)).preprocessing:
         raise ValueError(
-            f"it names {len(description['classes']):,} classes, and num_classes is {count:,}"
+            f"{folder} holds no backbone. Give the --out folder of `occamnets pretrain`, or a "
+            "plain model that is saved with its preprocessing, as by `occamnets train --plain`."
         )
+    model = run.model
+    model = model.backbone if isinstance(model, OnFeatures) else without_classifier(model)
+    return Backbone(model, run.preprocessing, cast(Blueprint, blueprint_in(read_config(folder))))
+
+
+def check_class_count(description: dict[str, Any], count: int) -> None:
+    if (classes := description["classes"]) is not None and len(classes) != count:
+        raise ValueError(f"it names {len(classes):,} classes, and num_classes is {count:,}")
 
 
 def describe_data(data: DataSource, splits: Splits, folder: Path) -> dict[str, Any]:
@@ -256,7 +273,9 @@ def write_committee(record: CommitteeRecord, draft: Path) -> None:
     COMMITTEE.write(draft, vars(record) | {"right": record.right.tolist()})
 
 
-def _read_committee(folder: Path) -> CommitteeRecord:
+def _read_committee(folder: Path) -> CommitteeRecord | None:
+    if not has_ours(folder, COMMITTEE.name):
+        return None
     fields: Any = COMMITTEE.read(folder, _Stored)
     with reporting_damage(folder / COMMITTEE.name):
         if len({len(fields[key]) for key in ("right", "paths", "labels", "hashes")}) > 1:

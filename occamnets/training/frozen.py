@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ from occamnets.sources.names import build_plain, names_a_folder, open_backbone
 from occamnets.sources.saved import load_run
 from occamnets.store.feature_cache import Features, cached_features
 from occamnets.store.formats import FEATURES_FILE
-from occamnets.store.model import Backbone, has_exits, read_model
+from occamnets.store.model import Backbone, blueprint_in, has_exits, read_config
 from occamnets.store.run import CommitteeRecord, name_within
 from occamnets.training.options import Options, lwbc_settings
 from occamnets.training.supervised import SupervisedJob
@@ -124,7 +124,7 @@ def _open(options: Options, classes: list[str]) -> tuple[nn.Module, Preprocessin
         model = _ready_to_refit(model, options, preprocessing.size)
     elif options.plain or options.exits:
         raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")
-    return model, preprocessing, read_model(folder)[1]
+    return model, preprocessing, cast(Blueprint, blueprint_in(read_config(folder)))
 
 
 def _ready_to_refit(model: nn.Module, options: Options, size: int) -> nn.Module:

@@ -15,6 +15,7 @@ from occamnets._common.probe import placement
 from occamnets.backends.pytorch import Options
 from occamnets.backends.segments import tuned_occamnet
 from occamnets.backends.step import Batch, precision_name
+from occamnets.model.metadata import remember
 from occamnets.model.net import OccamNet, check_occamnet
 from occamnets.model.policy import named_classes
 from occamnets.risk.control import DEFAULT_CONFIDENCE, RiskController, RiskTarget
@@ -121,7 +122,7 @@ def calibrate(
     small = controller.too_small_note(result.groups or result.classes)
     for note in filter(None, (too_few or (None if floors else _slower(chosen)), floors, small)):
         warnings.warn(note, stacklevel=2)
-    return OperatingPoint(
+    point = OperatingPoint(
         **vars(result),
         **vars(chosen),
         curve=tuple(points(search, search.best_of(controller.path))),
@@ -131,6 +132,8 @@ def calibrate(
         drop_bound=target.max_accuracy_drop if speedup is None else None,
         dtype=precision_name(engine.dtype),
     )
+    remember(model, {"calibration": {k: v for k, v in point.to_dict().items() if k != "curve"}})
+    return point
 
 
 def _check_speedup(speedup: float | None, drop: float | None, shallowest: bool) -> None:

@@ -18,6 +18,7 @@ from occamnets._common.probe import check_single_label, placement
 from occamnets.backends import BACKENDS
 from occamnets.backends.pytorch import Options
 from occamnets.backends.step import Batch, Step, linked
+from occamnets.model.metadata import as_metadata, metadata_of
 from occamnets.model.net import OccamNet
 from occamnets.risk.control import DEFAULT_CONFIDENCE, RiskController, RiskTarget, sources_to_fit
 from occamnets.risk.observations import (
@@ -99,7 +100,7 @@ def speed_up(
         sources: each image's source, such as its video or its patient, or `None` where it is
             unknown. The batches must then be unshuffled. The targets hold for independent
             images, so those of one source count once, as do near copies.
-        classes: the name of each column of the logits, for printing.
+        classes: the name of each column of the logits, if the model has none.
         batch_size: that you will serve. By default, the first batch's.
         sizes: the shorter sides to try, beside the images' own. By default four, from 2/7 to 5/7.
         precisions: to try: of `int8`, `float32`, `bfloat16` and `float16`. By default the first two
@@ -185,7 +186,9 @@ def speed_up(
     )
     kept = candidates.modules.model if needs_model(report.steps) else None
     report = replace(report, notes=tuple(notes))
-    cascade = Cascade(CascadeParts(report, built, kept, spare, metadata={}), options)
+    metadata = metadata_of(model, report.num_classes, report.image_shape)
+    metadata |= as_metadata(report.num_classes, None if classes is None else [*classes], None)
+    cascade = Cascade(CascadeParts(report, built, kept, spare, metadata), options)
     if audit:
         cascade.audit.share = audit
     return cascade

@@ -118,7 +118,7 @@ def test_endpoints():
 
 
 def test_a_folder_that_is_no_run(data):
-    assert "has no run.json" in error("evaluate", data, data)
+    assert "has no config.json" in error("evaluate", data, data)
 
 
 def test_demo(tmp_path):

@@ -15,7 +15,6 @@ import occamnets
 from occamnets._common.probe import logits_of
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.model.blueprint import Blueprint
-from occamnets.sources.hub import from_processor
 from occamnets.sources.names import build_occamnet
 from occamnets.sources.opening import Source, open_model
 from tests.cli import error, figures
@@ -185,14 +184,14 @@ def test_images_are_prepared_as_the_processor_does(family, settings):
     photo = Image.radial_gradient("L").resize((400, 600)).convert("RGB")
     expected, ours = (
         processor(photo, return_tensors="pt").pixel_values[0],
-        from_processor(processor),
+        Preprocessing.of(processor),
     )
     assert_close(ours(photo), expected.float(), rtol=0, atol=0.015 / min(ours.std))
 
 
 def test_a_processor_that_does_more_is_refused():
     with pytest.raises(ValueError, match="does more than resize"):
-        from_processor(transformers.MobileViTImageProcessor(size=40, crop_size=32))  # BGR
+        Preprocessing.of(transformers.MobileViTImageProcessor(size=40, crop_size=32))  # BGR
 
 
 def test_a_saved_blueprint_asks_for_no_code_and_no_download():

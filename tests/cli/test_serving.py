@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import occamnets
-from occamnets.sources.saved import save_calibration
+from occamnets.sources.saved import save_model
 from tests.cli import QUICK, error, figures, invoke
 from tests.helpers import COLORS, ROOT, write_photo
 
@@ -80,7 +80,7 @@ def test_without_labels_the_split_is_still_validation(run, data, tmp_path):
 def test_what_a_new_model_outdates_is_named(run, data):
     (run / "model.onnx").touch()
     with pytest.warns(UserWarning, match="model.onnx is now out of date"):
-        save_calibration(*calibrated(run), run)
+        save_calibrated(run)
     (run / "model.onnx").unlink()
     with warnings.catch_warnings():
         warnings.simplefilter("default")
@@ -90,9 +90,10 @@ def test_what_a_new_model_outdates_is_named(run, data):
     assert not (run / "calibration.png").exists()
 
 
-def calibrated(folder):
-    run = occamnets.load_run(folder)
-    return run, occamnets.calibrate(run.model, [torch.randn(2, 3, 32, 32)], speedup=1e-3)
+def save_calibrated(folder):
+    model = occamnets.load(folder)
+    point = occamnets.calibrate(model, [torch.randn(2, 3, 32, 32)], speedup=1e-3)
+    save_model(model, folder, None, None, point)
 
 
 def test_a_refused_target_changes_nothing(run, data):

@@ -133,7 +133,7 @@ def test_nothing_is_written_over_or_misread(fast, plain_run, photos, data, tmp_p
     assert "holds a cascade" in refusal(fast, tmp_path)
     assert "either --pretrained or --weights" in refusal("test_resnet", tmp_path)
     file = plain_run / "model.safetensors"
-    assert f"resnet50 PHOTOS --weights {file}" in refusal(file, tmp_path)
+    assert f"resnet50 --weights {file}" in refusal(file, tmp_path)
     assert "has its own weights" in refusal(plain_run, tmp_path, "--pretrained")
     assert "such as 96,160" in refusal(plain_run, tmp_path, "--sizes", "small")
     assert "holds a cascade" in error("train", data, "--out", fast, "--overwrite", *QUICK)
@@ -146,7 +146,7 @@ def test_nothing_is_written_over_or_misread(fast, plain_run, photos, data, tmp_p
     bare = occamnets.Cascade.load(shutil.copytree(fast, tmp_path / "bare"))
     for bare.metadata in ({"classes": list(COLORS), "preprocessing": {"size": 32}}, {}):
         bare.save(tmp_path / "bare")
-        assert "set its metadata" in error("evaluate", tmp_path / "bare", data)
+        assert "State --crop" in error("evaluate", tmp_path / "bare", data)
     assert figures("export", tmp_path / "bare")["image_shape"] == [3, 32, 32]
 
 

@@ -18,11 +18,11 @@ import occamnets
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.data.samples import DataSource, Sample
 from occamnets.evaluation.photos import Photos, photos_for_name
+from occamnets.model.metadata import class_names
 from occamnets.sources.opening import (
     Source,
     check_order,
     keep_classes,
-    known_names,
     names_from_labels,
     open_model,
 )
@@ -192,7 +192,7 @@ def test_a_class_map_must_be_restated_to_match_labels(state, opened, tmp_path):
     opened({"state_dict": state, "args": Namespace(**recorded(class_map="map.txt"))})
     photos = Photos.labelled("all", [Sample(tmp_path / "0.png", "red")])
     with pytest.raises(ValueError, match=r"class_map='map.txt'.* --classes FILE"):
-        open_model(Source("test_resnet", weights=tmp_path / "model.pt"), "cpu", photos)
+        open_model(Source("test_resnet", weights=tmp_path / "model.pt"), "cpu", lambda: photos)
 
 
 @pytest.mark.filterwarnings("ignore:The default weight initialization", "ignore:.*too few")
@@ -216,7 +216,7 @@ def test_class_names_come_from_a_file_imagenet_or_the_photos(tmp_path):
         torch.save(model.state_dict(), weights := tmp_path / "model.pt")
         chosen = photos_for_name(DataSource(photos), None, labels=True, pretrained=False)
         source = Source("test_resnet", False, weights, 32, names, only, as_published=True)
-        return model, open_model(source, "cpu", chosen)
+        return model, open_model(source, "cpu", lambda: chosen)
 
     photos = write_class_folders(tmp_path / "photos")
     assert named(3, photos)[1].classes == ["blue", "green", "red"]
@@ -247,7 +247,7 @@ def test_labels_that_timm_and_imagefolder_sort_differently(labels):
 
 
 def test_a_name_that_the_models_files_repeat_gets_its_number():
-    found = known_names(3, [], ["crane", "cat", "crane"], published=False)
+    found = class_names(["crane", "cat", "crane"], 3)
     assert found == ["crane (0)", "cat", "crane (2)"]
 
 

@@ -15,7 +15,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 import occamnets
 from occamnets import OccamLoss
-from occamnets.store.model import write_occamnet
+from occamnets.store.model import write_model
 from tests.helpers import (
     CLASSES,
     LAYERS,
@@ -266,7 +266,7 @@ def test_a_backbone_that_is_built_pruned_may_be_given_to_load(merged, tmp_path):
     if merged:
         occamnets.save(model, tmp_path)
     else:
-        write_occamnet(model, tmp_path, blueprint=None)
+        write_model(model, tmp_path, blueprint=None)
     loaded = occamnets.load(tmp_path, backbone=build())
     assert_close(loaded(images()), model(images()))
     assert prune.is_pruned(loaded) != merged

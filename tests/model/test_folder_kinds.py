@@ -63,7 +63,7 @@ def check_saves(kind, folder):
 @pytest.mark.parametrize(
     ("kind", "accepted"),
     [
-        ("model", {"model", "index", "log", "lookalikes"}),
+        ("model", {"model", "index", "lookalikes"}),
         ("cascade", {"cascade", "hub", "config", "weights", "log", "lookalikes"}),
     ],
 )
@@ -77,6 +77,13 @@ def test_saving_into_each_kind_of_folder(kind, accepted, content, tmp_path):
         with pytest.raises(FileExistsError, match="Choose another folder"):
             occamnets.save(saved(kind), tmp_path)
         assert contents(tmp_path) == before
+
+
+def test_a_model_with_nothing_to_describe_leaves_a_strangers_run_json(tmp_path):
+    before = fill(tmp_path, "log")
+    occamnets.save(occamnets.load(FROZEN / OURS["model"]), tmp_path)
+    assert before.items() <= contents(tmp_path).items()
+    assert occamnets.load(tmp_path).num_classes == 3
 
 
 def test_a_strangers_weights_are_not_taken_for_ours_beside_our_config(tmp_path):

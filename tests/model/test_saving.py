@@ -55,7 +55,8 @@ def test_a_stock_model_loads_from_the_folder_alone(name, arguments, tmp_path):
     occamnets.save(model, tmp_path)
     loaded = occamnets.load(tmp_path)
 
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+    names = sorted(path.name for path in tmp_path.iterdir())
+    assert names == ["config.json", "model.safetensors", "run.json"]
     assert not any(module.training for module in loaded.modules())
     assert repr(loaded) == repr(model)
     assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)

@@ -216,15 +216,19 @@ def test_steps_in_torch_refuse_an_edited_description(has_exits, tmp_path):
 
     def edit_config(folder):
         (file,) = folder.glob("model-*/config.json")
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"num_classes": 7}))
+        file.write_text(file.read_text().replace('"num_classes": 3', '"num_classes": 7'))
 
     model = timm.create_model("test_resnet", num_classes=3)
     model = as_if_trained(occamnets.wrap(model) if has_exits else model, IMAGES)
     occamnets.speed_up(model, CALIBRATION, min_agreement=0.8, **IN_TORCH).save(tmp_path / "saved")
     in_report = edit_description(lambda fields: fields["report"].update(num_classes=7))
-    in_model = edit_config if has_exits else edit_description(edit_blueprint)
     assert "num_classes is 7, and the saved model has 3" in refusal(in_report)
-    assert "num_classes is 7" in refusal(in_model)
+    assert "num_classes is 7" in refusal(edit_config)
+    if not has_exits:  # earlier releases described it only in cascade.json
+        next(tmp_path.glob("saved/model-*/config.json")).unlink()
+        assert Cascade.load(tmp_path / "saved").num_classes == 3
+        shutil.rmtree(tmp_path / "e")
+        assert "num_classes is 7" in refusal(edit_description(edit_blueprint))
     assert "no dtype" in refusal(edit_description(lambda f: f["model"].update(dtype="int8")))
 
 

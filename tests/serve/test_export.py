@@ -14,6 +14,7 @@ from packaging.version import Version
 from torch import nn
 
 import occamnets
+from occamnets.model.metadata import remember
 from tests.helpers import (
     CLASSES,
     ROOT,
@@ -35,7 +36,8 @@ def run(session, batch):
 def test_one_graph_matches_at_any_size_and_mix_and_skips_work(tmp_path):
     model = as_if_trained(tiny_occamnet(), BATCH)
     exits, file = spread_over_exits(model, BATCH), tmp_path / "model.onnx"
-    occamnets.export_onnx(model.train(), file, metadata={"classes": ["é"]})
+    remember(model, {"classes": (names := ["é", *"bcde"])})
+    occamnets.export_onnx(model.train(), file)
     assert model.training
     model.eval()
     assert str(ROOT).encode() not in file.read_bytes()
@@ -48,7 +50,7 @@ def test_one_graph_matches_at_any_size_and_mix_and_skips_work(tmp_path):
     mixes += [BATCH[:0]] * (Version(onnxruntime.__version__) >= Version("1.32"))
     for batch in (*mixes, *BATCH.split(1), BATCH.repeat(3, 1, 1, 1)):
         assert_answers_as(model, batch, run(session, batch))
-    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["é"]
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == names
 
     def convolution_rows(batch):
         options = onnxruntime.SessionOptions()
