@@ -216,8 +216,6 @@ def load_named(name: str, pretrained: bool, size: int | None) -> Loaded:
 def _unknown_name(name: str) -> str:
     if names_a_folder(name):
         return f"Only --method refit and lwbc start from a folder such as {name}. Name a model."
-    if Path(name).is_file():
-        return f"{name} is a file. Make a folder of it with `occamnets save`, and give that."
     known = [*timm.list_models(), *(_TORCHVISION + n for n in torchvision_names()), *PRESETS]
     bare = name.removeprefix("timm/")
     close = [bare] if is_timm_name(bare) else difflib.get_close_matches(name, known, n=1)

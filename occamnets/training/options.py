@@ -132,7 +132,8 @@ def _refit_options(given: dict[str, Any]) -> Options:
     if not (options.pretrained or names_a_folder(model)):
         raise ValueError(
             "Only the last layers are fitted, so the backbone must be trained already. Add "
-            "--pretrained, or give --model the folder of a run."
+            "--pretrained, or give --model a folder: a run, or what `occamnets save` makes of a "
+            "checkpoint."
         )
     if options.plain and options.exits:
         raise ValueError("A --plain model has no exits. Drop --exits.")
