@@ -112,7 +112,7 @@ def test_each_loop_updates_the_exit_policy(tmp_path):
     report = "print('\\ntrained:', bool(model.exit_policy.steps > 0))\n"
     script = setup + "".join(loop + report for loop in loops)
     printed = run_in_a_new_process(script, tmp_path)
-    assert re.findall(r"^trained: (\w+)", printed, re.MULTILINE) == ["True"] * 4
+    assert re.findall(r"^trained: (\w+)", printed, re.MULTILINE) == ["True"] * 5
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,18 +9,36 @@ from torch import Tensor
 NEVER = 2.0  # the threshold of an exit that is shut
 
 
+def full_precision(tensor: Tensor) -> Tensor:
+    """Cast a tensor to float32, unless it is float64."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def class_count(num_logits: int) -> int:
+    """The number of classes that this many logits tell apart. One logit tells no from yes."""
+    return 2 if num_logits == 1 else num_logits
+
+
+def class_logits(logits: Tensor, dim: int = -1) -> Tensor:
+    """A logit for each class. A single logit z is two that are z apart, whose softmax is sigmoid.
+
+    They are -z/2 and z/2, not 0 and z, so that "no" has a class map too.
+    """
+    return torch.cat([-logits, logits], dim) / 2 if logits.shape[dim] == 1 else logits
+
+
 def top_class(logits: Tensor) -> Tensor:
     """The class that each row of `(..., C)` logits answers."""
-    return logits.argmax(dim=-1)
+    return class_logits(logits).argmax(dim=-1)
 
 
 def probabilities(logits: Tensor) -> Tensor:
     """Each class's probability from `(..., C)` logits, in at least float32."""
-    return logits.softmax(dim=-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    return class_logits(full_precision(logits)).softmax(dim=-1)
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
-    return logits.log_softmax(dim=-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    return class_logits(full_precision(logits)).log_softmax(dim=-1)
 
 
 def margin_logit(logits: Tensor) -> Tensor:
@@ -30,7 +48,7 @@ def margin_logit(logits: Tensor) -> Tensor:
 
 def margin_of(logits: Tensor) -> Tensor:
     """By how much the top logit is above the next, along the last axis."""
-    top = logits.topk(2, dim=-1).values
+    top = class_logits(logits).topk(2, dim=-1).values
     return top[..., 0] - top[..., 1]
 
 

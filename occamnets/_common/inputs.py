@@ -13,16 +13,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
+from occamnets._common.answers import class_count, full_precision
+
 Column = Sequence[Any] | Tensor
 
 IGNORED = -100  # as in nn.CrossEntropyLoss
 
 _ROUNDING = 0.02  # of probabilities in bfloat16
-_NOT_ONE_CLASS = (
-    "occamnets gives each image one class, and does no multi-label classification or regression. "
-    "Give class numbers, or rows of probabilities that sum to 1. To train with another loss all "
-    "the same, pass OccamLoss(criterion=...)."
+ONE_CLASS = (
+    "occamnets gives each image one class, and does no multi-label classification or regression."
 )
+_REMEDY = f"{ONE_CLASS} Give class numbers, or rows of probabilities that sum to 1."
 
 
 def check_images(images: Tensor, uint8: bool = False) -> None:
@@ -133,7 +134,7 @@ def group_names(groups: Column, name: str = "groups") -> list[str | None]:
     return [None if value is None or value != value else str(value) for value in values]
 
 
-def check_one_each(column: Sequence[Any] | None, name: str, images: int) -> None:
+def check_one_each(column: Column | None, name: str, images: int) -> None:
     if column is not None and len(column) != images:
         raise ValueError(
             f"{name} has {len(column):,} entries. Give one for each of the {images:,} images, in "
@@ -173,11 +174,6 @@ def read_shallow(shallow: Any, width: int | None = None) -> Tensor:
     return F.one_hot(classes.long(), width or -1).float()
 
 
-def full_precision(tensor: Tensor) -> Tensor:
-    """Cast a half-precision tensor to float32, and leave float32 and float64 as they are."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 class Labels(NamedTuple):
     """The checked labels of a batch, hard or soft."""
 
@@ -214,11 +210,13 @@ def read_labels(target: Any, logits: Tensor, ignore_index: int = IGNORED) -> Lab
     return Labels(labels.target.to(logits.dtype), labels.counted) if labels.soft else labels
 
 
-def read_classes(target: Any, rows: int, num_classes: int | None) -> Tensor:
+def read_classes(target: Any, rows: int, num_logits: int | None) -> Tensor:
     """Read labels as `(rows,)` classes on the CPU, with `IGNORED` for an image that has none."""
-    labels = _read(target, "cpu", rows, num_classes, IGNORED)
+    labels = _read(target, "cpu", rows, num_logits, IGNORED)
     check_probabilities(labels)
-    counted = labels.target.any(dim=1) if labels.soft else labels.counted
+    if num_logits == 1 and labels.target.frac().any():
+        raise ValueError(f"With one logit, each label must be 0 or 1. {ONE_CLASS}")
+    counted = labels.counted & labels.target.any(dim=1) if labels.soft else labels.counted
     # A new tensor: each one from a DataLoader's worker keeps a file open while it lives.
     return labels.classes.where(counted, IGNORED)
 
@@ -228,26 +226,22 @@ def check_probabilities(labels: Labels, wait: bool = True) -> None:
     if not labels.soft:
         return
     target = labels.target.detach()
-    outside = ((target < -_ROUNDING) | (target > 1 + _ROUNDING)).any()
+    outside = (target < -_ROUNDING) | (target > 1 + _ROUNDING)
     multi_hot = ((target == 0) | (target == 1)).all() & (target.sum(dim=1) > 1).any()
     if (not wait or target.is_meta) and not target.is_mps:
         problem = "The labels are multi-hot, or lie outside 0 to 1."
-        torch._assert_async(~(outside | multi_hot), f"{problem} {_NOT_ONE_CLASS}")
+        torch._assert_async(~(outside.any() | multi_hot), f"{problem} {_REMEDY}")
         return
-    if outside:
-        low, high = target.aminmax()
-        raise ValueError(
-            f"The labels run from {low:.3g} to {high:.3g}, so they are not probabilities. "
-            f"{_NOT_ONE_CLASS}"
-        )
+    if len(odd := target[outside]):
+        raise ValueError(f"Labels such as {odd[-1]:.3g} are not probabilities. {_REMEDY}")
     if multi_hot:
-        raise ValueError(f"The labels are multi-hot: some mark several classes. {_NOT_ONE_CLASS}")
+        raise ValueError(f"The labels are multi-hot: some mark several classes. {_REMEDY}")
     sums = target.sum(dim=1)
     if len(odd := sums[((sums - 1).abs() > _ROUNDING) & (sums != 0)]):
-        warnings.warn(f"A row of labels sums to {odd[0]:.3g}. {_NOT_ONE_CLASS}", stacklevel=2)
+        warnings.warn(f"A row of labels sums to {odd[0]:.3g}. {_REMEDY}", stacklevel=2)
 
 
-def _read(target: Any, device: Any, rows: int, num_classes: int | None, ignored: int) -> Labels:
+def _read(target: Any, device: Any, rows: int, num_logits: int | None, ignored: int) -> Labels:
     try:
         target = target if isinstance(target, Tensor) else torch.as_tensor(target, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -255,15 +249,19 @@ def _read(target: Any, device: Any, rows: int, num_classes: int | None, ignored:
             f"Labels must be class numbers from 0, not names or other objects: {target!r:.40}."
         ) from error
     target = target.to(device)
+    if num_logits == 1 and target.numel() == rows:  # each label is the probability of yes
+        yes = full_precision(target).reshape(rows)
+        yes = yes.where(counted := yes != ignored, 0)
+        return Labels(torch.stack([1 - yes, yes], dim=1), counted)
+    num_classes = num_logits and class_count(num_logits)
     if target.shape == (rows, num_classes):
         target = target if target.is_floating_point() else target.float()
         return Labels(target, target.new_ones(rows, dtype=torch.bool))
     if target.shape != (rows,) or target.is_floating_point():
-        or_soft = f", or probabilities of shape ({rows}, {num_classes})" if num_classes else ""
+        or_soft = f", or probabilities of shape ({rows}, {num_logits})" if num_logits else ""
         raise ValueError(
             f"Expected {rows} class numbers, as integer classes of shape ({rows},){or_soft}. The "
-            f"labels are {target.dtype} of shape {tuple(target.shape)}. occamnets classifies, and "
-            "does no regression."
+            f"labels are {target.dtype} of shape {tuple(target.shape)}. {ONE_CLASS}"
         )
     target = target.long()
     counted = target != ignored

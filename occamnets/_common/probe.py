@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakIdKeyDictionary
 
+from occamnets._common.inputs import ONE_CLASS
+
 aten = torch.ops.aten
 
 Shape = tuple[int, ...]
@@ -23,7 +25,13 @@ Shape = tuple[int, ...]
 PROBE_ROWS = 2
 
 MULTI_LABEL = "multi_label_classification"
-_UNSUPPORTED = {MULTI_LABEL: "multi-label", "regression": "regression"}
+_ENDINGS = {
+    aten._log_softmax: "log_softmax",
+    aten._softmax: "softmax",
+    aten.sigmoid: "sigmoid",
+    aten.sigmoid_: "sigmoid",
+    aten.log_sigmoid_forward: "logsigmoid",
+}
 
 
 def _linear_flops(input: Tensor, weight: Tensor, *_: Any, out_val: Tensor, **__: Any) -> int:
@@ -103,20 +111,36 @@ def check_single_label(model: nn.Module, num_classes: int | None = None) -> None
         widths = {config.num_labels, layers[-1].out_features, num_classes or config.num_labels}
         if len(widths) > 1 or set(layers) - set(module.modules()):
             continue
-        if config.num_labels > 1:
-            check_problem_type(type(module).__name__, config.problem_type)
-        elif getattr(model, "config", None) is config:
-            check_problem_type(f"With one output, {type(module).__name__}", "regression")
+        if config.num_labels > 1 or num_classes == 1 or getattr(model, "config", None) is config:
+            check_problem_type(type(module).__name__, config.problem_type, config.num_labels)
 
 
-def check_problem_type(subject: str, problem_type: str | None) -> None:
-    """Refuse a task whose outputs a softmax would misread. `problem_type` is as in transformers."""
-    if kind := _UNSUPPORTED.get(problem_type or ""):
+def check_problem_type(subject: str, problem_type: str | None, outputs: int | None = None) -> None:
+    """Refuse a task whose outputs are no class logits. The arguments are as in transformers."""
+    if problem_type == "regression" or (outputs == 1 and problem_type is None):
+        kind = "regression"
+    elif problem_type == MULTI_LABEL and outputs != 1:  # with one label, that is yes or no
+        kind = "multi-label"
+    else:
+        return
+    remedy = MULTI_LABEL if outputs == 1 else "single_label_classification"
+    raise ValueError(
+        f"{subject} is a {kind} model. {ONE_CLASS} It can be the backbone for new classes, in "
+        "`occamnets train` or wrap(model, keep_head=False, num_classes=...). If it does give one "
+        f"class, or yes or no, set its config's problem_type to {remedy!r}."
+    )
+
+
+def check_one_logit(model: nn.Module, images: Tensor) -> None:
+    """Refuse a model whose one output is a probability, which as a logit would always be yes."""
+    check_single_label(model, num_classes=1)
+    images = images[:PROBE_ROWS].to(*placement(model), copy=True)
+    with probing(model), torch.compiler.set_stance("force_eager"), Dataflow(images) as dataflow:
+        output = logits_of(model(images))
+    if ending := dataflow.ending(output, after=0):
         raise ValueError(
-            f"{subject} is a {kind} model, and occamnets gives each image one class, through a "
-            "softmax. It can be the backbone for new classes, in `occamnets train` or "
-            "wrap(model, keep_head=False, num_classes=...). If it does give one class, set its "
-            "config's problem_type to 'single_label_classification'."
+            f"{model_name(model)} ends in a {ending}, and its one output must be a logit. Take the "
+            f"{ending} off its end, and apply it to the logits that you get."
         )
 
 
@@ -160,7 +184,8 @@ def agree(actual: Tensor, expected: Tensor) -> bool:
     # Where they are: a GPU's feature maps would take the host seconds.
     device, dtype = expected.device, torch.float64 if expected.is_cpu else torch.float32
     actual, expected = (t.to(device, dtype).nan_to_num(0, 0, 0) for t in (actual, expected))
-    return bool((actual - expected).norm() <= tolerance * expected.norm())
+    scale = expected.norm().clamp(min=int(expected.shape[1:] == (1,)))  # one logit may be near 0
+    return bool((actual - expected).norm() <= tolerance * scale)
 
 
 def record_example(model: nn.Module, example_input: Tensor | None) -> Recording:
@@ -277,14 +302,16 @@ class Dataflow(TorchDispatchMode):
                 changes[value.last_read_at] -= 1
         return list(accumulate(changes))
 
-    def last_operators(self, nested: Any, after: int) -> Iterator[Any]:
-        """Yield the one-input operators that made these tensors, back to a layer or to `after`."""
+    def ending(self, nested: Any, after: int) -> str | None:
+        """Name any softmax or the like that made these tensors, since a layer and step `after`."""
         for value in self.values_in(nested):
             while value.made_at > after and value.made_by not in _FLOPS:
                 if len(value.made_from) > 1:
                     break
-                yield value.made_by
+                if value.made_by in _ENDINGS:
+                    return _ENDINGS[value.made_by]
                 (value,) = value.made_from
+        return None
 
     def _track(self, nested: Any, made_from: list[Value], made_by: Any = None) -> None:
         for tensor in tensors_in(nested):

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
+from occamnets._common.answers import class_logits
 from occamnets.backends.onnx_graph import Session, revealing
 from occamnets.backends.onnx_spans import nodes_for
 
@@ -84,7 +85,8 @@ class Quantizer:
 
         def logits(model: onnx.ModelProto) -> Tensor:
             session = Session(model.SerializeToString())
-            return torch.cat([session.run(x[None])[-1] for x in self._images[-_TRIED_IMAGES:]])
+            rows = [session.run(x[None])[-1] for x in self._images[-_TRIED_IMAGES:]]
+            return class_logits(torch.cat(rows))
 
         @cache
         def error(in_float: frozenset[int]) -> float:

@@ -122,12 +122,11 @@ class Classifier(nn.Module):
         output = logits_of(self.model(images))
         if isinstance(output, Tensor) and output.ndim == 1 and images.shape[0] == 1:
             return output[None]  # the model's `squeeze()` took the batch axis
-        if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:
+        if not isinstance(output, Tensor) or output.ndim != 2:
             found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else "no logits"
             raise ValueError(
-                f"{model_name(self.model)} must give (batch, classes) logits for two classes or "
-                f"more, and it gives {found}. Put it in a module that does; for a yes-or-no logit "
-                "z, return torch.cat([-z, z], dim=1)."
+                f"{model_name(self.model)} must give (batch, classes) logits, or (batch, 1) for "
+                f"yes or no, and it gives {found}. Put it in a module that does."
             )
         return output
 

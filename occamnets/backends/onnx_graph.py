@@ -16,6 +16,7 @@ import torch
 from onnx import TensorProto, compose, helper, numpy_helper
 from torch import Tensor, nn
 
+from occamnets._common.answers import class_logits
 from occamnets._common.probe import agree, tensors_in
 from occamnets.backends.views import Resize
 
@@ -167,7 +168,8 @@ def step_graph(
         spoilt = scope.add("Sub", total, total)
     logits, *features = scope.inline(span, given)
     logits = scope.add("Add", logits, spoilt)
-    top_two = scope.add("TopK", logits, scope.constant([2]), outputs=2)
+    by_class = scope.class_logits(logits, num_classes)
+    top_two = scope.add("TopK", by_class, scope.constant([2]), outputs=2)
     first, second = (scope.add("Gather", top_two, scope.constant(i), axis=1) for i in (0, 1))
     results = [logits, scope.add("Log", scope.add("Sub", first, second))]
     outputs = [rows_of("logits", num_classes), rows_of("gate_logit")]
@@ -225,6 +227,11 @@ class Scope:
         names = [output, *(f"{output}/{i}" for i in range(1, outputs))]
         self._nodes.append(helper.make_node(operator, inputs, names, output, **attributes))
         return output
+
+    def class_logits(self, logits: str, width: int) -> str:
+        """As `answers.class_logits`, which is linear."""
+        factors = class_logits(torch.ones(1, device="cpu"))
+        return logits if width > 1 else self.add("Mul", logits, self.constant(factors, np.float32))
 
     def constant(self, value: Any, dtype: type = np.int64) -> str:
         return self.add("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))

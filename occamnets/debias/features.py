@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from occamnets._common.answers import class_count
 from occamnets._common.display import with_progress
 from occamnets._common.inputs import (
     IGNORED,
@@ -155,9 +156,9 @@ class FrozenFeatures:
         cls, reader: FeatureReader, rows: Tensor, labels: Tensor, batches: Iterable[Any]
     ) -> FrozenFeatures:
         """Hold the rows that a reader has already made of these batches."""
-        source = Source(batches, reader.image_shape)
+        source, classes = Source(batches, reader.image_shape), class_count(reader.num_classes)
         widths = 2 * reader.map_shapes[-1][0], reader.head_widths
-        return cls(rows, labels, reader.channels, reader.num_classes, True, {}, source, *widths)
+        return cls(rows, labels, reader.channels, classes, True, {}, source, *widths)
 
     @classmethod
     def from_arrays(
@@ -200,7 +201,8 @@ class FrozenFeatures:
                     "occamnets.wrap(model, keep_head=False), which has classifiers of its own."
                 )
             inputs[-1:] = [blocks[-1]]
-            matches &= own.weight.shape[:2] == (self.num_classes, blocks[-1].shape[1])
+            logits, width = own.weight.shape[:2]
+            matches &= (class_count(logits), width) == (self.num_classes, blocks[-1].shape[1])
         elif heads := parts.trained_heads:
             inputs = list(blocks[depth + 1 : -1])
             matches &= self.head_widths == tuple(head.widths[1] for head in heads)

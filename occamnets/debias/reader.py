@@ -12,7 +12,15 @@ from torch import Tensor, nn
 
 from occamnets._common.answers import log_probabilities
 from occamnets._common.copying import tuned_copy
-from occamnets._common.probe import agree, classifier_of, logits_of, noise, placement, probing
+from occamnets._common.probe import (
+    agree,
+    check_one_logit,
+    classifier_of,
+    logits_of,
+    noise,
+    placement,
+    probing,
+)
 from occamnets.backbone.stage import Carried, feature_map
 from occamnets.backbone.survey import Survey, default_sites, is_trained, private_copy
 from occamnets.model.head import ExitHead, KeptHead, PooledHead, cell_weights, mean_and_deviation
@@ -40,6 +48,8 @@ class FeatureReader(nn.Module):
         with probing(model):
             maps, pooled, logits = self.read(noise(model, image_shape))
             self.reads_classifier = _gives_logits(parts.classifier, pooled, logits)
+            if logits is not None and logits.shape[1:] == (1,) and not parts.exit_names:
+                check_one_logit(model, noise(model, image_shape))
         self.only_pools = self.reads_classifier and agree(pooled, maps[-1].mean(dim=(2, 3)))
         self.map_shapes = [each.shape[1:] for each in maps]
         self.channels = {name: each.shape[1] for name, each in zip(self._layers, maps, strict=True)}

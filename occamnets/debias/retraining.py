@@ -271,8 +271,9 @@ class LastLayers(NamedTuple):
         if keeps_classifier:
             layers.append(parts_of(model).classifier)
         for layer, probe in zip(layers, self.classifiers, strict=True):
-            layer.weight.copy_(probe.weight.reshape(layer.weight.shape))
-            layer.bias.copy_(probe.bias)
+            for own, fitted in ((layer.weight, probe.weight), (layer.bias, probe.bias)):
+                # One logit is that of yes less that of no.
+                own.copy_((fitted.diff(dim=0) if len(own) == 1 else fitted).reshape(own.shape))
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from occamnets._common.answers import probabilities, top_class
+from occamnets._common.answers import class_logits, probabilities, top_class
 from occamnets._common.inputs import (
     check_batches,
     check_in_order,
@@ -177,7 +177,7 @@ def jtt_groups(model: nn.Module, batches: Iterable[Any], *, share: float = 0.2) 
             logits = logits_of(model(images.to(*placement(model)))).float().cpu()
             labels = read_labels(target, logits)
             check_probabilities(labels)
-            loss = F.cross_entropy(logits, labels.target, reduction="none")
+            loss = F.cross_entropy(class_logits(logits), labels.target, reduction="none")
             losses.append(labels.only_counted(loss, fill=-torch.inf))
     loss = torch.cat(losses)
     if len(loss) == 0 or loss.isnan().any():

@@ -92,7 +92,7 @@ def _restyled_rows(
             if images.shape[1:] != source.image_shape:
                 raise _CannotRestyleError("the images differ in size. Resize them alike")
             rows = slice(rows.stop, rows.stop + len(images))
-            if not read_classes(target, len(images), features.num_classes).equal(labels[rows]):
+            if not read_classes(target, len(images), reader.num_classes).equal(labels[rows]):
                 raise _CannotRestyleError(_NOT_THE_SAME)
             yield images, rows
         if rows.stop != len(labels):

@@ -17,7 +17,8 @@ from occamnets._common.answers import (
     top_class,
 )
 from occamnets._common.inputs import images_and_labels, read_classes
-from occamnets._common.probe import check_single_label, evaluating, logits_of, placement
+from occamnets._common.probe import check_one_logit, check_single_label, evaluating, placement
+from occamnets.backends.modules import Classifier
 from occamnets.model.net import OccamNet
 from occamnets.risk.observations import at_exits
 from occamnets.serve.routers import Cascade
@@ -43,8 +44,8 @@ class ExitAnswers(NamedTuple):
             raise ValueError(
                 "The model's output holds NaN or infinity. Check its weights and input."
             )
-        rows, _, classes = scores.shape
-        labels = torch.full((rows,), -1) if labels is None else read_classes(labels, rows, classes)
+        (rows, _, width), classes = logits.shape, scores.shape[2]
+        labels = torch.full((rows,), -1) if labels is None else read_classes(labels, rows, width)
         in_top_five = (scores.topk(min(5, classes)).indices == labels[:, None, None]).any(dim=2)
         gate = torch.ones(rows, 1) if gate is None else gate.cpu()
         exit = torch.zeros(rows, dtype=torch.long) if exit is None else exit.cpu()
@@ -85,20 +86,23 @@ def exit_answers(model: nn.Module, batches: Iterable[Any]) -> ExitAnswers:
     """Run every exit on batches of `(images, labels)`, or of images alone."""
     check_single_label(model)
     with evaluating(model), torch.no_grad():
-        pairs = map(images_and_labels, batches)
-        parts = [_of_batch(model, images, labels) for images, labels in pairs if len(images)]
+        pairs = (pair for pair in map(images_and_labels, batches) if len(pair[0]))
+        parts = [_of_batch(model, *pair, is_first=i == 0) for i, pair in enumerate(pairs)]
     if not parts:
         raise ValueError("There are no images to evaluate. A generator serves only once.")
     return ExitAnswers.join(parts)
 
 
-def _of_batch(model: nn.Module, images: Tensor, labels: Any) -> ExitAnswers:
+def _of_batch(model: nn.Module, images: Tensor, labels: Any, is_first: bool) -> ExitAnswers:
     if isinstance(model, Cascade):
         logits, gate = (each.cpu() for each in model.run_every_step(images))
         return ExitAnswers.of(logits, labels, gate, first_met(gate, torch.tensor(model.thresholds)))
     images = images.to(*placement(model))
     if not isinstance(model, OccamNet):
-        return ExitAnswers.of(logits_of(model(images))[:, None], labels)
+        logits = Classifier(model)(images)
+        if logits.shape[1] == 1 and is_first:
+            check_one_logit(model, images)
+        return ExitAnswers.of(logits[:, None], labels)
     output = model.forward_exits(images)
     gate = gate_probability(output.gate_logits)
     logits = output.exit_logits / model.temperatures[:, None]

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, nn
 from torchmetrics.functional import classification
 
-from occamnets._common.inputs import IGNORED, check_batches, check_in_order, images_and_labels
+from occamnets._common.inputs import (
+    IGNORED,
+    check_batches,
+    check_in_order,
+    check_one_each,
+    images_and_labels,
+)
 from occamnets.evaluation.answers import ExitAnswers, exit_answers
 from occamnets.evaluation.result import Evaluation, FactorScore, GroupScore, Original
 from occamnets.serve.routers import Cascade
@@ -40,7 +46,7 @@ def evaluate(
     Args:
         batches: `(images, labels)`, unshuffled if `groups`, `majority` or `conflicting` is given.
             Labels are class numbers or probabilities. Images labelled -100 are left out.
-        classes: the name of each column of the logits. By default, its number.
+        classes: the name of each class. By default, its number.
         groups: each image's group, as a name or a number, or `None` where it is unknown.
         majority: for each factor, such as the background, whether each image has the value that
             is usual for its class in training, or `None` where that is unknown.
@@ -177,7 +183,7 @@ def _class_names(answers: ExitAnswers, classes: Sequence[str] | None) -> Sequenc
     if classes is None:
         return [str(number) for number in range(needed)]
     if len(classes) < needed or len(set(classes)) != len(classes):
-        raise ValueError("classes must give each column of the logits a name of its own.")
+        raise ValueError("classes must give each of the model's classes a name of its own.")
     return classes
 
 
@@ -214,10 +220,7 @@ def _accuracy_by(keys: Sequence[Any], right: Tensor) -> dict[Any, float]:
 def _entries(name: str, column: Column | None, counted: Tensor) -> list[Any]:
     """List a column's entries for the images that count, or None for each if there is no column."""
     column = [None] * len(counted) if column is None else column
-    if len(column) != len(counted):
-        raise ValueError(
-            f"{name} has {len(column):,} entries. Give one for each of the {len(counted):,} images."
-        )
+    check_one_each(column, name, len(counted))
     entries = column.tolist() if isinstance(column, Tensor) else column
     return list(compress(entries, counted.tolist()))
 

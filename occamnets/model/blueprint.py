@@ -17,6 +17,7 @@ from timm.layers import BatchNormAct2d, DropPath, SyncBatchNormAct, get_act_laye
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from occamnets._common.probe import MULTI_LABEL
 from occamnets.model import paper_backbones
 from occamnets.model.head import MovedLayer
 
@@ -164,7 +165,8 @@ def _transformers_classifiers() -> set[str]:
 def _transformers_model(name: str, config: dict[str, Any], num_classes: int = 2) -> nn.Module:
     kind = getattr(import_transformers(), name)
     settings = architecture_settings(config, kind.config_class().to_dict())
-    return kind(kind.config_class(**settings, num_labels=num_classes))
+    task = MULTI_LABEL if num_classes == 1 else None  # yes or no, and not a regression
+    return kind(kind.config_class(**settings, problem_type=task, num_labels=num_classes))
 
 
 def _candidates(backbone: nn.Module, image_shape: tuple[int, ...]) -> Iterator[Blueprint]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from occamnets._common.answers import class_count
 from occamnets._common.probe import classifier_of, placement
 from occamnets.backbone.cut import EDIT_FIRST, NEW_CLASSIFIERS, drop
 from occamnets.backbone.stage import Cut
@@ -76,12 +77,11 @@ class EditableModel(nn.Module):
 
         Build the optimiser afterwards.
         """
-        if num_classes == 0 or global_pool is not None:
+        if num_classes < 1 or global_pool is not None:
             raise ValueError(
-                "An OccamNet needs at least two classes, and its pooling is fixed. Call "
+                "An OccamNet needs at least one logit, and its pooling is fixed. Call "
                 f"reset_classifier(num_classes) with no global_pool. {_FOR_FEATURES}"
             )
-        check_class_count(num_classes)
         self._remove_strays()
         for head in self.exits:
             if hasattr(head, "classifier"):
@@ -145,7 +145,7 @@ class EditableModel(nn.Module):
                     norm.train()
 
     def _follow_class_count(self) -> None:
-        if len(self.exit_policy.classes.shown) != self.num_classes:  # it has new classifiers
+        if len(self.exit_policy.classes.shown) != class_count(self.num_classes):  # new classifiers
             self.shut_exits()
 
     def _follow_averaging(self) -> None:
@@ -305,14 +305,6 @@ class Exits(nn.ModuleList):
 
     def forward(self, *_: Any) -> NoReturn:
         raise TypeError(f"An OccamNet's children do not run one after another. {_FOR_FEATURES}")
-
-
-def check_class_count(num_classes: int) -> None:
-    if num_classes < 2:
-        raise ValueError(
-            f"An OccamNet needs at least two classes, not {num_classes}. For a yes-or-no task, "
-            "pass num_classes=2 and use the labels 0 and 1."
-        )
 
 
 def resize_classifier(backbone: nn.Module, num_classes: int) -> None:

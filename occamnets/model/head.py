@@ -11,8 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from occamnets._common.answers import margin_logit, margin_of
-from occamnets._common.inputs import full_precision
+from occamnets._common.answers import full_precision, margin_logit, margin_of
 from occamnets.backbone.cut import Dropped
 from occamnets.backbone.stage import Carried
 from occamnets.backbone.survey import exceeds_torchs_start

@@ -1,5 +1,6 @@
 """The loss that trains an OccamNet: classification at each exit, class maps, and learned gates."""
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +10,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from occamnets._common.answers import log_probabilities, probabilities, top_class
-from occamnets._common.inputs import Labels, check_probabilities, full_precision, read_labels
+from occamnets._common.answers import (
+    class_count,
+    class_logits,
+    full_precision,
+    log_probabilities,
+    probabilities,
+    top_class,
+)
+from occamnets._common.inputs import ONE_CLASS, Labels, check_probabilities, read_labels
 from occamnets.model.output import NO_AUXILIARY, NamedOutput, OccamOutput, suppression
 
 _PAPER_TAU_0 = 0.5
@@ -30,14 +38,14 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
 
     Each training step also sets the model's thresholds, so that an exit opens only as far as it
     has shown that it loses next to nothing. Given plain logits, as an OccamNet returns in eval
-    mode, it is cross-entropy.
+    mode, it is cross-entropy. On one logit, it takes the place of `nn.BCEWithLogitsLoss`.
 
     Args:
         weight, size_average, ignore_index, reduce, reduction, label_smoothing: as in
             `nn.CrossEntropyLoss`.
-        criterion: a loss on `(logits, target)` to use at each exit in place of cross-entropy. It
-            must not reduce over the batch: `(B,)` losses are taken as they are, and `(B, C)` ones,
-            as from `nn.BCEWithLogitsLoss(reduction="none")`, are averaged over the classes.
+        criterion: a loss on `(logits, target)` to use at each exit in place of cross-entropy, such
+            as `nn.BCEWithLogitsLoss(pos_weight=...)`. It must give `(B,)` losses, or `(B, C)` ones
+            to average, or have a `reduction` of "mean". With one logit its target is `(B, 1)`.
         gamma: exit 0 weights a sample by its label's softmax score to this power.
         weight_offset: added to every sample's weight, so that none is zero.
         weight_eps: added to the batch's largest weight before dividing by it.
@@ -85,6 +93,9 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
                 "criterion= replaces the cross-entropy that weight= and label_smoothing= "
                 "configure. Give those to the criterion."
             )
+        is_weighted = getattr(criterion, "weight", None) is not None  # its mean may divide by those
+        if getattr(criterion, "reduction", None) == "mean" and not is_weighted:
+            vars(criterion := copy.copy(criterion))["reduction"] = "none"
         self.criterion = criterion
         self.gamma = gamma
         self.weight_offset = weight_offset
@@ -110,8 +121,8 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
 
         Args:
             input: what the model returned.
-            target: `(B,)` classes or `(B, C)` probabilities. Multi-hot and regression targets
-                are refused, unless there is a `criterion`.
+            target: `(B,)` classes or `(B, C)` probabilities; for one logit, `(B,)` or `(B, 1)`
+                values from 0 to 1. Multi-hot and regression targets are refused.
             index: each sample's position in the data set. Selects the paper's learned gates,
                 whose targets are remembered for each sample.
             sample_weight: `(B,)` factors on each sample's classification loss.
@@ -137,7 +148,7 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
     ) -> dict[str, Tensor]:
         """The weighted terms `output`, `cam` and `gate`, which sum to the loss."""
         output = output.logits if isinstance(output, NamedOutput) else output
-        trains_logits = isinstance(output, Tensor) and output.requires_grad and output.ndim == 2
+        trains_logits = isinstance(output, Tensor) and output.requires_grad and output.ndim <= 2
         if trains_logits and not self._warned and not torch.compiler.is_compiling():
             self._warned = True
             warnings.warn(
@@ -158,11 +169,12 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
     ) -> dict[str, Tensor]:
         """Compute `terms`, with the classification losses first passed through `adjust`."""
         if isinstance(output, Tensor):
-            if output.ndim != 2:
+            if output.ndim > 2:
                 raise ValueError(
                     f"Expected logits of shape (B, C), not {tuple(output.shape)}. {NO_AUXILIARY}"
                 )
-            labels = self._labels(target, logits := full_precision(output))
+            logits = full_precision(output if output.ndim == 2 else output.reshape(-1, 1))
+            labels = self._labels(target, logits)
             losses = self._exit_losses(logits[:, None], labels, adjust)[:, 0]
             loss = self._weighted_mean(losses, labels, sample_weight)
             return {"output": loss, "cam": torch.zeros_like(loss), "gate": torch.zeros_like(loss)}
@@ -216,7 +228,7 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         steps = torch.arange(logits.shape[1], device=logits.device)
         taus = (first + self.tau_step * steps).clamp(0, self.tau_max)
         if index is not None:  # even with an empty batch, since the other ranks wait for this one
-            leave = self.record(index, right, labels, taus, logits.shape[2])
+            leave = self.record(index, right, labels, taus, class_count(logits.shape[2]))
         else:
             leave = right & _most_confident(scores, labels, taus) if len(right) else right
         return (
@@ -244,17 +256,19 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
             # Move it once, since each copy waits for the device. This call may be a validation.
             with torch.inference_mode(False):
                 self.weight = self.weight.to(logits.device)
-        if labels.soft and self.criterion is None:
+        if labels.soft:
             # Only the first batch waits for the device, which gives the clearer error.
             wait = not torch.compiler.is_compiling() and not self._has_read_probabilities
             check_probabilities(labels, wait)
             if wait:
+                if self.criterion is not None and logits.shape[1] == 1 and not logits.is_meta:
+                    _check_not_regression(self.criterion, torch.ones_like(logits))
                 self._has_read_probabilities = True
         return labels
 
     def _exit_losses(self, logits: Tensor, labels: Labels, adjust: Adjust | None) -> Tensor:
         if self.criterion is None:
-            losses = self._cross_entropies(logits, labels)
+            losses = self._cross_entropies(class_logits(logits), labels)
         else:
             each = [_losses_of(self.criterion, one, labels) for one in logits.unbind(1)]
             losses = torch.stack(each, dim=1)
@@ -388,13 +402,22 @@ class GateRecord(nn.Module):
 def _losses_of(
     criterion: Callable[[Tensor, Tensor], Tensor], logits: Tensor, labels: Labels
 ) -> Tensor:
-    losses = criterion(logits, labels.target)
+    losses = criterion(logits, labels.target[:, 1:] if logits.shape[1] == 1 else labels.target)
     if losses.shape[:1] != labels.counted.shape:
         raise ValueError(
             "criterion must give one loss for each sample, or for each sample and class, "
             f"not the shape {tuple(losses.shape)}. Build it with reduction='none'."
         )
     return losses if losses.ndim == 1 else losses.flatten(1).mean(dim=1)
+
+
+def _check_not_regression(criterion: Callable[[Tensor, Tensor], Tensor], ones: Tensor) -> None:
+    """Refuse a loss that, as MSE does, wants the output to equal the label and not to pass it."""
+    if not criterion(ones, ones).any() and criterion(2 * ones, ones).any():
+        raise ValueError(
+            f"This criterion makes the model's one output a regression. {ONE_CLASS} For yes or "
+            "no, leave it out or use nn.BCEWithLogitsLoss()."
+        )
 
 
 def _label_scores(logits: Tensor, labels: Labels) -> Tensor:

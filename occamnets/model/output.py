@@ -13,16 +13,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from occamnets._common.inputs import Labels, full_precision
+from occamnets._common.answers import class_logits, full_precision
+from occamnets._common.inputs import Labels
 
 _CHUNK_SIZE = 2**23  # the most numbers of class maps that the loss builds at a time
 
 # What a loop does to logits to count its right answers. `log_softmax` is the start of a loss.
 _READS = {
-    *("amax", "argmax", "argmin", "argsort", "max", "min", "softmax", "sort", "topk"),
+    *("amax", "argmax", "argmin", "argsort", "max", "min", "sigmoid", "softmax", "sort", "topk"),
     *("device", "dim", "dtype", "is_floating_point", "ndim", "requires_grad", "shape", "size"),
     *("cpu", "data", "detach", "float", "isfinite", "isnan", "tolist"),
 }
+_RESHAPES = {"flatten", "reshape", "squeeze", "view"}  # as a loop does to one logit
 _REMEDY = (
     "In training mode an OccamNet returns every exit's result, and only occamnets.OccamLoss trains "
     "them all. For another loss at each exit, pass OccamLoss(criterion=...). To compute anything "
@@ -75,7 +77,7 @@ class OccamOutput(NamedTuple):
         if classes is None:
             return class_maps(features, weight, bias)
         classes = torch.as_tensor(classes, device=features.device).expand(features.shape[0])
-        weight, bias = weight[classes].to(features.dtype), bias[classes].to(features.dtype)
+        weight, bias = (class_logits(x, dim=0)[classes].to(features.dtype) for x in (weight, bias))
         return torch.einsum("bkhw,bk->bhw", features, weight) + bias[:, None, None]
 
     def __iter__(self) -> Iterator[Any]:
@@ -92,6 +94,9 @@ class OccamOutput(NamedTuple):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("aux"):
             raise AttributeError(f"OccamOutput has no attribute {name!r}. {NO_AUXILIARY}")
+        if name in _RESHAPES:
+            method = getattr(self.logits, name)
+            return lambda *args, **kwargs: self._replace(logits=method(*args, **kwargs))
         if name not in _READS:
             raise AttributeError(f"OccamOutput has no attribute {name!r}. {_REMEDY}")
         return getattr(_for_reading(self), name)
@@ -107,6 +112,12 @@ class OccamOutput(NamedTuple):
             _for_reading, (args, kwargs or {}), is_leaf=lambda each: isinstance(each, cls)
         )
         return func(*args, **kwargs)
+
+    def __gt__(self, other: Any) -> Any:
+        return self.logits > other
+
+    def __ge__(self, other: Any) -> Any:
+        return self.logits >= other
 
     def __sub__(self, other: Any) -> NoReturn:
         raise TypeError(f"An OccamOutput has no arithmetic. {_REMEDY}")
@@ -192,7 +203,7 @@ def _suppression(
     features: Tensor, weight: Tensor, bias: Tensor, target: Tensor, counted: Tensor
 ) -> Tensor:
     # Not channels-last, since reducing over a short innermost axis is slow.
-    maps = full_precision(class_maps(features, weight, bias)).contiguous()
+    maps = class_logits(full_precision(class_maps(features, weight, bias)), dim=1).contiguous()
     label_map = Labels(target, counted).score(maps.detach())
     suppressed = label_map <= label_map.mean(dim=(1, 2), keepdim=True)
     divergence = -math.log(maps.shape[1]) - maps.log_softmax(dim=1).mean(dim=1)

@@ -14,8 +14,17 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from occamnets._common.answers import NEVER, exits_taken, gate_probability, margin_logit, top_class
-from occamnets._common.inputs import Labels, full_precision
+from occamnets._common.answers import (
+    NEVER,
+    class_count,
+    class_logits,
+    exits_taken,
+    full_precision,
+    gate_probability,
+    margin_logit,
+    top_class,
+)
+from occamnets._common.inputs import Labels
 from occamnets.model.output import OccamOutput
 
 POLICY_KEY = "ledger"  # the policy's name in saved state dicts and pickles
@@ -63,7 +72,7 @@ class ExitPolicy(nn.Module):
         self.keeps_classifier = keeps_classifier
         binned, each = (num_exits, _BINS), (num_exits,)
         _add_counters(self, recent=(3, *binned), lost=binned, steps=(), visits=each, mistakes=each)
-        self.classes = ClassCounts(num_exits, num_classes)
+        self.classes = ClassCounts(num_exits, class_count(num_classes))
 
     @torch.no_grad()
     def count(
@@ -80,7 +89,7 @@ class ExitPolicy(nn.Module):
         from the device.
         """
         logits = full_precision(output.exit_logits)
-        logits = _without_dropout(output, logits) if has_dropout else logits
+        logits = class_logits(_without_dropout(output, logits) if has_dropout else logits)
         _, num_exits, num_classes = logits.shape
         answers, probability = top_class(logits), gate_probability(margin_logit(logits))
         if labels.soft:  # an answer is worth its share of a mixed label

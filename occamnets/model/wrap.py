@@ -27,7 +27,7 @@ from occamnets._common.probe import (
 from occamnets.backbone.cut import cut, restore
 from occamnets.backbone.stage import Carried, Cut
 from occamnets.backbone.survey import Site, Survey, default_sites, is_trained, private_copy
-from occamnets.model.edits import check_class_count, resize_classifier
+from occamnets.model.edits import resize_classifier
 from occamnets.model.head import (
     ExitHead,
     HeadOptions,
@@ -39,13 +39,6 @@ from occamnets.model.head import (
 from occamnets.model.net import OccamNet
 
 _COSTLY_SHARE = 0.05  # of the backbone's multiply-adds. ResNet-18's heads are just under it.
-_ENDINGS = {
-    torch.ops.aten._log_softmax: "log_softmax",
-    torch.ops.aten._softmax: "softmax",
-    torch.ops.aten.sigmoid: "sigmoid",
-    torch.ops.aten.sigmoid_: "sigmoid",
-    torch.ops.aten.log_sigmoid_forward: "logsigmoid",
-}
 
 
 def wrap(
@@ -75,7 +68,7 @@ def wrap(
     Args:
         model: an image classifier. Its device, dtype, modes and frozen layers carry over.
         exits: at least two module names, in the order in which they run. By default, four.
-        num_classes: by default, the width of the model's output.
+        num_classes: by default, the width of the model's output. 1 is a yes-or-no logit.
         example_input: a batch that the model accepts, if its size cannot be guessed. Only its
             shape is used.
         keep_head: make the model's own classifier the last exit, in place of a new head. The
@@ -92,14 +85,15 @@ def wrap(
     backbone = private_copy(model)
     if min(min_head_width, gate_width) < 1 or (max_head_width is not None and max_head_width < 1):
         raise ValueError("min_head_width, max_head_width and gate_width must be at least 1.")
-    if keep_head is not False:
-        check_single_label(backbone, num_classes)
     survey = Survey(backbone, example_input)
     sites = default_sites(survey) if exits is None else survey.named(exits)
     if keep_head:
         _check_own_classifier(survey, num_classes)
     num_classes = _class_count(survey) if num_classes is None else num_classes
-    check_class_count(num_classes)
+    if num_classes < 1:
+        raise ValueError(f"num_classes must be at least 1, not {num_classes}.")
+    if keep_head is not False:
+        check_single_label(backbone, num_classes)
     _check_ending(survey, sites[-1], bool(keep_head))
 
     dropout = _classifier_dropout(survey, sites[-1])
@@ -314,8 +308,7 @@ class _DropoutCalls(TorchFunctionMode):
 def _check_ending(survey: Survey, last: Site, keep_head: bool) -> None:
     """Warn or raise if the model ends in a softmax or the like, since the exits give logits."""
     name, answers = survey.name, _answers(survey)
-    operators = survey.recording.dataflow.last_operators(answers, after=last.call.ends_at)
-    ending = next(filter(None, map(_ENDINGS.get, operators)), None)
+    ending = survey.recording.dataflow.ending(answers, after=last.call.ends_at)
     if ending is None and keep_head and _are_probabilities(answers[0]):
         ending = "softmax"  # written out by hand
     if ending is None:

@@ -120,10 +120,10 @@ class Thumbnails(NamedTuple):
         pixels = images.detach().cpu().float()
         moments = torch.stack(torch.std_mean(pixels, dim=(2, 3), correction=0), dim=1)
         contrast = pixels.std(dim=(1, 2, 3), correction=0)[:, None, None]
-        if not (isinstance(labels, Tensor) and labels.shape == images.shape[:1]):
+        if not (isinstance(labels, Tensor) and labels.numel() == len(images)):
             labels = torch.full((len(images),), IGNORED, device="cpu")
         tints = (moments - moments.mean(dim=2, keepdim=True)) / contrast
-        return cls(_detail(pixels), tints, labels.to("cpu", torch.long, copy=True))
+        return cls(_detail(pixels), tints, labels.flatten().to("cpu", torch.long, copy=True))
 
     @classmethod
     def joined(cls, parts: Iterable[Thumbnails]) -> Thumbnails:

@@ -13,8 +13,10 @@ import torch
 from onnx import ModelProto
 from torch import Tensor, nn
 
+from occamnets._common.answers import class_count
 from occamnets._common.probe import (
     Shape,
+    check_one_logit,
     check_single_label,
     model_name,
     noise,
@@ -57,9 +59,10 @@ class ExportedSteps:
         graph = routed_graph(self.steps, self.graphs, self.image_shape, self.num_classes)
         properties = {**self.properties, **metadata}
         if preprocessing is not None:
-            if len(classes := properties.get("classes", ())) != self.num_classes:
+            count = class_count(self.num_classes)
+            if len(classes := properties.get("classes", ())) != count:
                 raise ValueError(
-                    f"A file that gives labels needs a name for each of the {self.num_classes:,} "
+                    f"A file that gives labels needs a name for each of the {count:,} "
                     'classes. Pass metadata={"classes": [...]}.'
                 )
             graph = photo_graph(graph, preprocessing, list(map(str, classes)))
@@ -156,6 +159,8 @@ def _plain_steps(model: nn.Module, example_input: Tensor | None) -> ExportedStep
     shape = record_example(model, example_input).image_shape
     with probing(model):
         num_classes = Classifier(model)(noise(model, shape)).shape[1]
+    if num_classes == 1:
+        check_one_logit(model, noise(model, shape))
     steps = {0: Step(min(shape[1:]), "float32", ONNX_RUNTIME)}
     graph = onnx.load_from_string(_built(StepModules(model, shape), steps, num_classes)[0])
     return ExportedSteps(steps, {0: graph}, shape, num_classes, {})

@@ -75,7 +75,7 @@ def calibrate(
         sources: each image's source, such as its video or its patient, or `None` where it is
             unknown. The batches must then be unshuffled. The drops hold for independent
             images, so those of one source count once, as do near copies.
-        classes: the name of each column of the logits, for printing.
+        classes: the name of each class, for printing.
         batch_size: that you will serve. By default, the first batch's.
         compile, dtype, cuda_graphs: as you will give them to `EarlyExit`.
         progress: show progress bars.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from occamnets._common.answers import probabilities
 from occamnets._common.display import with_progress
-from occamnets._common.probe import agree, model_name, placement, probing
+from occamnets._common.probe import agree, check_one_logit, model_name, placement, probing
 from occamnets.backends import BACKENDS, Backend
 from occamnets.backends.modules import Classifier, StepModules, bare_copy
 from occamnets.backends.pytorch import Options, Setup
@@ -310,6 +310,8 @@ class _Reference:
                     f"{error}\nPrepare the batches as the model takes them."
                 ) from error
         check_finite(logits)
+        if logits.shape[1] == 1:
+            check_one_logit(model, images)
         self._logits, self.num_classes = logits.float(), logits.shape[1]
         # Accelerate's mixed precision rounds to 16 bits within, and returns float32.
         self._rounding = torch.bfloat16 if hasattr(model, "_original_forward") else logits.dtype

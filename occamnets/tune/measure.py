@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributions import Binomial
 from torch.utils.data import DataLoader
 
-from occamnets._common.answers import gate_probability, probabilities, top_class
+from occamnets._common.answers import class_count, gate_probability, probabilities, top_class
 from occamnets._common.display import with_progress
 from occamnets._common.inputs import (
     IGNORED,
@@ -109,11 +109,11 @@ class CalibrationSet:
         """`(N,)`, ascending: the source of each different image."""
         return torch.tensor(list(self.source_of.values()), device="cpu")
 
-    def check_classes(self, num_classes: int) -> None:
-        if self._classes is not None and len(self._classes) != num_classes:
+    def check_classes(self, num_logits: int) -> None:
+        if self._classes is not None and len(self._classes) != (count := class_count(num_logits)):
             raise ValueError(
                 f"classes has {len(self._classes):,} names. Give one for each of the model's "
-                f"{num_classes:,} logits."
+                f"{count:,} classes."
             )
 
     def reading(self, batches: Iterable[Any]) -> Iterator[Any]:
@@ -207,7 +207,7 @@ class CalibrationSet:
             groups=groups,
             copies=len(exits) - len(seen.source_numbers.unique()),
             effective_images=effective_size(seen.source_numbers),
-            missing_classes=engine.num_classes - len(classes),
+            missing_classes=class_count(engine.num_classes) - len(classes),
         )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from occamnets._common.answers import NEVER, first_met
 from occamnets._common.copying import unwrapped
 from occamnets._common.display import with_progress
-from occamnets._common.inputs import Column, check_batches, read_classes
+from occamnets._common.inputs import ONE_CLASS, Column, check_batches, read_classes
 from occamnets._common.probe import check_single_label, placement
 from occamnets.backends import BACKENDS
 from occamnets.backends.pytorch import Options
@@ -99,7 +99,7 @@ def speed_up(
         sources: each image's source, such as its video or its patient, or `None` where it is
             unknown. The batches must then be unshuffled. The targets hold for independent
             images, so those of one source count once, as do near copies.
-        classes: the name of each column of the logits, for printing.
+        classes: the name of each class, for printing.
         batch_size: that you will serve. By default, the first batch's.
         sizes: the shorter sides to try, beside the images' own. By default four, from 2/7 to 5/7.
         precisions: to try: of `int8`, `float32`, `bfloat16` and `float16`. By default the first two
@@ -358,6 +358,11 @@ def _beaten_by_cpu(report: Report, int8_seconds: float | None) -> str | None:
 
 def _doubtful_labels(report: Report) -> str | None:
     accuracy = report.original.accuracy
+    if accuracy is None and report.num_classes == 1 and report.missing_classes:
+        return (
+            "The model's one output has the same sign on every image, and only its sign is kept. "
+            f"Give images of both classes. {ONE_CLASS}"
+        )
     if accuracy is None or report.max_accuracy_drop is None:
         return None
     if accuracy >= min(0.5, 0.2 + 1 / report.num_classes):

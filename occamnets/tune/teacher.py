@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from occamnets._common.answers import NEVER, probabilities, top_class
+from occamnets._common.answers import NEVER, class_logits, probabilities, top_class
 from occamnets._common.display import with_progress
 from occamnets._common.inputs import check_batches, images_and_labels
 from occamnets._common.probe import evaluating, placement, probing, tensors_in
@@ -91,7 +91,7 @@ def distill(
 
     with _only_exits_learning(model):
         for epoch in range(epochs):
-            means.append(_descend(optimizer, losses(epoch))[0] / len(batches))
+            means.append(_descend(optimizer, losses(epoch)) / len(batches))
             if not math.isfinite(means[-1]):
                 raise ValueError(
                     f"The loss became {means[-1]}, so the exits are back as they were. Check the "
@@ -188,7 +188,8 @@ class Teacher:
                 with self._mixed_precision():
                     by_exit = tensors_in(model(images))
                 target = targets[rows].to(self._device)
-                *early, last = (F.cross_entropy(z.float() / _TEMPERATURE, target) for z in by_exit)
+                softened = (class_logits(each.float()) / _TEMPERATURE for each in by_exit)
+                *early, last = (F.cross_entropy(each, target) for each in softened)
                 yield last + _EARLY_WEIGHT * sum(early)
 
         is_channels_last = self._modules.tuned[precision_name(self._dtype)].channels_last
@@ -252,17 +253,17 @@ def _are_copies(images: Collection[Tensor], others: Thumbnails) -> list[bool]:
     return is_copy.tolist()
 
 
-def _descend(optimizer: torch.optim.Optimizer, losses: Iterable[Tensor]) -> tuple[float, int]:
-    """Take one optimiser step on each loss. Returns their sum and their number."""
-    total, count = torch.zeros(()), 0
+def _descend(optimizer: torch.optim.Optimizer, losses: Iterable[Tensor]) -> float:
+    """Take one optimiser step on each loss. Returns their sum."""
+    total = torch.zeros(())
     with torch.inference_mode(False), torch.enable_grad():
         for loss in losses:
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             torch.clear_autocast_cache()  # or a caller's autocast would keep the first weights
-            total, count = total + loss.detach(), count + 1
-    return float(total), count
+            total = total + loss.detach()
+    return float(total)
 
 
 def _jittered(images: Tensor, flips: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import timm.loss
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -18,6 +19,9 @@ ONE_HOT = F.one_hot(labels(), CLASSES)
 MULTI_HOT = ONE_HOT | ONE_HOT.roll(1, dims=1)
 READERS = {
     "loss": lambda model, target: OccamLoss()(model(images()), target),
+    "BCE": lambda model, target: OccamLoss(criterion=nn.BCEWithLogitsLoss())(
+        model(images()), target
+    ),
     "validation loss": lambda model, target: OccamLoss()(model.eval()(images()).detach(), target),
     "calibrate": lambda model, target: occamnets.calibrate(model, [(images(), target)]),
     "evaluate": lambda model, target: evaluate(model, [(images(), target)]),
@@ -84,14 +88,11 @@ def test_only_the_first_batch_is_read_on_the_host_and_later_ones_are_still_check
         criterion(output, MULTI_HOT.float())
 
 
-def test_a_criterion_may_take_multi_hot_targets(model):
-    def each_class(logits, target):
-        return F.binary_cross_entropy_with_logits(logits, target, reduction="none").mean(dim=1)
-
-    logits, target = model.eval()(images()).detach(), MULTI_HOT.float()
-    criterion = OccamLoss(criterion=each_class)
-    assert_close(criterion(logits, target), nn.BCEWithLogitsLoss()(logits, target))
-    assert criterion(model.train()(images()), target).isfinite()
+def test_binary_cross_entropy_takes_mixed_labels_and_no_multi_hot_ones(model):
+    logits, mixed = model.eval()(images()).detach(), 0.7 * ONE_HOT + 0.3 * ONE_HOT.flip(0)
+    for own in (nn.BCEWithLogitsLoss(), timm.loss.BinaryCrossEntropy(target_threshold=0.2)):
+        assert_close(OccamLoss(criterion=own)(logits, mixed), own(logits, mixed))
+        assert OccamLoss(criterion=own)(model.train()(images()), mixed).isfinite()
 
 
 def test_the_classifier_is_the_last_linear_layer_or_a_final_pointwise_convolution():

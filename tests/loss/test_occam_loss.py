@@ -149,8 +149,9 @@ def test_the_criterion_can_be_replaced():
         OccamLoss(criterion=smoothed)(output, TARGET),
         OccamLoss(label_smoothing=0.3)(output, TARGET),
     )
-    with pytest.raises(ValueError, match="reduction='none'"):
-        OccamLoss(criterion=nn.CrossEntropyLoss())(output, TARGET)
+    for reducing in (nn.CrossEntropyLoss(torch.ones(3)), nn.CrossEntropyLoss(reduction="sum")):
+        with pytest.raises(ValueError, match="reduction='none'"):
+            OccamLoss(criterion=reducing)(output, TARGET)
 
 
 def test_large_class_maps_are_built_in_chunks_with_the_same_result(monkeypatch):

@@ -88,7 +88,7 @@ def test_a_class_count_alone_changes_nothing_and_says_so(model):
     with pytest.warns(UserWarning, match=r"reset_classifier\(2\)"):
         model.num_classes = 2
     assert model.eval()(images()).shape == (8, CLASSES)
-    with pytest.raises(ValueError, match="at least two classes"):
+    with pytest.raises(ValueError, match="at least one logit"):
         model.reset_classifier(0)
 
 

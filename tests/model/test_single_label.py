@@ -36,6 +36,7 @@ class Around(nn.Module):
         (lambda: Around(classifier(**MULTI_LABEL), nn.Identity()), "multi-label"),
         (lambda: classifier(num_labels=4, problem_type="regression"), "regression"),
         (lambda: classifier(num_labels=1), "regression"),
+        (lambda: Around(classifier(num_labels=1), nn.Identity()), "regression"),
     ],
 )
 def test_every_entrance_refuses_it(build, kind, tmp_path):
@@ -57,6 +58,14 @@ def test_every_entrance_refuses_it(build, kind, tmp_path):
 def test_it_can_be_wrapped_for_new_classes(options):
     model = occamnets.wrap(classifier(**MULTI_LABEL), example_input=images(2, 32), **options)
     check_single_label(model)
+
+
+def test_with_one_label_it_is_yes_or_no_if_its_config_says_so(tmp_path):
+    original, batch = classifier(**MULTI_LABEL | {"num_labels": 1}), images(8, 32)
+    logits = original(batch).logits
+    assert evaluate(original, [(batch, logits > 0)]).accuracy == 1
+    occamnets.save(occamnets.wrap(original, example_input=batch, keep_head=True), tmp_path)
+    assert occamnets.load(tmp_path)(batch).equal(logits)
 
 
 def test_a_head_of_the_users_makes_it_a_backbone():

@@ -93,9 +93,9 @@ def test_wrapping_twice(model):
             occamnets.wrap(wrapped)
 
 
-def test_one_class():
-    with pytest.raises(ValueError, match="at least two classes, not 1"):
-        occamnets.wrap(tiny_resnet(), num_classes=1)
+def test_no_class():
+    with pytest.raises(ValueError, match="at least 1, not 0"):
+        occamnets.wrap(tiny_resnet(), num_classes=0)
 
 
 def test_features_returned_beside_the_logits_are_not_taken_for_classes():

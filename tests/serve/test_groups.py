@@ -109,7 +109,7 @@ def test_speed_up_keeps_a_rare_kind_of_image_and_reports_each_group():
         ({"max_group_drop": 2, "groups": [0] * 8}, False, "max_group_drop is a fraction"),
         ({"groups": [0] * 7}, False, "7 entries. Give one for each of the 8"),
         ({"groups": [0] * 8}, True, "no shuffle"),
-        ({"classes": ["cat"]}, False, "the model's 5 logits"),
+        ({"classes": ["cat"]}, False, "the model's 5 classes"),
     ],
 )
 def test_bad_input(model, search, options, shuffle, message):

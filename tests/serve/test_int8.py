@@ -106,3 +106,9 @@ def test_the_sensitive_layers_stay_in_float_where_plain_int8_is_useless():
     assert list(map(str, fast.steps)) == ["int8 at 32 px, 2 layer(s) in float"]
     assert fast.report.cascade.agreement == 1
     assert fast.report.plain_int8.agreement < 0.6
+
+
+def test_one_logit_shows_the_sensitive_layers_too():
+    model, batch = with_an_outlier(), patterns(32, hard_share=0)[0]
+    model[-1].weight = nn.Parameter(-model[-1].weight[:2].diff(dim=0))
+    assert Quantizer(exported(model, batch)[0], batch).sensitive_layers() == [2, 3]
