@@ -77,7 +77,7 @@ class Method(nn.Module):
         self.to(target.device)
         groups = self._read_groups(groups, target)
         adjust = partial(self._adjust, groups=groups)
-        terms = self.loss.adjusted_terms(output, target, index, sample_weight, adjust)
+        terms, _ = self.loss.terms_and_loss(output, target, index, sample_weight, adjust)
         return terms | {"penalty": self._penalty(output, target, groups).to(terms["output"])}
 
     def _adjust(self, losses: Tensor, logits: Tensor, labels: Labels, groups: Tensor) -> Tensor:

@@ -32,6 +32,8 @@ NO_TRACE = (
     f"occamnets.export_onnx, which also skips the work after an exit. {_FOR_FEATURES}"
 )
 _PARAMETERS_PER_GROUP = 12  # as timm groups a model that has no matcher
+_PLAIN_DATA = (int, float, str, tuple, list, dict)
+_TIMMS_RECORDS = ("_model_args", "_traits")  # from which `save_for_hf` describes the architecture
 
 
 class EditableModel(nn.Module):
@@ -92,9 +94,9 @@ class EditableModel(nn.Module):
                 resize_classifier(self.backbone, num_classes)
         self.shut_exits()
 
-    @property
-    def pretrained_cfg(self) -> dict[str, Any]:
-        return dict(self.backbone.pretrained_cfg)
+    def get_classifier(self) -> nn.Module:
+        """The last exit's last layer, which takes the place of the wrapped model's, or is it."""
+        return getattr(self.exits[-1], "classifier", None) or classifier_of(self.backbone)[1]
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Recompute each stage in the backward pass, to save memory. Works on any backbone."""
@@ -223,6 +225,10 @@ class EditableModel(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
+            settings = vars(vars(self).get("_modules", {}).get("backbone", object))
+            is_shared = not name.startswith("_") or name in _TIMMS_RECORDS
+            if is_shared and isinstance(settings.get(name), _PLAIN_DATA):
+                return settings[name]  # such as `in_chans`, `num_features` and `pretrained_cfg`
             if whereabouts := self._whereabouts(name):
                 raise AttributeError(f"OccamNet has no {name!r}. {whereabouts}") from None
             raise
@@ -244,7 +250,7 @@ class EditableModel(nn.Module):
         """If the wrapped model had an attribute of this name, say what has become of it."""
         if "cut" not in vars(self) or name == "backbone" or name.startswith("_"):
             return None
-        if name in self.cut.dropped or name == "get_classifier":
+        if name in self.cut.dropped:
             return (
                 "wrap replaced what follows the last exit with a classifier at each exit, "
                 f"model.exits[j].classifier. {NEW_CLASSIFIERS}"

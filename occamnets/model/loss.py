@@ -119,6 +119,9 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
     ) -> Tensor:
         """The loss of a batch: by default its mean.
 
+        Its value is the plain loss of the routed logits, and so compares with a validation loss.
+        Its gradient is that of `objective`, which trains every exit.
+
         Args:
             input: what the model returned.
             target: `(B,)` classes or `(B, C)` probabilities; for one logit, `(B,)` or `(B, 1)`
@@ -127,8 +130,11 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
                 whose targets are remembered for each sample.
             sample_weight: `(B,)` factors on each sample's classification loss.
         """
-        terms = self.terms(input, target, index=index, sample_weight=sample_weight)
-        return terms["output"] + terms["cam"] + terms["gate"]
+        return self.terms_and_loss(self._checked(input), target, index, sample_weight)[1]
+
+    def objective(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Called as the loss is, and with its gradient. Its value is the sum of the `terms`."""
+        return _total(self.terms(*args, **kwargs))
 
     def activation(self, logits: Tensor) -> Tensor:
         """Turn logits into probabilities, for fastai's `predict` and `get_preds`."""
@@ -146,7 +152,10 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         index: Tensor | Sequence[int] | None = None,
         sample_weight: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """The weighted terms `output`, `cam` and `gate`, which sum to the loss."""
+        """The weighted terms `output`, `cam` and `gate`, which sum to the `objective`."""
+        return self.terms_and_loss(self._checked(output), target, index, sample_weight)[0]
+
+    def _checked(self, output: OccamOutput | Tensor) -> OccamOutput | Tensor:
         output = output.logits if isinstance(output, NamedOutput) else output
         trains_logits = isinstance(output, Tensor) and output.requires_grad and output.ndim <= 2
         if trains_logits and not self._warned and not torch.compiler.is_compiling():
@@ -157,17 +166,17 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
                 "whole output; to validate, use torch.no_grad().",
                 stacklevel=1,
             )
-        return self.adjusted_terms(output, target, index, sample_weight)
+        return output
 
-    def adjusted_terms(
+    def terms_and_loss(
         self,
         output: OccamOutput | Tensor,
         target: Tensor,
         index: Tensor | Sequence[int] | None = None,
         sample_weight: Tensor | None = None,
         adjust: Adjust | None = None,
-    ) -> dict[str, Tensor]:
-        """Compute `terms`, with the classification losses first passed through `adjust`."""
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Compute both, with the classification losses first passed through `adjust`."""
         if isinstance(output, Tensor):
             if output.ndim > 2:
                 raise ValueError(
@@ -175,9 +184,8 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
                 )
             logits = full_precision(output if output.ndim == 2 else output.reshape(-1, 1))
             labels = self._labels(target, logits)
-            losses = self._exit_losses(logits[:, None], labels, adjust)[:, 0]
-            loss = self._weighted_mean(losses, labels, sample_weight)
-            return {"output": loss, "cam": torch.zeros_like(loss), "gate": torch.zeros_like(loss)}
+            loss = self._plain_loss(logits, labels, sample_weight, adjust)
+            return {"output": loss} | dict.fromkeys(("cam", "gate"), torch.zeros_like(loss)), loss
         if not isinstance(output, OccamOutput):
             raise TypeError(
                 f"OccamLoss takes what an OccamNet returns, not {type(output).__name__}. "
@@ -191,16 +199,28 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
             gate = self.gate_weight * self._reduced(gate.sum(dim=1), labels)
         else:
             losses, cam = self._default_terms(output, logits, labels, losses)
-            # Zero, but DistributedDataParallel waits for a gradient for each of the gates' weights.
-            gate = output.gate_logits[:, :0].to(logits).sum(1 if self.reduction == "none" else None)
+            # Zero, but DDP waits for each weight's gradient, and AdaHessian for its second one.
+            nothing = output.gate_logits[:, :0].to(logits).square()
+            gate = nothing.sum(1 if self.reduction == "none" else None)
         if self.training and torch.is_grad_enabled() and output.exit_logits.requires_grad:
             for model, process_groups in output.learners.items():
                 model.record_batch(output, labels, process_groups, learned_gates)
-        return {
+        output.note_loss()
+        terms = {
             "output": self._weighted_mean(losses.sum(dim=1), labels, sample_weight),
             "cam": self.cam_weight * self._reduced(cam, labels),
             "gate": gate,
         }
+        routed, total = output.logits.detach().to(logits).reshape_as(logits[:, 0]), _total(terms)
+        # The difference is 0, or NaN after an overflow at any exit, which a loop must still see.
+        plain = self._plain_loss(routed, labels, sample_weight).detach()
+        return terms, plain + (total - total.detach())
+
+    def _plain_loss(
+        self, logits: Tensor, labels: Labels, weight: Tensor | None, adjust: Adjust | None = None
+    ) -> Tensor:
+        losses = self._exit_losses(logits[:, None], labels, adjust)[:, 0]
+        return self._weighted_mean(losses, labels, weight)
 
     def _default_terms(
         self, output: OccamOutput, logits: Tensor, labels: Labels, losses: Tensor
@@ -397,6 +417,10 @@ class GateRecord(nn.Module):
             if prefix + name in state_dict:
                 setattr(self, name, buffer.new_empty(state_dict[prefix + name].shape))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _total(terms: dict[str, Tensor]) -> Tensor:
+    return terms["output"] + terms["cam"] + terms["gate"]
 
 
 def _losses_of(

@@ -109,8 +109,7 @@ class OccamNet(EditableModel):
             raise TypeError(NO_TRACE)
         output = self.forward_exits(given_images(images, pixel_values))
         if labels is not None:
-            terms = OccamLoss().adjusted_terms(output if self.training else output.logits, labels)
-            loss = terms["output"] + terms["cam"] + terms["gate"]
+            _, loss = OccamLoss().terms_and_loss(output if self.training else output.logits, labels)
             return NamedOutput(loss=loss, logits=output.logits)
         if self.training:
             return output
@@ -146,6 +145,14 @@ class OccamNet(EditableModel):
             tuple(head.class_bias for head in heads),
             {self._original or self: self._process_groups()} if self.training else {},
         )
+
+    def exit_metrics(self) -> dict[str, float]:
+        """The figures of `summary` for a logger, as in `wandb.log(model.exit_metrics())`.
+
+        The keys are `exit_threshold/NAME`, `exit_share/NAME` and `exit_cost/NAME`, the accuracy
+        lost (0.01 is one point). The last two are there only while training sets the thresholds.
+        """
+        return self.exit_policy.metrics(self.exit_names, self.thresholds)
 
     def summary(self) -> str:
         """A table of the exits: their thresholds, shares and costs, and why any is shut."""

@@ -17,6 +17,7 @@ from occamnets._common.answers import class_logits, full_precision
 from occamnets._common.inputs import Labels
 
 _CHUNK_SIZE = 2**23  # the most numbers of class maps that the loss builds at a time
+_HAS_LOSS = "_occamnets_has_loss"
 
 # What a loop does to logits to count its right answers. `log_softmax` is the start of a loss.
 _READS = {
@@ -122,8 +123,15 @@ class OccamOutput(NamedTuple):
     def __sub__(self, other: Any) -> NoReturn:
         raise TypeError(f"An OccamOutput has no arithmetic. {_REMEDY}")
 
-    def __truediv__(self, other: Any) -> NoReturn:
-        self.__sub__(other)
+    def __truediv__(self, temperature: Any) -> Tensor:
+        """Soften the last exit's logits for a distillation loss, once `OccamLoss` has had them."""
+        if not (torch.compiler.is_compiling() or hasattr(self.exit_logits, _HAS_LOSS)):
+            raise TypeError(f"Give an OccamOutput to its loss before you divide it. {_REMEDY}")
+        return self.exit_logits[:, -1] / temperature
+
+    def note_loss(self) -> None:
+        if not torch.compiler.is_compiling():
+            setattr(self.exit_logits, _HAS_LOSS, True)  # since a tuple takes no attribute
 
 
 def _from_fields_or_iterable(cls: Any, *args: Any, **kwargs: Any) -> OccamOutput:

@@ -24,6 +24,7 @@ from occamnets._common.answers import (
     margin_logit,
     top_class,
 )
+from occamnets._common.display import Table
 from occamnets._common.inputs import Labels
 from occamnets.model.output import OccamOutput
 
@@ -47,6 +48,7 @@ _ENOUGH_MISTAKES = 200  # a rare class with this many errors has too many images
 _PRIOR_IMAGES = 5  # added to each class, so that none looks small by chance in the first batches
 _OVERDUE = 12  # expected images that a class has missed; by chance, about once in e^12 steps
 _NAMED_CLASSES = 5
+_FIGURES = ("threshold", "share", "cost")
 
 
 class ExitPolicy(nn.Module):
@@ -128,7 +130,7 @@ class ExitPolicy(nn.Module):
         decay = (earlier / (earlier + mistakes)) ** _DECAY_POWER
         ranks, cumulative = self._ranks()
         self.lost.copy_((self.lost * decay[:, None]).scatter_add(1, ranks, overall[3]))
-        self.visits.mul_(decay).add_(images * (error / _MIN_ERROR).clamp(max=1))
+        self.visits.mul_(decay).addcmul_(images, (error / _MIN_ERROR).clamp(max=1))
         self.mistakes.add_(mistakes)
         self.steps.add_(1)
         self.classes.add(by_class.unflatten(2, (num_classes, _CLASS_BINS)), decay)
@@ -154,29 +156,39 @@ class ExitPolicy(nn.Module):
         """Record that the model has learnt every class, in training that was not counted here."""
         self.classes.shown.data.clamp_(min=1e-6)  # above zero, and too small to change any share
 
+    def metrics(self, names: Sequence[str], thresholds: Tensor) -> dict[str, float]:
+        """Compute `OccamNet.exit_metrics` for a model with these exits and thresholds."""
+        columns = {"threshold": thresholds[1:-1]}
+        # The shares and costs hold only for the policy's own thresholds.
+        if self.steps > 0 and thresholds[1:-1].equal((own := self.thresholds())[1:-1]):
+            left = self.recent[2, 1:].sum(dim=1)
+            columns |= {"share": left / left.sum().clamp(min=1), "cost": self._costs(own)[1:]}
+        return {
+            f"exit_{kind}/{name}": value
+            for kind, column in columns.items()
+            for name, value in zip(names[1:], column.tolist(), strict=False)
+        }
+
     def summary(self, names: Sequence[str], thresholds: Tensor, floors: Tensor) -> str:
-        """Format the table of `OccamNet.summary` for a model with these exits and thresholds."""
+        """Format the table of `OccamNet.summary`."""
         if thresholds.is_meta:
             return "The thresholds are on the meta device."
-        # The shares and costs hold only for the policy's own thresholds.
-        own = self.thresholds()
-        is_current = bool(self.steps > 0) and thresholds[1:-1].equal(own[1:-1])
-        left, costs = self.recent[2].sum(dim=1), self._costs(own)
-        rates, width = left / left.sum().clamp(min=1), max(map(len, [*names, "Exit"]))
-        lines = [f"{'Exit':{width}}  Threshold" + is_current * "  Share  Points lost"]
+        figures, rows = self.metrics(names, thresholds), list[tuple[str, ...]]()
+        is_current = f"exit_share/{names[-1]}" in figures
+        header = ("Exit", "Threshold", *is_current * ("Share", "Points lost"))
         shut: dict[str, list[str]] = {}  # the exits that are shut for each reason
         for j, name in enumerate(names[1:], start=1):
-            state, cost = f"{float(thresholds[j]):.3f}", round(100 * float(costs[j]), 1) + 0
-            figures = f"{float(rates[j]):7.0%}{cost:13.1f}"
+            threshold, share, cost = (figures.get(f"exit_{kind}/{name}", 0) for kind in _FIGURES)
+            state, points = f"{threshold:.3f}", f"{round(100 * cost, 1) + 0:.1f}"
             if j == len(names) - 1:
-                state, figures = "last", f"{float(rates[j]):7.0%}"
-            elif thresholds[j] > 1:
+                state, points = "last", ""
+            elif threshold > 1:
                 state = "shut"
                 why = "refit found a shortcut that it may take" if floors[j] else self._why_shut(j)
                 shut.setdefault(why, []).append(name)
-            lines.append(f"{name:{width}}  {state:>9}" + is_current * figures)
-        if is_current:
-            lines.append("Estimated on recent training images. A loss below 0 is a gain.")
+            rows.append((name, state, f"{share:.0%}", points)[: len(header)])
+        lines = [str(Table(header, rows))]
+        lines += is_current * ["Estimated on recent training images. A loss below 0 is a gain."]
         lines += [f"Shut at {', '.join(exits)}: {why}." for why, exits in shut.items()]
         return "\n".join(lines)
 
@@ -214,11 +226,11 @@ class ExitPolicy(nn.Module):
         is the least biased, so it takes over most of the others' parts.
         """
         early = max(len(self.lost) - 2, 1)
-        parts = torch.full_like(self.visits, 1 / early)
+        parts = torch.full_like(self.visits, _BUDGET / early)
         if not self.keeps_classifier:
             parts = parts / self._shortcut_factor()
-            parts[1] += 1 - early * parts[0]
-        return _BUDGET * parts * self.visits
+            parts[1] += _BUDGET - early * parts[0]
+        return parts * self.visits
 
     def _first_safe_ranks(self) -> tuple[Tensor, Tensor]:
         """The lowest rank from which images may leave: `(E,)` overall, and `(E, C)` by class."""
@@ -233,15 +245,14 @@ class ExitPolicy(nn.Module):
 
     def _shortcut_factor(self) -> Tensor:
         """This is 1 on ordinary data, and more if exit 0 seldom errs, a sign of a shortcut."""
-        images, mistakes = self.recent[:2, 0].sum(dim=1)
-        factor = (_USUAL_ERROR * (images + 1) / (mistakes + 1)).square()
-        return factor.clamp(1, _MAX_SHORTCUT_FACTOR)
+        images, mistakes = self.recent[:2, 0].sum(dim=1) + 1
+        return (_USUAL_ERROR * images / mistakes).square().clamp(1, _MAX_SHORTCUT_FACTOR)
 
     def _ranks(self) -> tuple[Tensor, Tensor]:
         """Each bin's rank among recent images, from 0 to `_BINS - 1`, and their share up to it."""
         shares = self.recent[0] / self.recent[0].sum(dim=1, keepdim=True).clamp(min=1e-6)
         cumulative = shares.cumsum(dim=1)
-        return ((cumulative - shares / 2) * _BINS).long().clamp(0, _BINS - 1), cumulative
+        return (cumulative.sub(shares, alpha=0.5) * _BINS).long().clamp(0, _BINS - 1), cumulative
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         own = self.classes.shown
@@ -273,7 +284,7 @@ class ClassCounts(nn.Module):
         self.waited.add_(shown[0].sum()).mul_(shown[0] == 0)
         self.mistakes.add_(mistakes)
         self.lost.mul_(decay[:, None, None]).add_(counts[0])
-        self.mixed_steps.add_(1).mul_(~self.overdue().any())
+        self.mixed_steps.add_(1).masked_fill_(self.overdue().any(), 0)
 
     def shares(self) -> Tensor:
         return self.shown / self.shown.sum().clamp(min=1)
@@ -284,13 +295,12 @@ class ClassCounts(nn.Module):
         The ratio of sizes is squared, since a small class is also memorised sooner.
         """
         shown = self.shown + _PRIOR_IMAGES
-        return (shown.square().sum() / shown.sum() / shown).clamp(1, 1 / _RARE).square()
+        return (_typical(shown) / shown).clamp(1, 1 / _RARE).square()
 
     def rare(self, even_if_never_shown: bool) -> Tensor:
         """An `(E, C)` mask of the classes that an exit may have only memorised, or never seen."""
-        shares = self.shares()
-        is_rare = (shares < _RARE * shares.square().sum()) & ((shares > 0) | even_if_never_shown)
-        return is_rare & (self.mistakes < _ENOUGH_MISTAKES)
+        is_rare = (self.shown < _RARE * _typical(self.shown)) & (self.mistakes < _ENOUGH_MISTAKES)
+        return is_rare if even_if_never_shown else is_rare & (self.shown > 0)
 
     def overdue(self) -> Tensor:
         """A `(C,)` mask of the classes that have been absent for longer than chance explains.
@@ -338,6 +348,11 @@ def _without_dropout(output: OccamOutput, logits: Tensor) -> Tensor:
     pooled = output.features[-1].mean(dim=(2, 3))
     last = F.linear(*(each.detach().to(logits) for each in (pooled, weight, bias)))
     return torch.cat([logits[:, :-1], last[:, None].to(logits)], dim=1)
+
+
+def _typical(sizes: Tensor) -> Tensor:
+    """The size of a typical image's class."""
+    return sizes.dot(sizes) / sizes.sum()
 
 
 def _add_counters(module: nn.Module, **shapes: tuple[int, ...]) -> None:

@@ -86,7 +86,7 @@ def distill(
         for batch in with_progress(batches, f"Epoch {epoch + 1}/{epochs}", show=progress):
             images = images_and_labels(batch)[0].to(device, dtype)
             output, shape = model.forward_exits(images), tuple(images.shape[1:])
-            yield criterion(output, probabilities(output.exit_logits[:, -1].detach().float()))
+            yield criterion.objective(output, probabilities(output.exit_logits[:, -1].detach()))
             schedule.step()
 
     with _only_exits_learning(model):

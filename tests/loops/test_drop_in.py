@@ -55,7 +55,8 @@ def test_reading_the_output_reads_its_logits(output, read):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_another_loss_names_ours(output, loss):
+def test_another_loss_names_ours(model, loss):
+    output = model(images())
     with pytest.raises((TypeError, AttributeError, RuntimeError), match="OccamLoss"):
         LOSSES[loss](output, labels()).backward()
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from occamnets import OccamLoss
 from occamnets.model import output as output_module
-from tests.helpers import CLASSES, SHARED, HostReads, images, labels, needs
+from tests.helpers import CLASSES, SHARED, HostReads, images, labels, needs, spread_over_exits
 from tests.loss.outputs import output_of, random_output, rows_of
 
 TARGET = torch.tensor([0, 1, 2, 1, 0, 2, 2, 1])
@@ -73,6 +73,32 @@ def test_terms_and_gradients_follow_the_formulas(rows, exits, soft, constants, s
         torch.autograd.grad(criterion(output, target), inputs),
         torch.autograd.grad(sum(expected.values()), inputs),
     )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("options", [{}, {"weight": torch.arange(1.0, 6), "label_smoothing": 0.1}])
+def test_the_value_is_the_validation_loss_and_the_gradient_the_objectives(
+    model, options, reduction
+):
+    spread_over_exits(model, images())
+    output, target = model.forward_exits(images()), labels().where(torch.arange(8) > 0, -100)
+    criterion = OccamLoss(reduction=reduction, **options)
+    loss, objective = criterion(output, target), criterion.objective(output, target)
+    assert_close(loss, F.cross_entropy(model(images()), target, reduction=reduction, **options))
+    assert_close(objective, sum(criterion.terms(output, target).values()))
+    assert objective.sum() > 2 * loss.sum()
+    loss *= 1024 / 3  # in place, as loops scale it
+    ours, expected = (
+        torch.autograd.grad(each.sum(), list(model.parameters()), retain_graph=True)
+        for each in (loss, objective * (1024 / 3))
+    )
+    assert_close(ours, expected, rtol=0, atol=0)
+
+
+def test_an_overflow_at_an_exit_that_answers_nothing_shows_in_the_value():
+    output = random_output(8)
+    output.exit_logits[0, 0, 0] = torch.inf
+    assert not OccamLoss()(output, TARGET).isfinite()
 
 
 def test_index_alone_selects_the_papers_tau():

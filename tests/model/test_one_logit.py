@@ -132,12 +132,12 @@ def test_training_opens_exits_whose_gates_read_the_logits_size(trained, tmp_path
 
 def test_calibrate_and_the_exported_file(trained, tmp_path):
     model, (batch, target) = copy.deepcopy(trained), reddish(200)
-    model.threshold_floors[2] = 2  # one graph fewer to export
     with using(PricedStages()):
         point = occamnets.calibrate(
             model, batched(batch, target), max_accuracy_drop=0.05, classes=["no", "yes"]
         )
     assert (point.missing_classes, point.accuracy > 0.9, point.speedup > 1) == (0, True, True)
+    model.thresholds[2] = 2  # one graph fewer to export
     occamnets.export_onnx(model, file := tmp_path / "model.onnx")
     logits, *_ = onnxruntime.InferenceSession(file).run(None, {"images": batch[:16].numpy()})
     assert_close(torch.tensor(logits), model(batch[:16]), atol=1e-3, rtol=0)

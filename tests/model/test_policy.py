@@ -191,6 +191,11 @@ def test_the_two_lines_send_easy_images_out_early_and_right(trained):
 
 def test_the_summary_gives_shares_and_costs_only_for_the_policys_own_thresholds(trained):
     rows = [line.split() for line in trained.summary().splitlines()[1:4]]
+    metrics = trained.exit_metrics()
+    assert (len(metrics), set(map(type, metrics.values()))) == (8, {float})
+    assert [f"{metrics[f'exit_share/{row[0]}']:.0%}" for row in rows] == [row[2] for row in rows]
+    assert 100 * metrics["exit_cost/layer2"] == pytest.approx(float(rows[0][3]), abs=0.05)
+    assert metrics["exit_cost/layer4"] == 0
     assert [row[0] for row in rows] == ["layer2", "layer3", "layer4"]
     assert float(rows[0][1]) == pytest.approx(float(trained.thresholds[1]), abs=1e-3)
     assert sum(int(row[2].rstrip("%")) for row in rows) == pytest.approx(100, abs=1)
@@ -198,6 +203,7 @@ def test_the_summary_gives_shares_and_costs_only_for_the_policys_own_thresholds(
     assert "Points lost" in str(trained)
     trained.thresholds[1] = 0.1
     assert trained.summary().split("\n")[1].split() == ["layer2", "0.100"]
+    assert list(trained.exit_metrics()) == ["exit_threshold/layer2", "exit_threshold/layer3"]
 
 
 def test_only_a_training_step_overwrites_thresholds(trained):
