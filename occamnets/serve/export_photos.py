@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from occamnets.backends.onnx_graph import Scope, rows_of
+from occamnets.backends.onnx_graph import Scope, rows_of, sides_of
 
 if TYPE_CHECKING:
     from occamnets.data.preprocessing import Preprocessing
@@ -29,6 +29,7 @@ def photo_graph(
 ) -> onnx.ModelProto:
     scope = Scope("photo")
     logits, *_ = scope.inline(classifier, [prepared(scope, preprocessing)])
+    logits = scope.class_logits(logits, *sides_of(classifier.graph.output[0]))
     answers = scope.add("ArgMax", logits, axis=1, keepdims=0)
     label = scope.add("Gather", scope.constant(classes, object), answers)
     return scope.model(

@@ -164,6 +164,7 @@ class TimmArguments:
     split_bn: bool | None = None
     model_kwargs: dict[str, Any] | None = None
     task: str | None = None
+    num_classes: int | None = None
     class_map: Any = None
     img_size: int | None = None
     input_size: tuple[int, int, int] | None = None
@@ -199,7 +200,8 @@ class TimmArguments:
         return f"{self.file} records {', '.join(settings)}"
 
     def check_supported(self) -> None:
-        check_problem_type(f"{self.describe('task')}, so this", problem_type(vars(self)))
+        subject = f"{self.describe('task')}, so this"
+        check_problem_type(subject, problem_type(vars(self)), self.num_classes)
         channels, height, width = self.input_size or (3, 1, 1)
         built_height, built_width = to_2tuple(self.options.get("img_size"))
         unsupported = {

@@ -70,12 +70,14 @@ def check_single_label_files(name: str, num_classes: int) -> None:
     """
     config = _read_config(name)
     if num_classes == config.get("num_classes", len(config.get("id2label") or range(2))):
-        check_problem_type(name, "regression" if num_classes == 1 else problem_type(config))
+        check_problem_type(name, problem_type(config), num_classes)
 
 
 def problem_type(settings: Mapping[str, Any]) -> str | None:
     """Name a model's task as transformers does, from its settings or from timm's."""
-    return MULTI_LABEL if settings.get("task") == "multilabel" else settings.get("problem_type")
+    # With one label, that is yes or no. timm trains no regression.
+    is_binary = settings.get("num_classes") == 1 or settings.get("task") == "multilabel"
+    return settings.get("problem_type") or (MULTI_LABEL if is_binary else None)
 
 
 def _without_prefix(name: str) -> str:

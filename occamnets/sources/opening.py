@@ -16,6 +16,7 @@ import torch
 from timm.utils import natural_key
 from torch import nn
 
+from occamnets._common.answers import class_count
 from occamnets._common.devices import parse_device
 from occamnets._common.display import with_progress
 from occamnets._common.probe import agree, classifier_of, logits_of, model_name, noise
@@ -133,7 +134,7 @@ def _open_named(source: Source, device: str | None, photos: Photos) -> Run:
     """Open a model that was trained elsewhere, and name its classes."""
     loaded = _load(source, is_labelled=bool(photos.samples))
     model, preprocessing = loaded.model.eval(), _preprocessing(source, loaded.preprocessing)
-    count = len(classifier_of(model.to(parse_device(device)))[1].weight)
+    count = class_count(len(classifier_of(model.to(parse_device(device)))[1].weight))
     labels = sorted({sample.label for sample in photos.samples or ()})
     if source.classes is None:
         known = known_names(count, labels, loaded.classes, source.pretrained)
@@ -155,7 +156,7 @@ def _open_named(source: Source, device: str | None, photos: Photos) -> Run:
     run = Run(model, classes, preprocessing, {"model": source.model, "seed": 0}, {}, 0)
     if photos.samples and not known:
         check_order(run, photos.samples)
-    if source.only_these_classes:
+    if source.only_these_classes and count > 2:
         keep_classes(model, [classes.index(label) for label in labels], preprocessing.size)
         return replace(run, classes=labels)
     return run

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from occamnets._common.answers import class_count
 from occamnets._common.files import read_whole, reporting_damage
 from occamnets.data.images import check_images_open, image_hash, image_hashes, open_image
 from occamnets.data.preprocessing import Preprocessing
@@ -158,7 +159,7 @@ def parse_description(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_class_count(description: dict[str, Any], count: int) -> None:
-    if len(description["classes"]) != count:
+    if len(description["classes"]) != class_count(count):
         raise ValueError(
             f"it names {len(description['classes']):,} classes, and num_classes is {count:,}"
         )
