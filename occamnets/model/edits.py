@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from occamnets._common.answers import class_count
 from occamnets._common.probe import classifier_of, placement
 from occamnets.backbone.cut import EDIT_FIRST, NEW_CLASSIFIERS, drop
 from occamnets.backbone.stage import Cut
@@ -32,6 +33,8 @@ NO_TRACE = (
     f"occamnets.export_onnx, which also skips the work after an exit. {_FOR_FEATURES}"
 )
 _PARAMETERS_PER_GROUP = 12  # as timm groups a model that has no matcher
+_PLAIN_DATA = (int, float, str, tuple, list, dict)
+_TIMMS_RECORDS = ("_model_args", "_traits")  # from which `save_for_hf` describes the architecture
 
 
 class EditableModel(nn.Module):
@@ -77,12 +80,11 @@ class EditableModel(nn.Module):
 
         Build the optimiser afterwards.
         """
-        if num_classes == 0 or global_pool is not None:
+        if num_classes < 1 or global_pool is not None:
             raise ValueError(
-                "An OccamNet needs at least two classes, and its pooling is fixed. Call "
+                "An OccamNet needs at least one logit, and its pooling is fixed. Call "
                 f"reset_classifier(num_classes) with no global_pool. {_FOR_FEATURES}"
             )
-        check_class_count(num_classes)
         self._remove_strays()
         remember(self, {"classes": None})
         for head in self.exits:
@@ -94,9 +96,9 @@ class EditableModel(nn.Module):
                 resize_classifier(self.backbone, num_classes)
         self.shut_exits()
 
-    @property
-    def pretrained_cfg(self) -> dict[str, Any]:
-        return dict(self.backbone.pretrained_cfg)
+    def get_classifier(self) -> nn.Module:
+        """The last exit's last layer, which takes the place of the wrapped model's, or is it."""
+        return getattr(self.exits[-1], "classifier", None) or classifier_of(self.backbone)[1]
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Recompute each stage in the backward pass, to save memory. Works on any backbone."""
@@ -147,7 +149,7 @@ class EditableModel(nn.Module):
                     norm.train()
 
     def _follow_class_count(self) -> None:
-        if len(self.exit_policy.classes.shown) != self.num_classes:  # it has new classifiers
+        if len(self.exit_policy.classes.shown) != class_count(self.num_classes):  # new classifiers
             self.shut_exits()
 
     def _follow_averaging(self) -> None:
@@ -225,6 +227,10 @@ class EditableModel(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
+            settings = vars(vars(self).get("_modules", {}).get("backbone", object))
+            is_shared = not name.startswith("_") or name in _TIMMS_RECORDS
+            if is_shared and isinstance(settings.get(name), _PLAIN_DATA):
+                return settings[name]  # such as `in_chans`, `num_features` and `pretrained_cfg`
             if whereabouts := self._whereabouts(name):
                 raise AttributeError(f"OccamNet has no {name!r}. {whereabouts}") from None
             raise
@@ -246,7 +252,7 @@ class EditableModel(nn.Module):
         """If the wrapped model had an attribute of this name, say what has become of it."""
         if "cut" not in vars(self) or name == "backbone" or name.startswith("_"):
             return None
-        if name in self.cut.dropped or name == "get_classifier":
+        if name in self.cut.dropped:
             return (
                 "wrap replaced what follows the last exit with a classifier at each exit, "
                 f"model.exits[j].classifier. {NEW_CLASSIFIERS}"
@@ -307,14 +313,6 @@ class Exits(nn.ModuleList):
 
     def forward(self, *_: Any) -> NoReturn:
         raise TypeError(f"An OccamNet's children do not run one after another. {_FOR_FEATURES}")
-
-
-def check_class_count(num_classes: int) -> None:
-    if num_classes < 2:
-        raise ValueError(
-            f"An OccamNet needs at least two classes, not {num_classes}. For a yes-or-no task, "
-            "pass num_classes=2 and use the labels 0 and 1."
-        )
 
 
 def resize_classifier(backbone: nn.Module, num_classes: int) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from occamnets._common.answers import class_count
 from occamnets._common.copying import unwrapped
 from occamnets._common.files import checksum
 from occamnets._common.probe import Shape, record_example
@@ -25,9 +26,10 @@ _ATTRIBUTE = "_occamnets_metadata"
 
 
 def as_metadata(count: int, classes: Sequence[str] | None, preprocessing: Any) -> dict[str, Any]:
-    """Check what a user gave for a model of `count` classes. What is None is left out."""
+    """Check what a user gave for a model of `count` logits. What is None is left out."""
     metadata: dict[str, Any] = {}
     if classes is not None:
+        count = class_count(count)
         if isinstance(classes, str | Mapping | Set) or len(classes) != count:
             raise ValueError(
                 f"classes must list a name for each of the {count:,} classes, in the order of the "
@@ -49,7 +51,7 @@ def metadata_of(model: nn.Module, count: int, shape: Shape) -> dict[str, Any]:
     names = config.get("label_names", getattr(getattr(backbone, "config", None), "id2label", None))
     classes = own.get("classes", class_names(names, count))
     preprocessing = own.get("preprocessing", config if config.get("num_classes") == count else None)
-    is_fitting = classes and len(classes) == count
+    is_fitting = classes and len(classes) == class_count(count)
     return as_metadata(count, classes if is_fitting else None, resized(preprocessing, shape))
 
 
@@ -94,7 +96,7 @@ def class_names(names: Any, count: int) -> list[str] | None:
     by_number = {str(number): str(name) for number, name in pairs}
     found = [by_number.get(str(number), f"LABEL_{number}") for number in range(count)]
     is_blank = all(name == f"LABEL_{i}" for i, name in enumerate(found))
-    return None if is_blank or len(by_number) != count else _distinct(found)
+    return None if is_blank or len(by_number) != class_count(count) else _distinct(found)
 
 
 def _distinct(classes: Sequence[str]) -> list[str]:

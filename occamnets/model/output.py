@@ -13,16 +13,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from occamnets._common.inputs import Labels, full_precision
+from occamnets._common.answers import class_logits, full_precision
+from occamnets._common.inputs import Labels
 
 _CHUNK_SIZE = 2**23  # the most numbers of class maps that the loss builds at a time
+_HAS_LOSS = "_occamnets_has_loss"
 
 # What a loop does to logits to count its right answers. `log_softmax` is the start of a loss.
 _READS = {
-    *("amax", "argmax", "argmin", "argsort", "max", "min", "softmax", "sort", "topk"),
+    *("amax", "argmax", "argmin", "argsort", "max", "min", "sigmoid", "softmax", "sort", "topk"),
     *("device", "dim", "dtype", "is_floating_point", "ndim", "requires_grad", "shape", "size"),
     *("cpu", "data", "detach", "float", "isfinite", "isnan", "tolist"),
 }
+_RESHAPES = {"flatten", "reshape", "squeeze", "view"}  # as a loop does to one logit
 _REMEDY = (
     "In training mode an OccamNet returns every exit's result, and only occamnets.OccamLoss trains "
     "them all. For another loss at each exit, pass OccamLoss(criterion=...). To compute anything "
@@ -75,7 +78,7 @@ class OccamOutput(NamedTuple):
         if classes is None:
             return class_maps(features, weight, bias)
         classes = torch.as_tensor(classes, device=features.device).expand(features.shape[0])
-        weight, bias = weight[classes].to(features.dtype), bias[classes].to(features.dtype)
+        weight, bias = (class_logits(x, dim=0)[classes].to(features.dtype) for x in (weight, bias))
         return torch.einsum("bkhw,bk->bhw", features, weight) + bias[:, None, None]
 
     def __iter__(self) -> Iterator[Any]:
@@ -92,6 +95,9 @@ class OccamOutput(NamedTuple):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("aux"):
             raise AttributeError(f"OccamOutput has no attribute {name!r}. {NO_AUXILIARY}")
+        if name in _RESHAPES:
+            method = getattr(self.logits, name)
+            return lambda *args, **kwargs: self._replace(logits=method(*args, **kwargs))
         if name not in _READS:
             raise AttributeError(f"OccamOutput has no attribute {name!r}. {_REMEDY}")
         return getattr(_for_reading(self), name)
@@ -108,11 +114,24 @@ class OccamOutput(NamedTuple):
         )
         return func(*args, **kwargs)
 
+    def __gt__(self, other: Any) -> Any:
+        return self.logits > other
+
+    def __ge__(self, other: Any) -> Any:
+        return self.logits >= other
+
     def __sub__(self, other: Any) -> NoReturn:
         raise TypeError(f"An OccamOutput has no arithmetic. {_REMEDY}")
 
-    def __truediv__(self, other: Any) -> NoReturn:
-        self.__sub__(other)
+    def __truediv__(self, temperature: Any) -> Tensor:
+        """Soften the last exit's logits for a distillation loss, once `OccamLoss` has had them."""
+        if not (torch.compiler.is_compiling() or hasattr(self.exit_logits, _HAS_LOSS)):
+            raise TypeError(f"Give an OccamOutput to its loss before you divide it. {_REMEDY}")
+        return self.exit_logits[:, -1] / temperature
+
+    def note_loss(self) -> None:
+        if not torch.compiler.is_compiling():
+            setattr(self.exit_logits, _HAS_LOSS, True)  # since a tuple takes no attribute
 
 
 def _from_fields_or_iterable(cls: Any, *args: Any, **kwargs: Any) -> OccamOutput:
@@ -192,7 +211,7 @@ def _suppression(
     features: Tensor, weight: Tensor, bias: Tensor, target: Tensor, counted: Tensor
 ) -> Tensor:
     # Not channels-last, since reducing over a short innermost axis is slow.
-    maps = full_precision(class_maps(features, weight, bias)).contiguous()
+    maps = class_logits(full_precision(class_maps(features, weight, bias)), dim=1).contiguous()
     label_map = Labels(target, counted).score(maps.detach())
     suppressed = label_map <= label_map.mean(dim=(1, 2), keepdim=True)
     divergence = -math.log(maps.shape[1]) - maps.log_softmax(dim=1).mean(dim=1)

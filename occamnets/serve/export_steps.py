@@ -13,8 +13,10 @@ import torch
 from onnx import ModelProto
 from torch import Tensor, nn
 
+from occamnets._common.answers import class_count
 from occamnets._common.probe import (
     Shape,
+    check_one_logit,
     check_single_label,
     model_name,
     noise,
@@ -56,9 +58,10 @@ class ExportedSteps:
         if takes_photos:
             if "preprocessing" not in properties:
                 raise ValueError("This model has no preprocessing of its own. Pass preprocessing=.")
-            if len(classes := properties.get("classes", ())) != self.num_classes:
+            count = class_count(self.num_classes)
+            if len(classes := properties.get("classes", ())) != count:
                 raise ValueError(
-                    f"A file that gives labels needs a name for each of the {self.num_classes:,} "
+                    f"A file that gives labels needs a name for each of the {count:,} "
                     "classes. Pass classes=."
                 )
             preprocessing = Preprocessing.of(properties["preprocessing"])
@@ -155,6 +158,8 @@ def _plain_steps(model: nn.Module, shape: Shape) -> ExportedSteps:
     record_example(model, torch.empty(1, *shape))  # whose error names a size that it refuses
     with probing(model):
         num_classes = Classifier(model)(noise(model, shape)).shape[1]
+    if num_classes == 1:
+        check_one_logit(model, noise(model, shape))
     steps = {0: Step(min(shape[1:]), "float32", ONNX_RUNTIME)}
     graph = onnx.load_from_string(_built(StepModules(model, shape), steps, num_classes)[0])
     return ExportedSteps(steps, {0: graph}, shape, num_classes, {})

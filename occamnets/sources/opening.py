@@ -16,6 +16,7 @@ import torch
 from timm.utils import natural_key
 from torch import nn
 
+from occamnets._common.answers import class_count
 from occamnets._common.devices import parse_device
 from occamnets._common.display import with_progress
 from occamnets._common.probe import agree, classifier_of, logits_of, model_name, noise
@@ -194,7 +195,7 @@ def _read_named(source: Source, photos: Photos) -> Run:
 def _with_classes(run: Run, source: Source, photos: Photos, needs_names: bool) -> Run:
     """Name the model's classes, and check them against the photos' labels."""
     model, labels = run.model, sorted({sample.label for sample in photos.samples or ()})
-    count = count_classes(model, run.image_shape)
+    count = class_count(count_classes(model, run.image_shape))
     if source.classes is not None:
         known, classes = None, read_class_names(source.classes, count)
     elif known := known_names(count, labels, run.classes, source.pretrained):
@@ -214,7 +215,7 @@ def _with_classes(run: Run, source: Source, photos: Photos, needs_names: bool) -
     run = replace(run, classes=classes)
     if photos.samples and not known:
         check_order(run, photos.samples)
-    if source.only_these_classes:
+    if source.only_these_classes and count > 2:
         keep_classes(model, [classes.index(label) for label in labels], run.preprocessing.size)
         return replace(run, classes=labels)
     return run

@@ -121,7 +121,7 @@ def save(
     plain ones that they come to. It replaces a model that was saved there.
 
     Args:
-        classes: the name of each column of the logits.
+        classes: their names, in the order of the logits. One logit has two: no, then yes.
         preprocessing: how a photo becomes the model's input: a `Preprocessing`, or anything that
             `Preprocessing.of` takes. The model keeps both for later. By default they are those
             that it was loaded or saved with, or else those of its timm or Hugging Face config.

@@ -12,6 +12,7 @@ from typing import Any, TypedDict, cast
 import torch
 from torch import Tensor, nn
 
+from occamnets._common.answers import class_count
 from occamnets._common.files import read_whole, reporting_damage
 from occamnets._common.probe import Shape
 from occamnets.data.images import check_images_open, image_hash, image_hashes, open_image
@@ -177,7 +178,7 @@ def load_backbone(folder: Path) -> Backbone:
 
 
 def check_class_count(description: dict[str, Any], count: int) -> None:
-    if (classes := description["classes"]) is not None and len(classes) != count:
+    if (classes := description["classes"]) is not None and len(classes) != class_count(count):
         raise ValueError(f"it names {len(classes):,} classes, and num_classes is {count:,}")
 
 

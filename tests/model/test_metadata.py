@@ -173,3 +173,13 @@ def test_save_pretrained_replaces_no_one_elses_config(model, tmp_path):
     with pytest.raises(FileExistsError, match=r"another config\.json"):
         model.save_pretrained(tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]
+
+
+def test_one_logit_has_two_names(tmp_path):
+    backbone = as_if_trained(timm.create_model("test_resnet", num_classes=1), BATCH)
+    model = occamnets.wrap(backbone, example_input=BATCH)
+    occamnets.save(model, tmp_path, classes=["no", "yes"], preprocessing=OWN)
+    occamnets.save(occamnets.unwrap(occamnets.load(tmp_path)), tmp_path)
+    run = occamnets.load_run(tmp_path)
+    assert run.classes == ["no", "yes"]
+    assert_close(run.model(BATCH), backbone(BATCH))
