@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, cast
 
 import onnx
@@ -44,7 +44,7 @@ class ExportedSteps:
     graphs: Mapping[int, ModelProto]  # to logits, a gate's logit and what the step hands on
     image_shape: Shape
     num_classes: int
-    properties: Mapping[str, Any]
+    properties: dict[str, Any]
 
     def __post_init__(self) -> None:
         for number, graph in self.graphs.items():
@@ -92,8 +92,8 @@ def exported_steps(model: nn.Module, example_input: Tensor | None) -> ExportedSt
         return _cascade_steps(model, shape)
     export: Any = _occamnet_steps if isinstance(model := _on_cpu(model), OccamNet) else _plain_steps
     steps = export(model, shape or serving_shape(model))
-    own = metadata_of(model, steps.num_classes, steps.image_shape)
-    return replace(steps, properties=steps.properties | own)
+    steps.properties.update(metadata_of(model, steps.num_classes, steps.image_shape))
+    return steps
 
 
 def _checked(graph: ModelProto) -> bytes:
