@@ -184,5 +184,7 @@ def _has_rows_before(numbers: Tensor, number: int) -> bool:
 
 
 def _shares_memory(inputs: _Inputs, images: Tensor | None) -> bool:
+    if images is None:
+        return False
     addresses = {each.untyped_storage().data_ptr() for batch in inputs for each in batch.tensors()}
-    return images is not None and images.untyped_storage().data_ptr() in addresses
+    return images.untyped_storage().data_ptr() in addresses
