@@ -138,7 +138,8 @@ def test_a_run_resumes_with_its_optimiser_whichever_last_exit_it_had(original, s
     second.load_state_dict(copy.deepcopy(first.state_dict()))
     step(saved, first)
     step(resumed, second)
-    assert_close(resumed.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    unstrided = {key: torch.zeros(()) for key in resumed.state_dict() if key.endswith("strided")}
+    assert_close(resumed.state_dict(), unstrided | saved.state_dict(), rtol=0, atol=0)
 
 
 def test_a_last_exit_that_the_user_chose_stays(original):

@@ -33,8 +33,9 @@ def test_exits_learn_the_classifiers_answers_and_nothing_else_changes():
         "backbone.conv1.weight"
     ]
     changed = {key for key, value in model.state_dict().items() if not value.equal(before[key])}
+    switches = ("margin", "focus", "strided")
     assert changed == {"image_size"} | {
-        key for key in before if key.startswith("exits.") and not key.endswith(("margin", "focus"))
+        key for key in before if key.startswith("exits.") and not key.endswith(switches)
     }
     answers = model.eval().forward_exits(batch[64:]).exit_logits.argmax(dim=2)
     assert answers.equal(colors[64:, None].expand(-1, 4))
