@@ -3,7 +3,7 @@
     python benchmarks/gpu_kit.py ImageNet-20 runs/gpu-kit
 
 The model keeps the photos' 20 classes, and its convolutions are stored in 8 bits for each channel.
-The photos are those of benchmarks/speed_up.py: 500 to calibrate on, and 500 to test on.
+It takes the photos in val/ to calibrate on, and those in test/ to test on.
 It also holds msgspec's wheels for Linux on x86-64, since that machine's Python may lack it.
 """
 
@@ -14,7 +14,6 @@ from pathlib import Path
 
 import timm
 import torch
-from cascades.jobs import keep_rows
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torchvision.datasets import ImageFolder
@@ -32,8 +31,10 @@ def pack(photos: Path, kit: Path) -> None:
             (folder := kit / split / val.classes[label]).mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder / f"{number}{Path(file).suffix}")
     names = timm.data.ImageNetInfo().label_names()
-    model = keep_rows(timm.create_model(MODEL, pretrained=True), [*map(names.index, val.classes)])
-    save_file(in_8_bits(model.state_dict()), kit / _WEIGHTS)
+    state = timm.create_model(MODEL, pretrained=True).state_dict()
+    rows = [names.index(name) for name in val.classes]
+    state |= {key: state[key][rows] for key in ("fc.weight", "fc.bias")}
+    save_file(in_8_bits(state), kit / _WEIGHTS)
     download_wheels(kit / "wheels")
 
 
