@@ -18,9 +18,9 @@ from occamnets.data.images import find_images
 from occamnets.model.metadata import as_metadata
 from occamnets.serve.export import export_onnx
 from occamnets.serve.routers import Cascade
-from occamnets.sources import saved
 from occamnets.sources.names import PRESETS, build_backbone, build_occamnet
 from occamnets.sources.opening import Source, open_model
+from occamnets.sources.saved import save_model
 from occamnets.store.formats import ONNX_FILE, check_free, holds_cascade
 from occamnets.tune.benchmark import benchmark
 
@@ -62,8 +62,12 @@ def save(
 ) -> common.Result:
     """Save a checkpoint as a folder with its classes and preprocessing, to serve or to refit."""
     run = open_model(source, "cpu", needs_names=True)
-    check_free(out, "cascade" if isinstance(run.model, Cascade) else "trained model", overwrite)
-    saved.save(run.model, out, classes=run.classes, preprocessing=run.preprocessing)
+    if isinstance(run.model, Cascade):
+        check_free(out, "cascade", overwrite)
+        run.model.save(out, classes=run.classes, preprocessing=run.preprocessing)
+    else:
+        check_free(out, "trained model", overwrite)
+        save_model(run.model, out, run.classes, run.preprocessing, hashes=run.hashes)
     text = f"Wrote {out}: {len(run.classes):,} classes at {run.preprocessing}"
     return {"out": str(out), "classes": run.classes}, text
 

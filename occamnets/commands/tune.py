@@ -265,14 +265,14 @@ def calibrate(
             point.plot(plot)
             lines.append(f"Curve: {plot}")
         if not dry_run:
-            save_model(run.model, folder, run.classes, run.preprocessing, point)
+            save_model(run.model, folder, run.classes, run.preprocessing, point, run.hashes)
             lines.append(f"Curve: {folder / CURVE_FILE}")
     lines.append(f"{folder} {'is unchanged' if dry_run else 'now has these thresholds'}.")
     return {"split": photos.split, **point.to_dict()}, "\n".join(lines)
 
 
 def _say_start(run: Run, photos: Photos) -> None:
-    if not run.data_fingerprint:  # only our own runs record their training images
+    if not (run.data_fingerprint or run.hashes.train):  # its training images are not known
         note("Any photos that the model was trained on will flatter the result.")
     note(
         f"Using {len(photos.paths):,} {'labelled' if photos.samples else 'unlabelled'} photos "

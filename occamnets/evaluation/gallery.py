@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from occamnets._common.answers import class_logits
-from occamnets._common.probe import evaluating, placement
+from occamnets._common.probe import evaluating, logits_of, placement
 from occamnets.backbone.stage import feature_map
 from occamnets.backbone.survey import Site, Survey
 from occamnets.data.samples import Sample
@@ -123,7 +123,7 @@ def _map_by_gradient(model: nn.Module, site: Site, image: Tensor, answer: int) -
         return kept[0].clone()  # a later layer may work in place
 
     with model.get_submodule(site.endpoint.name).register_forward_hook(keep):
-        (gradient,) = torch.autograd.grad(class_logits(model(image))[0, answer], kept)
+        (gradient,) = torch.autograd.grad(class_logits(logits_of(model(image)))[0, answer], kept)
     products = feature_map(gradient * kept[0].detach(), site.layouts, image.shape[2:])
     return products.sum(dim=1) if products.any() else None
 

@@ -18,6 +18,7 @@ from torchvision.transforms.functional import to_pil_image
 
 from occamnets._common.display import Table, printable
 from occamnets._common.files import replacing
+from occamnets._common.probe import model_name
 from occamnets.data.samples import GROUP_SOURCES, Sample, count_cues
 from occamnets.debias import find_groups
 from occamnets.evaluation import charts, gallery, result
@@ -46,7 +47,7 @@ class Side(NamedTuple):
         """What the page says of the model, and of how it was trained."""
         run, kind = self.run, "with exits" if self.evaluation.exit_rates else "plain"
         kind = "a cascade" if isinstance(run.model, Cascade) else kind
-        name = Path(run.options["model"]).name  # which may be another run's folder
+        name = Path(run.options["model"]).name or model_name(run.model)  # it may be a run's folder
         method = run.options.get("method", "erm" if run.data_fingerprint else "not recorded")
         if run.groups:
             method += f", with groups {GROUP_SOURCES[run.groups['source']]}"

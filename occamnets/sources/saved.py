@@ -43,6 +43,7 @@ from occamnets.store.formats import (
     kind_of,
     read_weights,
     warn_of_stale_files,
+    write_hashes,
 )
 from occamnets.store.model import Saveable, blueprint_in, count_classes, read_backbone
 from occamnets.store.run import (
@@ -145,8 +146,9 @@ def save_model(
     classes: Sequence[str] | None,
     preprocessing: Any,
     point: OperatingPoint | None = None,
+    hashes: SplitHashes | None = None,
 ) -> None:
-    """Write a model and its `run.json`, and the curve of any `point` that calibrated it."""
+    """Write a model and its `run.json`, the curve of any `point`, and any training `hashes`."""
     check_single_label(model)
     if preprocessing is None:
         shape = serving_shape(model)
@@ -178,6 +180,8 @@ def save_model(
             )
         if point is not None:
             point.plot(draft / CURVE_FILE)
+        if hashes and hashes.train:  # or commands would score the copy on its training images
+            write_hashes(hashes, draft)
     remember(model, metadata)
     if had_model:
         warn_of_stale_files(folder)

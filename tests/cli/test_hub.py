@@ -60,6 +60,11 @@ def test_a_folder_and_the_weights_in_it(original):
     check_is(original, Source("test_resnet", weights=Path("mine/model.safetensors")))
 
 
+def test_its_report_has_class_maps(original, data):
+    figures("report", "mine", data, "--out", "page.html", "--workers", 0)
+    assert "Its map for" in Path("page.html").read_text("utf-8")
+
+
 def test_later_weights_for_it(original):
     torch.save(open_model(Source("mine"), "cpu").model.state_dict(), weights := Path("best.pt"))
     run = open_model(Source("mine", weights=weights, as_published=True), "cpu")

@@ -48,6 +48,12 @@ def scored(run, photos, *options, command="evaluate"):
     return result["split"], result["images"]
 
 
+def test_a_saved_copy_of_a_run_still_leaves_out_its_training_images(folders, tmp_path):
+    run, photos = folders
+    figures("save", run, "--out", tmp_path / "copy")
+    assert scored(tmp_path / "copy", photos) == scored(run, photos) == ("val", 3)
+
+
 def test_changes_to_the_training_folder(folders):
     run, photos = folders
     removed, renamed, relabelled, *_ = learned(run, photos)
