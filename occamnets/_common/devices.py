@@ -46,10 +46,7 @@ def make_accelerator(precision: str | None = None, device_name: str | None = Non
         raise ValueError(f"Training cannot run on {device_name!r}. Try --device cpu.")
     if device_name and device.type == "cuda":  # a launcher then gives each process its own
         torch.cuda.set_device(device)
-    if (
-        precision is None
-        and "ACCELERATE_MIXED_PRECISION" not in os.environ
-        and device.type == "cuda"
-    ):
+    is_chosen = precision is not None or "ACCELERATE_MIXED_PRECISION" in os.environ
+    if device.type == "cuda" and not is_chosen:
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return Accelerator(mixed_precision=precision, cpu=device.type == "cpu")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
@@ -28,7 +28,7 @@ _SLOW = 2.0  # seconds
 
 class Table(NamedTuple):
     header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
     name_columns: int = 1
 
     def __str__(self) -> str:
@@ -43,6 +43,10 @@ class Table(NamedTuple):
             ).rstrip()
             for row in rows
         )
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
 
 
 def printable(text: str) -> str:

@@ -80,10 +80,8 @@ class StepModules:
             model = Classifier(self.model) if self.occamnet is None else self.model
             self.tuned[step.precision] = self._tune(model, self.image_shape, step)
         whole = self.tuned[step.precision]
-        if (
-            step.size is None
-            or (shape := resized_shape(self.image_shape, step)) == self.image_shape
-        ):
+        shape = self.image_shape if step.size is None else resized_shape(self.image_shape, step)
+        if shape == self.image_shape:
             return whole
         if step.variant not in self._variants and step.taught:
             (student := self.student(step)).load_state_dict(self.taught[step.size])

@@ -144,11 +144,6 @@ class OnnxRuntime:
         return sized_for(self._exported[step], views)
 
 
-def require_onnx(purpose: str) -> None:
-    if command := OnnxRuntime.how_to_install():
-        raise ImportError(f"{purpose} needs the onnx extra: {command}")
-
-
 def _call(session: Any, batch: Batch) -> tuple[Readings, Batch]:
     given = (each.float() if each.is_floating_point() else each for each in batch.carried)
     logits, gate_logit, *features = session.run(*given)

@@ -12,13 +12,7 @@ import torch
 from torch import Tensor
 
 from occamnets._common.files import checksum
-from occamnets._common.probe import (
-    Dataflow,
-    Shape,
-    noise,
-    placement,
-    probing,
-)
+from occamnets._common.probe import Dataflow, Shape, noise, placement, probing
 from occamnets.backends.compiled import MAX_CPU_ROWS, Compiled
 from occamnets.backends.cuda import CudaRecorder, Graphs, Recorder
 from occamnets.backends.modules import StepModules, Weights
@@ -135,7 +129,7 @@ class Torch:
 
     @staticmethod
     def load(file: Path, stem: str) -> Weights:
-        return read_weights(file)[0]
+        return read_weights(file)
 
     @staticmethod
     def onnx_graph(built: Weights | None) -> bytes | None:

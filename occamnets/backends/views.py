@@ -39,16 +39,12 @@ class Resize(NamedTuple):
         rows = _weights(sides[0] - 2 * top, new_sides[0]).T.contiguous()
         return cls(top, left, rows, _weights(sides[1] - 2 * left, new_sides[1]))
 
-    @property
-    def window(self) -> tuple[slice, slice]:
-        height, width = self.rows.shape[1], self.columns.shape[0]
-        return slice(self.top, self.top + height), slice(self.left, self.left + width)
-
     def to(self, device: torch.device, dtype: torch.dtype) -> Resize:
         return Resize(self.top, self.left, *(m.to(device, dtype) for m in self[2:]))
 
     def __call__(self, images: Tensor) -> Tensor:
-        return self.rows @ (images[(..., *self.window)] @ self.columns)
+        bottom, right = self.top + self.rows.shape[1], self.left + self.columns.shape[0]
+        return self.rows @ (images[..., self.top : bottom, self.left : right] @ self.columns)
 
 
 def resized_shape(image_shape: Shape, step: Step) -> Shape:

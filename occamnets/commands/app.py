@@ -100,11 +100,7 @@ def _plain_message(error: Exception) -> str | None:
     return None
 
 
-app.command()(_as_command(speed_up))
-app.command()(_as_command(save))
-app.command()(_as_command(demo))
-# `--exits a b c` leaves b and c over.
-app.command(context_settings={"allow_extra_args": True})(_as_command(train))
-for _each in (pretrain, evaluate, report, calibrate, predict, export, bench, endpoints, generate):
-    app.command()(_as_command(_each))
-app.command()(_as_command(serve))
+_MAKING = (speed_up, train, calibrate, save, pretrain)
+_USING = (evaluate, report, predict, serve, export, bench, endpoints, demo, generate)
+for _each in (*_MAKING, *_USING):  # `train --exits a b c` leaves b and c as extra arguments
+    app.command(context_settings={"allow_extra_args": _each is train})(_as_command(_each))

@@ -62,7 +62,13 @@ Model = Annotated[
         "or folder. Or a timm model or torchvision/NAME, with --pretrained or --weights.",
     ),
 ]
-ModelFolder = Annotated[Path, typer.Argument(metavar="FOLDER", help="A saved model or cascade.")]
+Audit = Annotated[
+    float,
+    typer.Option(
+        min=0, max=1, help="The share of a cascade's early answers to check against its last step."
+    ),
+]
+TopK = Annotated[int, typer.Option(min=1, help="How many labels to give, most likely first.")]
 SplitName = Literal["train", "val", "test", "all", "idtest", "oodtest", "validtest", "valoodtest"]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images in a batch.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random choice.")]
@@ -151,9 +157,7 @@ def _prepared(help: str, *names: str, **options: Any) -> Any:
 
 def model_source(
     source: str,
-    pretrained: Annotated[
-        bool, typer.Option("--pretrained", help="Take the model's published weights.")
-    ] = False,
+    pretrained: Pretrained = False,
     weights: Annotated[
         Path | None,
         typer.Option(
@@ -200,21 +204,8 @@ def model_source(
     ] = None,
 ) -> Source:
     """Combine MODEL with the options for opening it, which every command that takes it has."""
-    return Source(
-        source,
-        pretrained,
-        weights,
-        size,
-        classes,
-        fit=fit,
-        crop=crop,
-        mean=_per_channel(mean, "--mean"),
-        std=_per_channel(std, "--std"),
-        interpolation=interpolation,
-        as_published=as_published,
-        transform_input=transform_input,
-        exits=comma_separated(exits),
-    )
+    given = locals() | {"mean": _per_channel(mean, "--mean"), "std": _per_channel(std, "--std")}
+    return Source(given.pop("source"), **given | {"exits": comma_separated(exits)})
 
 
 def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:

@@ -44,7 +44,7 @@ def endpoints(
     survey = Survey(backbone, torch.empty(1, 3, preprocessing.size, preprocessing.size))
     defaults = default_sites(survey)
     rows = [asdict(site.endpoint) | {"default": site in defaults} for site in survey.blocks()]
-    cells: list[tuple[str, ...]] = [
+    cells = [
         (
             *(str(row[key]) for key in ("name", "channels", "stride")),
             f"{row['cost']:.0%}",

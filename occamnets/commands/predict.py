@@ -42,17 +42,8 @@ def predict(
             help="The file to write: .csv for a spreadsheet, or .jsonl for a program.",
         ),
     ],
-    audit: Annotated[
-        float,
-        typer.Option(
-            min=0,
-            max=1,
-            help="Of a cascade's early answers, the share to check against its last step.",
-        ),
-    ] = 0.0,
-    top_k: Annotated[
-        int, typer.Option(min=1, help="Write this many of each image's likeliest labels.")
-    ] = 1,
+    audit: common.Audit = 0.0,
+    top_k: common.TopK = 1,
     skip_bad_files: common.SkipBadFiles = False,
     batch_size: common.BatchSize = 64,
     workers: common.Workers = decoding_workers(),

@@ -20,7 +20,7 @@ _DEFAULT_DEVICE = "auto"
 
 
 def serve(
-    run_folder: common.ModelFolder,
+    run_folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A saved model or cascade.")],
     host: Annotated[
         str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
     ] = "127.0.0.1",
@@ -30,10 +30,8 @@ def serve(
         str, typer.Option(help="Such as cpu or cuda:0,cuda:1. auto is a GPU if there is one.")
     ] = _DEFAULT_DEVICE,
     batch_size: Annotated[int, typer.Option(min=1, help="The most images in a batch.")] = 64,
-    top_k: Annotated[int, typer.Option(min=1, help="Give this many of the likeliest labels.")] = 5,
-    audit: Annotated[
-        float, typer.Option(min=0, max=1, help="The share of a cascade's early answers to check.")
-    ] = 0.0,
+    top_k: common.TopK = 5,
+    audit: common.Audit = 0.0,
     max_megabytes: Annotated[int, typer.Option(min=1, help="Refuse larger uploads.")] = 32,
 ) -> None:
     """Answer photos over HTTP: POST /predict, GET /health and GET /stats."""

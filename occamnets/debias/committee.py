@@ -136,10 +136,8 @@ class LWBC:
         losses = F.cross_entropy(logits.mT, labels.expand(len(logits), -1), reduction="none")
         loss = ((losses * own).sum(dim=1) / own.sum(dim=1).clamp(min=1)).sum()
         if since_warmup > 0 and settings.distillation:
-            teacher, others = (
-                self.classifier(features).detach(),
-                ~own if settings.bootstrap else own,
-            )
+            teacher = self.classifier(features).detach()
+            others = ~own if settings.bootstrap else own
             distilled = _distillation_loss(logits, teacher, others, settings.temperature)
             loss = loss.lerp(distilled, settings.distillation)
         _descend(self._committee_optimizer, loss)

@@ -217,7 +217,7 @@ class Refitted:
         if self.focused:
             lines.append("The last exit looks most at the most active parts of an image.")
         names = "All training images", f"The {self.against_images:,} against it", "The balanced set"
-        rows: list[tuple[str, ...]] = [
+        rows = [
             (name, f"{before:.1%}", f"{after:.1%}")
             for name, before, after in zip(names, self.ordinary, self.refitted, strict=True)
             if before is not None

@@ -13,6 +13,7 @@ from torchmetrics.functional import classification
 
 from occamnets._common.inputs import (
     IGNORED,
+    Column,
     check_batches,
     check_in_order,
     check_one_each,
@@ -25,8 +26,6 @@ from occamnets.tune.measure import time_in_turn
 
 BINS = 15
 _LEAST_IN_A_CELL = 10
-
-Column = Sequence[Any] | Tensor  # with an entry for each image
 
 
 def evaluate(

@@ -206,7 +206,7 @@ def score_table(first: Side, second: Side) -> Table:
 
     ones, others = scores(first), scores(second)
     rows = [(name, *result.side_by_side(ones[name], others.get(name))) for name in ones]
-    return Table(("score", first.name, second.name, "points"), list(rows))
+    return Table(("score", first.name, second.name, "points"), rows)
 
 
 def _group_table(first: Side, second: Side) -> Table:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from occamnets._common.display import Table
+from occamnets._common.display import Table, percent
 from occamnets.risk.observations import difference_interval
 
 LISTED_GROUPS = 20
@@ -169,7 +169,7 @@ class Evaluation:
         cells = sorted(self.class_groups, key=lambda cell: cell.accuracy)
         rows = [(c.label, c.group, image_count(c.images), percent(c.accuracy)) for c in cells]
         header = ("class", f"group{worst_of(len(cells))}", "images", "accuracy")
-        return Table(header, list(rows[:LISTED_GROUPS]), name_columns=2)
+        return Table(header, rows[:LISTED_GROUPS], name_columns=2)
 
 
 def _score_table(names: str, values: str, scores: dict[str, float]) -> Table:
@@ -183,10 +183,6 @@ def worst_of(groups: int) -> str:
 
 def image_count(images: int, unit: str = "") -> str:
     return f"{images:,}{unit}" + " (too few)" * (0 < images < TRUSTED_IMAGES)
-
-
-def percent(score: float | None) -> str:
-    return "-" if score is None else f"{score:.1%}"
 
 
 def side_by_side(one: float | None, other: float | None) -> tuple[str, str, str]:

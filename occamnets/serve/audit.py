@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from occamnets._common.answers import top_class
-from occamnets._common.display import Table
+from occamnets._common.display import Table, percent
 from occamnets.risk.observations import Interval, share_interval
 from occamnets.serve.engine import Prediction
 from occamnets.serve.results import Report
@@ -160,11 +160,8 @@ class Audit:
         pairs = zip(self.exit_rates, self.calibrated_exit_rates, strict=True)
         rates = {f"answered by step {step}": pair for step, pair in enumerate(pairs)}
         shares = {**rates, "early answers that agree": (self.agreement, self.calibrated_agreement)}
-        rows = [
-            (name, *("-" if share is None else f"{share:.1%}" for share in pair))
-            for name, pair in shares.items()
-        ]
-        table = Table((f"{self.images:,} images", "in service", "calibrated"), list(rows))
+        rows = [(name, *map(percent, pair)) for name, pair in shares.items()]
+        table = Table((f"{self.images:,} images", "in service", "calibrated"), rows)
         return f"{table}\n\n{self._wrong_scale() or self._verdict()}"
 
     def _verdict(self) -> str:

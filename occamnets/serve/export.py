@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from occamnets._common.files import replacing, writing
 from occamnets._common.inputs import check_images
-from occamnets.backends.onnx_runtime import require_onnx
+from occamnets.backends.onnx_runtime import OnnxRuntime
 from occamnets.data.preprocessing import Preprocessing
 from occamnets.model.metadata import as_metadata
 from occamnets.store.formats import Format, check_replaces_only_ours
@@ -63,7 +63,8 @@ def export_onnx(
         example_input = torch.empty(1, *inside.shape)
     if example_input is not None:
         check_images(example_input)
-    require_onnx("Export")
+    if command := OnnxRuntime.how_to_install():
+        raise ImportError(f"Export needs the onnx extra: {command}")
     from occamnets.serve.export_steps import exported_steps
 
     path = Path(file)

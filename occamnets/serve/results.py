@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from occamnets._common.display import Table, new_figure, saved
+from occamnets._common.display import Table, new_figure, percent, saved
 from occamnets.backends.step import Step
 from occamnets.risk.observations import GroupLoss, Interval, worst_first
 from occamnets.risk.thresholds import Search
@@ -78,12 +78,12 @@ class Result:
 def _loss_table(groups: Sequence[GroupLoss]) -> Table:
     worst = worst_first(groups)[:_LISTED]
     cut = f" (worst {len(worst)} of {len(groups):,})" * (len(worst) < len(groups))
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (
             each.label,
             each.group,
             f"{each.images:,}",
-            *("-" if share is None else f"{share:.1%}" for share in (each.before, each.after)),
+            *map(percent, (each.before, each.after)),
             "-" if each.loss is None else f"{100 * each.loss:.1f}",
             "too small" * each.too_small,
         )
@@ -233,21 +233,20 @@ class Report(Result):
 
     def _step_table(self) -> Table:
         thresholds = [*(f"{step.threshold:.3f}" for step in self.steps[:-1]), "last"]
-        rows: list[tuple[str, ...]] = [
+        rows = [
             (str(i), str(s), threshold, f"{s.share:.1%}", f"{1e3 * s.seconds:.2f}")
             for i, (s, threshold) in enumerate(zip(self.steps, thresholds, strict=True))
         ]
         return Table(("step", "pass", "threshold", "answers", "ms/image"), rows, name_columns=2)
 
     def _comparison(self) -> Table:
-        rows: list[tuple[str, ...]] = [
+        rows = [
             (
                 role,
                 score.name,
                 f"{1e3 * score.seconds:.2f}",
                 f"{self.original.seconds / score.seconds:.2f}x",
-                "-" if score.accuracy is None else f"{score.accuracy:.1%}",
-                f"{score.agreement:.1%}",
+                *map(percent, (score.accuracy, score.agreement)),
             )
             for role, score in self._compared().items()
         ]

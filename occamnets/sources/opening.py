@@ -179,7 +179,7 @@ def _read_named(source: Source, photos: Photos) -> Run:
             "that was trained on your classes, as by `occamnets train --pretrained`."
         )
     model, own = loaded.model.eval(), loaded.preprocessing
-    if is_from_hub(name) and not (is_file and weights):
+    if is_from_hub(name):
         layer = (
             model.exits[0].classifier if isinstance(model, OccamNet) else classifier_of(model)[1]
         )

@@ -159,11 +159,8 @@ def save_model(
     metadata = metadata_of(model, count, shape) | as_metadata(count, classes, preprocessing)
     if classes is not None and "preprocessing" not in metadata:
         metadata |= as_metadata(count, None, _as_published(model))
-    saved, calibration, outdated = (
-        Saveable.checked(model, shape),
-        calibration_of(model),
-        list[str](),
-    )
+    saved, calibration = Saveable.checked(model, shape), calibration_of(model)
+    outdated: list[str] = []
     with writing(folder, outdated) as draft:
         files = [CONFIG.name, WEIGHTS_FILE]
         # Another program's run.json may stay, if ours would say nothing.
@@ -212,7 +209,7 @@ def _description_to_replace(folder: Path) -> dict[str, Any]:
 def _kept(earlier: dict[str, Any], saved: Saveable, folder: Path) -> dict[str, Any]:
     """What stays of a folder's description: all of it for the same parameters, and else nothing."""
     with suppress(OSError, ValueError, KeyError):
-        state, _ = read_weights(folder / WEIGHTS_FILE)
+        state = read_weights(folder / WEIGHTS_FILE)
         is_same = all(each.cpu().equal(state[key]) for key, each in saved.model.named_parameters())
         if is_same and (blueprint_in(saved.config) or not earlier["data_fingerprint"]):
             return earlier

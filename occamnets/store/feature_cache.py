@@ -65,7 +65,7 @@ def _read(file: Path, made_by: Tensor, may_replace: bool) -> dict[int, Tensor]:
     if not file.exists():
         return {}
     try:
-        state, _ = read_weights(file)
+        state = read_weights(file)
     except ValueError:
         state = {}
     if "made_by" in state and state["made_by"].equal(made_by):

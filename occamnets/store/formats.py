@@ -212,19 +212,17 @@ def write_weights(path: Path, state: dict[str, Tensor], *signatures: Tensor) -> 
     path.write_bytes(safetensors.torch.save(state, metadata))
 
 
-def read_weights(path: Path) -> tuple[dict[str, Tensor], Tensor | None]:
-    """Read the state and the signature. Another tool's file has no signature or checksum."""
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """Read a state dict and verify its checksum, which another tool's file does not have."""
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}. Copy the whole folder.")
     with reporting_damage(path):
         # Not by its path: safetensors would map the file, and opens no path that is not UTF-8.
         state = safetensors.torch.load(path.read_bytes())
         metadata = _metadata(path) or {}
-        if "crc32" not in metadata:
-            return state, None
-        if metadata["crc32"] != checksum(state):
+        if "crc32" in metadata and metadata["crc32"] != checksum(state):
             raise ValueError("its checksum is wrong")
-        return state, torch.tensor(json.loads(metadata["signature"]))
+    return state
 
 
 def read_signatures(path: Path) -> list[Tensor]:
@@ -267,7 +265,7 @@ def write_hashes(hashes: SplitHashes, draft: Path) -> None:
 def read_hashes(folder: Path) -> SplitHashes:
     if not (file := folder / TRAINED_ON_FILE).is_file():
         return SplitHashes()
-    state, _ = read_weights(file)
+    state = read_weights(file)
     with reporting_damage(file):
         val = state["val"].tolist() if "val" in state else ()
         return SplitHashes(frozenset(state["hashes"].tolist()), frozenset(val))

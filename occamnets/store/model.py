@@ -116,17 +116,12 @@ def blueprint_in(config: Config | PlainConfig) -> Blueprint | None:
     return config.backbone if isinstance(config, Config) else config.plain
 
 
-def has_exits(folder: Path) -> bool:
-    """Whether the model that is saved in `folder` is an OccamNet."""
-    return isinstance(read_config(folder), Config)
-
-
 def read_model(
     folder: Path, given: nn.Module | None = None, config: Config | PlainConfig | None = None
 ) -> nn.Module:
     """Read a model in eval mode. `given` is built in place of the config's blueprint."""
     config = config or read_config(folder)
-    state, _ = read_weights(folder / WEIGHTS_FILE)
+    state = read_weights(folder / WEIGHTS_FILE)
     _check_num_classes(config, state, folder)
     with torch.random.fork_rng([]):
         model = rebuild(config, _stock_model(config, folder) if given is None else given)
@@ -320,7 +315,7 @@ def read_backbone(folder: Path) -> Backbone:
     saved = BACKBONE.read(folder, _Description)
     with reporting_damage(folder / BACKBONE.name):
         model = without_classifier(saved.recipe.build())
-    state, _ = read_weights(folder / WEIGHTS_FILE)
+    state = read_weights(folder / WEIGHTS_FILE)
     with reporting_damage(folder / WEIGHTS_FILE):
         model.load_state_dict(state)
     return Backbone(model.eval(), saved.preprocessing, saved.recipe)

@@ -22,6 +22,7 @@ from occamnets.debias import Consensus, without_classifier
 from occamnets.debias.committee import OnFeatures
 from occamnets.model.blueprint import Blueprint
 from occamnets.model.metadata import as_metadata, remember, serving_shape
+from occamnets.model.net import OccamNet
 from occamnets.store.formats import (
     COMMITTEE,
     RUN,
@@ -35,7 +36,6 @@ from occamnets.store.model import (
     Backbone,
     blueprint_in,
     count_classes,
-    has_exits,
     read_backbone,
     read_config,
     read_model,
@@ -167,7 +167,8 @@ def load_backbone(folder: Path) -> Backbone:
     """Read a feature extractor from the folder of `occamnets pretrain` or of a plain model."""
     if (kind := kind_of(folder)) == "pretrained backbone":
         return read_whole(folder, lambda: read_backbone(folder))
-    if kind != "trained model" or has_exits(folder) or not (run := read_run(folder)).preprocessing:
+    run = read_run(folder) if kind == "trained model" else None
+    if run is None or isinstance(run.model, OccamNet) or not run.preprocessing:
         raise ValueError(
             f"{folder} holds no backbone. Give the --out folder of `occamnets pretrain`, or a "
             "plain model that is saved with its preprocessing, as by `occamnets train --plain`."

@@ -20,13 +20,14 @@ from occamnets.debias.committee import OnFeatures
 from occamnets.debias.reader import FeatureReader
 from occamnets.evaluation.answers import ExitAnswers
 from occamnets.model.blueprint import Blueprint
+from occamnets.model.net import OccamNet
 from occamnets.model.wrap import wrap
 from occamnets.serve.routers import Cascade
 from occamnets.sources.names import build_plain, names_a_folder, open_backbone
 from occamnets.sources.saved import load_run
 from occamnets.store.feature_cache import Features, cached_features
 from occamnets.store.formats import FEATURES_FILE
-from occamnets.store.model import Backbone, blueprint_in, has_exits, read_config
+from occamnets.store.model import Backbone, blueprint_in, read_config
 from occamnets.store.run import CommitteeRecord, name_within
 from occamnets.training.options import Options, lwbc_settings
 from occamnets.training.supervised import SupervisedJob
@@ -120,7 +121,7 @@ def _open(options: Options, classes: list[str]) -> tuple[nn.Module, Preprocessin
         )
     if isinstance(model, OnFeatures | Cascade):
         raise ValueError(f"{folder} has no last layer to refit. Give the model it was made from.")
-    if not has_exits(folder):
+    if not isinstance(model, OccamNet):
         model = _ready_to_refit(model, options, preprocessing.size)
     elif options.plain or options.exits:
         raise ValueError(f"{folder} has its own exits. Drop --plain and --exits.")

@@ -300,10 +300,8 @@ class _Reference:
 
         with probing(model), torch.compiler.set_stance("force_eager"):
             try:
-                logits, alone = (
-                    torch.cat([*map(call, images.split(_REFERENCE_ROWS))]),
-                    call(images[1:2]),
-                )
+                logits = torch.cat([*map(call, images.split(_REFERENCE_ROWS))])
+                alone = call(images[1:2])
             except (RuntimeError, AssertionError, TypeError) as error:
                 raise ValueError(
                     f"{self._name} does not run on images of shape {tuple(images.shape[1:])}: "

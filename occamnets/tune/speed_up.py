@@ -179,11 +179,8 @@ def speed_up(
         notes += _warned(_beaten_by_cpu(report, candidates.cpu_int8_seconds()))
 
     *built, original = candidates.build([*linked([steps[j] for j in choice.used]), steps[-1]])
-    spare = (
-        None
-        if choice.used[-1] == len(steps) - 1
-        else BACKENDS[steps[-1].runtime].onnx_graph(original)
-    )
+    ends_in_original = choice.used[-1] == len(steps) - 1
+    spare = None if ends_in_original else BACKENDS[steps[-1].runtime].onnx_graph(original)
     kept = candidates.modules.model if needs_model(report.steps) else None
     report = replace(report, notes=tuple(notes))
     metadata = metadata_of(model, report.num_classes, report.image_shape)
@@ -276,19 +273,15 @@ class _Choice:
 
     def losses(self) -> dict[str, Any]:
         seen, tested, last = self._seen, self._controller.tested, self.used[-1]
-        early, as_last = (
-            self.exits < last,
-            at_exits(seen.answers, self.exits) == seen.answers[:, last],
-        )
+        early = self.exits < last
+        as_last = at_exits(seen.answers, self.exits) == seen.answers[:, last]
         held, exits = seen.take(tested), self.exits[tested]
         tally = Tally(held.source_numbers)
         kinds = (*harmed_and_helped(held.right, exits), at_exits(held.agrees, exits))
         harmed, helped, agreeing = (float(tally(each)) for each in kinds)
         total = float(tally.sizes)
-        loss, agreement = (
-            difference_interval(harmed, helped, total),
-            share_interval(agreeing, total),
-        )
+        loss = difference_interval(harmed, helped, total)
+        agreement = share_interval(agreeing, total)
         if self.is_original:  # which loses nothing against itself, on any number of images
             loss, agreement = (0.0, 0.0), (1.0, 1.0)
         elif held.labels is None:

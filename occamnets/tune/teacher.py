@@ -20,6 +20,7 @@ from occamnets.backends.modules import StepModules
 from occamnets.backends.segments import ExitLogits
 from occamnets.backends.step import Step, precision_name
 from occamnets.backends.views import Resize
+from occamnets.data.preprocessing import shift_and_mirror
 from occamnets.model.edits import batch_norms
 from occamnets.model.loss import OccamLoss
 from occamnets.model.net import OccamNet, check_occamnet
@@ -184,7 +185,8 @@ class Teacher:
                 for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                     group["lr"] = share * peak
                 rows = torch.randperm(len(views), device="cpu")[:_ROWS]
-                images = _jittered(views[rows], flips).to(self._device, memory_format=memory_format)
+                images = shift_and_mirror(views[rows], int(_SHIFT * min(views.shape[2:])), flips)
+                images = images.to(self._device).contiguous(memory_format=memory_format)
                 with self._mixed_precision():
                     by_exit = tensors_in(model(images))
                 target = targets[rows].to(self._device)
@@ -264,21 +266,6 @@ def _descend(optimizer: torch.optim.Optimizer, losses: Iterable[Tensor]) -> floa
             torch.clear_autocast_cache()  # or a caller's autocast would keep the first weights
             total = total + loss.detach()
     return float(total)
-
-
-def _jittered(images: Tensor, flips: bool) -> Tensor:
-    """Each image shifted at random and, with `flips`, half of them mirrored."""
-    height, width = images.shape[2:]
-    most = int(_SHIFT * min(height, width))
-    padded = F.pad(images, [most] * 4, mode="reflect")
-    corners = torch.randint(2 * most + 1, (len(images), 2), device="cpu").tolist()
-    pairs = zip(padded, corners, strict=True)
-    images = torch.stack(
-        [x[:, top : top + height, left : left + width] for x, (top, left) in pairs]
-    )
-    if flips:
-        images[::2] = images[::2].flip(3)
-    return images
 
 
 def _count(batches: Any) -> int:

@@ -52,7 +52,7 @@ def test_refit_takes_the_datas_groups_and_a_balanced_set_and_shares_features(tmp
     assert (result["groups"]["source"], result["groups"]["count"]) == ("data", 2)
     assert result["refit"]["adjusted"]
     assert 0 < result["groups"]["minority_images"] <= 6  # some may be held out
-    state, _ = read_weights(tmp_path / "cache")  # as it was before there were focused features
+    state = read_weights(tmp_path / "cache")  # as it was before there were focused features
     write_weights(tmp_path / "cache", state | {"features": state["features"][:, :-2]})
     assert figures(*arguments)["refit"] == result["refit"]
     monkeypatch.setattr("occamnets.store.feature_cache.extract_features", None)

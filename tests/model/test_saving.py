@@ -209,7 +209,7 @@ def test_a_server_may_load_in_inference_mode(folder):
 @pytest.mark.skipif(not MAPS.exists(), reason="needs Linux's list of mapped files")
 def test_nothing_that_was_read_stays_mapped(folder):
     """Windows cannot replace a mapped file."""
-    (state, _), model = read_weights(folder / "model.safetensors"), occamnets.load(folder)
+    state, model = read_weights(folder / "model.safetensors"), occamnets.load(folder)
     assert str(folder) not in MAPS.read_text()
     occamnets.save(model, folder)
     assert_close(occamnets.load(folder).state_dict(), state)

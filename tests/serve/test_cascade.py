@@ -24,7 +24,7 @@ from occamnets.backends.modules import StepModules
 from occamnets.backends.step import Step
 from occamnets.backends.views import Resize
 from occamnets.evaluation import evaluate
-from occamnets.store.formats import read_weights, write_weights
+from occamnets.store.formats import read_signatures, read_weights, write_weights
 from tests.helpers import as_if_trained, images, left_by_each_kill, tiny_occamnet
 from tests.serve import BATCH
 from tests.serve.patterns import CHECKER, PatternNet, patterns
@@ -345,7 +345,7 @@ def test_a_bfloat16_model_loads_where_kernels_round_otherwise(tmp_path):
     cascade = occamnets.speed_up(PatternNet().bfloat16(), CALIBRATION, **IN_TORCH)
     cascade.save(tmp_path)
     (file,) = tmp_path.glob("*/model.safetensors")
-    state, signature = read_weights(file)
+    state, signature = read_weights(file), read_signatures(file)[0]
     write_weights(file, state, signature * (1 + 2**-7))  # the last bit
     assert_close(Cascade.load(tmp_path, model=PatternNet())(IMAGES), cascade(IMAGES))
     write_weights(file, state, signature * 1.2)
