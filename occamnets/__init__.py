@@ -1,4 +1,4 @@
-"""Image classifiers in which each image uses only the size, depth and regions that it needs."""
+"""Early exits and cascades that make image classifiers faster and less biased."""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING

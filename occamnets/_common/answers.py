@@ -42,7 +42,7 @@ def log_probabilities(logits: Tensor) -> Tensor:
 
 
 def margin_logit(logits: Tensor) -> Tensor:
-    """Its sigmoid is margin / (1 + margin), which does not saturate as a softmax does."""
+    """The log of the margin. Its sigmoid, margin / (1 + margin), saturates less than a softmax."""
     return margin_of(logits.detach()).clamp(min=1e-4).log()
 
 

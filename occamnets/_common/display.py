@@ -84,7 +84,7 @@ def with_progress(
 
 @dataclass(frozen=True)
 class WithProgress(Generic[T]):
-    """Wraps items that are read several times, to show a progress bar for each pass."""
+    """Wraps items that are read several times, to show a progress bar each time."""
 
     items: Iterable[T]
     title: str

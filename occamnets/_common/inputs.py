@@ -73,7 +73,7 @@ def is_in_order(batches: object) -> bool:
 
 
 def repeatable(batches: Iterable[Any]) -> Iterable[Any]:
-    """Fix a shuffling DataLoader's order, so that each pass gives the same distinct samples."""
+    """Fix a shuffling DataLoader's order, so that it always gives the same distinct samples."""
     if not isinstance(batches, DataLoader) or batches.batch_sampler is None:
         return batches
     if is_in_order(batches) or isinstance(batches.dataset, IterableDataset):

@@ -189,7 +189,7 @@ def agree(actual: Tensor, expected: Tensor) -> bool:
 
 
 def record_example(model: nn.Module, example_input: Tensor | None) -> Recording:
-    """Record a pass at the example's size, or else at the first likely size that runs."""
+    """Record a call at the example's size, or else at the first likely size that runs."""
     if example_input is None:
         shapes = _likely_image_shapes(model)
     elif isinstance(example_input, Tensor) and example_input.ndim == 4:
@@ -303,7 +303,7 @@ class Dataflow(TorchDispatchMode):
         return list(accumulate(changes))
 
     def ending(self, nested: Any, after: int) -> str | None:
-        """Name any softmax or the like that made these tensors, since a layer and step `after`."""
+        """Name the softmax or sigmoid, if any, that made these tensors after operator `after`."""
         for value in self.values_in(nested):
             while value.made_at > after and value.made_by not in _FLOPS:
                 if len(value.made_from) > 1:

@@ -40,13 +40,19 @@ _LATEST_COSTS = (0.45, 0.7, 0.97, 1.0)
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A module whose output an exit can read."""
+    """A module whose output an exit can read, as `endpoints` lists it.
+
+    Attributes:
+        name: The module's name, to pass in `wrap(exits=...)`.
+        channels: The number of channels in its feature map.
+        stride: How many times smaller than the image that map is, along each side.
+        cost: The share of the backbone's multiply-adds that are done when the module returns.
+    """
 
     name: str
     channels: int
     stride: int
     cost: float
-    """The share of the backbone's multiply-adds spent by the time it returns."""
 
 
 @dataclass(frozen=True)
@@ -67,12 +73,17 @@ class Site:
 def endpoints(model: nn.Module, example_input: Tensor | None = None) -> list[Endpoint]:
     """List the blocks of a model after which an exit can go, in the order in which they run.
 
-    >>> import timm
-    >>> [e.name for e in endpoints(timm.create_model("resnet18")) if e.stride == 8]
-    ['layer2.0', 'layer2']
+    Examples:
+        >>> import timm
+        >>> [e.name for e in endpoints(timm.create_model("resnet18")) if e.stride == 8]
+        ['layer2.0', 'layer2']
 
     `wrap` also accepts a module inside a block, if it runs once and gives a feature map.
-    Only the shape of `example_input` is used.
+
+    Args:
+        model: An image classifier.
+        example_input: A batch that the model accepts, if its image size cannot be guessed. Only its
+            shape is used.
     """
     return [site.endpoint for site in Survey(private_copy(model), example_input).blocks()]
 
@@ -116,8 +127,8 @@ class Survey:
         """The sites of these modules, or an error that says why one of them will not do."""
         if isinstance(names, str | int) or len(names) < 2:
             raise ValueError(
-                f"An OccamNet needs a list of at least two exits, not {names!r}: the first only "
-                f"serves training. {_SEE_ENDPOINTS}"
+                f"An OccamNet needs a list of at least two exits, not {names!r}: the first is used "
+                f"only in training. {_SEE_ENDPOINTS}"
             )
         sites = [self._named(name) for name in names]
         for name, count in Counter(names).items():
@@ -159,8 +170,8 @@ class Survey:
             problem = f"{owner} never calls {name!r} in eval mode. Name a module that runs."
         elif calls > 1:
             problem = (
-                f"{owner} calls {name!r} more than once ({calls} times), so it marks no one "
-                "place. Name the block that holds it."
+                f"{owner} calls {name!r} more than once ({calls} times), so it does not mark a "
+                "single place. Name the block that holds it."
             )
         else:
             problem = f"{name!r} does not give a feature map. Name a module before the classifier."

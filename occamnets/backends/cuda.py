@@ -66,9 +66,9 @@ class Graphs:
         return sum(len(each) for sizes in self._graphs.values() for each in sizes.values())
 
     def can_record(self, work: Work, row: Batch) -> bool:
-        """Asked beforehand, since a capture that fails can leave CUDA unusable in this process.
+        """Whether `work` can be captured. A failed capture can leave CUDA unusable, so ask first.
 
-        And only once, when the engine is built: while it looks, any thread's wait is an error.
+        Ask only when the engine is built: during the check, any thread's synchronisation raises.
         """
         if waits := self._recorder.waits_for_device(partial(work, row)):
             _warn("it waits for the device, as .item() and a branch on a tensor's value do.")
@@ -106,7 +106,10 @@ class Graphs:
 
 
 def _blank_like(batch: Batch, graphs: _ByRows) -> Batch:
-    """Zeros, so that any numbers which a graph keeps will show. In a larger graph's memory."""
+    """Make zeroed inputs, so that a graph that bakes in values fails its check.
+
+    They reuse the memory of a larger graph's inputs, if there is one.
+    """
     if larger := [graph.inputs for rows, graph in graphs.items() if rows > batch.rows]:
         blank = larger[0].resized(batch.rows)
     else:

@@ -23,7 +23,7 @@ class StepModules:
 
     Attributes:
         occamnet: the model if it has exits. A plain model is one span, with none.
-        taught: by size, the weights of the steps that have their own.
+        taught: by size, the weights of distilled students.
         tuned: by precision, the copies of the model that are tuned for inference.
         heads: by exit, what stands in for its head when a part of the model is timed.
     """
@@ -46,7 +46,7 @@ class StepModules:
             resize = Resize.of(self.image_shape, step)
             return [_OnView(span, resize, tuned.channels_last, takes_images=step.after is None)]
         assert step.exit is not None
-        # On a CPU the deeper stages run best in larger chunks, so it cuts at closed exits too.
+        # On a CPU the deeper stages run best in larger chunks, so it cuts at shut exits too.
         on_cpu = placement(self.model)[0].type == "cpu"
         ends = range((step.after or 0) + 1, step.exit + 1) if on_cpu else [step.exit]
         head = self.heads.get(step.exit, tuned.model.exits[step.exit])

@@ -69,7 +69,7 @@ _SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 def _abandon_sessions() -> None:
-    """A forked child has none of their threads, and freeing a session waits for those for ever."""
+    """Leak the sessions after a fork, since freeing one waits for threads that the child lacks."""
     for each in _SESSIONS:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(each._session))
         each._session = None
@@ -103,8 +103,8 @@ def export_module(module: nn.Module, tensors: Sequence[Tensor]) -> onnx.ModelPro
     graph = program.model_proto
     if not reproduces(graph, module, tensors):
         raise NotExportableError(
-            "The graph does not give the model's result, as happens when a forward keeps state or "
-            "fixes the batch size."
+            "The exported graph does not reproduce the model's output, as happens when a forward "
+            "keeps state or fixes the batch size."
         )
     return graph
 
@@ -180,7 +180,7 @@ def step_graph(
 
 
 def _resized(scope: Scope, resize: Resize | None) -> str:
-    """By bands of new pixels, each from only the old pixels that it reads."""
+    """Add the resize as matrix products, in bands, so that each reads only the pixels it needs."""
     images = "images"
     if resize is None:
         return images
@@ -214,7 +214,7 @@ def rows_of(name: str, *sides: int | str, kind: int = TensorProto.FLOAT) -> onnx
 
 
 class Scope:
-    """A graph in the making. All its names start with its own, as nested graphs share theirs."""
+    """Builds a graph. It prefixes every name, since nested graphs share one namespace."""
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -167,7 +167,7 @@ class _NumpyRunner(Runner):
 
 
 def _whole(step: Step, in_float: bool = False) -> Step:
-    """One step for all that are cut from the same graph."""
+    """A key that is the same for all the steps that are cut from one graph."""
     whole = replace(step.variant, exit=step.exit and 1)
     return replace(whole, precision="float32", float_layers=0) if in_float else whole
 

@@ -59,7 +59,7 @@ class Setup(NamedTuple):
 
 
 class Torch:
-    """Runs steps on the model's device. A built step is its taught weights, or else None."""
+    """Runs steps on the model's device. A built step is a student's weights, or else None."""
 
     title = "torch"
     precisions: tuple[str, ...] = ("float32", "bfloat16", "float16")

@@ -30,9 +30,9 @@ _CHUNK_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class Step:
-    """The work between two routing decisions, which gives each row logits and a gate's logit.
+    """One step of a router, which gives each image logits and a gate's logit.
 
-    It is a view of the image, a span of the model, a precision and a backend. The last four
+    It runs a span of the model, at some image size and precision, in some runtime. The last four
     fields are set once it has a place in a router.
     """
 
@@ -47,13 +47,13 @@ class Step:
     exit: int | None = None
     """The OccamNet's exit at which the span ends. None is the model as a whole."""
     after: int | None = None
-    """The exit at which the step before ended, if this one goes on from its features."""
+    """The exit at which the previous step ended, if this one continues from its features."""
     float_layers: int = 0
     """How many sensitive layers of an int8 step stay in float."""
     taught: bool = False
-    """Whether it has weights of its own, distilled from the original model."""
+    """Whether it is a student with weights of its own, distilled from the original model."""
     central_positions: bool = False
-    """Whether a transformer's tokens get the middle of its position embeddings, unsqueezed."""
+    """Whether a transformer's position embeddings are cropped to the centre, not interpolated."""
     patch: int = 1
     """The longer side is rounded to a multiple of this."""
     threshold: float = NEVER
@@ -63,7 +63,7 @@ class Step:
     seconds: float = 0.0
     """Its time for each image that reaches it, in a full batch and with resizing."""
     temperature: float = 1.0
-    """What its logits are divided by, to calibrate their softmax. The gate reads them before."""
+    """What its logits are divided by, to calibrate their softmax. The gate reads them undivided."""
 
     def __str__(self) -> str:
         parts = [self.precision + f" at {self.size} px" * (self.size is not None)]
@@ -71,19 +71,19 @@ class Step:
         start = f"from exit {self.after} " * (self.after is not None)
         parts += [f"{start}to exit {self.exit}"] * (self.exit is not None)
         parts += [f"{self.float_layers} layer(s) in float"] * (self.float_layers > 0)
-        parts += ["taught"] * self.taught
+        parts += ["distilled"] * self.taught
         return ", ".join(parts + [f"in {self.runtime}"] * (self.runtime != ONNX_RUNTIME))
 
     @property
     def variant(self) -> Step:
-        """The version of the model that it is a span of: the same step, without its place."""
+        """This step without its exits, threshold and measurements. A variant's spans share it."""
         return replace(
             self, exit=None, after=None, threshold=NEVER, share=0.0, seconds=0.0, temperature=1.0
         )
 
 
 def linked(steps: Sequence[Step]) -> list[Step]:
-    """Let each step go on from the features of the one before, if they are of one variant."""
+    """Make each step continue from the previous one's features, if they are of one variant."""
     return [
         replace(step, after=before.exit if step.exit and before.variant == step.variant else None)
         for before, step in pairwise([replace(steps[0], exit=None), *steps])

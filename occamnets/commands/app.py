@@ -44,7 +44,7 @@ def _top_level(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Make image classifiers faster and less biased: each image uses only what it needs."""
+    """Make image classifiers faster and less biased, with early exits and cascades."""
 
 
 def _as_command(function: Callable[..., common.Result | None]) -> Callable[..., None]:

@@ -43,14 +43,14 @@ SkipBadFiles = Annotated[
     bool,
     typer.Option(
         "--skip-bad-files",
-        help="Go on without the images that are missing or cannot be read, and list them.",
+        help="Skip the images that are missing or unreadable, and list them.",
         rich_help_panel=_DATA_PANEL,
     ),
 ]
 Fit = Annotated[
     preprocessing.Fit | None,
     typer.Option(
-        help="How an oblong image becomes square. crop cuts its ends off; pad and squash keep all.",
+        help="How an image is made square. crop cuts off its ends; pad and squash keep all of it.",
         show_default="the model's own, usually crop",
     ),
 ]
@@ -70,8 +70,8 @@ Audit = Annotated[
 ]
 TopK = Annotated[int, typer.Option(min=1, help="How many labels to give, most likely first.")]
 SplitName = Literal["train", "val", "test", "all", "idtest", "oodtest", "validtest", "valoodtest"]
-BatchSize = Annotated[int, typer.Option(min=1, help="Images in a batch.")]
-Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds every random choice.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="The number of images in a batch.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The random seed.")]
 Size = Annotated[
     int | None,
     typer.Option(min=8, max=MAX_SIZE, help="Image side in pixels.", show_default="the model's own"),
@@ -79,8 +79,8 @@ Size = Annotated[
 Exits = Annotated[
     list[str] | None,
     typer.Option(
-        help="The modules after which exits go, with commas between. "
-        "`occamnets endpoints` lists them.",
+        help="The modules after which to put exits, separated by commas. `occamnets endpoints` "
+        "lists the choices.",
         show_default="chosen by cost",
     ),
 ]
@@ -88,7 +88,7 @@ MaxHeadWidth = Annotated[
     int | None,
     typer.Option(
         min=1,
-        help="Caps the heads' channels, which makes exits cheaper.",
+        help="The most channels in an exit's head. Fewer make the exits faster.",
         show_default="a quarter of the channels that they read",
     ),
 ]
@@ -101,26 +101,28 @@ Device = Annotated[
 Compile = Annotated[bool, typer.Option("--compile", help="Run the model through torch.compile.")]
 Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
-    typer.Option(help="The number format to run the model in.", show_default="the model's own"),
+    typer.Option(
+        help="The floating-point type to run the model in.", show_default="the model's own"
+    ),
 ]
 CudaGraphs = Annotated[
-    bool, typer.Option("--cuda-graphs", help="On a GPU, record each step once and replay it.")
+    bool, typer.Option("--cuda-graphs", help="On a GPU, run each step as a CUDA graph.")
 ]
 Pretrained = Annotated[
-    bool, typer.Option("--pretrained", help="Start from the backbone's published weights.")
+    bool, typer.Option("--pretrained", help="Use the model's published weights.")
 ]
 Precision = Annotated[
     Literal["no", "bf16", "fp16"] | None,
     typer.Option(
-        help="Train in this 16-bit format where it is safe, or in float32 with no.",
+        help="The mixed precision to train in. no is float32.",
         show_default="16 bits on CUDA",
     ),
 ]
 Resume = Annotated[
-    bool, typer.Option("--resume", help="Go on from the last finished epoch in --out, if any.")
+    bool, typer.Option("--resume", help="Continue from the last finished epoch in --out, if any.")
 ]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in --out.")]
-Workers = Annotated[int, typer.Option(min=0, help="Processes that read images.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is saved in --out.")]
+Workers = Annotated[int, typer.Option(min=0, help="The number of processes that read images.")]
 
 
 def data_source(
@@ -129,12 +131,19 @@ def data_source(
         str | None, table_option("The table's column of image files.", "path, or file_name")
     ] = None,
     label_column: Annotated[
-        str | None, table_option("Its column of classes, or CelebA's attribute.", "label")
+        str | None, table_option("The table's column of classes, or a CelebA attribute.", "label")
     ] = None,
-    group_column: Annotated[str | None, table_option("Its column of groups.", "group")] = None,
-    split_column: Annotated[str | None, table_option("Its column of splits.", "split")] = None,
+    group_column: Annotated[
+        str | None, table_option("The table's column of groups.", "group")
+    ] = None,
+    split_column: Annotated[
+        str | None, table_option("The table's column of splits.", "split")
+    ] = None,
     image_folder: Annotated[
-        Path | None, table_option("Where its paths start.", "the table's folder", "FOLDER")
+        Path | None,
+        table_option(
+            "The folder that the table's paths are relative to.", "the table's folder", "FOLDER"
+        ),
     ] = None,
     skip_bad_files: SkipBadFiles = False,
 ) -> DataSource:
@@ -176,7 +185,10 @@ def model_source(
     exits: Exits = None,
     as_published: Annotated[
         bool,
-        _prepared("As for MODEL's published weights, but for any option below.", "--as-published"),
+        _prepared(
+            "Prepare images as for MODEL's published weights. The options below override that.",
+            "--as-published",
+        ),
     ] = False,
     size: Annotated[int | None, _prepared("Image side in pixels.", min=8, max=MAX_SIZE)] = None,
     crop: Annotated[
@@ -189,18 +201,21 @@ def model_source(
     ] = None,
     fit: Annotated[
         preprocessing.Fit | None,
-        _prepared("How an oblong image becomes square: squash for Resize((224, 224))."),
+        _prepared("How an image is made square: squash for Resize((224, 224))."),
     ] = None,
     mean: Annotated[
-        str | None, _prepared("Normalize's, as in 0.485,0.456,0.406 or 0.5; 0 without it.")
+        str | None,
+        _prepared(
+            "The mean in Normalize, such as 0.485,0.456,0.406 or 0.5. Give 0 if there was none."
+        ),
     ] = None,
-    std: Annotated[str | None, _prepared("Normalize's; 1 without it.")] = None,
+    std: Annotated[str | None, _prepared("The std in Normalize. Give 1 if there was none.")] = None,
     interpolation: Annotated[
         Literal["bilinear", "bicubic", "lanczos", "nearest"] | None,
-        _prepared("Resize's.", show_default="the model's own, else bilinear"),
+        _prepared("The interpolation in Resize.", show_default="the model's own, else bilinear"),
     ] = None,
     transform_input: Annotated[
-        bool | None, _prepared("That argument of torchvision's GoogLeNet and Inception.")
+        bool | None, _prepared("Set transform_input on torchvision's GoogLeNet or Inception.")
     ] = None,
 ) -> Source:
     """Combine MODEL with the options for opening it, which every command that takes it has."""
@@ -222,7 +237,9 @@ def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:
 def out_or_inside(out: Path | None, source: Source, name: str = "") -> Path:
     """Take `--out`, or else the file of that name in the model's folder."""
     if out is None and source.folder is None:
-        raise ValueError(f"{source} is no folder of ours to write in. Say where, with --out.")
+        raise ValueError(
+            f"{source} is not a folder that occamnets saved. Say where to write, with --out."
+        )
     return out or Path(source.model, name)
 
 

@@ -60,7 +60,7 @@ def save(
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to save it.")],
     overwrite: common.Overwrite = False,
 ) -> common.Result:
-    """Save a checkpoint as a folder with its classes and preprocessing, to serve or to refit."""
+    """Save a model or a checkpoint as a folder, with its class names and preprocessing."""
     run = open_model(source, "cpu", needs_names=True)
     if isinstance(run.model, Cascade):
         check_free(out, "cascade", overwrite)
@@ -86,7 +86,8 @@ def export(
         bool,
         typer.Option(
             "--with-preprocessing",
-            help="Take uint8 photos of any size, and give their labels and probabilities.",
+            help="Include the preprocessing, so that the file takes uint8 photos of any size and "
+            "gives labels and probabilities.",
         ),
     ] = False,
     separate_steps: Annotated[
@@ -97,7 +98,7 @@ def export(
         ),
     ] = False,
 ) -> common.Result:
-    """Write a model or a cascade as one ONNX file, which routes images and runs without torch."""
+    """Export a model or a cascade to ONNX, with its routing, to run without torch."""
     if separate_steps and out is None:
         raise ValueError("--separate-steps writes a folder. Name it, as in --out steps.")
     out = common.out_or_inside(out, source, ONNX_FILE)
@@ -130,19 +131,24 @@ def bench(
     ],
     images: Annotated[
         Path | None,
-        typer.Option(help="A folder of images to draw from, for a run or a cascade to route."),
+        typer.Option(
+            help="A folder of real images, on which a trained model routes by its own gates."
+        ),
     ] = None,
     exit_rates: Annotated[
         str | None,
         typer.Option(
-            help="Shares to impose on the exits after exit 0, as in 0.6,0.3,0.1.",
+            help="The share of the images to force out at each exit from 1, or at each step of a "
+            "cascade, such as 0.6,0.3,0.1.",
             show_default="a run's calibrated or validation rates; for a name, the paper's",
         ),
     ] = None,
     max_head_width: common.MaxHeadWidth = None,
     batch_size: Annotated[
         int | None,
-        typer.Option(min=1, help="Images in a batch.", show_default="64, or a cascade's own"),
+        typer.Option(
+            min=1, help="The number of images in a batch.", show_default="64, or a cascade's own"
+        ),
     ] = None,
     compile: common.Compile = False,
     dtype: common.Dtype = None,
@@ -151,7 +157,7 @@ def bench(
         int, typer.Option(min=0, help="Also time a stream of this many batches.")
     ] = 0,
     repeats: Annotated[
-        int, typer.Option(min=1, help="How often each variant is timed. The median counts.")
+        int, typer.Option(min=1, help="How many times to run each case. The median is reported.")
     ] = 7,
     device: common.Device = None,
 ) -> common.Result:
@@ -185,7 +191,7 @@ def bench(
         if is_cascade:
             options, stream_batches = {}, stream_batches or max(1, len(batch) // (batch_size or 1))
     elif images is not None:
-        raise ValueError(f"--images needs trained gates, and {source} is no saved model.")
+        raise ValueError(f"--images needs trained gates, and {source} is not a saved model.")
     else:
         model, preprocessing = build_occamnet(
             source.model, 1000, size=source.size, exits=source.exits, max_head_width=max_head_width

@@ -21,7 +21,7 @@ def demo(
     digits: Annotated[Path | None, _mnist_option(show_default="digits drawn from fonts")] = None,
     out: Annotated[Path, typer.Option(help="Where to draw the class maps.")] = _PICTURE,
     seed: common.Seed = 0,
-    epochs: Annotated[int, typer.Option(min=1, help="Passes over the images, for each model.")] = 5,
+    epochs: Annotated[int, typer.Option(min=1, help="Training epochs for each model.")] = 5,
     images: Annotated[int, typer.Option(min=10, help="Training images to generate.")] = 50_000,
     device: common.Device = None,
 ) -> common.Result:
@@ -45,14 +45,16 @@ def generate(
     digits: Annotated[Path | None, _mnist_option(show_default="digits from fonts")] = None,
     p_bias: Annotated[
         float,
-        typer.Option(min=0, max=1, help="How often a cue matches in training. 0.1 is chance."),
+        typer.Option(
+            min=0, max=1, help="How often a cue matches its digit in training. 0.1 is chance."
+        ),
     ] = 0.95,
     size: Annotated[
         int, typer.Option(min=MIN_SIZE, max=common.MAX_SIZE, help="Image side in pixels.")
     ] = 160,
     without: Annotated[
         list[str] | None,
-        typer.Option(help=f"Cues to leave out, with commas between: {', '.join(FACTORS)}."),
+        typer.Option(help=f"Cues to leave out, separated by commas: {', '.join(FACTORS)}."),
     ] = None,
     images: Annotated[int, typer.Option(min=1, help="Biased images to train on.")] = _TRAIN_IMAGES,
     test_images: Annotated[

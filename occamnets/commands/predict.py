@@ -51,7 +51,8 @@ def predict(
 ) -> common.Result | None:
     """Classify images, and write each one's path, label, confidence and exit.
 
-    Under a launcher, each process takes a share of the images.
+    For a cascade, the exit column holds the step that answered. Under `accelerate launch` or
+    torchrun, each process takes a share of the images.
     """
     common.check_file(
         out, "--out", "CSV file or JSON Lines", "predictions.csv", "predictions.jsonl"

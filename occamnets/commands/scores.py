@@ -35,13 +35,17 @@ TrainData = Annotated[
     Path | None,
     typer.Option(
         metavar="DATA",
-        help="What the run was trained on, which tells each class's usual groups and style.",
+        help="The data that the model was trained on, which shows each class's usual groups and "
+        "style.",
         show_default="what the run recorded, else DATA's train split",
     ),
 ]
 Anomalies = Annotated[
     Path | None,
-    typer.Option(metavar="PATH", help="Images of no known class, to be told from DATA's."),
+    typer.Option(
+        metavar="PATH",
+        help="Images of no known class. Scores how well low confidence detects them.",
+    ),
 ]
 
 
@@ -55,18 +59,21 @@ def evaluate(
     workers: common.Workers = default_workers(),
     device: common.Device = None,
 ) -> common.Result:
-    """Score a run on labelled images: overall, and by exit, class, group and factor.
+    """Score a model on labelled images: overall, and by exit, class, group and factor.
 
-    A cascade is set beside its original: in speed, accuracy, changed answers and each class.
+    A cascade is scored by step, and is compared with its original model in speed and accuracy.
     """
     training = common.read_like(data, train_data)
     run = open_model(source, device, partial(every_photo, data, split or "test"))
     images = EvaluationSet({Path(source.model): run}, data, split, training, batch_size, workers)
     answers, evaluation = images.score(run, anomalies)
     if images.split in ("all", "train") and (split or not run.data_fingerprint):
-        note("Any of these images that the run was trained on will flatter the scores.")
+        note("If the model was trained on any of these images, the scores will be too optimistic.")
     if isinstance(run.model, Cascade) and not evaluation.original:
-        note(f"{source} lacks its original. To compare with that, run speed-up again.")
+        note(
+            f"{source} was saved without its original model. To compare with that, run speed-up "
+            "again."
+        )
     text = "\n\n".join(filter(None, [f"Split: {images.split}\n{evaluation}", images.majority_note]))
     return images.to_dict(answers, evaluation), text
 
@@ -85,14 +92,14 @@ def report(
     train_data: TrainData = None,
     compare: Annotated[
         Path | None,
-        typer.Option(metavar="RUN", help="Another run, to set beside this one on the same images."),
+        typer.Option(metavar="RUN", help="Another run, to compare on the same images."),
     ] = None,
     speed: Annotated[bool, typer.Option(help="Time the model, for the speed curve.")] = True,
     batch_size: common.BatchSize = 64,
     workers: common.Workers = default_workers(),
     device: common.Device = None,
 ) -> common.Result:
-    """Write one HTML page that says whether a run takes a shortcut, and shows where it fails."""
+    """Write an HTML page that says whether a model relies on a shortcut, and shows its mistakes."""
     out, run_folder = common.out_or_inside(out, source, REPORT_FILE), Path(source.model)
     common.check_file(out, "--out", "page", REPORT_FILE, "report.htm")
     trained_on = common.read_like(data, train_data)
@@ -153,12 +160,16 @@ def _next_steps(
         return {}
     if level == "none":
         words = ["speed-up", folder, *trained_on, "--out", beside("fast")]
-        return {"If the pictures below agree, go on to make it faster:": words}
+        return {"If the report's pictures agree, go on to make the model faster:": words}
     model: Words = ["--model", folder]
     if run.committee:  # its head has no last layer to refit
         model = ["--model", run.options["model"], "--pretrained"]
         model = model if run.options["pretrained"] else ["--pretrained"]
-    purpose, out, balanced = "If they show a shortcut, refit the last layers:", beside("refit"), []
+    purpose, out, balanced = (
+        "If the pictures show a shortcut, refit the last layers:",
+        beside("refit"),
+        [],
+    )
     if run.options.get("method") == "refit":
         purpose = (
             "This run is a refit already. To go further, list ten or more images of each class in "

@@ -22,19 +22,28 @@ _DEFAULT_DEVICE = "auto"
 def serve(
     run_folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A saved model or cascade.")],
     host: Annotated[
-        str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
+        str, typer.Option(help="The address to listen on. 0.0.0.0 accepts other machines.")
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")
+    ] = 8000,
     workers: Annotated[int, typer.Option(min=1, help="Copies of the model on each device.")] = 1,
     device: Annotated[
-        str, typer.Option(help="Such as cpu or cuda:0,cuda:1. auto is a GPU if there is one.")
+        str,
+        typer.Option(
+            help="The devices to run on, such as cpu or cuda:0,cuda:1. auto takes a GPU if there "
+            "is one."
+        ),
     ] = _DEFAULT_DEVICE,
     batch_size: Annotated[int, typer.Option(min=1, help="The most images in a batch.")] = 64,
     top_k: common.TopK = 5,
     audit: common.Audit = 0.0,
-    max_megabytes: Annotated[int, typer.Option(min=1, help="Refuse larger uploads.")] = 32,
+    max_megabytes: Annotated[int, typer.Option(min=1, help="The largest upload to accept.")] = 32,
 ) -> None:
-    """Answer photos over HTTP: POST /predict, GET /health and GET /stats."""
+    """Serve a model over HTTP, with POST /predict, GET /health and GET /stats.
+
+    In an answer, `exit` is the exit that the photo took or, for a cascade, the step.
+    """
     if not all(map(find_spec, ("litserve", "python_multipart"))):
         raise ImportError('This command needs the serve extra: pip install "occamnets[serve]"')
     if not hasattr(socket, "AF_UNIX"):

@@ -39,8 +39,8 @@ def train(
         str,
         typer.Option(
             metavar="NAME",
-            help=f"{common.MODEL_HELP} For refit, also a run. For lwbc, also the folder of "
-            "pretrain or of a plain run.",
+            help=f"{common.MODEL_HELP} refit also takes a saved folder, and lwbc the folder of "
+            "`pretrain` or of a plain run.",
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="RUN", help="The folder to write.")],
@@ -55,40 +55,44 @@ def train(
     method: Annotated[
         Method,
         typer.Option(
-            help="All but erm work against bias. Try refit first: it finds a shortcut, and fits "
-            "the last layers to do without it."
+            help="erm is ordinary training, and the others are debiasing methods. Try refit first: "
+            "it finds a shortcut, and retrains the last layers to do without it."
         ),
     ] = "erm",
     strength: Annotated[
         float | None,
         typer.Option(
             min=0,
-            help="How far refit works against the shortcut. More costs accuracy on images like "
-            "the training set's, and 0 is an ordinary fit.",
+            help="How strongly refit corrects for the shortcut. Higher values cost in-distribution "
+            "accuracy, and 0 is an ordinary fit.",
             show_default="1",
         ),
     ] = None,
-    sd_decay: Annotated[float | None, _of_method("sd's penalty on large logits.")] = None,
+    sd_decay: Annotated[
+        float | None, _of_method("The weight of spectral decoupling's penalty on logits.")
+    ] = None,
     upweight_gamma: Annotated[
-        float | None, _of_method("upweight weighs an image by its group's size to minus this.")
+        float | None,
+        _of_method("upweight gives each image the weight (its group's size) ** -gamma."),
     ] = None,
     gdro_step: Annotated[
-        float | None, _of_method("How fast gdro moves weight to the worst groups.")
+        float | None, _of_method("The step size of Group DRO's group weights.")
     ] = None,
-    pgi_weight: Annotated[float | None, _of_method("The weight of pgi's penalty.")] = None,
+    pgi_weight: Annotated[float | None, _of_method("The weight of PGI's penalty.")] = None,
     balanced: Annotated[
         Path | None,
         typer.Option(
             metavar="DATA",
-            help="More images for refit, in which the shortcut tells nothing of the class.",
+            help="A group-balanced set for refit, in which the shortcut does not predict the "
+            "class.",
         ),
     ] = None,
     jtt: Annotated[
         bool,
         typer.Option(
             "--jtt",
-            help="Take the fifth of the images that a briefly trained model finds hardest as the "
-            "minority group, even if DATA has groups.",
+            help="Infer the groups as Just Train Twice does, even if DATA has some: the 20% of "
+            "images on which a briefly trained model has the highest loss are the minority.",
         ),
     ] = False,
     committee: Annotated[
@@ -99,7 +103,7 @@ def train(
         ),
     ] = None,
     members: Annotated[
-        int | None, _from_recipe("The classifiers in lwbc's committee.", 30, min=1)
+        int | None, _from_recipe("The number of classifiers in lwbc's committee.", 30, min=1)
     ] = None,
     draws: Annotated[
         int | None,
@@ -119,32 +123,29 @@ def train(
         ),
     ] = None,
     select: Annotated[
-        Selection, typer.Option(help="The validation accuracy that chooses the epoch.")
+        Selection, typer.Option(help="The validation score by which the best epoch is chosen.")
     ] = "accuracy",
     recipe: Annotated[
         Literal[RECIPE_NAMES] | None,  # type: ignore[valid-type]
         typer.Option(
-            help="The optimiser, augmentation, size and the defaults below. linear fits "
-            "only the last layers, at 320 px; pretrained trains convolutional exits on the frozen "
-            "backbone; finetune trains every layer.",
+            help="A named set of training settings. linear fits only the last layers, at 320 px; "
+            "pretrained trains convolutional exits on the frozen backbone; finetune trains every "
+            "layer.",
             show_default="default; with --pretrained, linear, or pretrained for a debiasing loss",
         ),
     ] = None,
-    epochs: Annotated[
-        int | None, _from_recipe("Passes over the training images.", 10, min=1)
-    ] = None,
+    epochs: Annotated[int | None, _from_recipe("The number of epochs.", 10, min=1)] = None,
     batch_size: Annotated[
         int | None, _from_recipe("Images in a batch, for each process.", 64, min=1)
     ] = None,
     lr: Annotated[float | None, _from_recipe("The peak learning rate.", 1e-3)] = None,
-    weight_decay: Annotated[
-        float | None, _from_recipe("How strongly the optimiser pulls the weights towards 0.", 0.01)
-    ] = None,
+    weight_decay: Annotated[float | None, _from_recipe("The weight decay.", 0.01)] = None,
     tau: Annotated[
         float | None,
         _from_recipe(
-            "Learn the gates, the first to let out about this share of images whatever it costs.",
-            "each exit opens as far as it loses next to nothing",
+            "Train the paper's learned gates. The first lets about this share of the images leave, "
+            "whatever that costs in accuracy.",
+            "thresholds that lose almost no accuracy",
             max=1,
         ),
     ] = None,
@@ -193,11 +194,14 @@ def pretrain(
     pretrained: common.Pretrained = False,
     size: common.Size = None,
     fit: common.Fit = None,
-    epochs: Annotated[int, typer.Option(min=1, help="Passes over the images.")] = 100,
+    epochs: Annotated[int, typer.Option(min=1, help="The number of epochs.")] = 100,
     batch_size: common.BatchSize = 128,
     lr: Annotated[float, typer.Option(min=0, help="The peak learning rate.")] = 1e-3,
     least_crop: Annotated[
-        float, typer.Option(min=0.01, max=1, help="The least share of an image that a view shows.")
+        float,
+        typer.Option(
+            min=0.01, max=1, help="The smallest share of an image that a random crop keeps."
+        ),
     ] = 0.08,
     seed: common.Seed = 0,
     precision: common.Precision = None,
@@ -262,7 +266,7 @@ def _say_start(job: SupervisedJob) -> None:
         note(f"{job.features_computed:,} image(s) were new to the feature cache.")
     if options.select not in ("accuracy", "class-balanced"):
         note(
-            f"{options.select} accuracy chooses the epoch, so this run uses the validation images' "
+            f"{options.select} accuracy selects the epoch, so this run uses the validation images' "
             "group labels."
         )
 
@@ -273,7 +277,7 @@ def _describe_result(job: SupervisedJob) -> str:
         lines.append(str(refitted))
         if refitted.found and refitted.found.likely and job.options.method == "erm":
             lines.append(
-                "`occamnets report` shows the shortcut's images, and --method refit works against "
+                "`occamnets report` shows the shortcut's images, and --method refit corrects for "
                 "it."
             )
     kept = "the fit" if refitted else f"epoch {best.epoch}"

@@ -36,8 +36,8 @@ from occamnets.tune.speed_up import speed_up as speed_up_model
 MaxGroupDrop = Annotated[
     float | None,
     typer.Option(
-        help="The accuracy that any one class may lose or, with a group column, any class in any "
-        "one group. Alone, it is also the --max-accuracy-drop."
+        help="The most accuracy that any class may lose or, with a group column, any class within "
+        "any group. It is also the default for --max-accuracy-drop."
     ),
 ]
 SourceColumn = Annotated[
@@ -49,10 +49,12 @@ SourceColumn = Annotated[
     ),
 ]
 Confidence = Annotated[
-    float, typer.Option(help="The probability that the targets hold on other images like these.")
+    float, typer.Option(help="The probability that the targets hold on new images like these.")
 ]
 ServedBatchSize = Annotated[int, typer.Option(min=1, help="The batch size that you will serve.")]
-Labels = Annotated[bool, typer.Option(help="Without labels, every changed answer counts as lost.")]
+Labels = Annotated[
+    bool, typer.Option(help="Use the labels. Without them, each changed answer counts as an error.")
+]
 
 
 def speed_up(
@@ -61,20 +63,22 @@ def speed_up(
         DataSource,
         typer.Argument(
             metavar="PHOTOS",
-            help="A thousand or more like those that you will serve, and that the model has not "
-            "seen: a folder of images, class folders, or a CSV file with path and label columns.",
+            help="The calibration set: a thousand or more photos like those that you will serve, "
+            "which the model was not trained on. It is a folder of images, class folders, or a CSV "
+            "file with path and label columns.",
         ),
     ],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to save the cascade.")],
     max_accuracy_drop: Annotated[
         float | None,
         typer.Option(
-            help="The accuracy that may be lost; 0.01 is one point.",
+            help="The most accuracy that may be lost. 0.01 is one point.",
             show_default="0.01, unless --min-agreement is given",
         ),
     ] = None,
     min_agreement: Annotated[
-        float | None, typer.Option(help="Such as 0.99: the share of answers that must not change.")
+        float | None,
+        typer.Option(help="The share of the model's answers that must not change, such as 0.99."),
     ] = None,
     max_group_drop: MaxGroupDrop = None,
     source_column: SourceColumn = None,
@@ -94,19 +98,19 @@ def speed_up(
     ] = None,
     sizes: Annotated[
         str | None,
-        typer.Option(help="The smaller sides to try, as in 96,160.", show_default="four"),
+        typer.Option(help="The smaller image sizes to try, such as 96,160.", show_default="four"),
     ] = None,
     precisions: Annotated[
         str | None,
         typer.Option(
-            help="The number formats to try, of int8,float32,bfloat16,float16.",
+            help="The precisions to try, from int8,float32,bfloat16,float16.",
             show_default="int8 and float32 on a CPU; 16 bits on a GPU",
         ),
     ] = None,
     runtimes: Annotated[
         str | None,
         typer.Option(
-            help="The libraries to run the steps in, of onnxruntime,openvino,torch.",
+            help="The runtimes to try, from onnxruntime,openvino,torch.",
             show_default="onnxruntime on a CPU; torch on a GPU",
         ),
     ] = None,
@@ -114,14 +118,15 @@ def speed_up(
         float,
         typer.Option(
             min=0,
-            help="The most time to spend on distilling the model into a copy for small images.",
+            help="The most minutes to spend on knowledge distillation, which trains a student for "
+            "small images.",
         ),
     ] = 0.0,
     teach_on: Annotated[
         Path | None,
         typer.Option(
             metavar="FOLDER",
-            help="Other photos to teach on, such as the training photos. They need no labels.",
+            help="Other photos for distillation, such as the training photos. They need no labels.",
             show_default="30% of PHOTOS",
         ),
     ] = None,
@@ -132,7 +137,7 @@ def speed_up(
     workers: common.Workers = default_workers(),
     device: common.Device = None,
 ) -> common.Result:
-    """Make a trained classifier faster: each image gets only the size and precision it needs."""
+    """Make a trained classifier faster, with a cascade of low-resolution and quantised variants."""
     sides = common.parse_numbers(sizes, int, "--sizes", "96,160")
     check_free(out, "cascade", overwrite)
     source = replace(source, only_these_classes=only_these_classes)
@@ -202,7 +207,7 @@ def calibrate(
     confidence: Confidence = DEFAULT_CONFIDENCE,
     shallowest: Annotated[
         bool,
-        typer.Option("--shallowest", help="Within the drop, take the least depth, not least time."),
+        typer.Option("--shallowest", help="Minimise the mean exit depth instead of the time."),
     ] = False,
     labels: Labels = True,
     split: Annotated[
@@ -211,7 +216,7 @@ def calibrate(
     ] = None,
     plot: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.png", help="Draw the curve here, as well as in the folder."),
+        typer.Option(metavar="FILE.png", help="Also draw the accuracy-speed curve to this file."),
     ] = None,
     out: Annotated[
         Path | None,
@@ -225,7 +230,7 @@ def calibrate(
     workers: common.Workers = default_workers(),
     device: common.Device = None,
 ) -> common.Result:
-    """Set a model's thresholds from validation images and the stage times on this device."""
+    """Set an OccamNet's exit thresholds on a calibration set, for a target in accuracy or speed."""
     if plot is not None:
         common.check_picture(plot, "--plot")
         check_writable(plot.parent)
@@ -242,7 +247,7 @@ def calibrate(
         run, photos = photos_for_run(run, Path(source.model), data, split, labels)
         check_hides_no_images(folder, data, photos.paths)
         if photos.samples is None:
-            note("There are no labels, so the last exit's answers stand in for them.")
+            note("There are no labels, so the last exit's answers are used as labels.")
         point = calibrate_model(
             cast(OccamNet, run.model),
             photos.batches(run, batch_size, workers),
@@ -273,7 +278,7 @@ def calibrate(
 
 def _say_start(run: Run, photos: Photos) -> None:
     if not (run.data_fingerprint or run.hashes.train):  # its training images are not known
-        note("Any photos that the model was trained on will flatter the result.")
+        note("If the model was trained on any of these photos, the result will be too optimistic.")
     note(
         f"Using {len(photos.paths):,} {'labelled' if photos.samples else 'unlabelled'} photos "
         f"({photos.split}) at {run.preprocessing}.\n"

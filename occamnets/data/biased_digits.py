@@ -81,15 +81,15 @@ _FONTS = (
 
 @dataclass(frozen=True)
 class BiasedDigits(Dataset[tuple[Tensor, Tensor]]):
-    """Images of biased digits. It serves `(image, label)`, with the image in floats from 0 to 1."""
+    """A data set of biased digits. It gives `(image, label)`, with pixels from 0 to 1."""
 
     images: Tensor
-    """`(N, 3, size, size)` uint8."""
+    """The `(N, 3, size, size)` uint8 images."""
     labels: Tensor
     factors: dict[str, Tensor]
     """Each factor's value, 0 to 9, in each image. The value tied to a digit is its number."""
     masks: Tensor
-    """`(N, size, size)`, true on the digit's strokes."""
+    """`(N, size, size)` masks of the digits' strokes."""
 
     @property
     def majority(self) -> dict[str, Tensor]:
@@ -123,19 +123,22 @@ def biased_mnist(
     count: int | None = None,
     seed: int = 0,
 ) -> BiasedDigits:
-    """Draw one split of Biased MNISTv2. No handwritten digit is in two splits.
+    """Generate one split of Biased MNISTv2: digits among seven factors that correlate with them.
 
-    >>> digits = biased_mnist(None, count=20, size=40, p_bias=1, without=["letter"])
-    >>> digits.images.shape, bool(digits.majority["texture"].all())
-    (torch.Size([20, 3, 40, 40]), True)
+    Examples:
+        >>> digits = biased_mnist(None, count=20, size=40, p_bias=1, without=["letter"])
+        >>> digits.images.shape, bool(digits.majority["texture"].all())
+        (torch.Size([20, 3, 40, 40]), True)
 
     Args:
-        mnist: the folder of MNIST's four files. With `None`, the digits are drawn from fonts.
-        p_bias: the chance that a factor has the value tied to its parent's. By default 0.95 for
-            training, and else 0.1, which is no bias. A mapping biases only the factors it names.
-        size: the side of an image in pixels.
-        without: factors to leave out of the pictures. A texture or letter takes its colour along.
-        count: by default 50,000 images for training, and else 10,000.
+        mnist: The folder of MNIST's four files. With `None`, the digits are drawn from fonts.
+        split: Which split to generate. No handwritten digit is in two splits.
+        p_bias: The probability that a factor has its usual value. By default 0.95 for training, and
+            otherwise 0.1, which is no bias. A mapping biases only the factors that it names.
+        size: The side of an image in pixels.
+        without: Factors to leave out. Leaving out `texture` or `letter` removes its colour too.
+        count: The number of images. By default 50,000 for training, and otherwise 10,000.
+        seed: The random seed.
     """
     if split not in SPLIT_SIZES:
         raise ValueError(f"There is no split {split!r}. Choose from: {', '.join(SPLIT_SIZES)}.")

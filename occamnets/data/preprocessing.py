@@ -33,12 +33,23 @@ _TOLERANCE = 0.02  # of the range of a pixel
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Make a picture RGB and square, keep `crop_share` of its side, resize it, and normalise.
+    """How a photo becomes a model's input. Call it on a `PIL.Image`.
 
-    `Resize(256), CenterCrop(224), ToTensor(), Normalize(0.5, 0.25)` is:
+    Examples:
+        `Resize(256), CenterCrop(224), ToTensor(), Normalize(0.5, 0.25)` is:
 
-    >>> print(Preprocessing(224, mean=[0.5] * 3, std=[0.25] * 3, crop_share=0.875))
-    224 px (crop to 87.5%, bilinear, mean 0.5,0.5,0.5, std 0.25,0.25,0.25)
+        >>> print(Preprocessing(224, mean=[0.5] * 3, std=[0.25] * 3, crop_share=0.875))
+        224 px (crop to 87.5%, bilinear, mean 0.5,0.5,0.5, std 0.25,0.25,0.25)
+
+    Attributes:
+        size: The side of the square result, in pixels.
+        mean: The mean to subtract, for pixels from 0 to 1: one number, or one for each channel.
+        std: The standard deviation to divide by, likewise.
+        crop_share: The share of the square's side, around its centre, that is kept.
+        interpolation: The name of a Pillow filter, such as `"bilinear"` or `"bicubic"`.
+        fit: How the photo is made square: `"crop"`, `"pad"` or `"squash"`.
+        flatten: Whether transparent pixels are laid on a plain background, or alpha is dropped.
+        white_level: The value of a 16-bit pixel that counts as white.
     """
 
     size: int
@@ -48,11 +59,8 @@ class Preprocessing:
     interpolation: str = "bilinear"
     # Version 0.1.0 saved none of the following, so each default is what it did.
     fit: Fit = "crop"
-    """How an oblong picture becomes square: its ends are cut, its sides filled, or it is scaled."""
     flatten: bool = False
-    """Whether transparent pixels show a plain ground, and not whatever colour they hold."""
     white_level: int = 2**16 - 1
-    """The value of a 16-bit pixel that counts as white."""
 
     def __post_init__(self) -> None:
         if self.fit not in get_args(Fit):
@@ -75,11 +83,12 @@ class Preprocessing:
 
     @classmethod
     def of(cls, given: Any) -> "Preprocessing":
-        """Convert whatever `preprocessing=` takes.
+        """Convert another description of a preprocessing.
 
-        That is timm's data config; a torchvision transform or a Hugging Face image processor that
-        only resizes, crops and normalises; or a dict of this class's fields. A dict needs `size`,
-        `mean` and `std`, and without a `crop_share` the whole image is resized.
+        Args:
+            given: A timm data config, a dict of this class's fields, or a torchvision transform or
+                Hugging Face image processor that only resizes, crops and normalises. A dict needs
+                `size`, `mean` and `std`. Without a `crop_share`, the whole image is resized.
         """
         if isinstance(given, cls):
             return given

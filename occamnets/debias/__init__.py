@@ -1,4 +1,4 @@
-"""Debiasing methods: find a shortcut and refit without it, or train with a loss against it."""
+"""Find a shortcut and retrain the last layers without it, or train with a debiasing loss."""
 
 from occamnets.debias.committee import LWBC, Consensus
 from occamnets.debias.features import FrozenFeatures, extract_features

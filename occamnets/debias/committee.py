@@ -18,7 +18,7 @@ from occamnets._common.inputs import IGNORED, read_classes
 
 
 class LWBC:
-    """Debias a classifier on frozen features, with no group labels.
+    """Debias a classifier on frozen features with a biased committee (Kim et al., 2022).
 
     ```python
     lwbc = debias.LWBC(features, labels, recipe="bar", epochs=30).fit()
@@ -26,18 +26,19 @@ class LWBC:
     weights = lwbc.consensus.weights
     ```
 
-    Each member of a committee learns from a small subset, and so takes the shortcuts. The samples
-    that few members get right count for more in the loss of the main `classifier`.
+    Each member of the committee learns from a small subset, and so relies on shortcuts. The samples
+    that few members get right are weighted up in the loss of the main `classifier`. No group labels
+    are needed.
 
     Args:
-        features: `(N, width)`, as from `extract_features`. Training runs on their device.
-        labels: `(N,)` classes, from 0.
-        recipe: "default", or the paper's "celeba", "bar", "nico" or "imagenet9".
-        num_classes: by default, up to the highest label.
-        classes: their names, for messages. They also give `num_classes`.
-        seed: decides the subsets, the first weights and the batches.
-        settings: in place of the recipe's: `members`, `draws`, `bootstrap`, `alpha`,
-            `distillation`, `temperature`, `scale`, `lr`, `batch_size`, `warmup_epochs`, `epochs`.
+        features: `(N, width)` features, as from `extract_features`. Training runs on their device.
+        labels: `(N,)` classes, numbered from 0.
+        recipe: `"default"`, or the paper's `"celeba"`, `"bar"`, `"nico"` or `"imagenet9"`.
+        num_classes: By default, the highest label plus one.
+        classes: The class names, for messages. They also give `num_classes`.
+        seed: The seed for the subsets, the initial weights and the batches.
+        **settings: Overrides of the recipe's `members`, `draws`, `bootstrap`, `alpha`,
+            `distillation`, `temperature`, `scale`, `lr`, `batch_size`, `warmup_epochs` or `epochs`.
     """
 
     def __init__(
@@ -84,7 +85,13 @@ class LWBC:
     def fit(
         self, score: Callable[[nn.Module], float] | None = None, *, progress: bool = False
     ) -> LWBC:
-        """Train, and keep the last epoch's classifier, or the one that `score` rates highest."""
+        """Train the committee and the main classifier. Returns `self`.
+
+        Args:
+            score: Rates the classifier after each epoch, to keep the best. By default the last is
+                kept.
+            progress: Show a progress bar.
+        """
         if self._consensus is not None:
             raise RuntimeError("This LWBC is already trained. Make another to train again.")
         best, kept = -torch.inf, None
@@ -152,35 +159,41 @@ class LWBC:
 
 @dataclass(frozen=True)
 class Consensus:
-    """A committee's vote. Its tensors are `(N,)`, on the CPU, in the order of the samples.
+    """How a biased committee voted. Its tensors are `(N,)`, on the CPU, in the samples' order.
 
-    >>> consensus = Consensus(torch.tensor([4, 4, 4, 0]), members=4, alpha=0.5)
-    >>> consensus.weights, consensus.groups
-    (tensor([0.6667, 0.6667, 0.6667, 2.0000]), tensor([0, 0, 0, 1]))
+    Examples:
+        >>> consensus = Consensus(torch.tensor([4, 4, 4, 0]), members=4, alpha=0.5)
+        >>> consensus.weights, consensus.groups
+        (tensor([0.6667, 0.6667, 0.6667, 2.0000]), tensor([0, 0, 0, 1]))
+
+    Attributes:
+        right: For each sample, how many members predicted its label.
+        members: The size of the committee.
+        alpha: The constant in `weights`, which limits the largest weight.
     """
 
-    right: Tensor  # how many members gave the sample's label
+    right: Tensor
     members: int
     alpha: float
 
     @property
     def weights(self) -> Tensor:
-        """1 / (the share of members that are right + alpha), scaled to a mean of 1."""
+        """Sample weights of `1 / (right / members + alpha)`, scaled to a mean of 1."""
         weights = 1 / (self.right / self.members + self.alpha)
         return weights / weights.mean()
 
     @property
     def groups(self) -> Tensor:
-        """1 where most members are wrong, else 0: for `PGI` or `GroupDRO`."""
+        """Groups for `PGI` or `GroupDRO`: 1 where most members are wrong, and otherwise 0."""
         return (2 * self.right < self.members).long()
 
     def histogram(self, among: Tensor | Sequence[bool] | None = None) -> Tensor:
-        """The number of samples, or of those marked, that 0, 1, ... `members` got right."""
+        """Count the samples, or those in the mask `among`, by how many members got them right."""
         right = self.right if among is None else self.right[self._marks(among)]
         return right.bincount(minlength=self.members + 1)
 
     def enrichment(self, conflicting: Tensor | Sequence[bool]) -> float:
-        """The bias-conflicting samples' share of the weight, over their share of the samples."""
+        """The `conflicting` samples' share of the weight, over their share of the samples."""
         if not (marks := self._marks(conflicting)).any():
             raise ValueError("Enrichment needs at least one sample marked as conflicting.")
         return float(self.weights[marks].mean())

@@ -40,14 +40,19 @@ def extract_features(
     memory_limit: int = MEMORY_LIMIT,
     device: torch.device | str | None = None,
 ) -> Tensor:
-    """Run a backbone over the batches, and give its features as `(N, width)` in float32.
+    """Run a backbone over the batches, and return its `(N, width)` features in float32.
+
+    ```python
+    features = debias.extract_features(debias.without_classifier(model), loader)
+    ```
 
     Args:
-        backbone: one that gives features, as `without_classifier` returns. It runs in eval mode.
-        batches: of images or `(images, labels)`, in order, with no augmentation.
-        memory_limit: in bytes. A larger result is on the CPU, mapped from a temporary file that
-            goes when the tensor does. `TMPDIR` says where.
-        device: for a result within the limit. By default, the backbone's.
+        backbone: A model that gives features, as `without_classifier` returns. It runs in eval
+            mode.
+        batches: Batches of images or of `(images, labels)`, unshuffled and not augmented.
+        memory_limit: A result of more bytes than this stays on the CPU, mapped from a temporary
+            file in `TMPDIR`, which is deleted with the tensor.
+        device: Where to put a smaller result. By default, on the backbone's device.
     """
     check_batches(batches)
     check_in_order(batches)
@@ -68,7 +73,9 @@ def collect_rows(
         if (size := size + part.nbytes) > limit:
             return _on_disk(held, parts)
     if not held:
-        raise ValueError("There are no images to take features from. A generator serves only once.")
+        raise ValueError(
+            "There are no images to take features from. A generator can be read only once."
+        )
     return torch.cat(held)
 
 
@@ -101,15 +108,17 @@ class Source:
 
 @dataclass(frozen=True)
 class FrozenFeatures:
-    """A model's features of some images. `find_groups` and `refit` take them in place of batches.
+    """A model's features of some images, which `find_groups` and `refit` take in place of batches.
 
-    >>> import timm
-    >>> model = timm.create_model("resnet10t", num_classes=2)
-    >>> features = FrozenFeatures.of(model, [(torch.randn(3, 3, 64, 64), [0, 1, 1])])
-    >>> features.means("layer2").shape
-    torch.Size([3, 128])
+    Examples:
+        >>> import timm
+        >>> model = timm.create_model("resnet10t", num_classes=2)
+        >>> features = FrozenFeatures.of(model, [(torch.randn(3, 3, 64, 64), [0, 1, 1])])
+        >>> features.means("layer2").shape
+        torch.Size([3, 128])
 
-    A row holds each layer's channel means and deviations, then the last layer's again with
+    With them, the backbone runs once for any number of calls. Each of the `rows` holds every
+    layer's channel means and standard deviations, then the last layer's again with
     activation-weighted pooling, each trained head's features, and the classifier's input.
     """
 
@@ -127,17 +136,19 @@ class FrozenFeatures:
     def of(
         cls, model: nn.Module, batches: Iterable[Any], *, memory_limit: int = MEMORY_LIMIT
     ) -> FrozenFeatures:
-        """Read an OccamNet where its exits are, and a plain model where `wrap` would put them.
+        """Compute the features of a data set.
 
         Args:
-            batches: `(images, labels)`, with no augmentation.
-            memory_limit: in bytes. Features beyond it are kept in a temporary file.
+            model: An OccamNet, which is read at its exits, or a plain model, which is read where
+                `wrap` would put them.
+            batches: Batches of `(images, labels)`, not augmented.
+            memory_limit: Features of more bytes than this are kept in a temporary file.
         """
         check_batches(batches)
         in_order, batches = is_in_order(batches), repeatable(batches)
         pairs = map(images_and_labels, batches)
         if (first := next(pairs, None)) is None:
-            raise ValueError("There are no images. A generator serves only once.")
+            raise ValueError("There are no images. A generator can be read only once.")
         reader, labels = FeatureReader.tuned(model, tuple(first[0].shape[1:])), []
 
         def outputs() -> Iterator[Tensor]:
@@ -173,6 +184,7 @@ class FrozenFeatures:
         return cls(rows, labels, {}, num_classes or int(labels.max()) + 1)
 
     def means(self, layer: str) -> Tensor:
+        """The channel means of `layer`, with a row for each image."""
         return self.means_and_deviations(layer)[:, : self.channels[layer]]
 
     def means_and_deviations(self, layer: str) -> Tensor:
@@ -220,7 +232,8 @@ class FrozenFeatures:
     def keeps_classifier(self, model: nn.Module) -> bool:
         """Whether a refit keeps the model's own last layer.
 
-        One that `wrap` kept by default gives way to a linear head if it reads only the pooled map.
+        A layer that `wrap` kept by default is replaced by a linear head, if its input is just the
+        mean of the last feature map.
         """
         if not (parts := parts_of(model)).moved_layer:
             return parts.keeps_classifier

@@ -178,7 +178,7 @@ def _regressions(
 
 
 def _discriminant(chunks: _Chunks, targets: Targets, decay: float) -> LinearProbe:
-    """Linear discriminant analysis, which takes one pass where the regression would be slow."""
+    """Linear discriminant analysis, which reads the rows once where regression would be slow."""
     classes, centre = targets.offsets.shape[1], chunks[0][1].mean(dim=0)
     # It cannot take logit offsets, so equivalent sample weights stand in for them.
     shares = targets.weights / targets.offsets.gather(1, targets.labels[:, None])[:, 0].exp()

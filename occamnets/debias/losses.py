@@ -25,12 +25,21 @@ _WATCHED = 20  # batches, of which one should have groups to compare
 
 
 class Method(nn.Module):
-    """A loss that takes a plain model's logits or an OccamNet's output, and each sample's group.
+    """The base class of the debiasing losses, which take each sample's group beside its label.
 
-    On an OccamNet it stands in for the cross-entropy at every exit. Logits that need no gradient
-    get plain cross-entropy, with or without groups, so a validation loop needs no change. State
-    is in `state_dict()`, the same on all ranks, and moves only while the method is in training
-    mode and gradients are on.
+    ```python
+    criterion = debias.GroupDRO(torch.bincount(all_groups))
+    loss = criterion(model(images), labels, groups)
+    ```
+
+    They take a plain model's logits or an OccamNet's output, and replace the cross-entropy at every
+    exit. Logits that need no gradient get plain cross-entropy, so a validation loop needs no
+    change. Their state is in `state_dict()`, is the same on all ranks, and changes only in training
+    mode with gradients on.
+
+    Args:
+        loss: An `OccamLoss` with the options for cross-entropy and for an OccamNet's other terms.
+        known_groups: A mask of the group numbers that are valid. By default all are.
     """
 
     needs_groups = True
@@ -57,7 +66,15 @@ class Method(nn.Module):
         index: Integers | None = None,
         sample_weight: Tensor | None = None,
     ) -> Tensor:
-        """The mean loss of a batch. `groups` is `(B,)`; the rest is as for `OccamLoss`."""
+        """Compute the mean loss of a batch.
+
+        Args:
+            output: What the model returned.
+            target: The labels, as for `OccamLoss`.
+            groups: Each sample's group, as `(B,)` integers from 0.
+            index: Each sample's position in the data set, for learned gates. See `OccamLoss`.
+            sample_weight: A `(B,)` weight for each sample's classification loss.
+        """
         terms = self.terms(output, target, groups, index=index, sample_weight=sample_weight)
         return terms["output"] + terms["cam"] + terms["gate"] + terms["penalty"]
 
@@ -70,7 +87,7 @@ class Method(nn.Module):
         index: Integers | None = None,
         sample_weight: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """`OccamLoss`'s terms and the method's `penalty`, which sum to the loss."""
+        """Return `OccamLoss`'s terms and the method's `penalty`. Takes `forward`'s arguments."""
         if isinstance(output, Tensor) and not output.requires_grad:
             terms = self.loss.terms(output, target, sample_weight=sample_weight)
             return terms | {"penalty": torch.zeros_like(terms["output"])}
@@ -134,15 +151,16 @@ class Method(nn.Module):
 
 
 class Upweighting(Method):
-    """Weights a sample by its group's size to the power `-gamma`, scaled to a mean of 1.
+    """Weights each sample by its group's size to the power `-gamma`, scaled to a mean of 1.
 
-    >>> Upweighting([30, 10]).weights
-    tensor([0.6667, 2.0000])
+    Examples:
+        >>> Upweighting([30, 10]).weights
+        tensor([0.6667, 2.0000])
 
     Args:
-        group_counts: the training samples in each group, as from `torch.bincount(groups)`.
-        gamma: at 1, every group counts the same in all.
-        loss: for the cross-entropy's options, and an OccamNet's other terms.
+        group_counts: The number of training samples in each group, as from `torch.bincount`.
+        gamma: At 1, every group has the same total weight.
+        loss: An `OccamLoss` with the options for cross-entropy and for an OccamNet's other terms.
     """
 
     weights: Tensor
@@ -162,17 +180,17 @@ class Upweighting(Method):
 
 
 class GroupDRO(Method):
-    """A weighted mean of the groups' losses, in which a group's weight grows with its loss.
+    """Group DRO (Sagawa et al., 2020): a mean of the groups' losses that favours the worst groups.
 
-    Each step multiplies the weight of every group in the batch by
-    `exp(step_size * (its mean loss + adjustment / sqrt(its size)))`. The mean is over those groups
-    alone, so the loss keeps its scale when most groups are absent. Each exit has its own weights.
+    Each step multiplies the weight of every group in the batch by `exp(step_size * (its mean loss +
+    adjustment / sqrt(its size)))`. The mean is over those groups alone, so the loss keeps its scale
+    when most groups are absent. Each exit has its own weights.
 
     Args:
-        group_counts: the training samples in each group, as from `torch.bincount(groups)`.
-        step_size: of the weights' exponentiated-gradient step.
-        adjustment: favours small groups, whose training loss understates their test loss.
-        loss: for the cross-entropy's options, and an OccamNet's other terms.
+        group_counts: The number of training samples in each group, as from `torch.bincount`.
+        step_size: The size of the weights' exponentiated-gradient step.
+        adjustment: Favours small groups, whose training loss understates their test loss.
+        loss: An `OccamLoss` with the options for cross-entropy and for an OccamNet's other terms.
     """
 
     log_weights: Tensor  # (G, E), with no columns before the first batch
@@ -232,11 +250,11 @@ class GroupDRO(Method):
 
 
 class SpectralDecoupling(Method):
-    """Adds `decay / 2` times the squared norm of each sample's logits.
+    """Spectral decoupling, which adds `decay / 2` times the squared norm of each sample's logits.
 
     Args:
-        decay: one number, which needs no groups, or one for each group.
-        loss: for the cross-entropy's options, and an OccamNet's other terms.
+        decay: One number, in which case no groups are needed, or one for each group.
+        loss: An `OccamLoss` with the options for cross-entropy and for an OccamNet's other terms.
     """
 
     decay: Tensor
@@ -257,20 +275,21 @@ class SpectralDecoupling(Method):
 
 
 class PGI(Method):
-    """Predictive Group Invariance (Ahmed et al., 2021).
+    """Predictive Group Invariance (Ahmed et al., 2021), which aligns the groups' predictions.
 
-    It pulls each class's minority towards the predictions that its majority gets.
-    Group 0 is the majority, and every other the minority. The penalty is the mean, over the classes
-    that have both in the batch, of KL(minority's mean softmax || majority's). It trains the
-    backbone only, so PGI hooks the classifier, or each exit, and runs it again with fixed weights.
+    Group 0 is the majority, and every other group is the minority. The penalty is `KL(the
+    minority's mean softmax || the majority's)`, averaged over the classes that have both in the
+    batch. It trains only the backbone, so PGI hooks the classifier, or each exit, and runs it again
+    with fixed weights.
 
     Args:
-        model: the one to be trained, before any DistributedDataParallel.
-        total_steps: the training steps over which the penalty's weight rises from 0 to `weight`.
-        weight: the last step's. The OccamNets paper's weights are these times the class count.
-        classifier: the module that gives a plain model's logits, or a kept head's. By default, its
-            last linear layer.
-        loss: for the cross-entropy's options, and an OccamNet's other terms.
+        model: The model to be trained, before any DistributedDataParallel.
+        total_steps: The number of steps over which the penalty's weight rises from 0 to `weight`.
+        weight: The penalty's final weight. The OccamNets paper's weights are these times the number
+            of classes.
+        classifier: The module that gives a plain model's logits, or those of a kept classifier. By
+            default, the last linear layer.
+        loss: An `OccamLoss` with the options for cross-entropy and for an OccamNet's other terms.
     """
 
     steps: Tensor

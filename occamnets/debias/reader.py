@@ -201,7 +201,11 @@ class OccamNetParts:
 
 
 def without_classifier(model: nn.Module) -> nn.Module:
-    """A copy of a timm or torchvision model, in eval mode, that gives pooled features."""
+    """Return a copy of a model, in eval mode, that gives pooled features instead of logits.
+
+    Args:
+        model: A timm or torchvision model that is not wrapped.
+    """
     if parts_of(model).exit_names:
         raise TypeError("Give without_classifier a model that is not wrapped.")
     model = private_copy(model).eval()

@@ -46,32 +46,38 @@ def refit(
     restyle: bool = True,
     seed: int = 0,
 ) -> Refitted:
-    """Fit new last layers that do not lean on a shortcut, and say what that gained and cost.
+    """Retrain a model's last layers so that they do not rely on a shortcut.
 
-    Each classifier is fitted with logit adjustment: what an image's group says of its class is
-    added to the logits during the fit alone, so the classifier must learn the rest. The model is
-    changed in place, and its backbone is not. Cross-validation chooses the weight decay, and drops
-    the adjustment, style augmentation or activation-weighted pooling where they do not help.
+    ```python
+    result = debias.refit(model, training_loader)
+    print(result)  # held-out accuracy with and without debiasing
+    ```
 
-    An OccamNet that was trained with a new last head keeps its heads, and lets as many images leave
-    as before. Any other gets linear ones, whose gates let an image leave only where the last exit
-    would nearly always agree, and never if there is a shortcut.
+    The model is changed in place, and its backbone stays as it is. Each classifier is fitted with
+    logit adjustment: during the fit, what an image's group predicts of its class is added to the
+    logits, so that the classifier has to learn the rest. Cross-validation chooses the weight decay,
+    and drops the adjustment, style augmentation or activation-weighted pooling if it does not help.
+
+    An OccamNet that was trained with a new last head keeps its heads, and as many images leave
+    early as before. Any other OccamNet gets linear heads. Those stay shut if there is a shortcut,
+    and otherwise open only as far as they nearly always agree with the last exit.
 
     Args:
-        model: a plain classifier or an OccamNet, best with pretrained weights. Its last layers
-            need no training.
-        batches: `(images, labels)` of the training set, with no augmentation, or their
+        model: A plain classifier or an OccamNet, ideally with pretrained weights. Its last layers
+            need not be trained.
+        batches: The training set as batches of `(images, labels)`, not augmented, or its
             `FrozenFeatures`.
-        groups: for each image in order, a name or number for its cue, such as its background. By
-            default `find_groups` looks for them, and if it sees no shortcut nothing is adjusted.
-        balanced: more labelled images, in which the cue tells nothing of the class. A few for each
-            class and group help.
-        strength: more gains on images that go against the shortcut, and loses on the others. 0 is
-            an ordinary fit.
-        restyle: where a shallow layer holds the whole shortcut, also fit each image in the colours,
-            texture and marks of another class. That reads the batches again, which a generator
-            does not allow.
-        seed: assigns the images to folds, and chooses their new styles.
+        groups: A name or number for each image's spurious attribute, such as its background, in
+            order. By default `find_groups` infers them, and nothing is adjusted if it finds no
+            shortcut.
+        balanced: More labelled images, in which that attribute does not predict the class. Even a
+            few for each class and group help.
+        strength: Higher values gain accuracy on bias-conflicting images, and lose it on the others.
+            0 is an ordinary fit.
+        restyle: If a shallow layer holds the whole shortcut, also fit each image in the colours,
+            texture and marks of another class. This reads the batches again, so it needs more than
+            a generator.
+        seed: The seed for the folds and the styles.
     """
     if not 0 <= strength < math.inf:
         raise ValueError(f"strength must be 0 or more, not {strength}.")
@@ -125,19 +131,22 @@ def refit_from_arrays(
     strength: float = 1.0,
     seed: int = 0,
 ) -> Refitted:
-    """Fit a linear layer that does not lean on a shortcut. It is the result's `model`.
+    """Fit a linear layer that does not rely on a shortcut, on features that you already have.
 
-    >>> features, labels, groups = torch.randn(60, 8), torch.arange(60) % 2, ["a", "b", "c"] * 20
-    >>> refit_from_arrays(features, labels, groups).model
-    Linear(in_features=8, out_features=2, bias=True)
+    Examples:
+        >>> features, labels, groups = torch.randn(60, 8), torch.arange(60) % 2, [*"abc"] * 20
+        >>> refit_from_arrays(features, labels, groups).model
+        Linear(in_features=8, out_features=2, bias=True)
 
     Args:
-        features: `(N, width)`, of the training images.
+        features: The `(N, width)` features of the training images.
         labels: `(N,)` classes, numbered from 0.
-        groups: for each image, a name or number for its cue, such as its background; or what
-            `find_groups_from_arrays` gave.
-        balanced: the `(features, labels)` of more images, in which the cue tells nothing.
-        strength, seed: as for `refit`.
+        groups: A name or number for each image's spurious attribute, such as its background, or the
+            result of `find_groups_from_arrays`.
+        balanced: The `(features, labels)` of more images, in which that attribute does not predict
+            the class.
+        strength: As in `refit`.
+        seed: The seed for the folds.
     """
     if groups is None:
         raise ValueError("Give each image's group, or what find_groups_from_arrays gives.")
@@ -167,16 +176,28 @@ class Answers(NamedTuple):
 
 @dataclass(frozen=True)
 class Refitted:
-    """What `refit` did, and what that gained and cost. Print it for a summary."""
+    """What `refit` did, and what that gained and cost. It prints as a summary.
 
-    model: nn.Module = field(repr=False)  # the one that was given
-    found: FoundGroups | None  # None if the groups were given
+    Attributes:
+        model: The model that was given, with its new last layers.
+        found: The groups that `find_groups` inferred, or None if you gave them.
+        against_images: The number of training images that go against the shortcut.
+        ordinary: The cross-validated accuracies of a fit without debiasing: `familiar` on all the
+            training images, `against` on those against the shortcut, and `balanced`.
+        refitted: The same accuracies for the fit that the model now has.
+        exit_rates: The share of the training images that leave at each exit, if there are exits.
+        adjusted: Whether any debiasing was applied.
+        restyled: Whether style augmentation was used.
+    """
+
+    model: nn.Module = field(repr=False)
+    found: FoundGroups | None
     against_images: int
-    ordinary: Accuracies  # of last layers that were fitted with no regard for the shortcut
+    ordinary: Accuracies
     refitted: Accuracies
-    exit_rates: tuple[float, ...]  # on the training images; empty for a plain model
-    adjusted: bool  # whether the fit was anything but the ordinary one
-    restyled: bool  # whether it used style augmentation
+    exit_rates: tuple[float, ...]
+    adjusted: bool
+    restyled: bool
     _layers: LastLayers = field(repr=False)
 
     @property
@@ -185,7 +206,7 @@ class Refitted:
         return self._layers.focused
 
     def answer(self, batches: Images) -> Answers:
-        """The `classes` and `exits` that the refit gives images, or their `FrozenFeatures`."""
+        """Predict the `classes` and `exits` of `batches` of images, or of their features."""
         if isinstance(layer := self.model, nn.Linear):  # it was fitted from arrays
             rows = read_rows(batches, "features", layer.in_features)
             batches = FrozenFeatures(rows, torch.empty(0), {}, layer.out_features)
@@ -211,12 +232,18 @@ class Refitted:
         lines = [str(self.found)] if self.found else []
         if not self.adjusted:
             accuracy = f"{self.refitted.familiar:.1%}"
-            return "\n".join([*lines, f"The fit is an ordinary one, with {accuracy} held out."])
+            return "\n".join(
+                [*lines, f"No debiasing was applied. Held-out accuracy is {accuracy}."]
+            )
         if self.restyled:
-            lines.append("Each image was also fitted in the style of another class.")
+            lines.append("Style augmentation was used: each image also got another class's style.")
         if self.focused:
-            lines.append("The last exit looks most at the most active parts of an image.")
-        names = "All training images", f"The {self.against_images:,} against it", "The balanced set"
+            lines.append("The last exit uses activation-weighted pooling.")
+        names = (
+            "All training images",
+            f"{self.against_images:,} against the shortcut",
+            "The balanced set",
+        )
         rows = [
             (name, f"{before:.1%}", f"{after:.1%}")
             for name, before, after in zip(names, self.ordinary, self.refitted, strict=True)

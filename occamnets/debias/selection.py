@@ -162,9 +162,9 @@ class Selection:
         return bool(gap > 2 * _clear_lead(int(minority.sum())))
 
     def _shifted_accuracy(self, minority: Tensor, logits: Tensor) -> float:
-        """Score mostly by the accuracy there would be if the group told nothing of the class.
+        """Score mostly by the estimated accuracy on data in which groups do not predict classes.
 
-        No fit raises it where the images that seem to go against a shortcut are only mislabelled.
+        If the minority images are only mislabelled, no fit can raise this score.
         """
         right, (labels, weights, *_) = self._right(logits), self._training.class_balanced()
         usual = (right * weights)[~minority].sum() / weights[~minority].sum()

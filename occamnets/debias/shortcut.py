@@ -43,13 +43,24 @@ _LEAST_RATE = 0.02  # a little above the share of wrong labels in ordinary data 
 
 @dataclass(frozen=True)
 class FoundGroups:
-    """What `find_groups` made of N images in C classes. Every figure is from held-out folds."""
+    """The groups that `find_groups` inferred for N images in C classes. It prints as a summary.
 
-    layer: str  # the shallow one
+    Every figure is from held-out folds.
+
+    Attributes:
+        layer: The shallow layer that was probed.
+        labels: The `(N,)` labels.
+        scores: The `(N, C)` class probabilities from the shallow probe.
+        tied: For each class, whether the shallow probe predicts it nearly as well as the deep one.
+        shallow_accuracy: The shallow probe's class-balanced accuracy, without any tiny classes.
+        deep_accuracy: The same for a probe on the last layer.
+    """
+
+    layer: str
     labels: Tensor
-    scores: Tensor  # (N, C): the probabilities that the shallow layer gives the classes
-    tied: Tensor  # (C,): whether the shallow layer tells each class nearly as well as the last
-    shallow_accuracy: float  # the mean over the classes, less any very small ones
+    scores: Tensor
+    tied: Tensor
+    shallow_accuracy: float
     deep_accuracy: float
     _model: nn.Module | None = field(repr=False)
     _classifier: LinearProbe = field(repr=False)
@@ -77,13 +88,13 @@ class FoundGroups:
 
     @property
     def strength(self) -> float:
-        """From 0 to 1: the share of the last layer's lead over chance that the shallow one has."""
+        """From 0 to 1: the shallow probe's accuracy above chance, over the deep probe's."""
         chance = 1 / max(int(_scored_classes(self.labels.bincount()).sum()), 2)
         share = (self.shallow_accuracy - chance) / max(self.deep_accuracy - chance, 1e-6)
         return min(max(share, 0.0), 1.0)
 
     def assign(self, batches: Images) -> Tensor:
-        """The groups of other images, or of their shallow features if these came from arrays."""
+        """The groups of other `batches`, or of shallow features if these came from arrays."""
         if self._model is None:
             rows = read_shallow(batches, self._classifier.weight.shape[1])
         else:
@@ -93,8 +104,8 @@ class FoundGroups:
 
     def __str__(self) -> str:
         accuracies = (
-            f"{self.layer} alone tells the class of {self.shallow_accuracy:.1%} of the images, and "
-            f"the last layer of {self.deep_accuracy:.1%}."
+            f"a linear probe on {self.layer} has an accuracy of {self.shallow_accuracy:.1%}, and "
+            f"one on the last layer has {self.deep_accuracy:.1%}."
         )
         if not self.likely:
             return f"No shortcut was found: {accuracies}"
@@ -107,18 +118,25 @@ class FoundGroups:
 def find_groups(
     model: nn.Module, batches: Images, *, layer: str | None = None, seed: int = 0
 ) -> FoundGroups:
-    """Give each image a group: the class that a linear probe on a shallow layer takes it for.
+    """Look for a shortcut, and infer each image's group, without any group labels.
 
-    A shallow layer sees colour, texture and style, but not objects. Where it tells the classes
-    all the same, those are tied to such a cue, and its confident errors go against it.
+    ```python
+    found = debias.find_groups(model, training_loader)
+    print(found.likely, found.against.sum())
+    ```
+
+    An image's group is the class that a linear probe on a shallow layer predicts for it. Such a
+    layer sees colour, texture and style, but not objects. If it still predicts a class well, the
+    class is correlated with such a cue, and the probe's confident errors go against the shortcut.
 
     Args:
-        model: an OccamNet or a plain classifier, best with pretrained weights. Only its backbone
-            is read, and it is left as it is.
-        batches: `(images, labels)` of the training set, in order, with no augmentation.
-        layer: one of the model's exits, or of those that `wrap` would give it. By default the
-            second, or the first of only two.
-        seed: assigns the images to folds.
+        model: An OccamNet or a plain classifier, ideally with pretrained weights. Only its backbone
+            is read, and it is not changed.
+        batches: The training set as batches of `(images, labels)`, unshuffled and not augmented, or
+            its `FrozenFeatures`.
+        layer: The module to probe: one that an exit follows, or would after `wrap`. By default the
+            second, or the first if there are only two.
+        seed: The seed for the folds.
     """
     check_in_order(batches)
     features = features_of(model, batches, labelled=True)
@@ -135,21 +153,22 @@ def find_groups(
 def find_groups_from_arrays(
     features: Any, labels: Any, shallow: Any, *, seed: int = 0
 ) -> FoundGroups:
-    """Give each image a group: the class that `shallow` suggests. It says if that is a shortcut.
+    """Look for a shortcut as `find_groups` does, in features that you already have.
 
-    >>> labels = torch.arange(200) % 2
-    >>> place = labels.where(torch.arange(200) % 25 > 0, 1 - labels)
-    >>> features = torch.stack([labels, place], dim=1) + 0.3 * torch.randn(200, 2)
-    >>> found = find_groups_from_arrays(features, labels, shallow=place)
-    >>> found.likely, int(found.against.sum())
-    (True, 8)
+    Examples:
+        >>> labels = torch.arange(200) % 2
+        >>> place = labels.where(torch.arange(200) % 25 > 0, 1 - labels)
+        >>> features = torch.stack([labels, place], dim=1) + 0.3 * torch.randn(200, 2)
+        >>> found = find_groups_from_arrays(features, labels, shallow=place)
+        >>> found.likely, int(found.against.sum())
+        (True, 8)
 
     Args:
-        features: `(N, width)`, from a layer that sees objects, or a good model's probabilities.
+        features: `(N, width)` features from a deep layer, or a good model's probabilities.
         labels: `(N,)` classes, numbered from 0.
-        shallow: `(N, width)`, from a layer that sees only colour and texture, or the probabilities
-            or `(N,)` classes that a weak model predicts for images that it was not trained on.
-        seed: assigns the images to folds.
+        shallow: `(N, width)` features from a layer that sees only colour and texture, or a weak
+            model's held-out probabilities or `(N,)` predicted classes.
+        seed: The seed for the folds.
     """
     deep = FrozenFeatures.from_arrays(features, labels)
     if len(rows := read_shallow(shallow)) != len(deep.labels):
@@ -158,12 +177,13 @@ def find_groups_from_arrays(
 
 
 def jtt_groups(model: nn.Module, batches: Iterable[Any], *, share: float = 0.2) -> Tensor:
-    """Give 1 to the samples on which a briefly trained model has the highest loss, and else 0.
+    """Infer two groups as Just Train Twice does: 1 for the samples with the highest loss, else 0.
 
     Args:
-        model: trained with plain cross-entropy, for about one epoch. It is left as it is.
-        batches: `(images, labels)` of the whole training set, in order, with no augmentation.
-        share: of the samples that form the hard group, rounded to a whole number, which may be 0.
+        model: A model trained with plain cross-entropy for about one epoch. It is not changed.
+        batches: The whole training set as batches of `(images, labels)`, unshuffled and not
+            augmented.
+        share: The share of the samples that go into group 1. It is rounded, perhaps to none.
     """
     check_batches(batches)
     if not 0 <= share <= 1:

@@ -22,11 +22,11 @@ from occamnets.debias.shortcut import FoundGroups
 _LEAST_STRENGTH = 0.93  # of a found shortcut, for the shallow layer to hold nearly all of it
 _DONORS = 32  # about so many images of each class lend their styles
 _MORE_STYLES = 5  # for an image that goes against the shortcut, since those few weigh the most
-_MORE_WORK = 0.3  # the most that those may add to a pass
+_MORE_WORK = 0.3  # the most that those may add to the images that are read
 _SOFTENING = 0.05  # of the mean variance, so that whitening does not amplify a quiet channel
 _NOT_THE_SAME = (
-    "a second pass over the batches did not give the same images in the same order. Give a list or "
-    "the DataLoader itself"
+    "reading the batches again did not give the same images in the same order. Give a list or the "
+    "DataLoader itself"
 )
 
 
@@ -58,7 +58,9 @@ def restyle_images(
     originals, key = torch.repeat_interleave(counts), (seed, counts.byte().numpy().tobytes())
     try:
         if (source := features.source) is None:
-            raise _CannotRestyleError("these features have lost their batches. Give the batches")
+            raise _CannotRestyleError(
+                "these features no longer hold their batches. Give the batches"
+            )
         if key not in source.restyled_rows:
             source.restyled_rows[key] = _restyled_rows(model, features, source, counts, seed)
         rows, labels = source.restyled_rows[key], features.labels[originals]
@@ -69,7 +71,9 @@ def restyle_images(
                 "later layers do not read the first exit's map. Wrap the model with other exits"
             )
     except _CannotRestyleError as reason:
-        warnings.warn(f"No image was restyled: {reason}, or pass restyle=False.", stacklevel=3)
+        warnings.warn(
+            f"Style augmentation was skipped: {reason}, or pass restyle=False.", stacklevel=3
+        )
         return None
     return Restyled(copies, originals)
 
@@ -81,7 +85,7 @@ class _CannotRestyleError(Exception):
 def _restyled_rows(
     model: nn.Module, features: FrozenFeatures, source: Source, counts: Tensor, seed: int
 ) -> Tensor:
-    """Pass over the batches once for the donors, and again to read each image `counts` times."""
+    """Read the batches once for the donors, and again to read each image `counts` times."""
     labels, draw = features.labels, torch.Generator().manual_seed(seed)
     is_donor = torch.rand(len(labels), generator=draw) * labels.bincount()[labels] < _DONORS
     reader = FeatureReader.tuned(model, source.image_shape)

@@ -89,7 +89,7 @@ def exit_answers(model: nn.Module, batches: Iterable[Any]) -> ExitAnswers:
         pairs = (pair for pair in map(images_and_labels, batches) if len(pair[0]))
         parts = [_of_batch(model, *pair, is_first=i == 0) for i, pair in enumerate(pairs)]
     if not parts:
-        raise ValueError("There are no images to evaluate. A generator serves only once.")
+        raise ValueError("There are no images to evaluate. A generator can be read only once.")
     return ExitAnswers.join(parts)
 
 

@@ -34,7 +34,7 @@ def factor_gaps(evaluation: Evaluation) -> Figure:
 
 def exit_shares(evaluation: Evaluation) -> Figure:
     series = {
-        "share that left here": evaluation.exit_rates[1:],
+        "share of the images": evaluation.exit_rates[1:],
         "accuracy on those": evaluation.exited_accuracy[1:],
         "accuracy on all": evaluation.exit_accuracy[1:],
     }

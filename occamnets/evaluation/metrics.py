@@ -38,19 +38,24 @@ def evaluate(
     conflicting: Column | None = None,
     anomalies: Iterable[Any] | None = None,
 ) -> Evaluation:
-    """Score an OccamNet, a cascade or a plain classifier, on its device and in eval mode.
+    """Score an OccamNet, a cascade or a plain classifier: overall, and by exit, class and group.
 
-    Its mode is then put back. A cascade is also timed and scored beside its original.
+    ```python
+    scores = occamnets.evaluation.evaluate(model, test_loader, groups=backgrounds)
+    print(scores.worst_group_accuracy)
+    ```
 
     Args:
-        batches: `(images, labels)`, unshuffled if `groups`, `majority` or `conflicting` is given.
-            Labels are class numbers or probabilities. Images labelled -100 are left out.
-        classes: the name of each class. By default, its number.
-        groups: each image's group, as a name or a number, or `None` where it is unknown.
-        majority: for each factor, such as the background, whether each image has the value that
-            is usual for its class in training, or `None` where that is unknown.
-        conflicting: whether each image goes against the bias, or `None` where that is unknown.
-        anomalies: batches of images of no known class, to be told from those in `batches`.
+        model: It runs on its own device and in eval mode, and then gets its mode back. A cascade is
+            also timed and scored beside its original model.
+        batches: Batches of `(images, labels)`, unshuffled if `groups`, `majority` or `conflicting`
+            is given. Labels are class numbers or probabilities, and -100 leaves an image out.
+        classes: The class names. By default, their numbers.
+        groups: Each image's group, as a name, a number or `None`.
+        majority: For each factor, such as the background, whether each image has the value that is
+            usual for its class in training. `None` is unknown.
+        conflicting: Whether each image is bias-conflicting. `None` is unknown.
+        anomalies: Batches of images of no known class, to score how well low confidence finds them.
     """
     check_batches(batches)
     if groups is not None or conflicting is not None or majority:
@@ -62,7 +67,7 @@ def evaluate(
         check_batches(anomalies)
         images = (batch[0] if isinstance(batch, tuple | list) else batch for batch in anomalies)
         anomalies = exit_answers(model, images)
-    return summarize(answers, classes, groups, majority, anomalies, conflicting, original)
+    return summarize(answers, classes, groups, majority, anomalies, conflicting, original, model)
 
 
 def answers_and_original(
@@ -115,6 +120,7 @@ def summarize(
     anomalies: ExitAnswers | None = None,
     conflicting: Column | None = None,
     original: Original | None = None,
+    model: nn.Module | None = None,
 ) -> Evaluation:
     """Score answers that are already collected. The arguments are as for `evaluate`."""
     if not (counted := answers.labels != IGNORED).any():
@@ -156,6 +162,7 @@ def summarize(
         exit_calibration_error=error_by_exit(answers.confidence),
         gate_calibration_error=error_by_exit(answers.gate),
         original=original,
+        steps=tuple(map(str, model.steps)) if isinstance(model, Cascade) else (),
     )
 
 

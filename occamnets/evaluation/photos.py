@@ -1,4 +1,4 @@
-"""Choose the images that a model is scored or calibrated on, leaving out those it learned."""
+"""Choose the images that a model is scored or calibrated on, leaving out its training images."""
 
 from __future__ import annotations
 
@@ -121,13 +121,13 @@ def with_sources(
 def from_other_sources(
     paths: list[Path], sources: list[str | None], tested: list[str | None]
 ) -> list[Path]:
-    """Keep the photos for teaching whose source is not among the `tested` ones."""
+    """Keep the photos for distillation whose source is not among the `tested` ones."""
     taken = set(tested) - {None}
     if apart := [path for path, source in zip(paths, sources, strict=True) if source not in taken]:
         return apart
     raise ValueError(
-        "Every photo of --teach-on shares its source with one of PHOTOS, which test the promise. "
-        "Teach on photos from other sources, or leave out --teach-on."
+        "Every photo of --teach-on shares its source with one of PHOTOS, the calibration set. Give "
+        "photos from other sources, or leave out --teach-on."
     )
 
 
@@ -232,7 +232,10 @@ def with_hashes(
             f"{folder} does not record its training images, and {data} has changed since, so those "
             "that it held out are not known. Give other images, undo the change, or train again."
         )
-    note(f"{folder} does not record its training images. Any here will flatter the result.")
+    note(
+        f"{folder} does not record its training images. If any are among these, the result will be "
+        "too optimistic."
+    )
     return run
 
 

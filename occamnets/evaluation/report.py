@@ -101,14 +101,12 @@ def _look_for_shortcuts(
         cues.append(cue)
     if {sample.path for sample in samples} & {sample.path for sample in training}:
         caveats.append(
-            "The model was trained on some of these images, and knowing them by heart hides a "
-            "shortcut. Report on others."
+            "The model was trained on some of these images, and memorised images hide a shortcut. "
+            "Run the report on other images."
         )
     if (verdict := Verdict(cues, labels, answers, caveats, columns)).level == "likely":
         return verdict
-    caveat = (
-        "Groups are found in the images that the run was trained on, and those are not at hand."
-    )
+    caveat = "Finding groups needs the images that the run was trained on, which were not found."
     if searched:
         try:
             return replace(verdict, cues=[*cues, _find_style(images, searched)])
@@ -200,7 +198,7 @@ def score_table(first: Side, second: Side) -> Table:
         rows |= side.evaluation.overall_scores()
         for each in side.verdict.results:
             if each.cue == first.verdict.results[0].cue and each.strong_ties:
-                rows["keeping to the cue"] = each.overall.keeping.value
+                rows["agreeing with the cue"] = each.overall.keeping.value
                 rows["going against it"] = each.overall.against.value
         return rows
 

@@ -53,7 +53,12 @@ class Original:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Every score is a fraction, or `None` where there are no images for it. Prints as tables."""
+    """The scores that `evaluate` returns. It prints as tables.
+
+    Each score is a fraction, or `None` where there are no images for it. Besides those below, it
+    has `images`, `accuracy`, `top5_accuracy`, `class_accuracy` by name, and `factors`, which holds
+    the majority's and the minority's accuracy for each factor.
+    """
 
     images: int
     accuracy: float
@@ -67,9 +72,9 @@ class Evaluation:
     conflicting_accuracy: float | None
     """The mean over classes and groups, on the bias-conflicting images alone."""
     calibration_error: float
-    """The expected gap between the answer's softmax score and its accuracy."""
+    """The expected calibration error of the answers' softmax scores."""
     anomaly_average_precision: float | None
-    """How well a low softmax score tells anomalies from the labelled images."""
+    """The average precision of finding the anomalies by a low softmax score."""
 
     class_accuracy: dict[str, float]
     group_accuracy: dict[str, float]
@@ -78,8 +83,8 @@ class Evaluation:
     """Each pair of a class and a group that has images."""
     factors: dict[str, FactorScore]
 
-    # One entry for each exit, and none for a plain model.
     exit_rates: tuple[float, ...]
+    """The share of the images that left at each exit. Empty for a plain model."""
     exited_accuracy: tuple[float | None, ...]
     """The accuracy on the images that left at each exit."""
     exit_accuracy: tuple[float, ...]
@@ -90,6 +95,8 @@ class Evaluation:
 
     original: Original | None = None
     """For a cascade, the scores of the model that it was made from, if that was kept."""
+    steps: tuple[str, ...] = ()
+    """The names of a cascade's steps. The fields about exits then describe its steps."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -156,14 +163,15 @@ class Evaluation:
 
     def _exit_table(self) -> Table:
         columns = {
-            "leaving": self.exit_rates,
+            "share": self.exit_rates,
             "accuracy on those": self.exited_accuracy,
             "accuracy on all": self.exit_accuracy,
             "calibration error": self.exit_calibration_error,
             "gate's error": self.gate_calibration_error,
         }
         rows = enumerate(zip(*columns.values(), strict=True))
-        return Table(("exit", *columns), [(str(j), *map(percent, row)) for j, row in rows])
+        header = ("step" if self.steps else "exit", *columns)
+        return Table(header, [(str(j), *map(percent, row)) for j, row in rows])
 
     def _class_group_table(self) -> Table:
         cells = sorted(self.class_groups, key=lambda cell: cell.accuracy)

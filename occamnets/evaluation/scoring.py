@@ -75,6 +75,7 @@ class EvaluationSet:
             exit_answers(run.model, with_progress(others, "Scoring anomalies")) if others else None,
             bias_conflicting(self.samples, self.training_cues),
             original,
+            run.model,
         )
 
     def to_dict(self, answers: ExitAnswers, evaluation: Evaluation) -> dict[str, Any]:
@@ -89,12 +90,12 @@ class EvaluationSet:
     @property
     def majority_note(self) -> str | None:
         if self.training_cues:
-            return "A majority is a class's commonest value in the train split."
+            return "A class's majority is its most common value in the train split."
         if not any(sample.cues for sample in self.samples):
             return None
         return (
-            "There are no majorities, since the training images' groups and factors are not known. "
-            "List them in a CSV file, and give that as --train-data."
+            "Majority and minority accuracy are not shown, since the training images' groups and "
+            "factors are not known. List them in a CSV file, and give that as --train-data."
         )
 
     def find_training(self) -> tuple[DataSource, list[Sample]]:

@@ -18,7 +18,7 @@ Level = Literal["likely", "possible", "none", "unknown"]
 _HEADLINES = {  # the most telling first
     "likely": "A shortcut is likely",
     "possible": "A shortcut is possible",
-    "unknown": "A shortcut could not be looked for",
+    "unknown": "Shortcuts could not be checked for",
     "none": "No shortcut was found",
 }
 _LEVELS = list(_HEADLINES)
@@ -232,12 +232,12 @@ class Verdict:
         if first.strong_ties:
             texts = [self._ties(first), _scores(first)]
         elif first.cue is None:
-            texts = ["Colour and texture alone tell no class nearly as well as the model does."]
+            texts = ["Colour and texture alone predict no class nearly as well as the model does."]
         else:
-            texts = [f"In training, no class is tied to a value of “{first.cue}”."]
+            texts = [f"In training, no class is correlated with a value of “{first.cue}”."]
         if likely := [each.cue for each in others if each.level == "likely"]:
             also = ("what its shallow layers see" if c is None else f"“{c}”" for c in likely)
-            texts.append(f"The model also leans on {', '.join(also)}.")
+            texts.append(f"The model also relies on {', '.join(also)}.")
         return [*texts, _caution(first), *self.caveats]
 
     def describe(self, cue: str | None, value: str) -> str:
@@ -269,9 +269,9 @@ class Verdict:
             return f"In training, {'; '.join(named)}."
         told = len(result.strong_ties)
         return (
-            "The model's shallow layers see colour and texture, but hardly objects. Yet they tell "
-            f"{told:,} of the {len(result.ties):,} classes in training by their style"
-            f"{', such as' if len(ties) < told else ':'} {'; '.join(named)}."
+            "The model's shallow layers see colour and texture, but hardly objects. Yet they "
+            f"recognise {told:,} of the {len(result.ties):,} classes in training by their "
+            f"style{', such as' if len(ties) < told else ':'} {'; '.join(named)}."
         )
 
 
@@ -285,28 +285,34 @@ def _rank(result: CueResult) -> tuple[int, bool, bool, float]:
 def _scores(result: CueResult) -> str:
     keeping, against, misled = vars(result.reliance).values()
     if not against.images:
-        return "None of the scored images goes against that. Add some that do, to test the model."
+        return (
+            "None of the scored images goes against that pattern. Add some that do, to test the "
+            "model."
+        )
     if not keeping.images:
-        return f"No scored image keeps to that. Of the others, {against} are right."
+        return f"No scored image follows that pattern. Of the others, {against} are right."
     text = (
-        f"The model is right on {keeping} of the scored images that keep to that, and on "
-        f"{against} of those that go against it. It takes {misled.count:,} of the "
-        f"{misled.images:,} for the class that the cue points to."
+        f"The model is right on {keeping} of the scored images that follow that pattern, and on "
+        f"{against} of those that go against it. It assigns {misled.count:,} of those "
+        f"{misled.images:,} to the class that the cue points to."
     )
     if result.level == "none" and result.cue is None:
-        return f"{text} Such images are hard for any model, and only those mistakes count."
+        return (
+            f"{text} Such images are hard for any model, so only the mistakes that follow the cue "
+            "count as evidence."
+        )
     return text + " They are too few to be sure." * (result.level == "possible")
 
 
 def _caution(result: CueResult) -> str:
     if result.level not in ("likely", "possible"):
         return (
-            "That is no proof: a shortcut that deeper layers learn, or that no image breaks, "
-            "does not show here."
+            "This is not proof: a shortcut does not show here if deeper layers learn it, or if no "
+            "image goes against it."
         )
     if result.cue is not None:
-        return "Those images may also just be harder, so let the pictures decide."
+        return "Those images may also just be harder, so judge by the pictures."
     return (
-        "A shallow cue can be legitimate, as colour is for ripe fruit, so let the pictures "
-        "decide. If a group shares a background, a style or a mark, it is a shortcut."
+        "A shallow cue can be legitimate, as colour is for ripe fruit, so judge by the pictures. "
+        "If a group shares a background, a style or a mark, it is a shortcut."
     )

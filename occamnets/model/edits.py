@@ -76,9 +76,11 @@ class EditableModel(nn.Module):
             )
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
-        """Give every exit a fresh classifier for this many classes, and shut the early ones.
+        """Give every exit a fresh classifier, and shut the early exits. Then build the optimiser.
 
-        Build the optimiser afterwards.
+        Args:
+            num_classes: The new number of classes.
+            global_pool: Part of timm's signature. It must be None.
         """
         if num_classes < 1 or global_pool is not None:
             raise ValueError(
@@ -97,11 +99,11 @@ class EditableModel(nn.Module):
         self.shut_exits()
 
     def get_classifier(self) -> nn.Module:
-        """The last exit's last layer, which takes the place of the wrapped model's, or is it."""
+        """Return the last exit's final layer."""
         return getattr(self.exits[-1], "classifier", None) or classifier_of(self.backbone)[1]
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
-        """Recompute each stage in the backward pass, to save memory. Works on any backbone."""
+        """If `enable`, recompute each stage in the backward pass, to save memory."""
         self.grad_checkpointing = enable
 
     def no_weight_decay(self) -> set[str]:
@@ -183,7 +185,7 @@ class EditableModel(nn.Module):
         return replica
 
     def _process_groups(self) -> dict[Any, tuple[()]]:
-        """The groups of ranks that take each step together, as keys: see `OccamOutput.learners`."""
+        """The process groups that train this model, as keys: see `OccamOutput.learners`."""
         if (ddp := DistributedDataParallel._active_ddp_module) is not None:
             # Under `Join` a rank may stop early, and the others would wait for it.
             return {} if ddp._join_config.enable else {ddp.process_group: ()}

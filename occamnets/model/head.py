@@ -345,17 +345,21 @@ def _is_watched(layer: nn.Module) -> bool:
 
 
 def stop_gradient(module: nn.Module) -> RemovableHandle:
-    """Detach every input of `module`, so that its loss trains nothing before it.
+    """Detach every input of a module, so that its loss trains nothing before it.
 
-    >>> import torch
-    >>> probe, features = nn.Linear(4, 1), torch.ones(4, requires_grad=True)
-    >>> handle = stop_gradient(probe)
-    >>> probe(features).backward()
-    >>> features.grad is None
-    True
+    Examples:
+        >>> import torch
+        >>> probe, features = nn.Linear(4, 1), torch.ones(4, requires_grad=True)
+        >>> handle = stop_gradient(probe)
+        >>> probe(features).backward()
+        >>> features.grad is None
+        True
 
-    `handle.remove()` lets gradients through again. So does an OccamNet that holds the module, while
-    it is in eval mode: saliency maps and adversarial attacks need the true gradient.
+    `handle.remove()` lets gradients through again. Inside an OccamNet, they also flow while it is
+    in eval mode, since saliency maps and adversarial attacks need the true gradient.
+
+    Args:
+        module: The module to put the forward pre-hook on.
     """
     return module.register_forward_pre_hook(_detach_inputs, with_kwargs=True)
 

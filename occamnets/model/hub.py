@@ -14,7 +14,7 @@ _CARD = """---
 {{ card_data }}
 ---
 
-An image classifier in which each image uses only the work that it needs.
+An image classifier that answers easy images early, to save computation.
 
 ```python
 import occamnets
@@ -56,10 +56,17 @@ class HubModel(
         model_card_kwargs: dict[str, Any] | None = None,
         **options: Any,
     ) -> str | None:
-        """`occamnets.save`, with a model card. Of a card that is there, only the figures change.
+        """Save the model as `occamnets.save` does, with a model card.
+
+        If the folder already has a card, only its figures are replaced.
 
         Args:
-            config: `save`'s `classes` and `preprocessing`, as a dict. `push_to_hub` takes it too.
+            save_directory: The folder to write.
+            config: A dict with `save`'s `classes` and `preprocessing`. `push_to_hub` takes it too.
+            repo_id: The repository to push to. By default, the folder's name.
+            push_to_hub: Also push the model to the Hugging Face Hub.
+            model_card_kwargs: Values for the card's template.
+            **options: More arguments for `push_to_hub`.
         """
         # Not through the mixin's, which deletes any config.json before a save can be refused.
         HubModel.save_folder(self, folder := Path(save_directory), **config or {})
@@ -88,7 +95,7 @@ class HubModel(
         model = HubModel.load_folder(folder, backbone if isinstance(backbone, nn.Module) else None)
         if not isinstance(model, cls):
             raise ValueError(
-                f"{model_id} holds a {type(model).__name__}, and no {cls.__name__}. "
+                f"{model_id} holds a model of type {type(model).__name__}, not {cls.__name__}. "
                 "occamnets.load opens a folder of any kind."
             )
         return model

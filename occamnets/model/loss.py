@@ -29,32 +29,40 @@ Adjust = Callable[[Tensor, Tensor, Labels], Tensor]
 
 
 class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gives logits
-    """Takes the place of `nn.CrossEntropyLoss` in the loop that trains an OccamNet.
+    """The loss that trains an OccamNet, which replaces `nn.CrossEntropyLoss` in your loop.
 
-    >>> import occamnets, timm
-    >>> model = occamnets.wrap(timm.create_model("resnet10t", num_classes=6))
-    >>> output = model(torch.randn(2, 3, 64, 64))
-    >>> OccamLoss()(output, torch.tensor([0, 5])).backward()
+    Examples:
+        >>> import occamnets, timm
+        >>> model = occamnets.wrap(timm.create_model("resnet10t", num_classes=6))
+        >>> output = model(torch.randn(2, 3, 64, 64))
+        >>> OccamLoss()(output, torch.tensor([0, 5])).backward()
 
     Each training step also sets the model's thresholds, so that an exit opens only as far as it
-    has shown that it loses next to nothing. Given plain logits, as an OccamNet returns in eval
-    mode, it is cross-entropy. On one logit, it takes the place of `nn.BCEWithLogitsLoss`.
+    loses almost no accuracy. On plain logits, such as an OccamNet returns in eval mode, it is
+    cross-entropy. For a model with one logit, it replaces `nn.BCEWithLogitsLoss`.
 
     Args:
-        weight, size_average, ignore_index, reduce, reduction, label_smoothing: as in
-            `nn.CrossEntropyLoss`.
-        criterion: a loss on `(logits, target)` to use at each exit in place of cross-entropy, such
-            as `nn.BCEWithLogitsLoss(pos_weight=...)`. It must give `(B,)` losses, or `(B, C)` ones
-            to average, or have a `reduction` of "mean". With one logit its target is `(B, 1)`.
-        gamma: exit 0 weights a sample by its label's softmax score to this power.
-        weight_offset: added to every sample's weight, so that none is zero.
-        weight_eps: added to the batch's largest weight before dividing by it.
-        cam_weight: scales the suppression term.
-        tau_0, tau_step, tau_max: with a `tau_0`, the gates are learned: gate j is to let a share
-            of about `min(tau_0 + j * tau_step, tau_max)` of the training samples leave, whatever
-            that costs. With `index=` it is the paper's 0.5 by default.
-        gate_weight: scales the loss of learned gates.
-        beta: the power of the ratio by which a learned gate's rarer target is weighted up.
+        weight: A weight for each class, as in `nn.CrossEntropyLoss`.
+        size_average: Deprecated in torch. Use `reduction`.
+        ignore_index: The label of samples that are left out of the loss.
+        reduce: Deprecated in torch. Use `reduction`.
+        reduction: `"mean"`, `"sum"` or `"none"`.
+        label_smoothing: From 0 to 1, as in `nn.CrossEntropyLoss`.
+        criterion: A loss on `(logits, target)` to use at each exit instead of cross-entropy, such
+            as `nn.BCEWithLogitsLoss(pos_weight=...)`. It must return `(B,)` or `(B, C)` losses, or
+            have `reduction="mean"`. With one logit, its target is `(B, 1)`.
+        gamma: Exit 0 weights each sample by its label's probability to this power, which biases it
+            towards the easy samples.
+        weight_offset: Added to every sample's weight, so that none is zero.
+        weight_eps: Added to the batch's largest weight, by which the weights are divided.
+        cam_weight: The weight of the term that suppresses the class maps away from the object.
+        gate_weight: The weight of the learned gates' loss.
+        beta: A learned gate's rarer target is weighted up by the targets' ratio to this power.
+        tau_0: If given, the gates are learned, as in the paper. Gate `j` is trained to let a share
+            of about `min(tau_0 + j * tau_step, tau_max)` of the samples leave, whatever that costs
+            in accuracy. In a call with `index=`, the default is the paper's 0.5.
+        tau_step: How much that share grows from one exit to the next.
+        tau_max: The upper limit of that share.
     """
 
     reduction = "mean"  # for older pickles
@@ -117,23 +125,23 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         index: Tensor | Sequence[int] | None = None,
         sample_weight: Tensor | None = None,
     ) -> Tensor:
-        """The loss of a batch: by default its mean.
+        """Compute the loss of a batch.
 
-        Its value is the plain loss of the routed logits, and so compares with a validation loss.
-        Its gradient is that of `objective`, which trains every exit.
+        Its value is the plain loss of the routed logits, so it is comparable with a validation
+        loss. Its gradient is that of `objective`, which trains every exit.
 
         Args:
-            input: what the model returned.
-            target: `(B,)` classes or `(B, C)` probabilities; for one logit, `(B,)` or `(B, 1)`
+            input: What the model returned.
+            target: `(B,)` classes or `(B, C)` probabilities. For one logit, `(B,)` or `(B, 1)`
                 values from 0 to 1. Multi-hot and regression targets are refused.
-            index: each sample's position in the data set. Selects the paper's learned gates,
+            index: Each sample's position in the data set. It selects the paper's learned gates,
                 whose targets are remembered for each sample.
-            sample_weight: `(B,)` factors on each sample's classification loss.
+            sample_weight: A `(B,)` weight for each sample's classification loss.
         """
         return self.terms_and_loss(self._checked(input), target, index, sample_weight)[1]
 
     def objective(self, *args: Any, **kwargs: Any) -> Tensor:
-        """Called as the loss is, and with its gradient. Its value is the sum of the `terms`."""
+        """Return the sum of the `terms`, which training minimises. Takes `forward`'s arguments."""
         return _total(self.terms(*args, **kwargs))
 
     def activation(self, logits: Tensor) -> Tensor:
@@ -152,7 +160,7 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         index: Tensor | Sequence[int] | None = None,
         sample_weight: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """The weighted terms `output`, `cam` and `gate`, which sum to the `objective`."""
+        """Return the weighted terms `output`, `cam` and `gate`. Takes `forward`'s arguments."""
         return self.terms_and_loss(self._checked(output), target, index, sample_weight)[0]
 
     def _checked(self, output: OccamOutput | Tensor) -> OccamOutput | Tensor:
@@ -176,7 +184,7 @@ class OccamLoss(nn.CrossEntropyLoss):  # by which skorch knows that the model gi
         sample_weight: Tensor | None = None,
         adjust: Adjust | None = None,
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """Compute both, with the classification losses first passed through `adjust`."""
+        """Compute `terms` and `forward` at once. `adjust` may change the classification losses."""
         if isinstance(output, Tensor):
             if output.ndim > 2:
                 raise ValueError(

@@ -1,7 +1,7 @@
 """What a model carries from `load` to `save`: its class names, preprocessing and calibration.
 
-They are plain JSON in one attribute of the backbone, so they go along through `wrap`, `unwrap` and
-copies. Each is given back only while it still fits the model.
+They are kept as JSON values in one attribute of the backbone, so they survive `wrap`, `unwrap` and
+copying. Each is returned only while it still fits the model.
 """
 
 import json

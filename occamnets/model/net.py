@@ -25,25 +25,30 @@ _LEARNED_GATE_THRESHOLD = 0.5  # fixed, since such gates decide by themselves
 
 
 class OccamNet(EditableModel, HubModel):
-    """A backbone with gated exits, as `wrap` and `load` return it.
+    """A backbone with early exits, as `wrap` and `load` return it.
 
-    In training mode a call gives an `OccamOutput` for `OccamLoss`. In eval mode it gives plain
-    logits, each row from the exit that its gates chose. Both run every stage on every row;
-    `EarlyExit` gives the same answers and skips the work.
+    ```python
+    loss = occamnets.OccamLoss()(model.train()(images), labels)
+    logits = model.eval()(images)
+    ```
+
+    In training mode a call returns an `OccamOutput`, for `OccamLoss`. In eval mode it returns plain
+    logits, each image's from the exit that its gates chose. Both run every stage on every image.
+    `EarlyExit` gives the same answers, and skips the unneeded work.
 
     Attributes:
-        backbone: the wrapped model's modules, less those that no exit needs. Do not call it.
-        exits: one head for each exit. `exits[j].gate` is its gate.
-        exit_names: the backbone modules that the exits read.
-        thresholds: a row leaves at the first exit j >= 1 whose gate probability is at least
-            `thresholds[j]`, else at the last. 2.0 means never. Always float32. Each step of
-            training sets them.
-        threshold_floors: the lowest thresholds that `calibrate` may set. They are 0, except for
-            exits that `refit` shut because they may take a shortcut.
-        temperatures: what each exit's logits are divided by where it answers, so that their softmax
-            is calibrated. `calibrate` sets them, and training puts them back to 1.
-        exit_policy: the statistics of training from which the thresholds are set.
-        gradient_stops: for each module that `wrap` hooked, whether its inputs are still detached.
+        backbone: The wrapped model's modules, without those that no exit needs. Do not call it.
+        exits: The head of each exit. `exits[j].gate` is its gate.
+        exit_names: The backbone modules that the exits follow.
+        thresholds: A float32 threshold for each exit, which each training step sets. An image
+            leaves at the first exit `j >= 1` whose gate probability is at least `thresholds[j]`,
+            and otherwise at the last. 2.0 shuts an exit.
+        threshold_floors: The lowest thresholds that `calibrate` may set. They are 0, except for
+            exits that `refit` shut because they may use a shortcut.
+        temperatures: What each exit's logits are divided by when it answers, so that their softmax
+            is calibrated. `calibrate` sets them, and training resets them to 1.
+        exit_policy: The training statistics from which the thresholds are set.
+        gradient_stops: For each module that `wrap` hooked, whether its inputs are still detached.
     """
 
     threshold_floors: Tensor
@@ -74,7 +79,7 @@ class OccamNet(EditableModel, HubModel):
 
     @property
     def served_shape(self) -> tuple[int, ...] | None:
-        """The shape of the images that it was last trained or calibrated on, for `export_onnx`."""
+        """The image shape that it was last trained or calibrated on, which `export_onnx` uses."""
         height, width, weight = self.image_size.tolist()
         if not weight:
             return None
@@ -93,7 +98,7 @@ class OccamNet(EditableModel, HubModel):
 
     @property
     def stop_gradient_hooks(self) -> dict[str, StopGradientHandle]:
-        """The handles of the hooks that `wrap` set, by module name."""
+        """The handles of the hooks that `wrap` set, by module name. `remove()` takes one off."""
         stops = self.gradient_stops
         return {name: StopGradientHandle(self, stops, name) for name in stops}
 
@@ -103,10 +108,12 @@ class OccamNet(EditableModel, HubModel):
         pixel_values: Tensor | None = None,  # not keyword-only, which tracers cannot fill in
         labels: Tensor | None = None,
     ) -> OccamOutput | NamedOutput | Tensor:
-        """Classify a batch. With Hugging Face's keywords, the result has their form too.
+        """Classify a batch.
 
-        With `labels=` the result has `.loss`, which is `OccamLoss()`'s, and `.logits`. With
-        `pixel_values=` it has `.logits` in eval mode too.
+        Args:
+            images: A `(B, C, H, W)` batch.
+            pixel_values: Hugging Face's name for `images`. The result then always has `.logits`.
+            labels: If given, the result has `.logits` and `.loss`, which is that of `OccamLoss()`.
         """
         if isinstance(images, fx.Proxy) or (self.training and torch.jit.is_tracing()):
             raise TypeError(NO_TRACE)
@@ -119,7 +126,7 @@ class OccamNet(EditableModel, HubModel):
         return output.logits if pixel_values is None else NamedOutput(logits=output.logits)
 
     def forward_exits(self, images: Tensor) -> OccamOutput:
-        """Return every exit's result, in training or eval mode."""
+        """Return every exit's result for a batch of `images`, in training or eval mode."""
         check_images(images)
         self._follow_edits()
         if self.training:
@@ -150,15 +157,16 @@ class OccamNet(EditableModel, HubModel):
         )
 
     def exit_metrics(self) -> dict[str, float]:
-        """The figures of `summary` for a logger, as in `wandb.log(model.exit_metrics())`.
+        """Return the figures of `summary` as a flat dict, as in `wandb.log(model.exit_metrics())`.
 
-        The keys are `exit_threshold/NAME`, `exit_share/NAME` and `exit_cost/NAME`, the accuracy
-        lost (0.01 is one point). The last two are there only while training sets the thresholds.
+        The keys are `exit_threshold/NAME`, `exit_share/NAME` and `exit_cost/NAME`, where NAME is
+        the module that the exit follows. The cost is the accuracy lost, and 0.01 is one point.
+        Shares and costs are there only while training sets the thresholds.
         """
         return self.exit_policy.metrics(self.exit_names, self.thresholds)
 
     def summary(self) -> str:
-        """A table of the exits: their thresholds, shares and costs, and why any is shut."""
+        """Return a table of each exit's threshold, share and accuracy lost, and why any is shut."""
         return self.exit_policy.summary(self.exit_names, self.thresholds, self.threshold_floors)
 
     def record_batch(
@@ -196,8 +204,10 @@ class OccamNet(EditableModel, HubModel):
     def freeze_backbone(self, freeze: bool = True) -> "OccamNet":
         """Train only the exits: the backbone takes no gradients, and stays in eval mode.
 
-        That keeps what a pretrained backbone learned, its BatchNorm statistics too. `False` frees
-        every layer.
+        That preserves a pretrained backbone, with its BatchNorm statistics. Returns `self`.
+
+        Args:
+            freeze: `False` makes every layer trainable.
         """
         self.backbone_frozen = freeze
         if freeze:
@@ -272,13 +282,13 @@ class OccamNet(EditableModel, HubModel):
     def _card_figures(self) -> str:
         if (found := calibration_of(self)) is None:
             return self.summary()
-        shares = ", ".join(f"{share:.0%}" for share in found["exit_rates"][1:])
+        shares = ", ".join(f"{s:.0%} at exit {j}" for j, s in enumerate(found["exit_rates"]) if j)
         measure = "Accuracy" if found["labelled"] else "Agreement with the last exit"
         return (
-            f"{self.summary()}\n\nOn the {found['images']:,} images that calibrated it:\n"
-            f"Shares of the exits: {shares}\n{measure}: {found['accuracy']:.1%}, and "
-            f"{found['last_exit_accuracy']:.1%} at the last exit alone\n"
-            f"Speed-up over the plain model: {found['speedup']:.2f}x, on {found['device']}"
+            f"{self.summary()}\n\nOn the {found['images']:,} calibration images:\nExit rates: "
+            f"{shares}\n{measure}: {found['accuracy']:.1%}, and {found['last_exit_accuracy']:.1%} "
+            f"at the last exit alone\nSpeed-up over the plain model: {found['speedup']:.2f}x, on "
+            f"{found['device']}"
         )
 
     def extra_repr(self) -> str:

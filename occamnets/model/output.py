@@ -41,32 +41,35 @@ NO_AUXILIARY = (
 class OccamOutput(NamedTuple):
     """Every exit's result for a batch of B images, with E exits and C classes.
 
-    Code that reads it as a tensor, as in `output.argmax(1)` or `torch.max(output, 1)`, reads
-    `logits`. Any loss but `OccamLoss` raises an error. To `len`, `[]` and loops it is a tuple.
+    Code that reads it as a tensor, as in `output.argmax(1)` or `torch.max(output, 1)`, reads its
+    `logits`. Any loss but `OccamLoss` raises an error. For `len`, indexing and loops it is a tuple.
 
     Only the first three fields are public. The next three let `cam` build class maps on demand,
-    which at many classes would take more memory than the rest of the model.
+    since with many classes they would take more memory than the rest of the model.
     """
 
     logits: Tensor
-    """`(B, C)`, each row from the exit that its gates chose."""
+    """`(B, C)`: each image's logits from the exit that its gates chose."""
     exit_logits: Tensor
-    """`(B, E, C)`."""
+    """`(B, E, C)`: the logits of every exit."""
     gate_logits: Tensor
-    """`(B, E)`."""
+    """`(B, E)`: the logit of every gate."""
     features: tuple[Tensor, ...]
     class_weights: tuple[Tensor, ...]
     class_biases: tuple[Tensor, ...]
     learners: Mapping[Any, Iterable[Any]] = {}
-    """The model in training, to which the loss hands the batch, and its process groups.
+    """Maps the model in training to its process groups, so that the loss can update its policy.
 
-    Both are dict keys, the only objects that DataParallel's gather and fastai's casts pass on.
+    Both are dict keys, since DataParallel's gather and fastai's casts leave only keys untouched.
     """
 
     def cam(self, exit: int, classes: Tensor | int | None = None) -> Tensor:
-        """The class maps of one exit, whose means over space are that exit's logits.
+        """Return one exit's class activation maps, whose spatial means are that exit's logits.
 
-        Gives `(B, C, H, W)`, or `(B, H, W)` given one class, or one for each image.
+        Args:
+            exit: The exit's number, from 0.
+            classes: One class, or one for each image, for `(B, H, W)` maps. By default the result
+                is `(B, C, H, W)`, for all classes.
         """
         features = self.features[exit]
         weight, bias = self.class_weights[exit][0], self.class_biases[exit][0]

@@ -1,8 +1,8 @@
 """The exit policy: the rule that sets the thresholds from statistics of the training batches.
 
 An exit *loses* an answer when it is wrong and the last exit is right. Each early exit gets the
-lowest threshold at which its lost answers stay within a budget. docs/method.md gives the reasons
-for each part of the rule. E is the number of exits, and C the number of classes.
+lowest threshold at which its lost answers stay within a budget. "When an exit opens" in
+docs/method.md gives the reasons. E is the number of exits, and C the number of classes.
 """
 
 import math
@@ -175,7 +175,7 @@ class ExitPolicy(nn.Module):
             return "The thresholds are on the meta device."
         figures, rows = self.metrics(names, thresholds), list[tuple[str, ...]]()
         is_current = f"exit_share/{names[-1]}" in figures
-        header = ("Exit", "Threshold", *is_current * ("Share", "Points lost"))
+        header = ("exit", "after", "threshold", *is_current * ("share", "points lost"))
         shut: dict[str, list[str]] = {}  # the exits that are shut for each reason
         for j, name in enumerate(names[1:], start=1):
             threshold, share, cost = (figures.get(f"exit_{kind}/{name}", 0) for kind in _FIGURES)
@@ -184,12 +184,14 @@ class ExitPolicy(nn.Module):
                 state, points = "last", ""
             elif threshold > 1:
                 state = "shut"
-                why = "refit found a shortcut that it may take" if floors[j] else self._why_shut(j)
-                shut.setdefault(why, []).append(name)
-            rows.append((name, state, f"{share:.0%}", points)[: len(header)])
-        lines = [str(Table(header, rows))]
-        lines += is_current * ["Estimated on recent training images. A loss below 0 is a gain."]
-        lines += [f"Shut at {', '.join(exits)}: {why}." for why, exits in shut.items()]
+                why = "refit found a shortcut that it may use" if floors[j] else self._why_shut(j)
+                shut.setdefault(why, []).append(f"{j} ({name})")
+            rows.append((str(j), name, state, f"{share:.0%}", points)[: len(header)])
+        lines = [str(Table(header, rows, name_columns=2))]
+        lines += is_current * [
+            "Shares and accuracy points are estimated on recent training images."
+        ]
+        lines += [f"Shut at exit {', '.join(exits)}: {why}." for why, exits in shut.items()]
         return "\n".join(lines)
 
     def _why_shut(self, exit: int) -> str:
@@ -197,7 +199,7 @@ class ExitPolicy(nn.Module):
         if self.thresholds()[exit] <= 1:
             return "calibrate or your code shut it"
         if self.steps == 0 or classes.shown.sum() < 1:
-            return "neither training with OccamLoss() nor calibrate has shown that it loses little"
+            return "it has not yet been trained with OccamLoss() or calibrated"
         if (rare := classes.rare(self.keeps_classifier)[exit]).any():
             return f"training seldom or never showed {named_classes(rare)}, which it may not know"
         if classes.mixed_steps < self.steps.clamp(max=_MIN_STEPS):
@@ -206,11 +208,11 @@ class ExitPolicy(nn.Module):
         if self.steps < _MIN_STEPS:
             return f"it has trained for fewer than {_MIN_STEPS} steps"
         if self._budget()[exit] < 1:
-            return "it has seen too few images, or knew them all by heart"
+            return "it has seen too few images, or has memorised them"
         overall, by_class = self._first_safe_ranks()
         if overall[exit] > _MAX_RANK:
-            return "it loses too many answers, even where it is surest"
-        return f"it loses too many answers in {named_classes(by_class[exit] > _MAX_RANK)}"
+            return "it loses too much accuracy, even on the images that it is most confident of"
+        return f"it loses too much accuracy in {named_classes(by_class[exit] > _MAX_RANK)}"
 
     def _costs(self, thresholds: Tensor) -> Tensor:
         """Estimate the accuracy that each exit loses at its threshold."""

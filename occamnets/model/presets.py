@@ -1,7 +1,4 @@
-"""The paper's three OccamNets, with its exit points (appendix A.7) and fresh weights.
-
-Each has the heads that give the paper's parameter count: wide ones for the ResNet only.
-"""
+"""The paper's three OccamNets, with its exit points (appendix A.7)."""
 
 import torch
 
@@ -13,9 +10,13 @@ from occamnets.model.wrap import wrap
 def occam_resnet18(
     num_classes: int = 1000, *, width: int = 48, small_images: bool = False, wide_heads: bool = True
 ) -> OccamNet:
-    """OccamResNet-18. At `width=58` it has about as many parameters as ResNet-18.
+    """Build the paper's OccamResNet-18, with fresh weights.
 
-    `small_images` gives the stem for 64 px images: a 3x3 convolution, no stride and no pooling.
+    Args:
+        num_classes: The number of classes.
+        width: The channels of the first stage. At 58 it has about ResNet-18's parameter count.
+        small_images: Use the stem for 64 px images: a 3x3 convolution, with no stride or pooling.
+        wide_heads: As in `wrap`. The default gives the paper's parameter count.
     """
     stem, size = ("small_images", 64) if small_images else ("imagenet", 224)
     return wrap(
@@ -29,7 +30,12 @@ def occam_resnet18(
 
 
 def occam_efficientnet_b2(num_classes: int = 1000, *, wide_heads: bool = False) -> OccamNet:
-    """OccamEfficientNet-B2: torchvision's, at a width multiplier of 0.88."""
+    """Build the paper's OccamEfficientNet-B2, at a width multiplier of 0.88, with fresh weights.
+
+    Args:
+        num_classes: The number of classes.
+        wide_heads: As in `wrap`. The default gives the paper's parameter count.
+    """
     return wrap(
         Blueprint("occamnets", "narrow_efficientnet_b2").build(),
         ["features.2", "features.4", "features.6", "features.8"],
@@ -41,7 +47,12 @@ def occam_efficientnet_b2(num_classes: int = 1000, *, wide_heads: bool = False) 
 
 
 def occam_mobilenet_v3(num_classes: int = 1000, *, wide_heads: bool = False) -> OccamNet:
-    """OccamMobileNet-v3: torchvision's large one, at a width multiplier of 0.95."""
+    """Build the paper's OccamMobileNet-v3, at a width multiplier of 0.95, with fresh weights.
+
+    Args:
+        num_classes: The number of classes.
+        wide_heads: As in `wrap`. The default gives the paper's parameter count.
+    """
     return wrap(
         Blueprint("occamnets", "narrow_mobilenet_v3").build(),
         ["features.1", "features.6", "features.12", "features.16"],

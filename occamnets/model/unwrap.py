@@ -15,20 +15,22 @@ from occamnets.model.net import OccamNet, check_occamnet
 
 
 def unwrap(model: OccamNet, *, strict: bool = True) -> nn.Module:
-    """A copy of the model without its exits: the class and the state dict keys that `wrap` had.
+    """Return a copy of an OccamNet without its exits, with the original class and state dict keys.
 
-    >>> import occamnets, timm
-    >>> model = occamnets.wrap(timm.create_model("resnet10t"), keep_head=True)
-    >>> type(unwrap(model)).__name__
-    'ResNet'
+    Examples:
+        >>> import occamnets, timm
+        >>> model = occamnets.wrap(timm.create_model("resnet10t"), keep_head=True)
+        >>> type(unwrap(model)).__name__
+        'ResNet'
 
-    It gives the last exit's logits, without `calibrate`'s temperature. Layers that `wrap` dropped,
-    such as auxiliary classifiers, come back with fresh weights.
+    The copy gives the last exit's logits, without `calibrate`'s temperature. Layers that `wrap`
+    dropped, such as auxiliary classifiers, come back with fresh weights.
 
     Args:
-        strict: raise ValueError if the plain model cannot answer as the last exit does, because
-            that is a new head or pools in its own way. `False` returns the trained backbone all
-            the same, and its classifier is then yours to train.
+        model: The OccamNet. It is not changed.
+        strict: Raise ValueError if a plain model cannot reproduce the last exit, because that is a
+            new head or uses activation-weighted pooling. With `False` you get the trained backbone
+            anyway, and must train its classifier.
     """
     check_occamnet(model := unwrapped(model), "unwrap")
     if model.cut.removed is None:
@@ -71,7 +73,7 @@ def _difference(model: OccamNet, plain: nn.Module) -> str | None:
     if not model.cut.keeps_classifier:
         return "is a new head, and not the model's own classifier"
     if model.exits[-1].focus:
-        return "weights each cell by its activation when it pools"
+        return "uses activation-weighted pooling"
     with probing(model), probing(plain):
         images = noise(model, model.cut.image_shape)
         expected = model.forward_exits(images).exit_logits[:, -1]

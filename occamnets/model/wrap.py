@@ -55,32 +55,36 @@ def wrap(
     wide_heads: bool = False,
     gate_width: int = 16,
 ) -> OccamNet:
-    """Give a copy of `model` gated exits. They are shut until training shows them safe.
+    """Add early exits to a copy of a model, and return it as an `OccamNet`.
 
-    >>> import timm
-    >>> model = wrap(timm.create_model("resnet18", num_classes=6))
-    >>> model.exit_names
-    ['layer1', 'layer2', 'layer3', 'layer4']
+    Examples:
+        >>> import timm
+        >>> model = wrap(timm.create_model("resnet18", num_classes=6))
+        >>> model.exit_names
+        ['layer1', 'layer2', 'layer3', 'layer4']
 
-    Build the optimiser from the result: it shares no parameter with `model`. If `model` has
-    trained weights, the early exits only read its features, and do not train them.
+    Exits are numbered from 0, and no image leaves at exit 0, which is used only in training. The
+    others are shut until training or `calibrate` opens them. Build the optimiser from the result,
+    which shares no parameter with `model`. If `model` has trained weights, the early exits read its
+    features but do not train them.
 
     Args:
-        model: an image classifier. Its device, dtype, modes and frozen layers carry over.
-        exits: at least two module names, in the order in which they run. By default, four.
-        num_classes: by default, the width of the model's output. 1 is a yes-or-no logit.
-        example_input: a batch that the model accepts, if its size cannot be guessed. Only its
+        model: An image classifier. Its device, dtype, modes and frozen layers carry over.
+        exits: The names of two or more modules after which to put exits, in the order in which they
+            run. `endpoints` lists the choices. By default four are chosen.
+        num_classes: By default, the width of the model's output. Give 1 for one yes-or-no logit.
+        example_input: A batch that the model accepts, if its image size cannot be guessed. Only its
             shape is used.
-        keep_head: make the model's own classifier the last exit, in place of a new head. The
-            result then answers as `model` does. By default a trained model keeps it, a fresh one
-            gets a head with a skip connection, and `load_state_dict` gives the result whichever
-            the state dict has. `False` gives the paper's head, which has no skip connection.
-        detach_gates: keep the gates' loss from training the features that they read.
-        detach_first_exit: keep exit 0, which is trained to be biased, from training the backbone.
-        min_head_width: a head on d channels is `max(d // 4, min_head_width)` wide.
-        max_head_width: but no wider than this. Narrow heads make exits cheap on a wide backbone.
-        wide_heads: widen each head's second convolution back to d, as the authors' code does.
-        gate_width: the hidden units of each gate.
+        keep_head: Whether the last exit is the model's own classifier, so that the result starts
+            with the model's answers. By default it is for a trained model, a fresh model gets a new
+            head with a skip connection, and `load_state_dict` switches to whichever the state dict
+            has. `False` gives the paper's head, which has no skip connection.
+        detach_gates: Put a stop-gradient hook on each gate, so that its loss trains no features.
+        detach_first_exit: Put one on exit 0, which is trained to be biased.
+        min_head_width: A head on `d` channels is `max(d // 4, min_head_width)` channels wide.
+        max_head_width: An upper limit on that width, which makes exits cheap on a wide backbone.
+        wide_heads: Widen each head's second convolution back to `d`, as the authors' code does.
+        gate_width: The number of hidden units in each gate.
     """
     backbone = private_copy(model)
     if min(min_head_width, gate_width) < 1 or (max_head_width is not None and max_head_width < 1):

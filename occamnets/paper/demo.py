@@ -29,7 +29,7 @@ P_BIAS = 0.75
 _SIZE = 64
 _TEST_IMAGES = 5000
 _BATCH_SIZE = 128
-# Chosen for both models on unbiased validation images; docs/results.md has the search.
+# Chosen for both models on unbiased validation images.
 _LEARNING_RATE = 0.05
 _HEAD_WIDTH = 16  # the default would outweigh so small a backbone
 _EXITS = ("layer1", "layer2", "layer3", "layer4")

@@ -1,9 +1,10 @@
 """Choose the fastest thresholds whose risk is within a target, by Learn-then-Test.
 
-The first few images fit a path of thresholds, from the slowest to the fastest. The others test each
-set on it in turn, up to the first that fails. Such fixed-sequence testing costs no confidence,
-however long the path is (Angelopoulos et al. 2021). A cascade's test has a second start, at its
-most promising single step, with a part of the error level (the fallback procedure, Wiens 2003).
+The first few images fit a path of threshold sets, from the slowest to the fastest. The other images
+test each set in turn, up to the first that fails. Such fixed-sequence testing needs no correction
+for multiple tests (Angelopoulos et al. 2021). For a cascade, a third of the error level goes to a
+second starting point: the fastest variant that changes few answers on its own (the fallback
+procedure, Wiens 2003).
 """
 
 from __future__ import annotations
@@ -88,13 +89,13 @@ class RiskTarget:
     def too_few(self, images: int) -> str | None:
         """What to tell the user, if so many independent images are too few."""
         if math.isinf(needed := self.images_to_test + FEWEST_TO_FIT):
-            return "No number of images can show that nothing is lost, so none is answered early."
+            return "No number of images can verify a loss of zero, so none is answered early."
         if images >= needed:
             return None
         return (
-            f"{images:,} different images are too few to keep this promise, so nothing is answered "
-            f"early. Give at least {needed:,}, and several times that to gain much, or allow a "
-            "larger loss."
+            f"{images:,} different images are too few to verify this target, so no image is "
+            f"answered early. Give at least {needed:,} (several times that for a useful speed-up), "
+            "or allow a larger accuracy drop."
         )
 
     def too_few_sources(self, sources: Tensor) -> str | None:
@@ -103,9 +104,9 @@ class RiskTarget:
         if note is None or size == len(sources) or self.budget == 0:
             return note
         return (
-            f"{note} The {len(sources):,} given count as {size:,}, since near copies and images of "
-            "one source count once, and a few large sources outweigh the rest. Take a few images "
-            "from each of many. If they only share a backdrop, name each one's own source."
+            f"{note} The {len(sources):,} given count as {size:,} independent ones, since near "
+            "copies and images from one source count once. Take a few images from each of many "
+            "sources. If distinct images only share a background, give each its own source."
         )
 
 
@@ -197,7 +198,7 @@ class RiskController:
         return torch.stack(kept)
 
     def kept_for_groups(self) -> Tensor:
-        """The start of the path that meets `max_group_drop`, whatever is lost in all."""
+        """The first sets of the path that meet `max_group_drop`, whatever they lose overall."""
         limits = [limit for limit in self._limits if limit.by_part]
         passing = takewhile(
             lambda each: self._shows(each, limits) and self._fits(each, limits), self.path[1:]
@@ -213,8 +214,8 @@ class RiskController:
         if not self.floors.any():
             return None
         return (
-            "refit found a shortcut that early exits may take, so those that it shut stay shut. To "
-            "open them, give groups that show each class with the shortcut and without, in about "
+            "refit found a shortcut that early exits may use, so those that it shut stay shut. To "
+            "open them, give groups that show each class with and without the shortcut, of about "
             f"{self._images_for_a_part:,.0f} images each."
         )
 
@@ -229,14 +230,14 @@ class RiskController:
             return None
         kind = "groups" if losses[0].group else "classes"
         named = ", ".join(small[:_NAMED]) + ", ..." * (len(small) > _NAMED)
-        remedy = "No number of images can show that nothing is lost."
+        remedy = "No number of images can verify a loss of zero."
         if math.isfinite(needed := self._images_for_a_part):
             needed = math.ceil(needed)
             remedy = f"Give each about {needed:,} images or more, or allow a larger group drop."
         return (
-            f"{len(small):,} of {len(losses):,} {kind} are too small to keep the promise on unseen "
-            f"images: {named}. They lose nothing on the images that chose the thresholds, and that "
-            f"is all that is known. {remedy}"
+            f"{len(small):,} of {len(losses):,} {kind} are too small to verify the target: "
+            f"{named}. They lose no accuracy on the calibration set, but may on unseen images. "
+            f"{remedy}"
         )
 
     @property
@@ -295,7 +296,7 @@ class RiskController:
         )
 
     def _is_acceptable(self, thresholds: Tensor, limits: list[_Limit]) -> bool:
-        """The checks on the images themselves. One that fails does not end the sequence."""
+        """Check the floors and the observed losses. A failure here does not end the sequence."""
         return (
             bool((thresholds >= self.floors).all())
             and self._fits(thresholds, limits)
@@ -329,7 +330,7 @@ class RiskController:
         return min(_CLASS_ALLOWANCE * self.target.budget, 0.99)
 
     def _pools_of_small_classes(self) -> list[_Limit]:
-        """Limits on the small classes together, since each alone may lose one answer."""
+        """Limits on pools of small classes, since each class alone is allowed one error."""
         seen, pools = self.seen, []
         sizes = self._classes.sizes[seen.class_numbers]
         below = min(self._needed(self._class_drop), float(sizes.median()) / 2)
@@ -347,7 +348,7 @@ class RiskController:
         return each_spared and self._fits(thresholds, self._pools)
 
     def _for_each_group(self) -> RiskTarget | None:
-        """A target for each group too, if every class has enough images in two or more."""
+        """Extend the target to each group, if every class has enough images in two or more."""
         seen, most = self.seen, self._group_drop
         if seen.groups is None or (self._sizes() < self._needed(most)).any():
             return None

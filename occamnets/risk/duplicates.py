@@ -193,7 +193,7 @@ def _with_names(originals: Tensor, rows: list[int], names: Sequence[str | None])
 
 
 def _only_share_a_backdrop(labels: Tensor, rows: Tensor) -> bool:
-    """Whether they are most of the images and differ in label, as those of one fixed camera do."""
+    """Whether these rows are most of the images and have mixed labels, as from a fixed camera."""
     known = labels[rows][labels[rows] != IGNORED]
     if 2 * len(known) <= (labels != IGNORED).sum():
         return False

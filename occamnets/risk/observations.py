@@ -1,4 +1,4 @@
-"""What each step made of each calibration image, and what answering early loses on them."""
+"""Each step's outputs on the calibration set, and the accuracy that early answers lose."""
 
 from __future__ import annotations
 
@@ -86,11 +86,11 @@ def harmed_and_helped(right: Tensor, exits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fit_temperatures(seen: Observations, exits: Tensor) -> list[float]:
-    """For each step, the temperature at which its mean confidence in its answers is their accuracy.
+    """For each step, the temperature at which its mean confidence equals its accuracy.
 
-    A step answers the images on which its margin is widest, so left alone it is too sure of them.
-    Without labels, the accuracy is what the last step expects it to be. The last step is the
-    original, whose logits stay as they are.
+    Both are taken on the images that the step answers. Those have its widest margins, so without a
+    temperature it is overconfident. Without labels, the last step's probabilities estimate the
+    accuracy. The last step's own temperature stays 1.
     """
     assert seen.confidences is not None
     assert seen.backing is not None

@@ -76,7 +76,7 @@ class Search:
         self._rows, self._num_exits = probability.shape
 
     def frontier(self) -> Tensor:
-        """`(K, E)` thresholds, from the best score to the least time. Every open exit pays."""
+        """The Pareto-optimal `(K, E)` thresholds, from the best score to the least time."""
         closed = torch.full((1, self._num_exits), NEVER, dtype=torch.float32, device="cpu")
         thresholds, tallies = closed, self.tallies(closed)
         for exit in range(self._num_exits - 1):
@@ -86,7 +86,7 @@ class Search:
         return self.best_of(torch.cat([closed, thresholds]))
 
     def best_of(self, thresholds: Tensor) -> Tensor:
-        """Those of the sets that no other beats in both, from the best score to the least time."""
+        """Keep the Pareto-optimal sets among these, from the best score to the least time."""
         return thresholds[_undominated(self.tallies(thresholds))]
 
     def tallies(self, thresholds: Tensor) -> Tallies:
@@ -116,7 +116,7 @@ class Search:
         return self.costs.seconds(reaching, is_open)
 
     def _open(self, exit: int, thresholds: Tensor) -> tuple[Tensor, Tallies]:
-        """Each set with every threshold for `exit`, which takes its rows from the last exit."""
+        """Extend each set with each candidate threshold for `exit`, and tally the new sets."""
         ranked, order = self._probability[:, exit].sort(descending=True)
         cuts, taken = _cuts(ranked)
         gains = (self._score[:, exit] - self._score[:, -1])[order]
@@ -138,7 +138,7 @@ class Search:
         return opened, Tallies(score, leaving, self._seconds(opened, leaving))
 
     def _without_waste(self, thresholds: Tensor) -> Tensor:
-        """Close each exit that costs more time than it saves.
+        """Shut each exit that costs more time than it saves.
 
         That only sends more rows to later exits, but may make an earlier one save less.
         """

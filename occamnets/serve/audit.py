@@ -94,7 +94,7 @@ class Audit:
         return agrees and not self._wrong_scale()
 
     def _wrong_scale(self) -> str | None:
-        """A message if the pixels are on another scale, on which all steps may agree and err."""
+        """Describe any mismatch in pixel scale. Every step may then agree on a wrong answer."""
         if self.calibrated_pixel_range is None or self.pixel_range == _NO_RANGE:
             return None
         (low, high), (least, most) = self.pixel_range, self.calibrated_pixel_range
@@ -112,7 +112,7 @@ class Audit:
         return share_interval(self._agreeing, self.checked)
 
     def draw(self, images: Tensor) -> Drawn | None:
-        """Before routing: the rows to check if they leave early."""
+        """Before routing, pick at random the rows to check if they leave early."""
         if not self.share:
             return None
         with self._lock:
@@ -156,7 +156,7 @@ class Audit:
 
     def __str__(self) -> str:
         if not self.images:
-            return "No image has been audited." + " Set audit.share, as to 0.01." * (not self.share)
+            return "No image has been audited." + " Try audit.share = 0.01." * (not self.share)
         pairs = zip(self.exit_rates, self.calibrated_exit_rates, strict=True)
         rates = {f"answered by step {step}": pair for step, pair in enumerate(pairs)}
         shares = {**rates, "early answers that agree": (self.agreement, self.calibrated_agreement)}
@@ -169,12 +169,12 @@ class Audit:
             return "No early answer has been checked."
         low, high = self._interval
         found = (
-            f"{self.checked:,} early answer(s) were checked against the last step: the 95% "
-            f"interval is {low:.1%} to {high:.1%}."
+            f"{self.checked:,} early answer(s) were checked against the last step. The 95% "
+            f"interval of their agreement is {low:.1%} to {high:.1%}."
         )
         if self.holds:
-            return f"{found} That fits the calibration."
-        return f"{found} That is too low. Run speed_up again, on images like these."
+            return f"{found} That is consistent with the calibration set."
+        return f"{found} That is too low. Run speed_up again, on recent images."
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_lock"}

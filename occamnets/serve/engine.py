@@ -25,14 +25,14 @@ Rule = Callable[[int, Tensor], Tensor]
 
 
 class Prediction(NamedTuple):
-    """One answer for each image, in input order."""
+    """What an `EarlyExit` or a `Cascade` returns for a batch, in the order of the images."""
 
     logits: Tensor
-    """`(B, C)`."""
+    """`(B, C)`: each image's logits, from the exit or step that answered it."""
     exit: Tensor
-    """`(B,)`, the exit that each row took, from 1 to E - 1. Of a cascade, the step, from 0."""
+    """`(B,)`: the exit that answered, from 1. For a cascade it is the step, from 0."""
     gate_probability: Tensor
-    """`(B,)` float32, from the gate of that exit or step."""
+    """`(B,)`, in float32: the gate probability at that exit or step."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Engine:
         return result
 
     def enter(self, images: Tensor) -> Batch:
-        """The images as a batch. Call in inference mode: the first of a kind compiles all steps."""
+        """Make a `Batch` of the images, and compile for it if asked. Call in inference mode."""
         if images.requires_grad or images.dtype != self.dtype or images.device != self.device:
             images = self._on_device(images.detach())
         if self.image_shape not in (None, images.shape[1:]):
@@ -167,7 +167,7 @@ class Engine:
         )
 
     def _on_device(self, images: Tensor) -> Tensor:
-        """Copied first and cast there, since torch would do a cast beside a copy on the host."""
+        """Copy, and then cast on the device. Asked for both at once, torch casts on the host."""
         if images.dtype == torch.float64:  # which some devices cannot hold
             return images.to(self.device, self.dtype)
         if images.dtype != torch.uint8:
@@ -180,7 +180,7 @@ class Engine:
         return self.pixels(images.to(self.device), self.dtype)
 
     def _without_routing(self, images: Tensor) -> Prediction:
-        """Beside a small model on one image, even the bookkeeping of `route` shows."""
+        """Run the only step directly, since on one image the overhead of `route` is measurable."""
         with torch.inference_mode():
             (logits, gate_logit), batch = self.steps[0](self.enter(images))
         exit = torch.full((batch.rows,), self.steps[0].number, device=self.device)

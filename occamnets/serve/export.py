@@ -32,7 +32,7 @@ def export_onnx(
     preprocessing: Any = None,
     separate_steps: bool = False,
 ) -> None:
-    """Write a `Cascade`, an `OccamNet` or a plain classifier as one ONNX file, routing included.
+    """Export a `Cascade`, an `OccamNet` or a plain classifier to ONNX, with its routing.
 
     ```python
     occamnets.export_onnx(model, "model.onnx")
@@ -40,21 +40,22 @@ def export_onnx(
     logits, exit, gate_probability = session.run(None, {"images": images})
     ```
 
-    It takes any batch size, and skips the same work as the model's router. The image size and the
-    thresholds are fixed, so calibrate an OccamNet first. All but int8 steps are float32.
+    The file takes any batch size, and skips the same work as `EarlyExit` or the cascade does. For a
+    cascade, the output `exit` is the step. The image size and the thresholds are fixed, so
+    calibrate an OccamNet first. Every step that is not int8 is exported in float32.
 
     Args:
-        model: left as it is.
-        file: replaced if it exists.
-        example_input: a batch of the image size to serve. By default, the size of the images that
-            the model was last trained, calibrated or sped up on, and else the model's own.
-        metadata: to store in the file, each value as JSON.
-        classes: their names, for the file's metadata. By default, the model's own.
-        preprocessing: to put inside: `True` for the model's own, or any that `save` takes. The
-            file then takes `(B, H, W, 3)` uint8 photos of any size, and gives `label` and
-            `probabilities`.
-        separate_steps: make `file` a folder, with a graph for each step and a `manifest.json`, and
-            leave the routing to the caller. It is for TensorRT and Triton.
+        model: The model to export. It is not changed.
+        file: The file to write, or to replace.
+        example_input: A batch of the image size to serve. By default, the size at which the model
+            was last trained, calibrated or sped up, and otherwise its own.
+        metadata: More entries for the file's metadata. Each value is stored as JSON.
+        classes: The class names, for the metadata. By default, the model's own.
+        preprocessing: Include this preprocessing in the graph: `True` for the model's own, or
+            anything that `Preprocessing.of` takes. The file then takes `(B, H, W, 3)` uint8 photos
+            of any size, and gives `label` and `probabilities`.
+        separate_steps: Write a folder instead, with a graph for each step and a `manifest.json`,
+            and leave the routing to the caller. This is for TensorRT and Triton.
     """
     inside = None if preprocessing in (None, False, True) else Preprocessing.of(preprocessing)
     if preprocessing and separate_steps:

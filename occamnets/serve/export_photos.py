@@ -60,9 +60,10 @@ def prepared(scope: Scope, preprocessing: Preprocessing) -> str:
 
 
 def _weights(scope: Scope, preprocessing: Preprocessing, sides: str, axis: int) -> tuple[str, str]:
-    """A matrix with the new pixels along `axis`, and whether each of those is no padding.
+    """Build the resize matrix for one axis, and a mask of the new pixels that are not padding.
 
-    It is built so, since ONNX Runtime up to 1.24 cannot multiply by transposed doubles.
+    The matrix is built in the orientation in which it is used, since ONNX Runtime up to 1.24 cannot
+    multiply by transposed doubles.
     """
     op, size = partial(_operate, scope, np.float64), preprocessing.size
     side = op("Gather", sides, scope.constant(axis))

@@ -136,8 +136,8 @@ def _cascade_steps(cascade: Cascade, shape: Shape | None) -> ExportedSteps:
     parts, steps = cascade.parts, dict(enumerate(cascade.steps))
     if any(step.runtime == OPENVINO and step.precision == "int8" for step in cascade.steps):
         warnings.warn(
-            "This cascade's accuracy was tested in OpenVINO, so run the file there. Other runtimes "
-            "round int8 differently. For ONNX Runtime, run speed_up without runtimes=.",
+            "This cascade was calibrated in OpenVINO, so run the file there. Other runtimes round "
+            "int8 differently. For ONNX Runtime, run speed_up without runtimes=.",
             stacklevel=4,
         )
     built = {i: BACKENDS[step.runtime].onnx_graph(parts.built[i]) for i, step in steps.items()}

@@ -75,7 +75,9 @@ class _Index:
     metadata: dict[str, Any]
     report: Report
     original: str | None = None
-    taught: dict[int, str] = field(default_factory=dict)  # those of the others, by size
+    taught: dict[int, str] = field(
+        default_factory=dict
+    )  # the weights of students in torch, by size
 
 
 def write_cascade(parts: CascadeParts, folder: Path) -> None:
@@ -145,7 +147,7 @@ def _check_steps(steps: Sequence[Step]) -> None:
     if not all(0 < step.temperature < math.inf and step.seconds > 0 for step in steps):
         raise ValueError("a temperature or a time is not a positive number")
     if any(a.after not in (None, b.after) for a, b in zip(steps, linked(steps), strict=True)):
-        raise ValueError("a step goes on from features that the step before does not give")
+        raise ValueError("a step continues from features that the step before does not give")
     if unknown := {step.runtime for step in steps} - BACKENDS.keys():
         raise ValueError(f"this version has no runtime {min(unknown)!r:.40}")
 

@@ -6,6 +6,7 @@ import os
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -29,7 +30,7 @@ class Result:
     """What `OperatingPoint` and `Report` share: the calibration set, and what its classes lose."""
 
     confidence: float | None
-    """The probability that the target holds. None in a saved result that held it on average."""
+    """The probability that the target holds. None in an old result, which held it on average."""
     batch_size: int
     device: str
     max_group_drop: float | None = None
@@ -38,9 +39,9 @@ class Result:
     groups: tuple[GroupLoss, ...] = ()
     """What each class loses in each group."""
     copies: int = 0
-    """Further images, which share a source with those counted or are near copies of them."""
+    """The images that were not counted, as near copies of others or from the same source."""
     effective_images: int | None = None
-    """The number of independent images that all are worth. None in a result that did not count."""
+    """The effective sample size of the calibration set. None in an old result."""
     missing_classes: int = 0
     """How many of the model's classes no image has. Nothing is known of what they lose."""
 
@@ -51,7 +52,7 @@ class Result:
         return [str(_loss_table(each)) for each in (self.classes, self.groups) if each]
 
     def _guarantee(self, images: int, drop: float | None, agreement: float | None = None) -> str:
-        terms = [] if drop is None else [f"lose at most {100 * drop:g} point(s)"]
+        terms = [] if drop is None else [f"lose at most {100 * drop:g} point(s) of accuracy"]
         terms += [] if agreement is None else [f"keep {100 * agreement:g}% of the answers"]
         what, parts = " and ".join(terms), self.groups or self.classes
         if self.max_group_drop is not None and not all(each.too_small for each in parts):
@@ -60,8 +61,8 @@ class Result:
             what += " that is not too small" * any(each.too_small for each in parts)
         how = f"with {100 * self.confidence:g}% confidence" if self.confidence else "on average"
         sentences = [
-            f"Chosen on {images:,} images to {what}, {how}.",
-            "That holds only for images like these, and takes these to be independent.",
+            f"The thresholds were chosen on {images:,} images to {what}, {how}.",
+            "That assumes that these images are independent, and that new ones are like them.",
         ]
         if self.copies and self.effective_images is not None:
             sentences.append(
@@ -70,7 +71,7 @@ class Result:
             )
         if self.missing_classes:
             sentences.append(
-                f"It says nothing of {self.missing_classes:,} class(es) that they lack."
+                f"It does not cover {self.missing_classes:,} class(es) that they lack."
             )
         return " ".join(sentences)
 
@@ -108,7 +109,12 @@ class Score:
 
 @dataclass(frozen=True)
 class Report(Result):
-    """What `speed_up` chose. Prints as tables. Accuracies and losses are on the held-out images."""
+    """What `speed_up` chose, and how it compares with the original. It prints as tables.
+
+    `steps` lists the chosen steps, and `notes` any warnings. `cascade`, `original`, `plain_int8`
+    and `best_single` each hold a `Score`. Accuracies and losses are on the held-out part of the
+    calibration set.
+    """
 
     steps: tuple[Step, ...]
     cascade: Score
@@ -116,11 +122,11 @@ class Report(Result):
     plain_int8: Score | None
     """The whole model in int8, at full size. None if it was not tried."""
     best_single: Score
-    """The fastest single step that meets the target."""
+    """The fastest single variant that meets the target."""
     loss: float
     """The original's accuracy less the cascade's. Without labels, the share of changed answers."""
     loss_interval: Interval
-    """A 95% confidence interval."""
+    """A 95% confidence interval for `loss`. `agreement_interval` is the same for agreement."""
     agreement_interval: Interval
     max_accuracy_drop: float | None
     min_agreement: float | None
@@ -133,7 +139,7 @@ class Report(Result):
     early_agreeing: int
     """Those of them that the last step agrees with."""
     tried: tuple[Score, ...] = field(repr=False)
-    """Each step that the search could choose from, alone."""
+    """Each candidate step, as if it answered every image."""
     curve: tuple[Score, ...] = field(repr=False)
     """The cascades that other targets would give, slowest first."""
     left_out: dict[str, str]
@@ -144,33 +150,35 @@ class Report(Result):
     pixel_range: Interval | None = None
     """The lowest and the highest value in a sample of the images, for the audit."""
     teaching_images: int = 0
-    """The images that the small steps were taught on. They count nowhere else in the report."""
+    """The number of images used for distillation. They count nowhere else in the report."""
     teaching_seconds: float = 0.0
     with_twice_the_images: float | None = None
-    """The seconds for an image that the test would allow, if as many more gave the same rates."""
+    """The estimated seconds for an image, if the calibration set were twice as large."""
     with_one_more_point: float | None = None
     """The same, if one more point may be lost."""
 
     @property
     def speedup(self) -> float:
-        """Over the original model, in the same runtime."""
+        """The speed-up over the original model, in the same runtime."""
         return self.original.seconds / self.cascade.seconds
 
     @property
     def verdict(self) -> str:
-        """What the search gained over the obvious, in a sentence."""
+        """A sentence that compares the cascade with plain int8."""
         steps, int8 = list(map(str, self.steps)), self.plain_int8
         if steps == [self.original.name]:
-            return "This is just the original model: nothing faster was shown to keep the promise."
+            return "This is just the original model: nothing faster was shown to meet the target."
         if int8 is None:
             return "Plain int8 was not tried."
         if steps == [int8.name]:
-            return "This is just plain int8: no smaller size or early answer added to it."
+            return "This is just plain int8: no cascade was shown to be faster within the target."
         gain = int8.seconds / self.cascade.seconds
-        unsafe = ", which was not shown to keep the promise" * (
+        unsafe = ", which was not shown to meet the target" * (
             self.best_single.seconds > int8.seconds
         )
-        return f"By its steps' times, this is {gain:.2f}x as fast as plain int8{unsafe}."
+        return (
+            f"Estimated from its steps' times, this is {gain:.2f}x as fast as plain int8{unsafe}."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"speedup": self.speedup, "verdict": self.verdict}
@@ -182,7 +190,7 @@ class Report(Result):
         if self.teaching_images:
             minutes = self.teaching_seconds / 60
             paragraphs += [
-                f"Teaching took {minutes:.1f} min, on {self.teaching_images:,} other images."
+                f"Distillation took {minutes:.1f} min, on {self.teaching_images:,} other images."
             ]
         paragraphs += [f"Left out {what}: {why}" for what, why in self.left_out.items()]
         return "\n\n".join(
@@ -205,12 +213,12 @@ class Report(Result):
         figure = new_figure(7, 4.8)
         axes = figure.subplots()
         axes.plot(*points(*self.curve), color="C3", alpha=0.5, label="cascades for other targets")
-        axes.plot(*points(*self.tried), "o:", color="gray", ms=4, label="each pass alone")
+        axes.plot(*points(*self.tried), "o:", color="gray", ms=4, label="each variant alone")
         for (role, score), color in zip(self._compared().items(), "kbgr", strict=False):
             label = f"{role}: {self.original.seconds / score.seconds:.1f}x"
             size, color = (16, "r") if role == "cascade" else (9, color)
             axes.plot(*points(score), _MARKERS[role], color=color, ms=size, label=label)
-        # The smallest passes score so little that they would flatten the rest.
+        # The smallest variants score so little that they would flatten the rest.
         lowest = min(points(self.cascade, self.original, self.best_single)[1])
         highest = max(points(*self.curve, *self.tried)[1])
         axes.set_ylim(max(axes.get_ylim()[0], lowest - 10), highest + 1)
@@ -237,7 +245,7 @@ class Report(Result):
             (str(i), str(s), threshold, f"{s.share:.1%}", f"{1e3 * s.seconds:.2f}")
             for i, (s, threshold) in enumerate(zip(self.steps, thresholds, strict=True))
         ]
-        return Table(("step", "pass", "threshold", "answers", "ms/image"), rows, name_columns=2)
+        return Table(("step", "variant", "threshold", "share", "ms/image"), rows, name_columns=2)
 
     def _comparison(self) -> Table:
         rows = [
@@ -257,13 +265,14 @@ class Report(Result):
         seconds, images = self.cascade.seconds, self.with_twice_the_images
         if images and self.with_one_more_point:
             yield (
-                f"Twice as many images would allow about {seconds / images:.2f}x this speed, and "
-                f"one more point of loss {seconds / self.with_one_more_point:.2f}x."
+                f"Twice as many calibration images would give about {seconds / images:.2f}x this "
+                "speed, and allowing one more point of loss would give "
+                f"{seconds / self.with_one_more_point:.2f}x."
             )
         if self.best_single.seconds < 0.97 * seconds:
             yield (
-                "The best single step passes when it is tested alone. Among many steps one may "
-                "pass by luck, so it was not chosen."
+                "The best single variant meets the target when tested alone. It was not chosen, "
+                "since one of many variants may do so by chance."
             )
 
     def _outcome(self) -> str:
@@ -271,7 +280,10 @@ class Report(Result):
         least, most = self.agreement_interval
         agreement = f"{self.cascade.agreement:.1%} (95% interval: {least:.1%} to {most:.1%})"
         if not self._labelled:
-            return f"{start} agreement was {agreement}. With no labels, each change is a loss."
+            return (
+                f"{start} agreement was {agreement}. Without labels, each changed answer counts as "
+                "an error."
+            )
         low, high = (100 * end for end in self.loss_interval)
         loss = f"{100 * self.loss:.1f} point(s) (95% interval: {low:.1f} to {high:.1f})"
         return f"{start} the loss was {loss}, and agreement {agreement}."
@@ -280,12 +292,12 @@ class Report(Result):
 @dataclass(frozen=True)
 class CurvePoint:
     thresholds: tuple[float, ...]
-    """One for each exit; 2.0 closes it."""
+    """The threshold of each exit. 2.0 shuts it."""
     accuracy: float
     """On the calibration images. Without labels, the agreement with the last exit."""
     exit_rates: tuple[float, ...]
     speedup: float
-    """Over the equally optimised plain model, from the measured times of stages and heads."""
+    """The speed-up over the equally optimised plain model, from the measured times of its parts."""
 
 
 def points(search: Search, thresholds: Tensor) -> list[CurvePoint]:
@@ -304,25 +316,25 @@ def points(search: Search, thresholds: Tensor) -> list[CurvePoint]:
 
 @dataclass(frozen=True)
 class OperatingPoint(CurvePoint, Result):
-    """The thresholds that `calibrate` set. Prints as a summary."""
+    """The thresholds that `calibrate` set, with their accuracy and speed. It prints as tables."""
 
     curve: tuple[CurvePoint, ...] = field(repr=False)
-    """The choices that no other beats in both accuracy and speed, slowest first."""
+    """The Pareto-optimal choices of thresholds, slowest first."""
     last_exit_accuracy: float
     labelled: bool
     images: int
-    """Their number, with each source and each family of near copies counted once."""
+    """The size of the calibration set. Images from one source, and near copies, count once."""
     drop_bound: float | None
-    """The most that accuracy drops on images like these, with `confidence`. None for `speedup=`."""
+    """The bound on the accuracy lost, which holds with `confidence`. None after `speedup=`."""
     dtype: str
+    exit_names: tuple[str, ...] = ()
+    """The modules that the exits follow."""
 
     def __str__(self) -> str:
-        rows: list[tuple[str, ...]] = []
-        for exit, rate in enumerate(self.exit_rates[1:], start=1):
-            threshold = f"{self.thresholds[exit]:.4g}" if self.thresholds[exit] <= 1 else "off"
-            threshold = "" if exit == len(self.exit_rates) - 1 else threshold
-            rows.append((str(exit), threshold, f"{rate:.1%}"))
-        lines = [str(Table(("exit", "threshold", "leaving"), rows, name_columns=0))]
+        states = [*(f"{t:.3f}" if t <= 1 else "shut" for t in self.thresholds[:-1]), "last"]
+        exits = enumerate(zip_longest(self.exit_names, states, self.exit_rates, fillvalue=""))
+        rows = [(str(j), name, state, f"{rate:.1%}") for j, (name, state, rate) in exits if j]
+        lines = [str(Table(("exit", "after", "threshold", "share"), rows, name_columns=2))]
         for table in self._loss_tables():
             lines += ["", table]
         baseline = f"; the last exit alone has {self.last_exit_accuracy:.1%}" * self.labelled
@@ -336,11 +348,13 @@ class OperatingPoint(CurvePoint, Result):
         if self.drop_bound is not None and self.confidence is not None:
             lines.append(self._guarantee(self.images, self.drop_bound).replace(". ", ".\n"))
         elif self.exit_rates[-1] < 1:
-            lines.append("These images chose the thresholds, so expect a larger drop on others.")
+            lines.append(
+                "The thresholds were fitted to these images, so expect a larger drop on others."
+            )
         return "\n".join(lines)
 
     def plot(self, file: str | os.PathLike[str] | None = None) -> Figure:
-        """Draw the curve, and save it to `file` if there is one. Needs matplotlib."""
+        """Plot accuracy against speed-up, and save that to `file` if given. Needs matplotlib."""
         figure = new_figure(6, 4.4)
         axes = figure.subplots()
         speedups = [point.speedup for point in self.curve]

@@ -58,6 +58,7 @@ class Router(nn.Module):
     def forward(
         self, images: Tensor | None = None, *, pixel_values: Tensor | None = None
     ) -> Prediction:
+        """Classify a batch, given as `images` or under Hugging Face's name, `pixel_values`."""
         images = given_images(images, pixel_values)
         if torch.jit.is_tracing() or torch.compiler.is_exporting():
             self.__prepare_scriptable__()
@@ -73,12 +74,14 @@ class Router(nn.Module):
     def stream(
         self, batches: Iterable[Any], *, max_wait: int = DEFAULT_WAIT
     ) -> Iterator[Prediction]:
-        """One `Prediction` for each batch, in order. Survivors wait to fill the deep stages.
+        """Yield a `Prediction` for each batch, in order, with more throughput than separate calls.
+
+        Images that need a later step wait for others, so that those steps run on full batches.
 
         Args:
-            batches: of images, or of `(images, ...)` as a DataLoader gives them.
-            max_wait: a batch's result comes before more than this many later batches have been
-                read. It counts batches, not seconds, so give 0 where the source can stall.
+            batches: Batches of images, or of `(images, ...)` as a DataLoader gives them.
+            max_wait: The most later batches that may be read before a batch's result is yielded. It
+                is not a time, so give 0 if the source can stall.
         """
         check_batches(batches)
         if not isinstance(max_wait, int) or max_wait < 0:
@@ -86,7 +89,7 @@ class Router(nn.Module):
         return stream(self._engine, self._engine.by_thresholds, batches, max_wait)
 
     def as_classifier(self) -> nn.Module:
-        """This router as a module that returns logits alone, for code such as `.argmax(1)`."""
+        """Return a module that gives only the logits, for code that expects a plain classifier."""
         return Classifier(self)
 
     def accept_uint8(
@@ -98,16 +101,17 @@ class Router(nn.Module):
         crop_share: float = 1.0,
         interpolation: str = "bilinear",
     ) -> Self:
-        """From now on also take uint8 images, and prepare them on the device. Returns this router.
+        """Also take uint8 images from now on, and preprocess them on the device. Returns `self`.
 
         Floating-point images are still taken as they are.
 
         Args:
-            mean, std: for each channel, of pixels from 0 to 1, as in torchvision's `Normalize`.
-            size: a side or `(height, width)`. The centre of each image is cropped to this shape
-                and resized to it. By default a cascade's own size, and else there is no resizing.
-            crop_share: the crop's sides, as a share of the largest that fit, such as 0.875.
-            interpolation: `bilinear` or `bicubic`, antialiased.
+            mean: Each channel's mean, for pixels from 0 to 1, as in torchvision's `Normalize`.
+            std: Each channel's standard deviation, likewise.
+            size: A side or `(height, width)`, to which the centre of each image is resized. By
+                default a cascade's own size, and otherwise no resizing.
+            crop_share: The share of the largest central crop that is kept, such as 0.875.
+            interpolation: `"bilinear"` or `"bicubic"`. Both are antialiased.
         """
         if size is None and self._engine.image_shape is not None:
             size = self._engine.image_shape[1:]
@@ -116,10 +120,10 @@ class Router(nn.Module):
         return self
 
     def warm_up(self: Self, images: Tensor) -> Self:
-        """Compile and record now what batches like `images` will need. Returns this router.
+        """Compile and record CUDA graphs now, so that no later call has to. Returns `self`.
 
-        Every step runs on all of the rows, and on each smaller bucket, so give the largest batch
-        that you will serve. What the images show does not matter.
+        Args:
+            images: A batch of the largest size that you will serve. Its content does not matter.
         """
         check_images(images, uint8=True)
         if len(images) == 0:
@@ -155,27 +159,28 @@ class Router(nn.Module):
 
 
 class EarlyExit(Router):
-    """A tuned inference copy of an OccamNet, in which later stages see only the surviving rows.
+    """Runs an OccamNet for inference, and skips the later stages for images that leave early.
 
-    >>> import occamnets, timm
-    >>> model = occamnets.wrap(timm.create_model("resnet10t", num_classes=6))
-    >>> router = EarlyExit(model, thresholds=0.0)  # every row leaves at its first chance
-    >>> router(torch.randn(3, 3, 64, 64)).exit
-    tensor([1, 1, 1])
+    Examples:
+        >>> import occamnets, timm
+        >>> model = occamnets.wrap(timm.create_model("resnet10t", num_classes=6))
+        >>> router = EarlyExit(model, thresholds=0.0)  # every image leaves at its first chance
+        >>> router(torch.randn(3, 3, 64, 64)).exit
+        tensor([1, 1, 1])
 
-    It answers as `model.eval()(images)` does, with the weights and thresholds that the model has
-    now. Images are moved to its device and dtype. Threads may share it, and each result is the
-    caller's own.
+    It holds an optimised copy of the model, and gives the answers of `model.eval()(images)` for the
+    weights and thresholds that the model has now. Images are moved to its device and dtype. Threads
+    may share it.
 
     Args:
-        model: left as it is.
-        thresholds: one for each exit, or one for all, in place of `model.thresholds`.
-        compile: compile every stage at the first call, once for all row counts.
-        dtype: to run in, such as `torch.bfloat16`. By default, the model's.
-        cuda_graphs: replay a CUDA graph for each stage and bucket. Each is checked against the
-            eager result when it is recorded: by `warm_up`, or else at its first use.
-        buckets: the row counts that survivors are padded to. By default a ladder up to 512 on
-            CUDA, and no padding elsewhere.
+        model: The OccamNet. It is not changed.
+        thresholds: One threshold for each exit, or one for all. By default, `model.thresholds`.
+        compile: Compile every stage at the first call, once for all batch sizes.
+        dtype: The type to run in, such as `torch.bfloat16`. By default, the model's.
+        cuda_graphs: Run each stage as a CUDA graph. A graph is recorded, and checked against the
+            eager result, by `warm_up` or at its first use.
+        buckets: The batch sizes to which the remaining images are padded. By default a range of
+            sizes up to 512 on CUDA, and no padding elsewhere.
     """
 
     def __init__(
@@ -240,22 +245,22 @@ def exit_engine(
 
 
 class Cascade(Router, HubModel):
-    """What `speed_up` returns: fast variants of a model answer the easy images, slow ones the rest.
+    """A sequence of variants of one model, fastest first, as `speed_up` returns it.
 
     ```python
-    logits, exit, gate_probability = fast(images)  # `exit` is a position in `fast.steps`
+    logits, step, gate_probability = fast(images)  # `step` is a position in `fast.steps`
     fast.save("fast")
     fast = occamnets.Cascade.load("fast", audit=0.01)
     ```
 
-    Give it images of the size, and with the normalisation, that `speed_up` had. An image's answer
-    does not depend on the rest of its batch. Threads may share a cascade.
+    Each image is answered by the first step that is confident enough, whatever else is in its
+    batch. Give it images of the size and normalisation that `speed_up` had. Threads may share it.
 
     Attributes:
-        report: what `speed_up` measured. It prints and plots.
-        audit: what has been seen in service, beside what was calibrated. It prints.
-        metadata: anything that JSON can hold. It is saved and exported with the cascade, and
-            starts with the model's `classes` and `preprocessing`, as far as it has them.
+        report: What `speed_up` measured. It prints, and has a `plot` method.
+        audit: Compares the answers in service with those on the calibration set. It prints.
+        metadata: A dict for anything that JSON can hold, which is saved and exported with the
+            cascade. It starts with the model's `classes` and `preprocessing`, if it has them.
     """
 
     trained_on: frozenset[int] = frozenset()  # the hashes of its run's training files
@@ -317,12 +322,12 @@ class Cascade(Router, HubModel):
         return (audited(each) for each in super().stream(source(), max_wait=max_wait))
 
     def run_every_step(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """With no routing: `(B, steps, C)` logits, and `(B, steps)` gate probabilities."""
+        """Run all steps on all `images`, for `(B, steps, C)` logits and `(B, steps)` gates."""
         check_images(images, uint8=True)
         return self._engine.run_every_step(images)
 
     def original(self) -> Cascade | None:
-        """The model that it was made from, as a cascade of one step. None if that was not kept."""
+        """Return the original model as a cascade of one step, or None if it was not saved."""
         report, last = self.report, self.steps[-1]
         whole, graph = Step(min(self.image_shape[1:]), "float32", ONNX_RUNTIME), self._original
         if last.exit is None and replace(last.variant, runtime=ONNX_RUNTIME) == whole:
@@ -343,10 +348,12 @@ class Cascade(Router, HubModel):
         classes: Sequence[str] | None = None,
         preprocessing: Any = None,
     ) -> None:
-        """Write the steps and the report to `folder`, in place of any cascade that is there.
+        """Write the steps and the report to a folder.
 
         Args:
-            classes, preprocessing: as for `occamnets.save`. They go into `metadata`.
+            folder: Where to write. A cascade that is already there is replaced.
+            classes: The class names, in the order of the logits. They go into `metadata`.
+            preprocessing: Anything that `Preprocessing.of` takes. It goes into `metadata` too.
         """
         given = as_metadata(self.num_classes, classes, preprocessing)
         size = given.get("preprocessing", {}).get("size")
@@ -369,15 +376,16 @@ class Cascade(Router, HubModel):
         cuda_graphs: bool = False,
         audit: float = 0.0,
     ) -> Cascade:
-        """Open what `save` or `occamnets speed-up` wrote. Nothing is unpickled.
+        """Open a cascade that `save` or `occamnets speed-up` wrote. Nothing is unpickled.
 
         Args:
-            folder: holds `cascade.json`.
-            model: needed only for steps in torch of a model that is not a stock timm or torchvision
-                one: a model built as the one that `speed_up` had. Its weights are not used.
-            device: by default that of `model`, or else the CPU. Only steps in torch can leave it.
-            compile, cuda_graphs: for steps in torch, as in `EarlyExit`.
-            audit: the share of early answers to check against the last step.
+            folder: The folder that holds `cascade.json`.
+            model: A model built like the one that `speed_up` had, whose weights are not used. It is
+                needed only if steps run in torch and the model is not from timm or torchvision.
+            device: By default that of `model`, or else the CPU. Only steps in torch run on a GPU.
+            compile: Compile the steps that run in torch, as `EarlyExit` does.
+            cuda_graphs: Run those steps as CUDA graphs.
+            audit: The share of the early answers to check against the last step.
         """
         parts, options = read_cascade(Path(folder), model), Options(compile, cuda_graphs)
         check_device(parts.report.steps, torch.device(device or "cpu"))

@@ -185,7 +185,10 @@ class Server(litserve.LitServer):
             if set(self.workers_setup_status.values()) == {"ready"}:
                 note("Ready. Press Ctrl+C to stop.")
                 wait(ends)
-        raise OSError("A worker has stopped. If it gave no cause, lower --workers or --batch-size.")
+        raise OSError(
+            "A worker has stopped. If it printed no error, memory may have run out: lower "
+            "--workers or --batch-size."
+        )
 
 
 def _interrupt(*_: object) -> None:

@@ -174,8 +174,8 @@ def _count_in_own_head(state: dict[str, Tensor], stock: nn.Module, name: str, fi
     if key in missing and all(each.startswith(head.partition(".")[0]) for each in missing):
         others = abridged([each for each in state if each not in own]) or "nothing"
         raise ValueError(
-            f"{file} has another head than {name}: {others} in place of {key!r}. A state dict does "
-            f"not say what lies between a head's layers, so {_IN_PYTHON}."
+            f"{file} has a different head from {name}: {others} in place of {key!r}. A state dict "
+            f"does not say what lies between a head's layers, so {_IN_PYTHON}."
         )
     return len(state.get(key, own[key]))
 

@@ -154,7 +154,7 @@ def _read_named(source: Source, photos: Photos) -> Run:
     given = source.pretrained + (weights is not None) + (is_file := Path(name).is_file())
     if given > 1 or not (given or is_from_hub(name)):
         raise ValueError(
-            f"{name} is no saved folder or checkpoint. If it is a model's name, give either "
+            f"{name} is not a saved folder or a checkpoint. If it is a model's name, give either "
             "--pretrained or --weights FILE."
         )
     weights = Path(name) if is_file else weights
@@ -175,8 +175,8 @@ def _read_named(source: Source, photos: Photos) -> Run:
         )
     if not loaded.has_classifier:
         raise ValueError(
-            f"{name} has no trained classifier, so there are no answers to keep. Give a model "
-            "that was trained on your classes, as by `occamnets train --pretrained`."
+            f"{name} has no trained classifier. Give a model that was trained on your classes, as "
+            "by `occamnets train --pretrained`."
         )
     model, own = loaded.model.eval(), loaded.preprocessing
     if is_from_hub(name):
@@ -308,9 +308,9 @@ def names_from_labels(count: int, labels: list[str]) -> list[str]:
     if len(labels) == count and labels != (natural := sorted(labels, key=natural_key)):
         start = next(i for i in range(count) if labels[i] != natural[i])
         raise ValueError(
-            f"Training may have put the classes in ImageFolder's order ({abridged(labels[start:])})"
-            f" or in timm's ({abridged(natural[start:])}), which part at class {start}. "
-            f"{_LIST_THEM}."
+            "Training may have put the classes in ImageFolder's order "
+            f"({abridged(labels[start:])}) or in timm's ({abridged(natural[start:])}), which "
+            f"differ from class {start} on. {_LIST_THEM}."
         )
     is_whole = len(labels) == count and not _are_numbers_below(count, labels)
     return labels if is_whole else list(map(str, range(count)))

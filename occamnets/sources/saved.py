@@ -56,14 +56,16 @@ from occamnets.store.run import (
 
 
 def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> Any:
-    """Load the model in any folder that occamnets wrote, in eval mode. Nothing is unpickled.
+    """Load the model from any folder that occamnets wrote, in eval mode. Nothing is unpickled.
 
-    It is an `OccamNet`, a `Cascade`, a plain model, or the backbone that `occamnets pretrain`
-    trained. It keeps its classes and preprocessing, for `save`, `speed_up` and `export_onnx`.
+    It returns an `OccamNet`, a `Cascade`, a plain model, or the backbone that `occamnets pretrain`
+    trained. The model remembers its classes and preprocessing, for `save`, `speed_up` and
+    `export_onnx`.
 
     Args:
-        backbone: the model as it was before `wrap` or `speed_up`, if it is not a stock one. Its
-            weights are not used. The result is on its device, and otherwise on the CPU.
+        folder: The folder to read.
+        backbone: The model as it was before `wrap` or `speed_up`, if `save` warned that it is not a
+            stock one. Its weights are not used. The result is on its device, or else on the CPU.
     """
     path = Path(folder)
     if (kind := kind_of(path)) == "cascade":
@@ -74,7 +76,17 @@ def load(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> A
 
 
 def load_run(folder: str | os.PathLike[str], backbone: nn.Module | None = None) -> Run:
-    """Open a saved model or cascade as `load` does, with its classes and its preprocessing."""
+    """Load a saved model or cascade together with its class names and preprocessing.
+
+    ```python
+    run = occamnets.load_run("my-model")
+    label = run.classes[run.model(run.read("photo.jpg")).argmax()]  # for a cascade, take .logits
+    ```
+
+    Args:
+        folder: A folder that was saved with its classes and preprocessing.
+        backbone: As in `load`.
+    """
     run = read_saved(Path(folder), backbone)
     if missing := [name for name in ("classes", "preprocessing") if getattr(run, name) is None]:
         raise ValueError(
@@ -111,26 +123,28 @@ def save(
     classes: Sequence[str] | None = None,
     preprocessing: Any = None,
 ) -> None:
-    """Write an OccamNet, a cascade or a plain classifier to `folder`, in one step.
+    """Save an OccamNet, a cascade or a plain classifier to a folder, atomically.
 
     ```python
     occamnets.save(model, "my-model", classes=dataset.classes, preprocessing=validation_transform)
     ```
 
     A stock timm or torchvision backbone then loads from the folder alone, offline. For any other
-    this warns, and `load` needs `backbone=`. Pruned and parametrised weights are written as the
-    plain ones that they come to. It replaces a model that was saved there.
+    this warns, and `load` needs `backbone=`. Pruned and parametrised weights are saved as plain
+    ones.
 
     Args:
-        classes: their names, in the order of the logits. One logit has two: no, then yes.
-        preprocessing: how a photo becomes the model's input: a `Preprocessing`, or anything that
-            `Preprocessing.of` takes. The model keeps both for later. By default they are those
-            that it was loaded or saved with, or else those of its timm or Hugging Face config.
+        model: The model to save. It remembers the classes and preprocessing for later calls.
+        folder: Where to write. A model that was saved there is replaced.
+        classes: The class names, in the order of the logits. One logit has two: no, then yes. By
+            default, those that the model remembers, or those of its timm or Hugging Face config.
+        preprocessing: How a photo becomes the model's input: anything that `Preprocessing.of`
+            takes. The default is found as for `classes`.
 
     Raises:
-        FileExistsError: the folder holds a cascade, a backbone, another model's training run or
-            others' files of these names.
-        ValueError: the exits were edited, so `load` would build a different model.
+        FileExistsError: The folder holds another kind of model, another model's training run, or
+            another program's files of the same names.
+        ValueError: The exits were edited, so `load` would build a different model.
     """
     if isinstance(model, Cascade):
         model.save(folder, classes=classes, preprocessing=preprocessing)
@@ -207,7 +221,7 @@ def _description_to_replace(folder: Path) -> dict[str, Any]:
 
 
 def _kept(earlier: dict[str, Any], saved: Saveable, folder: Path) -> dict[str, Any]:
-    """What stays of a folder's description: all of it for the same parameters, and else nothing."""
+    """Keep the folder's `earlier` description only if the model's parameters are the same."""
     with suppress(OSError, ValueError, KeyError):
         state = read_weights(folder / WEIGHTS_FILE)
         is_same = all(each.cpu().equal(state[key]) for key, each in saved.model.named_parameters())

@@ -103,13 +103,13 @@ def read_config(folder: Path) -> Config | PlainConfig:
     with reporting_damage(folder / CONFIG.name):
         check_dtype(config.dtype)
         if (shape := config.image_shape) is not None and (len(shape) != 3 or min(shape) < 1):
-            raise ValueError(f"{shape} is no shape of an image")
+            raise ValueError(f"{shape} is not the shape of an image")
     return config
 
 
 def check_dtype(name: str) -> None:
     if not getattr(torch, name).is_floating_point:
-        raise ValueError(f"{name} is no dtype for a model")
+        raise ValueError(f"{name} is not a floating-point dtype")
 
 
 def blueprint_in(config: Config | PlainConfig) -> Blueprint | None:

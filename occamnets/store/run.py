@@ -44,7 +44,7 @@ from occamnets.store.model import (
 
 @dataclass(frozen=True)
 class Run:
-    """A trained model, and what it takes to use it on pictures."""
+    """A trained model with its class names and preprocessing, as `load_run` returns it."""
 
     model: nn.Module
     """An `OccamNet`, a plain model or a `Cascade`."""
@@ -53,21 +53,21 @@ class Run:
     preprocessing: Preprocessing
     """Call it on an RGB `PIL.Image` for the model's input."""
     options: dict[str, Any]
-    """What `occamnets train` was given."""
+    """The options that `occamnets train` ran with."""
     validation: dict[str, Any]
     """The kept epoch's `epoch`, `accuracy` and `exit_rates`."""
     data_fingerprint: int
     """A checksum of its splits, or 0 for a model that was trained elsewhere."""
     calibration: dict[str, Any] | None = None
-    """What `occamnets calibrate` chose, if it has been run."""
+    """What `calibrate` measured for these weights and thresholds, if it has been run."""
     groups: dict[str, Any] | None = None
     """The groups it used: `source` ("data", "jtt", "committee"), `count`, `minority_images`."""
     committee: CommitteeRecord | None = None
     """With `--method lwbc`: the `Consensus` on the training images, with their `paths`."""
     data: dict[str, Any] | None = None
-    """Where the training data was, and `cues`: its images by group or factor, class and value."""
+    """Where the training data was, and under `cues` its image counts by group or factor."""
     hashes: SplitHashes = field(default=SplitHashes(), repr=False)
-    """The hashes of its `train` and `val` files, by which commands leave the first out."""
+    """The hashes of its `train` and `val` files, by which commands leave training images out."""
 
     @property
     def image_shape(self) -> Shape:
@@ -75,7 +75,7 @@ class Run:
         return self.preprocessing.shape if self.preprocessing else serving_shape(self.model)
 
     def read(self, *paths: str | os.PathLike[str]) -> Tensor:
-        """Read image files as one batch for the model."""
+        """Read and preprocess the image files at `paths`, as one batch for the model."""
         return torch.stack([self.preprocessing(open_image(Path(path))) for path in paths])
 
 

@@ -89,7 +89,7 @@ def _backprop_options(given: dict[str, Any]) -> Options:
     if given["plain"] and given["tau"] is not None:
         raise ValueError("A --plain model has no gates. Drop --tau.")
     if name not in RECIPES:
-        raise ValueError(f"--recipe {name} is the committee's. Add --method lwbc.")
+        raise ValueError(f"--recipe {name} is for the biased committee. Add --method lwbc.")
     recipe = RECIPES[name]
     defaults = vars(recipe.schedule) | vars(recipe) | {"recipe": name}
     if given["plain"] and recipe.plain_lr:

@@ -40,40 +40,42 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Times and work for one batch. Prints as a table.
+    """The times and multiply-adds that `benchmark` measured. It prints as a table.
 
-    The variants are `eager` (the plain backbone as it was given), `optimized` (the plain
-    backbone with `EarlyExit`'s optimisations), `all_exits` (nobody leaves early), `routed` and,
-    if it was asked for, `stream`. For a cascade, `optimized` is its last step alone, `eager` is
-    the original by their ratio in its report, and there are no `macs`.
+    The keys of `seconds` and `macs` are `eager` (the plain backbone as you gave it), `optimized`
+    (the same with `EarlyExit`'s optimisations), `all_exits` (no image leaves early), `routed` and,
+    if you asked for it, `stream`. For a cascade, `optimized` is its last step alone, `eager` is the
+    original model's time as estimated from its report, and `macs` is empty.
     """
 
     seconds: dict[str, float]
-    """For each variant, the median time of a batch."""
+    """The median time of a batch."""
     macs: dict[str, float]
-    """For each variant, the mean multiply-adds of an image."""
+    """The mean multiply-adds for an image."""
     exit_rates: tuple[float, ...]
-    """For each exit, the share of the batch that left there. Exit 0's is always 0."""
+    """The share of the images answered at each exit, or at each step of a cascade."""
     imposed: bool
-    """Whether `exit_rates=` chose those shares, and not the gates."""
+    """Whether those shares were imposed by `exit_rates=`, and not chosen by the gates."""
     ceiling: float
-    """The `speedup` that the stages' full-batch times would allow if routing cost nothing."""
+    """What `speedup` would be if routing cost nothing, and small batches ran as fast per image."""
     batch_shape: tuple[int, ...]
     dtype: str
     device: str
     step_seconds: tuple[float, ...] = ()
-    """For each exit, the time that the whole batch takes to it from the open exit before. It is 0
-    at a closed exit."""
+    """The time of the whole batch for each step, or to each exit from the previous open one."""
     steps: tuple[str, ...] = ()
-    """The names of a cascade's steps."""
+    """The names of a cascade's steps. Empty for an OccamNet."""
+    exit_names: tuple[str, ...] = ()
+    """The modules that an OccamNet's exits follow. Empty for a cascade."""
 
     @property
     def speedup(self) -> float:
-        """Over the equally optimised plain model: the part that is owed to the exits."""
+        """The speed-up over the equally optimised plain model, which is due to routing alone."""
         return self.seconds["optimized"] / self.seconds["routed"]
 
     @property
     def speedup_over_eager(self) -> float:
+        """The speed-up over the plain model as you gave it."""
         return self.seconds["eager"] / self.seconds["routed"]
 
     def to_dict(self) -> dict[str, Any]:
@@ -83,7 +85,7 @@ class Benchmark:
         }
 
     def __str__(self) -> str:
-        times = {f"{step} alone": s for step, s in zip(self.steps, self.step_seconds, strict=False)}
+        times = {f"step {j} alone: {s}": self.step_seconds[j] for j, s in enumerate(self.steps)}
         names = [name for name in _LABELS if name in self.seconds][2 * bool(self.steps) :]
         times |= {_LABELS[name]: self.seconds[name] for name in names}
         rows: list[tuple[str, ...]] = [
@@ -105,15 +107,17 @@ class Benchmark:
                 "  ceiling from the stage times": self.ceiling,
                 "  in multiply-adds": self.macs["optimized"] / self.macs["routed"],
             }
-        shares = list(enumerate(self.exit_rates))[0 if self.steps else 1 :]
-        rates = ", ".join(f"{rate:.1%} at exit {j}" for j, rate in shares)
-        source = "imposed, not the gates' own" if self.imposed else "chosen by the gates"
+        places = [f"step {j}" for j in range(len(self.steps))]
+        places += [f"exit {j} ({name})" for j, name in enumerate(self.exit_names)]
+        shares = [f"{r:.1%} at {place}" for r, place in zip(self.exit_rates, places, strict=False)]
+        rates = ", ".join(shares[0 if self.steps else 1 :])  # no image leaves at exit 0
+        source = "imposed" if self.imposed else "chosen by the gates"
         shape = " x ".join(map(str, self.batch_shape))
         return "\n".join(
             [
                 f"Batch of {shape}, {self.dtype}, on {self.device}\n",
                 f"{Table(header, rows)}\n",
-                f"Exit rates ({source}): {rates}",
+                f"Images answered ({source}): {rates}",
                 *(f"{name + ':':43}{gain:.2f}x" for name, gain in gains.items()),
             ]
         )
@@ -135,27 +139,32 @@ def benchmark(
 ) -> Benchmark:
     """Time an OccamNet against its plain backbone, or a cascade against its last step.
 
-    >>> import occamnets, timm
-    >>> model = occamnets.wrap(timm.create_model("resnet10t"))
-    >>> result = benchmark(model, torch.randn(4, 3, 64, 64), exit_rates=[0.5, 0.25, 0.25])
-    >>> result.exit_rates
-    (0.0, 0.5, 0.25, 0.25)
+    Examples:
+        >>> import occamnets, timm
+        >>> model = occamnets.wrap(timm.create_model("resnet10t"))
+        >>> result = benchmark(model, torch.randn(4, 3, 64, 64), exit_rates=[0.5, 0.25, 0.25])
+        >>> result.exit_rates
+        (0.0, 0.5, 0.25, 0.25)
 
-    The plain model is the backbone up to the last exit, then its own classifier if `wrap` kept
-    that, and otherwise pooling and one linear layer.
+    The plain model is the backbone up to the last exit, followed by its own classifier if `wrap`
+    kept that, and otherwise by pooling and one linear layer. The cases run in turn, with the device
+    synchronised.
 
     Args:
-        model: left as it is.
-        images: unless rates are imposed, use real images: they decide the exits.
-        batch_size: to route them in. By default they are one batch.
-        exit_rates: shares that sum to 1, to impose on exits 1 to E - 1 (a leading 0 for exit 0
-            is optional), or on a cascade's steps. They are rounded to whole rows.
-        compile, dtype, cuda_graphs: as in `EarlyExit`. The optimised plain model gets all three,
-            and the eager one the dtype. A cascade has its own.
-        stream_batches: also time `stream`, over this many repeats of the batch.
-        warmup: rounds that are run and not counted.
-        repeats: rounds of which the median is taken.
-        progress: show a progress bar.
+        model: An OccamNet or a cascade. It is not changed.
+        images: A `(B, C, H, W)` tensor. Use real images unless you give `exit_rates`, since they
+            decide which exits are taken.
+        batch_size: Split the images into batches of this size. By default they are one batch.
+        exit_rates: Force these shares of the images out at exits 1, 2, ..., or at a cascade's
+            steps, to see what you would gain before training. They sum to 1, and are rounded to
+            whole images. A leading 0 for exit 0 is optional.
+        compile: Compile the OccamNet and the optimised plain model, as `EarlyExit` does.
+        dtype: The floating-point type in which to run the OccamNet and both plain models.
+        cuda_graphs: Run the OccamNet and the optimised plain model as CUDA graphs.
+        stream_batches: Also time `stream`, over this many batches.
+        warmup: The number of untimed rounds.
+        repeats: The number of timed rounds, of which the median is taken.
+        progress: Show a progress bar.
     """
     check_images(images)
     batch_size = len(images) if batch_size is None else min(batch_size, len(images))
@@ -218,6 +227,7 @@ def benchmark(
         device=describe_device(routed.device, routed.options),
         step_seconds=tuple(step_seconds),
         steps=tuple(map(str, model.steps)) if isinstance(model, Cascade) else (),
+        exit_names=() if isinstance(model, Cascade) else tuple(model.exit_names),
     )
 
 
@@ -246,7 +256,7 @@ def _with_baselines(
 
 
 def _imposing(shares: Sequence[float]) -> Rule:
-    """Rows leave at each exit in these proportions: those that its gate is surest of."""
+    """A rule that sends these shares of the rows out at each exit, the most confident first."""
 
     def rule(exit: int, probability: Tensor) -> Tensor:
         leaving = round(len(probability) * shares[exit] / (sum(shares[exit:]) or 1))
@@ -293,8 +303,8 @@ def _whole_rows(rates: Sequence[float], num_exits: int, rows: int, first: int) -
         or not math.isclose(sum(shares), 1, abs_tol=0.011)
     ):
         raise ValueError(
-            f"exit_rates must be {num_exits - first} shares that sum to 1, for exits {first} to "
-            f"{num_exits - 1}, not {list(rates)}."
+            f"exit_rates must be {num_exits - first} shares that sum to 1, for "
+            f"{'exits' if first else 'steps'} {first} to {num_exits - 1}, not {list(rates)}."
         )
     gone = [round(rows * total / sum(shares)) for total in accumulate(shares)]
     return [after - before for before, after in pairwise([0, *gone])]

@@ -45,41 +45,45 @@ def calibrate(
     cuda_graphs: bool = False,
     progress: bool = False,
 ) -> OperatingPoint:
-    """Set `model.thresholds` from one pass over validation data, and times on the model's device.
+    """Set an OccamNet's exit thresholds for a target in accuracy or speed.
 
     ```python
     point = occamnets.calibrate(model, validation_loader, max_accuracy_drop=0.01)
     router = occamnets.EarlyExit(model)
     ```
 
-    Exits that cost more time than they save are closed, and those that `refit` shut stay so. With
-    too few images to test the target, it warns and shuts them all. A `speedup` that cannot be met
-    raises ValueError, and leaves the thresholds as they were.
+    It runs every exit on the calibration set, and times the stages on the model's device. Risk
+    control (Learn-then-Test) then picks the fastest thresholds that meet the target. An exit stays
+    shut if it costs more time than it saves, or if `refit` shut it. With too few images to verify
+    the target, this warns and shuts every early exit.
 
     Args:
-        model: its weights do not change. It gets `temperatures` that calibrate the early exits'
-            softmax, and notes the images' size, for `export_onnx`.
-        batches: of `(images, labels)`, or of images alone, whose labels are then the last exit's
-            answers. Use images that the model was not trained on.
-        max_accuracy_drop: the most of the last exit's accuracy that may be lost on unseen images
-            like these; 0.01 is one point, and is the default.
-        speedup: or else choose the most accurate thresholds that are this many times faster than
-            the equally optimised plain model. That guarantees no accuracy.
-        confidence: the probability that the drops hold.
-        shallowest: within `max_accuracy_drop`, choose the least mean depth and not the least time.
-            In a model trained from scratch, shallow exits tend to be the least biased.
-        groups: each image's group, as a name or a number, or `None` where it is unknown. The
-            batches must then be unshuffled. The result tells what each class loses in each group.
-        max_group_drop: the accuracy that any one of those may lose or, without `groups`, any one
-            class. Alone, it is also the `max_accuracy_drop`. A warning names any that has too
-            few images for that to hold.
-        sources: each image's source, such as its video or its patient, or `None` where it is
-            unknown. The batches must then be unshuffled. The drops hold for independent
-            images, so those of one source count once, as do near copies.
-        classes: the name of each class, for printing.
-        batch_size: that you will serve. By default, the first batch's.
-        compile, dtype, cuda_graphs: as you will give them to `EarlyExit`.
-        progress: show progress bars.
+        model: Its `thresholds`, `temperatures` and `served_shape` are set. Its weights do not
+            change.
+        batches: The calibration set, as batches of `(images, labels)` that the model was not
+            trained on. With images alone, the last exit's answers are used as labels.
+        max_accuracy_drop: The most of the last exit's accuracy that may be lost on unseen images.
+            The default, 0.01, is one point.
+        speedup: A target in speed instead: take the most accurate thresholds that are this many
+            times as fast as the equally optimised plain model. This guarantees no accuracy. If it
+            is out of reach, a ValueError is raised and the thresholds do not change.
+        confidence: The probability that the accuracy targets hold.
+        shallowest: Minimise the mean exit depth instead of the time. In a model trained from
+            scratch, shallow exits tend to be the least biased.
+        groups: Each image's group, as a name, a number or `None`. The result then shows what each
+            class loses in each group. The batches must be unshuffled.
+        max_group_drop: The most accuracy that any class may lose or, with `groups`, any class
+            within any group. It is also the default for `max_accuracy_drop`. A warning names those
+            that have too few images to verify it.
+        sources: Each image's source, such as its video or its patient, or `None`. Risk control
+            needs independent images, so those from one source count once, as near copies always do.
+            The batches must be unshuffled.
+        classes: The class names, for printing.
+        batch_size: The batch size that you will serve. By default, the first batch's.
+        compile: Time the model compiled. Give this and the next two as you will to `EarlyExit`.
+        dtype: The floating-point type to run in. By default, the model's.
+        cuda_graphs: Time the model as CUDA graphs.
+        progress: Show progress bars.
     """
     check_occamnet(model, "calibrate")
     calibration = CalibrationSet(batches, groups, sources, classes, batch_size)
@@ -112,7 +116,7 @@ def calibrate(
     too_few = controller.too_few if speedup is None else None
     if too_few and (model.thresholds[1:-1] <= 1).any():
         earlier = [round(each, 4) for each in model.thresholds.tolist()]
-        too_few += f" Its thresholds were {earlier}, with no promise."
+        too_few += f" Its thresholds were {earlier}, with no accuracy guarantee."
     temperatures = fit_temperatures(by_step, exits - 1)
     with torch.inference_mode(model.thresholds.is_inference()):
         model.temperatures[1:] = model.temperatures.new_tensor(temperatures)
@@ -131,6 +135,7 @@ def calibrate(
         images=len(seen.source_numbers.unique()),
         drop_bound=target.max_accuracy_drop if speedup is None else None,
         dtype=precision_name(engine.dtype),
+        exit_names=tuple(model.exit_names),
     )
     remember(model, {"calibration": {k: v for k, v in point.to_dict().items() if k != "curve"}})
     return point
@@ -148,7 +153,7 @@ def _check_speedup(speedup: float | None, drop: float | None, shallowest: bool) 
 
 
 def with_exit_0(seen: Observations) -> Observations:
-    """Add a column for exit 0, which nobody takes."""
+    """Add a column for exit 0, at which no image leaves, so that column j is exit j."""
     probability = F.pad(seen.probability, (1, 0), value=torch.nan)
     return seen._replace(probability=probability, answers=F.pad(seen.answers, (1, 0)))
 

@@ -64,7 +64,7 @@ class Candidates:
     """Builds steps of a copy of `model`, and runs them on a sample of the `images`.
 
     Attributes:
-        modules: holds the copy, and the weights that it was taught.
+        modules: holds the copy, and any distilled student's weights.
         left_out: what failed, with the reason.
     """
 
@@ -99,7 +99,7 @@ class Candidates:
                 step = replace(view, precision=original.precision, runtime=original.runtime)
                 trials[step] = trials.get(step) or self._try(step)
         if teacher is not None:
-            with self._leaving_out("teaching"):
+            with self._leaving_out("distillation"):
                 step = self._taught(teacher, [step for step in trials if step.size != self._side])
                 trials[step] = self._try(step)
 
@@ -144,9 +144,9 @@ class Candidates:
         return self._backends[name]
 
     def _original(self, space: Space) -> tuple[list[str], Step, float]:
-        """The runtimes to try, the step that answers as the model does, and its seconds.
+        """Return the runtimes to try, the step that runs the unchanged model, and its seconds.
 
-        That step is in torch only as a last resort, since a saved cascade then needs its model.
+        That step runs in torch only if nothing else works, since the cascade then needs the model.
         """
         for name in [name for name in BACKENDS if name != TORCH and self._may_use(name, space)]:
             with self._leaving_out(BACKENDS[name].title):
@@ -229,16 +229,16 @@ class Candidates:
         return [step]
 
     def _taught(self, teacher: Teacher, small: Sequence[Step]) -> Step:
-        """Teach the most promising of these. Raises unless that brings it nearer the original."""
+        """Distil a student at one of these sizes. Raises unless it is closer to the original."""
         if not small:
-            raise ValueError("There is no smaller size to teach.")
+            raise ValueError("There is no smaller size to train a student at.")
         step = min(small, key=lambda each: abs((each.size or 0) - _TAUGHT_SCALE * self._side))
         # A tighter crop than the largest size's only restores a scale, which a student can learn.
         taught = teacher.teach(replace(step, crop=small[-1].crop))
         if self._distance(taught) >= self._distance(step):
             raise ValueError(
-                f"At {step.size} px it brought the answers no nearer to the original's. More "
-                "minutes or more images may help."
+                f"At {step.size} px the student was no closer to the original than the model "
+                "itself is at that size. More minutes or more images may help."
             )
         return taught
 
@@ -290,7 +290,7 @@ class Candidates:
 
 
 class _Reference:
-    """The logits of the user's own model, and no copy, to hold every step against."""
+    """The logits of the user's own model object, against which every step is compared."""
 
     def __init__(self, model: nn.Module, images: Tensor) -> None:
         self._name = model_name(model)

@@ -137,8 +137,8 @@ class CalibrationSet:
     def read_sample(self, progress: bool) -> Sample:
         """Read the batches, and draw one image from each of the first sources.
 
-        `batches` then gives the same images at every pass. An iterator is recorded for that, and
-        so is a loader whose second pass differs from its first, as with random transforms.
+        Afterwards `batches` gives the same images each time. To ensure that, an iterator is
+        recorded, and so is a loader whose images change, as with random transforms.
         """
         if isinstance(self.batches, Iterator):
             self.batches = _Recording(self.batches)
@@ -183,7 +183,7 @@ class CalibrationSet:
     def result(
         self, controller: RiskController, exits: Tensor, engine: Engine, exact: bool = False
     ) -> Result:
-        """What any result says of these images, if they leave at `exits`.
+        """Compute the fields that all results share, for images that leave at `exits`.
 
         Args:
             exact: whether the original alone answers, so that no class is too small to test.
@@ -212,7 +212,7 @@ class CalibrationSet:
 
 
 class _Recording:
-    """One pass over some batches, to loop over again. A long one goes to a temporary file."""
+    """Stores batches so that they can be read again, in a temporary file if they are many."""
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self._file, self._length = SpooledTemporaryFile(BYTES_IN_MEMORY), 0  # noqa: SIM115
@@ -232,9 +232,10 @@ class _Recording:
 def draw_sample(
     batches: Iterable[Any], size: int = SAMPLE_SIZE, place: Callable[[int], int | None] = int
 ) -> Sample:
-    """The first different images, by the `place` of their checksums. None leaves an image out.
+    """Draw the `size` distinct images that come first when `place` ranks their checksums.
 
-    It reads every batch, since a loader that is not shuffled starts with one class.
+    An image whose `place` is None is left out. Every batch is read, since an unshuffled loader
+    starts with one class.
     """
     kept: dict[tuple[int, int], Tensor] = {}
     all_labels, keys, first = [], set(), None
@@ -260,7 +261,7 @@ def draw_sample(
 
 
 def observe(engine: Engine, batches: Iterable[Any]) -> Observations:
-    """Run every step on each different image that is not ignored. Its checksum is its source."""
+    """Run every step on each distinct image that is not ignored. Its checksum is its source."""
     parts, truths, keys = [], [], []
     for images, labels in map(images_and_labels, batches):
         if len(images) == 0:
@@ -370,9 +371,9 @@ def step_times(engines: Sequence[Engine], images: Tensor, progress: bool) -> dic
 
 
 def step_costs(steps: Sequence[Step], times: Mapping[Step, Tensor]) -> Costs:
-    """The costs of steps that start from the image, given their times both so and `linked`.
+    """Split each step's time into a stage and a head, given its times both alone and `linked`.
 
-    Stopping at an exit and going on takes longer than passing it by, and that is its head's cost.
+    A head costs the extra time that it takes to stop at its exit and then continue.
     """
     spans, whole = linked(steps), torch.stack([times[step] for step in steps])
     restarts = tuple(j for j, span in enumerate(spans) if span.after is None)
@@ -397,7 +398,7 @@ def row_counts(batch_size: int) -> list[int]:
 
 
 def mean_seconds(counts: Sequence[int], seconds: Sequence[float]) -> Tensor:
-    """For each of SHARES, the mean time of a batch whose rows each arrive by that chance."""
+    """For each of SHARES, a step's expected time if each row reaches it with that probability."""
     arrivals = torch.arange(counts[-1] + 1, dtype=torch.float64, device="cpu")
     chances = Binomial(counts[-1], SHARES[:, None]).log_prob(arrivals).exp()
     rising = np.maximum.accumulate([0, *seconds])

@@ -1,4 +1,4 @@
-"""Turn a trained classifier into the fastest cascade that keeps its accuracy."""
+"""Turn a trained classifier into the fastest cascade that meets an accuracy target."""
 
 import math
 import warnings
@@ -69,7 +69,7 @@ def speed_up(
     audit: float = 0.0,
     progress: bool = False,
 ) -> Cascade:
-    """Let each image use only the resolution and the precision that it needs.
+    """Make a trained classifier faster, with a cascade of its smaller and quantised variants.
 
     ```python
     fast = occamnets.speed_up(model, loader, max_accuracy_drop=0.01)
@@ -77,44 +77,49 @@ def speed_up(
     logits = fast(images).logits
     ```
 
-    It runs the model at several sizes and precisions on the model's device, and returns the fastest
-    cascade of those that is shown to meet the targets. With too few images for that, it warns and
-    returns the original. Run it on the machine that will serve, while idle.
+    It builds variants of the model at several image sizes and precisions, and times them on the
+    model's device. Risk control (Learn-then-Test) then picks the fastest cascade of them that meets
+    the targets on the calibration set. With too few images to verify the targets, it warns and
+    returns a cascade of the original model alone. Run it on the machine that will serve, while that
+    is idle.
 
     Args:
-        model: any trained image classifier, or an `OccamNet`, whose exits are then tried too. It is
-            left as it is.
-        batches: of images or of `(images, labels)`, prepared as the model takes them. Give a
-            thousand or more like those that you will serve, and that the model was not trained on.
-            They are read three times. One pass of an iterator, or of a loader with random
-            transforms, is kept in memory or in a temporary file.
-        max_accuracy_drop: the most accuracy that may be lost on unseen images like these; 0.01 is
-            one point, and is the default. Without labels, every changed answer counts as lost.
-        min_agreement: such as 0.99: the share of the model's answers that must stay as they are.
-        confidence: the probability that the targets hold.
-        groups: each image's group, as a name or a number, or `None` where it is unknown. The
-            batches must then be unshuffled. The result tells what each class loses in each group.
-        max_group_drop: the accuracy that any one of those may lose or, without `groups`, any one
-            class. Alone, it is also the `max_accuracy_drop`. A warning names any that has too
-            few images for that to hold.
-        sources: each image's source, such as its video or its patient, or `None` where it is
-            unknown. The batches must then be unshuffled. The targets hold for independent
-            images, so those of one source count once, as do near copies.
-        classes: the name of each class, if the model has none.
-        batch_size: that you will serve. By default, the first batch's.
-        sizes: the shorter sides to try, beside the images' own. By default four, from 2/7 to 5/7.
-        precisions: to try: of `int8`, `float32`, `bfloat16` and `float16`. By default the first two
-            on a CPU, and 16 bits on a GPU. The original model is always the last resort.
-        runtimes: to try: of `onnxruntime`, `openvino` and `torch`. By default ONNX Runtime on a
-            CPU, if it is installed and can run the model, and otherwise torch.
-        crop: let a small step see only the centre of the image, if it then answers better.
-        teach_minutes: the most time to spend on knowledge distillation: fine-tuning a copy of the
-            model on small images, to answer as the model does. It needs no labels.
-        teach_on: batches of other images to teach on, such as the training images. Without them,
-            30% of `batches` teach, and are left out of the test.
-        compile, cuda_graphs: for steps in torch, as in `EarlyExit`.
-        audit: in service, check this share of the early answers against the last step.
-        progress: show progress bars.
+        model: A trained image classifier, or an `OccamNet`, whose exits are then tried too. It is
+            not changed.
+        batches: The calibration set, as batches of images or of `(images, labels)`, prepared as the
+            model takes them. Give a thousand or more images like those that you will serve, which
+            the model was not trained on. They are read three times, so an iterator, or a loader
+            with random transforms, is first copied to memory or to a temporary file.
+        max_accuracy_drop: The most accuracy that may be lost on unseen images. The default, 0.01,
+            is one point. Without labels, each changed answer counts as an error.
+        min_agreement: The share of the model's answers that must not change, such as 0.99. Given
+            alone, it replaces the default `max_accuracy_drop`.
+        confidence: The probability that the targets hold.
+        groups: Each image's group, as a name, a number or `None`. The report then shows what each
+            class loses in each group. The batches must be unshuffled.
+        max_group_drop: The most accuracy that any class may lose or, with `groups`, any class
+            within any group. It is also the default for `max_accuracy_drop`. A warning names those
+            that have too few images to verify it.
+        sources: Each image's source, such as its video or its patient, or `None`. Risk control
+            needs independent images, so those from one source count once, as near copies always do.
+            The batches must be unshuffled.
+        classes: The class names, if the model has none.
+        batch_size: The batch size that you will serve. By default, the first batch's.
+        sizes: The smaller image sizes to try, as shorter sides in pixels. By default four, from 2/7
+            to 5/7 of the images' own.
+        precisions: Which of `"int8"`, `"float32"`, `"bfloat16"` and `"float16"` to try. By default
+            the first two on a CPU, and 16 bits on a GPU. The original is always a candidate too.
+        runtimes: Which of `"onnxruntime"`, `"openvino"` and `"torch"` to try. By default ONNX
+            Runtime on a CPU, if it is installed and can run the model, and otherwise torch.
+        crop: Whether a small variant may crop to the centre of the image, if that is more accurate.
+        teach_minutes: The most minutes to spend on knowledge distillation, in which a student
+            learns to answer on small images as the model does on full ones. It needs no labels.
+        teach_on: Batches of other images for distillation, such as the training set. Without them,
+            30% of `batches` are used, and are left out of the calibration set.
+        compile: Compile the steps that run in torch, as `EarlyExit` does.
+        cuda_graphs: Run those steps as CUDA graphs.
+        audit: The share of the early answers to check against the last step while serving.
+        progress: Show progress bars.
     """
     target = RiskTarget(max_accuracy_drop, min_agreement, max_group_drop, confidence)
     space = Space(sizes, precisions, runtimes, crop)
@@ -194,7 +199,7 @@ def speed_up(
 def _timed(
     candidates: Candidates, steps: list[Step], options: Options, images: Tensor, progress: bool
 ) -> tuple[Engine, list[Step], Costs]:
-    """An engine of the linked steps, the steps and their costs, with the fastest variant first."""
+    """Time the steps. Returns their engine, the steps with the fastest variant first, and costs."""
     engines = [candidates.engine(linked(steps), options)]
     if from_image := [a for a, b in zip(steps, linked(steps), strict=True) if a != b]:
         engines.append(candidates.engine(from_image, options))
@@ -207,7 +212,7 @@ def _timed(
 
 
 def with_step_prices(costs: Costs) -> Costs:
-    """The costs to rank by, at which a step that saves next to nothing is not worth having."""
+    """Add a fixed cost to each variant, so that the search skips one that saves almost no time."""
     prices = torch.zeros_like(costs.stages)
     prices[list(costs.restarts)] = _WORTH_A_STEP * costs.plain
     prices[-1, 0] = 0  # the original is there for free if nobody reaches it
@@ -319,15 +324,17 @@ def _check_teaching(minutes: float, teach_on: Iterable[Any] | None) -> None:
     if teach_on is not None:
         check_batches(teach_on)
         if not minutes:
-            raise ValueError("teach_on needs a time to teach for. Add teach_minutes=10, say.")
+            raise ValueError(
+                "teach_on needs a time limit for distillation, such as teach_minutes=10."
+            )
 
 
 def _check_can_be_taught(model: OccamNet) -> None:
     if not model.cut.keeps_classifier or model.threshold_floors.any():
         raise ValueError(
-            "This OccamNet has a new last head or was refitted against a shortcut, and teaching it "
-            "at another size could undo what it learned to ignore. Leave out teach_minutes; "
-            "occamnets.distill teaches exits alone."
+            "This OccamNet has a new last head or was refitted against a shortcut, and a distilled "
+            "student could learn the cues that it ignores. Leave out teach_minutes. "
+            "occamnets.distill trains only the exits."
         )
 
 

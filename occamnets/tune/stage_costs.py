@@ -114,7 +114,7 @@ def _run_and_route(work: Work, batch: Batch, after: Batch | None) -> None:
 
 
 def _at_head(segment: Segment, batch: Batch) -> Batch:
-    """What the segment's head is given. It is one row repeated: any numbers take as long."""
+    """Make an input for timing the segment's head, by repeating one row."""
     (feature_map,), after = segment(batch.resized(1))
     row = after._replace(carried=(feature_map, after.carried), kind=("rows", after.kind))
     return row.resized(batch.rows)

@@ -1,4 +1,4 @@
-"""Knowledge distillation: train a model's exits, or its small steps, on its own answers."""
+"""Knowledge distillation: train a model's exits, or a student for small images, on its answers."""
 
 import copy
 import math
@@ -40,33 +40,37 @@ _SHIFT = 1 / 8  # of the side
 _SAME_WHEN_FLIPPED = 0.8  # the share of answers that a flip must keep, as it does not of digits
 _TEACHING_BYTES = 2**31
 
-_KEPT_SHARE = 0.7  # of the sources, where the others teach
+_KEPT_SHARE = 0.7  # of the sources stay in the calibration set, if there is no `teach_on`
 _FEWEST_TO_TEACH = 32
-# If many images to teach on are copies at this distance or more, others are too far to be found.
-# Many is this share of the smaller set, beyond the share of strangers that look so by chance.
+# If many of `teach_on` are copies at a distance over `_FAINT`, others are too altered to be found.
+# Many is `_MOST_FAINT` of the smaller set, plus the share of unrelated images that match by chance.
 _FAINT, _MOST_FAINT, _BY_CHANCE = 0.28, 0.02, 0.005
 
 
 def distill(
     model: OccamNet, batches: Any, *, epochs: int = 5, lr: float = 0.01, progress: bool = False
 ) -> list[float]:
-    """Train the exits and gates to follow the model's own classifier. It needs no labels.
+    """Train an OccamNet's early exits by knowledge distillation from its own classifier.
 
-    >>> import occamnets, timm
-    >>> model = occamnets.wrap(timm.create_model("resnet10t", num_classes=6), keep_head=True)
-    >>> len(distill(model, [torch.randn(4, 3, 32, 32)], epochs=2))
-    2
+    Examples:
+        >>> import occamnets, timm
+        >>> model = occamnets.wrap(timm.create_model("resnet10t", num_classes=6), keep_head=True)
+        >>> len(distill(model, [torch.randn(4, 3, 32, 32)], epochs=2))
+        2
 
-    The backbone and its classifier do not change, nor do their statistics. The exits stay shut
-    until you call `calibrate`, on other images. Returns each epoch's mean loss.
+    It needs no labels. The backbone, its BatchNorm statistics and its classifier do not change. The
+    early exits stay shut until you call `calibrate`, on other images.
 
     Args:
-        model: from `wrap(..., keep_head=True)`.
-        batches: a DataLoader or a list, of images like those that you will serve. Any labels are
+        model: An OccamNet that kept its classifier, as `wrap(model, keep_head=True)` does.
+        batches: A DataLoader or a list, of images like those that you will serve. Any labels are
             ignored.
-        epochs: passes over the batches.
-        lr: the peak of AdamW's one-cycle schedule.
-        progress: show a progress bar.
+        epochs: The number of epochs.
+        lr: The peak learning rate of AdamW's one-cycle schedule.
+        progress: Show a progress bar.
+
+    Returns:
+        Each epoch's mean loss.
     """
     check_occamnet(model, "distill")
     check_batches(batches)
@@ -104,13 +108,13 @@ def distill(
 
 
 class Teacher:
-    """Fine-tunes a copy of a model on small images, to answer as it does on the whole ones.
+    """Distils a model into a student, which is a copy of it that takes small images.
 
-    It teaches on as many of the `images` as the model answers in a third of the `seconds`.
+    It uses as many of the `images` as the model can answer in a third of the `seconds`.
 
     Attributes:
-        used: the checksums of those images, once it has taught.
-        spent: the seconds spent on answering and teaching.
+        used: the checksums of the images that the student was trained on.
+        spent: the seconds that distillation took.
     """
 
     def __init__(
@@ -123,7 +127,7 @@ class Teacher:
 
     @torch.inference_mode(False)
     def teach(self, step: Step) -> Step:
-        """Give `modules` the weights for a step of that size, and return that step."""
+        """Train a student for the step's size, store it in `modules`, and return its step."""
         step, start = replace(step, taught=True), self._now()
         views, targets, flips = self._ask(step, deadline=start + _ANSWERING_SHARE * self._seconds)
         student = self._modules.student(step).float().requires_grad_()
@@ -135,7 +139,7 @@ class Teacher:
         return step
 
     def _ask(self, step: Step, deadline: float) -> tuple[Tensor, Tensor, bool]:
-        """The small images, the model's probabilities, and whether it answers a mirror alike."""
+        """Return the small images, the teacher's probabilities, and whether mirroring is safe."""
         resize = Resize.of(self._modules.image_shape, step)
         assert resize is not None
         whole = replace(step, size=min(self._modules.image_shape[1:]), taught=False)
@@ -147,7 +151,9 @@ class Teacher:
             return probabilities(logits.float() / _TEMPERATURE).cpu()
 
         keys, views, targets = list(self._images), [], []
-        for first in with_progress(range(0, len(keys), _ROWS), "Asking the model", self._progress):
+        for first in with_progress(
+            range(0, len(keys), _ROWS), "Running the teacher", self._progress
+        ):
             self.used += keys[first : first + _ROWS]
             images = torch.stack([self._images[key] for key in self.used[first:]]).float()
             views.append(resize(images))
@@ -177,7 +183,9 @@ class Teacher:
         seconds = max(deadline - start, 1e-9)
 
         def losses() -> Iterator[Tensor]:
-            for update in with_progress(range(most), f"Teaching, {seconds:.0f} s", self._progress):
+            for update in with_progress(
+                range(most), f"Distilling, {seconds:.0f} s", self._progress
+            ):
                 done = max((update + 0.5) / most, (self._now() - start) / seconds)
                 if done >= 1:
                     return
@@ -212,9 +220,9 @@ def teaching_images(
     calibration: CalibrationSet,
     target: RiskTarget,
 ) -> dict[int, Tensor]:
-    """The images of `teach_on` that have no copy in the calibration set, or else part of that.
+    """Choose images for distillation, by their checksums and in a random order.
 
-    They come by their checksums, in a random order.
+    They are those of `teach_on` that have no copy in the calibration set, or else part of that set.
     """
     most = max(_FEWEST_TO_TEACH, _TEACHING_BYTES // sample.images[0].nbytes)
     if teach_on is None:
@@ -232,12 +240,12 @@ def teaching_images(
         images = {key: images[key] for key, copy in zip(images, is_copy, strict=True) if not copy}
     if len(images) < _FEWEST_TO_TEACH:
         raise ValueError(
-            f"Teaching needs at least {_FEWEST_TO_TEACH} images beside those that test the "
-            f"promise and their near copies, and has {len(images)}. Give others to teach on, such "
-            "as those that the model was trained on."
+            f"Distillation needs at least {_FEWEST_TO_TEACH} images besides the calibration set "
+            f"and its near copies, and has {len(images)}. Give other images as teach_on, such as "
+            "the model's training images."
         )
     if not all(image.isfinite().all() for image in images.values()):
-        raise ValueError("An image to teach on has a NaN or infinite pixel. Leave it out.")
+        raise ValueError("An image for distillation has a NaN or infinite pixel. Leave it out.")
     return images
 
 
@@ -249,8 +257,8 @@ def _are_copies(images: Collection[Tensor], others: Thumbnails) -> list[bool]:
     faint = int((is_copy & (copies.distance[tested:] > _FAINT)).sum())
     if faint > 1 + _MOST_FAINT * min(len(images), tested) + _BY_CHANCE * len(images):
         raise ValueError(
-            "teach_on holds altered views of the images that test the promise, and not all such "
-            "views can be recognised. Teach on other photos, or leave out teach_on."
+            "teach_on holds augmented copies of calibration images, and not all such copies can be "
+            "detected and left out. Give other photos, or leave out teach_on."
         )
     return is_copy.tolist()
 
