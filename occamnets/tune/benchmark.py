@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import accumulate, cycle, islice, pairwise
+from itertools import accumulate, cycle, islice, pairwise, zip_longest
 from operator import mul
 from typing import Any
 
@@ -107,10 +107,9 @@ class Benchmark:
                 "  ceiling from the stage times": self.ceiling,
                 "  in multiply-adds": self.macs["optimized"] / self.macs["routed"],
             }
-        places = [f"step {j}" for j in range(len(self.steps))]
-        places += [f"exit {j} ({name})" for j, name in enumerate(self.exit_names)]
-        shares = [f"{r:.1%} at {place}" for r, place in zip(self.exit_rates, places, strict=False)]
-        rates = ", ".join(shares[0 if self.steps else 1 :])  # no image leaves at exit 0
+        kind, first = ("step", 0) if self.steps else ("exit", 1)  # no image leaves at exit 0
+        shares = [*enumerate(zip_longest(self.exit_rates, self.exit_names))][first:]
+        rates = ", ".join(f"{r:.1%} at {kind} {j}" + f" ({n})" * bool(n) for j, (r, n) in shares)
         source = "imposed" if self.imposed else "chosen by the gates"
         shape = " x ".join(map(str, self.batch_shape))
         return "\n".join(

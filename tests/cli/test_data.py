@@ -82,7 +82,7 @@ def test_the_folder_that_a_run_trained_on_is_scored_on_what_it_held_out(tmp_path
     (photos / "red/0.png").unlink()
     result = invoke("evaluate", RUN, photos, "--workers", 0)
     assert "Split: all" in result.stdout
-    assert "will flatter" in result.stderr
+    assert "will be too optimistic" in result.stderr
 
 
 @pytest.mark.filterwarnings("default:Skipped 2 unreadable")

@@ -26,7 +26,7 @@ def published(monkeypatch):
 def test_by_default_nothing_is_adjusted(data, tmp_path, published):
     printed = invoke("train", data, "--out", tmp_path / "exits", *MODEL).stdout
     assert "A shortcut is likely" in printed  # the classes are colours
-    assert "--method refit works against it" in printed
+    assert "--method refit corrects for it" in printed
     result = figures("train", data, "--out", tmp_path / "plain", *MODEL, "--plain")
     assert (result["method"], result["groups"], result["refit"]["adjusted"]) == ("erm", None, False)
     exits, plain = (occamnets.load_run(tmp_path / name) for name in ("exits", "plain"))
@@ -35,7 +35,7 @@ def test_by_default_nothing_is_adjusted(data, tmp_path, published):
     assert plain.model(batch).argmax(dim=1).tolist() == [1, 1, 2, 2]
     assert exits.model(batch).argmax(dim=1).tolist() == [1, 1, 2, 2]
     assert (exits.options["strength"], exits.groups) == (0, None)
-    assert "style of another class" not in printed
+    assert "Style augmentation" not in printed
 
 
 def test_refit_takes_the_datas_groups_and_a_balanced_set_and_shares_features(tmp_path, monkeypatch):

@@ -73,7 +73,7 @@ def test_the_page_stands_alone_and_names_stay_text(run, data, tmp_path):
     assert str(data) not in page.text
     assert "\x1b" not in page.text
     charts = ["".join(ElementTree.fromstring(svg).itertext()) for svg in page.embedded("svg")]
-    for title in (f"\\x1b[2m\\x07{MARKUP}", "left here", "gate 1", "Speed-up"):
+    for title in (f"\\x1b[2m\\x07{MARKUP}", "share of the images", "gate 1", "Speed-up"):
         assert any(title in chart for chart in charts)
     assert {Image.open(io.BytesIO(each)).size for each in page.embedded("jpeg")} == {(128, 128)}
 
@@ -243,6 +243,6 @@ def test_generated_digits_from_the_command_line_to_a_plain_models_report(tmp_pat
     assert "Accuracy and speed" not in page.text
     assert (
         (run / "report.html").read_text("utf-8").count("Its map for")
-        == page.text.count("% sure")
+        == page.text.count("% confidence")
         > 0
     )

@@ -92,7 +92,7 @@ def with_head(model, head):
         (lambda m: prefixed("a.", m.state_dict()) | prefixed("ema.", m.state_dict()), "several"),
         (
             lambda m: prefixed("net.", with_head(m, nn.Sequential(nn.Dropout(), nn.Linear(96, 3)))),
-            "another head than test_resnet: 'fc.1.weight', 'fc.1.bias' in place of 'fc.weight'",
+            "a different head from test_resnet: 'fc.1.weight', 'fc.1.bias' in place of 'fc.weight'",
         ),
         (lambda model: with_head(model, nn.Identity()), "nothing in place of 'fc.weight'"),
     ],

@@ -41,7 +41,7 @@ def test_restyling_serves_where_no_image_goes_against_the_cue(build):
     without, result = (debias.refit(build(), loader, restyle=each) for each in (False, True))
     assert (without.restyled, result.restyled) == (False, True)
     assert accuracy(result.model) > accuracy(without.model) + 0.2
-    assert "in the style of another class" in str(result)
+    assert "Style augmentation was used" in str(result)
 
 
 def test_only_groups_that_are_of_the_style_lead_to_restyling():
@@ -112,7 +112,7 @@ def test_images_that_cannot_be_restyled_are_refitted_with_a_warning():
     for reason, batches in [
         ("same order", iter([FEW])),
         ("same order", features),
-        ("lost their batches", copy.deepcopy(features)),
+        ("no longer hold their batches", copy.deepcopy(features)),
         ("differ in size", [FEW, (FEW[0][..., :16], FEW[1])]),
     ]:
         with pytest.warns(UserWarning, match=reason):

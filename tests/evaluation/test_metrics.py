@@ -100,7 +100,7 @@ def test_a_plain_model_has_no_exit_figures_and_a_top_five():
     assert (scores.accuracy, scores.top5_accuracy) == (1 / 12, 5 / 12)
     assert (scores.exit_rates, scores.anomaly_average_precision) == ((), 0.5)
     assert "top-5 accuracy" in str(scores)
-    assert "leaving" not in str(scores)
+    assert "exits" not in scores.tables()
     assert json.loads(json.dumps(scores.to_dict()))["images"] == 12
 
 

@@ -57,6 +57,7 @@ def test_it_shows_what_a_cascade_loses_on_images_unlike_its_own(runtime, tmp_pat
     assert f"3.00x as fast as its original, and changes {hard - 1} answer" in str(scores)
     rows = {row[0]: row[1:3] for row in scores.tables()["original"].rows}
     assert rows["ms/image"] == ("3.00", "1.00")
+    assert scores.tables()["exits"].header[0] == "step"
     assert rows["class b"] == tuple(f"{each.class_accuracy['b']:.1%}" for each in (plain, scores))
     assert plain.original is None
     assert fast.audit.images == 0
@@ -76,7 +77,7 @@ def test_the_command_says_when_it_is_plain_int8_and_works_without_the_original(t
 
     next(folder.glob("original-*")).unlink()
     assert figures(*command) == whole | {"original": None}
-    assert "lacks its original" in invoke(*command).stderr
+    assert "saved without its original" in invoke(*command).stderr
 
 
 def test_an_original_that_is_the_last_step_is_kept_once(tmp_path):

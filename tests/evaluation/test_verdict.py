@@ -36,7 +36,7 @@ def test_the_verdict_names_the_ties_and_what_is_mistaken_for_what():
 @pytest.mark.parametrize(
     ("against", "level", "text"),
     [
-        ({"gull_land_gull": 29, "gull_land_crow": 1}, "none", "no proof"),
+        ({"gull_land_gull": 29, "gull_land_crow": 1}, "none", "not proof"),
         ({"gull_land_gull": 1, "gull_land_crow": 2}, "possible", "too few to be sure"),
         ({"gull_land_gull": 2}, "possible", "too few to be sure"),
         ({}, "possible", "None of the scored images goes against"),

@@ -85,7 +85,10 @@ def test_an_exit_that_guesses_stays_shut(model):
     for _ in range(100):
         enter(model, answers(64, [0, 0, 4, 6]))
     assert model.thresholds[1] == 2 > model.thresholds[2]
-    assert model.summary().endswith("layer2: it loses too many answers, even where it is surest.")
+    assert model.summary().endswith(
+        "exit 1 (layer2): it loses too much accuracy, even on the images that it is most confident "
+        "of."
+    )
 
 
 @pytest.mark.parametrize(
@@ -145,7 +148,7 @@ def test_an_exit_does_not_trade_one_class_for_the_others(model):
         logits += 9 * F.one_hot(torch.stack([early, early, early, last], dim=1), CLASSES)
         enter(model, logits, target)
     assert model.thresholds[1:3].tolist() == SHUT
-    assert model.summary().endswith("too many answers in class 4.")
+    assert model.summary().endswith("too much accuracy in class 4.")
 
 
 @pytest.mark.parametrize(("keep_head", "takes_all"), [(False, True), (True, False)])
@@ -190,7 +193,7 @@ def test_the_two_lines_send_easy_images_out_early_and_right(trained):
 
 
 def test_the_summary_gives_shares_and_costs_only_for_the_policys_own_thresholds(trained):
-    rows = [line.split() for line in trained.summary().splitlines()[1:4]]
+    rows = [line.split()[1:] for line in trained.summary().splitlines()[1:4]]
     metrics = trained.exit_metrics()
     assert (len(metrics), set(map(type, metrics.values()))) == (8, {float})
     assert [f"{metrics[f'exit_share/{row[0]}']:.0%}" for row in rows] == [row[2] for row in rows]
@@ -200,9 +203,9 @@ def test_the_summary_gives_shares_and_costs_only_for_the_policys_own_thresholds(
     assert float(rows[0][1]) == pytest.approx(float(trained.thresholds[1]), abs=1e-3)
     assert sum(int(row[2].rstrip("%")) for row in rows) == pytest.approx(100, abs=1)
     assert float(rows[0][3]) + float(rows[1][3]) <= 0.8
-    assert "Points lost" in str(trained)
+    assert "points lost" in str(trained)
     trained.thresholds[1] = 0.1
-    assert trained.summary().split("\n")[1].split() == ["layer2", "0.100"]
+    assert trained.summary().split("\n")[1].split() == ["1", "layer2", "0.100"]
     assert list(trained.exit_metrics()) == ["exit_threshold/layer2", "exit_threshold/layer3"]
 
 

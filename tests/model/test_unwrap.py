@@ -60,5 +60,5 @@ def test_a_new_head_is_named_and_its_backbone_can_be_refitted():
 def test_pooling_that_the_plain_model_lacks_is_named():
     model = occamnets.wrap(as_if_trained(tiny_resnet(), BATCH), num_classes=7, example_input=BATCH)
     occamnets.OccamLoss()(model.freeze_backbone().train()(BATCH), labels(4))
-    with pytest.raises(ValueError, match="weights each cell"):
+    with pytest.raises(ValueError, match="activation-weighted pooling"):
         occamnets.unwrap(model)

@@ -75,7 +75,8 @@ def test_a_cascade_is_timed_against_its_last_step():
     assert result.exit_rates == pytest.approx((fast(batch).exit.bincount() / 40).tolist())
     assert result.speedup == result.step_seconds[-1] / result.seconds["routed"]
     assert result.batch_shape[0] == 16
-    assert all(f"{step} alone" in str(result) for step in fast.steps)
+    assert all(f"step {j} alone: {step}" in str(result) for j, step in enumerate(fast.steps))
+    assert f"{result.exit_rates[0]:.1%} at step 0, " in str(result)
     imposed = occamnets.benchmark(fast, batch, exit_rates=[0.25, 0.75], **QUICK)
     assert imposed.exit_rates == (0.25, 0.75)
     with pytest.raises(ValueError, match="to its `load`"):

@@ -54,8 +54,10 @@ def test_the_fastest_within_a_drop(model, truth):
     assert tuple(model.thresholds.tolist()) == point.thresholds
     assert (model(PHOTOS).argmax(dim=1) == truth).sum() == round(60 * point.accuracy)
     assert (point.drop_bound, point.confidence) == (0.15, 0.9)
-    assert "lose at most 15 point(s), with 90% confidence" in str(point)
+    assert "lose at most 15 point(s) of accuracy, with 90% confidence" in str(point)
     assert [each.label for each in point.classes] == ["3", "1"]  # the worst first
+    ours, own = (text.splitlines()[:4] for text in (str(point), model.summary()))
+    assert [row.split()[:3] for row in ours] == [row.split()[:3] for row in own]
 
 
 @pytest.mark.filterwarnings("ignore:.*slower than the plain one", "ignore:No number of images")

@@ -229,7 +229,9 @@ def test_steps_in_torch_refuse_an_edited_description(has_exits, tmp_path):
         assert Cascade.load(tmp_path / "saved").num_classes == 3
         shutil.rmtree(tmp_path / "e")
         assert "num_classes is 7" in refusal(edit_description(edit_blueprint))
-    assert "no dtype" in refusal(edit_description(lambda f: f["model"].update(dtype="int8")))
+    assert "not a floating-point dtype" in refusal(
+        edit_description(lambda f: f["model"].update(dtype="int8"))
+    )
 
 
 def run_file(file, batch):

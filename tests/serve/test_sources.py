@@ -90,7 +90,7 @@ def test_calibrate_says_what_it_counted(model):
     assert (model.thresholds > 1).all()
     data = batched(images(60), torch.arange(60) % 2)
     point = occamnets.calibrate(model, data, max_accuracy_drop=0.3, sources=[0] * 4 + [None] * 56)
-    for text in ("on 57 images", "independent", "count as 50", "nothing of 3 class(es)"):
+    for text in ("on 57 images", "independent", "count as 50", "not cover 3 class(es)"):
         assert text in str(point)
 
 

@@ -91,7 +91,7 @@ def test_they_are_saved_audited_and_benchmarked(made, tmp_path):
 def test_they_are_exported_as_one_file_and_as_several(made, tmp_path):
     cascade, logits, exits = made
     if cascade.steps[0].runtime == "openvino":
-        with pytest.warns(UserWarning, match="tested in OpenVINO"):
+        with pytest.warns(UserWarning, match="calibrated in OpenVINO"):
             occamnets.export_onnx(cascade, tmp_path / "one.onnx")
         session = BACKENDS["openvino"](None)._session((tmp_path / "one.onnx").read_bytes())
         assert_close(session.run(BATCH)[:2], (logits, exits), atol=1e-4, rtol=1e-4)

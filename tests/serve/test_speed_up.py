@@ -143,7 +143,7 @@ def test_too_few_images_leave_the_model_as_it_is():
     with pytest.warns(UserWarning, match="60 different images are too few.*at least 269"):
         cascade = in_torch(PatternNet(), batched(IMAGES[:60], LABELS[:60]))
     assert kinds(cascade) == [(32, "float32", "torch")]
-    assert "too few to keep" in str(cascade.report)
+    assert "too few to verify" in str(cascade.report)
     assert_close(cascade(IMAGES).logits, PatternNet().eval()(IMAGES))
     with pytest.warns(UserWarning, match="400 different images are too few.*at least 6"):
         assert len(in_torch(PatternNet(), IMAGES.split(32), confidence=0.99).steps) == 1

@@ -63,7 +63,7 @@ def test_a_taught_pass_answers_more_and_the_original_is_as_it_was(runtime):
     assert_close(model.state_dict(), state)
     assert torch.get_rng_state().equal(random_state)
     assert fast.report.search_images + fast.report.held_out_images == 500
-    assert "Teaching took 0.5 min, on 96 other images." in str(fast.report)
+    assert "Distillation took 0.5 min, on 96 other images." in str(fast.report)
 
 
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
@@ -179,7 +179,7 @@ def test_views_of_the_tested_images_do_not_teach():
     report = in_torch(Tinted(), images.split(32), teach_on=[views, others], **options).report
     assert report.teaching_images == 40
     cropped = torch.stack([RandomResizedCrop(32, (0.4, 1))(image) for image in images])
-    with pytest.raises(ValueError, match="altered views"):
+    with pytest.raises(ValueError, match="augmented copies"):
         in_torch(Tinted(), images.split(32), teach_on=[cropped], **options)
 
 
@@ -192,7 +192,7 @@ def test_the_time_is_kept_however_many_images_and_sizes_there_are():
 def test_with_no_small_size_every_image_tests():
     report = in_torch(Tinted(), IMAGES.split(32), teach_minutes=1, sizes=[]).report
     assert (report.teaching_images, report.search_images + report.held_out_images) == (0, 500)
-    assert "no smaller size" in report.left_out["teaching"]
+    assert "no smaller size" in report.left_out["distillation"]
 
 
 def test_a_pass_that_teaching_spoils_stays_untaught(monkeypatch):
@@ -202,14 +202,14 @@ def test_a_pass_that_teaching_spoils_stays_untaught(monkeypatch):
     monkeypatch.setattr(teacher.Teacher, "_train", spoil)
     fast = in_torch(PatternNet(), patterns(500)[0].split(32), teach_minutes=1)
     assert [(step.size, step.taught) for step in fast.steps] == [(16, False), (32, False)]
-    assert "no nearer" in fast.report.left_out["teaching"]
+    assert "no closer" in fast.report.left_out["distillation"]
 
 
 @pytest.mark.parametrize(
     ("model", "images", "options", "message"),
     [
         (Tinted, 500, {"teach_minutes": -1}, "a number of minutes"),
-        (Tinted, 500, {"teach_on": [OTHERS]}, "Add teach_minutes"),
+        (Tinted, 500, {"teach_on": [OTHERS]}, "needs a time limit"),
         (Tinted, 500, {"teach_minutes": 1, "teach_on": [OTHERS[..., :8]]}, "one shape"),
         (Tinted, 500, {"teach_minutes": 1, "teach_on": [IMAGES]}, "at least 32 images.* has 0"),
         (Tinted, 500, {"teach_minutes": 1, "teach_on": []}, "at least 32 images.* has 0"),
