@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test pytest floors lint gpu gpu-paper msgspec
+.PHONY: demo test pytest floors lint docs gpu gpu-paper msgspec
 
 demo: $(VENV)/.cli-installed
 	$(BIN)/occamnets demo $(ARGS)
@@ -29,8 +29,13 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/mkdocs build
 
-# docs/gpu.md describes these two. They use the Python at hand, so that nothing is downloaded.
+# Writes site/index.html. It is strict, so a broken link fails it.
+docs: $(VENV)/.docs-installed
+	$(BIN)/mkdocs build
+
+# docs/serving.md describes these two. They use the Python at hand, so that nothing is downloaded.
 KIT ?= runs/gpu-kit
 MSGSPEC := runs/msgspec
 AT_HAND = PYTHONPATH=.:$(MSGSPEC):$$PYTHONPATH PYTHONUNBUFFERED=1 timeout --foreground 535 $(PYTHON)
