@@ -43,7 +43,7 @@ def mean_and_spread(values: Sequence[float]) -> str:
     return f"{fmean(values):.1f}" + (f" ± {stdev(values):.1f}" if len(values) > 1 else "")
 
 
-def fill_marked(page: str, table: Callable[..., str], prefix: str = "") -> str:
+def fill_marked(page: str, table: Callable[..., str], prefix: str) -> str:
     """Puts `table(*WORDS)` between each `<!-- PREFIX WORDS -->` and the next `<!-- end -->`."""
     marked = re.compile(rf"(<!-- {prefix}([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
     return marked.sub(lambda match: match[1] + table(*match[2].split()) + match[3], page)

@@ -16,6 +16,7 @@ from typing import Any
 import timm
 import torch
 import torchvision
+from common import DOCS, fill_marked, markdown_table
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -25,7 +26,7 @@ import occamnets
 from occamnets.model.blueprint import torchvision_names
 
 RESULTS = Path(__file__).parent / "results/coverage.json"
-PAGE = Path(__file__).parents[1] / "docs/coverage.md"
+PAGE = DOCS / "training.md"
 CNN_FAMILIES = """
     alexnet byobnet convmixer convnext cspnet cspnext densenet dla dpn efficientnet fasternet
     focalnet ghostnet googlenet hardcorenas hgnet hrnet inception inception_next
@@ -106,41 +107,23 @@ def summary(reason: str) -> str:
     return re.sub(r"^\S+ (cannot be cut at \[.*?\]: )?", "", reason).split(". ")[0].split("\n")[0]
 
 
-def table(title: str, results: Results) -> list[str]:
-    reasons = [reason for family in results.values() for reason in family.values()]
-    working = sum(None in family.values() for family in results.values())
-    lines = [
-        f"## {title}",
-        "",
-        f"{reasons.count(None)} of {len(reasons)} architectures wrap on the meta device, in "
-        f"{working} of {len(results)} families.",
-        "",
-        "| Family | Wrap | Why the others are refused |",
-        "|---|---|---|",
-    ]
-    for name, family in sorted(results.items()):
-        why = sorted(set(filter(None, family.values())))
-        count = list(family.values()).count(None)
-        lines.append(f"| {name} | {count} of {len(family)} | {'; '.join(why)} |")
-    return [*lines, ""]
-
-
-def write_page(results: Results) -> None:
-    cnns = {name: rows for name, rows in results.items() if name.split("/")[1] in CNN_FAMILIES}
-    others = {name: rows for name, rows in results.items() if name not in cnns}
-    lines = [
-        "# Coverage",
-        "",
-        f"`python benchmarks/coverage.py` writes this page. It calls `wrap` with default exits on "
-        f"every architecture of timm {timm.__version__} and torchvision "
-        f"{torchvision.__version__.split('+')[0]}, on the meta device. That checks the cut and "
-        "every shape, but no numbers: [Backbones](backbones.md#what-is-checked) has those checks. "
-        "They can refuse more: Hiera passes here, but not the check of token order.",
-        "",
-        *table("CNNs", cnns),
-        *table("Transformers and hybrids", others),
-    ]
-    PAGE.write_text("\n".join(lines), encoding="utf-8")
+def table(results: Results) -> str:
+    rows = []
+    for title, is_cnn in (("CNNs", True), ("Transformers and hybrids", False)):
+        families = {
+            name: list(reasons.values())
+            for name, reasons in results.items()
+            if (name.split("/")[1] in CNN_FAMILIES) == is_cnn
+        }
+        reasons = [reason for family in families.values() for reason in family]
+        refused = [
+            f"{len(family) - family.count(None)} of {len(family)} in `{name}`"
+            for name, family in sorted(families.items())
+            if any(family)
+        ]
+        wrapped = f"{reasons.count(None)} of {len(reasons)}"
+        rows.append({"Kind": title, "Wrapped": wrapped, "Refused": ", ".join(refused) or "None"})
+    return markdown_table(rows)
 
 
 def main(chosen: list[str]) -> None:
@@ -151,7 +134,8 @@ def main(chosen: list[str]) -> None:
             with RememberedShapes():
                 results[family] = {name: refusal(family, name) for name in names}
             RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
-    write_page(results)
+    page = fill_marked(PAGE.read_text("utf-8"), lambda _: table(results), "coverage ")
+    PAGE.write_text(page, "utf-8")
 
 
 if __name__ == "__main__":

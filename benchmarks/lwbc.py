@@ -60,4 +60,4 @@ def table(recorded: Recorded, title: str) -> str:
 
 
 if __name__ == "__main__":
-    command(__doc__, "committee", run, table, work=Path("runs/committee"))
+    command(__doc__, "committee", run, table, Path("runs/committee"), ("mnist", "bar"))

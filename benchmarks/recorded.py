@@ -74,21 +74,18 @@ def command(
     run: Callable[..., None],
     table: Callable[..., str],
     work: Path,
-    more_data: Sequence[str] = (),
+    data_sets: Sequence[str],
 ) -> None:
     """Adds to `results/NAME.json`, and rewrites its tables in `docs/results.md`."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--mnist", type=Path, metavar="DIR", help="MNIST's four files")
-    parser.add_argument("--bar", type=Path, metavar="DIR", help="as published")
-    for data in more_data:
+    for data in data_sets:
         parser.add_argument(f"--{data}", type=Path, metavar="DIR")
     parser.add_argument("--work", type=Path, metavar="DIR", default=work, help="for what is cached")
     arguments = parser.parse_args()
     recorded, page = Recorded(RESULTS / f"{name}.json", arguments.work), DOCS / "results.md"
-    folders = [getattr(arguments, data) for data in more_data]
-    run(recorded, arguments.mnist, arguments.bar, arguments.work, *folders)
+    run(recorded, **vars(arguments))
     page.write_text(fill_marked(page.read_text("utf-8"), partial(table, recorded), name), "utf-8")
 
 

@@ -30,7 +30,7 @@ from paper.runner import Job, OutOfTimeError
 from paper.tables import TABLES
 from paper.tasks import Sources
 
-PAGE = DOCS / "reproduction.md"
+PAGE = DOCS / "results.md"
 _SECONDS_TO_COMPILE = 150  # a generous guess
 
 _SOURCES = {

@@ -1,6 +1,6 @@
 """Set our recipes against a tuned plain model on shifted data, and fill in docs/results.md.
 
-    python benchmarks/shift.py --mnist MNIST/raw --bar BAR --styles Styles --imagenet20 ImageNet-20
+    python benchmarks/shift.py --bar BAR --styles Styles --imagenet20 ImageNet-20
     python benchmarks/shift.py --waterbirds waterbirds_v1.0
     python benchmarks/shift.py --scenes seg_train --cifar CIFAR-10/train --trashnet dataset-resized
 
@@ -14,10 +14,9 @@ from typing import Any
 
 from common import markdown_table
 from recorded import SEEDS, Recorded, command
-from shifted import digits, photos
+from shifted import photos
 from shifted.refits import measure_plain, measure_refit, measure_two_lines
 
-LOSS = "The paper's loss"
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3)  # of the plain model, which takes its best on shifted images
 REFITS: dict[str, dict[str, Any]] = {
     "The default": {"strength": 0, "restyle": False},
@@ -46,9 +45,8 @@ SETS = {
 
 def run(
     recorded: Recorded,
-    mnist: Path | None,
-    bar: Path | None,
     work: Path,
+    bar: Path | None,
     styles: Path | None,
     imagenet20: Path | None,
     waterbirds: Path | None,
@@ -78,21 +76,13 @@ def run(
     for each, (way, loop), seed in product(sets, LOOPS.items(), SEEDS):
         if each.name == LOOPED:
             recorded.run(f"{each.name}, {way}", seed, partial(loop, each, 0.001))
-    for setting, seed in product(digits.SETTINGS, SEEDS) if mnist else ():
-        recorded.run(f"{setting}, {LOSS}", seed, partial(digits.measure, mnist, work, setting))
 
 
 def ways_on(name: str) -> dict[str, dict[str, Any]]:
     return REFITS | WITH_GROUPS if name.startswith(("styles", "waterbirds")) else REFITS
 
 
-def table(recorded: Recorded, title: str) -> str:
-    return markdown_table(
-        photo_rows(recorded) if title == "photos" else digit_rows(recorded, title)
-    )
-
-
-def photo_rows(recorded: Recorded) -> list[dict[str, str]]:
+def table(recorded: Recorded, _title: str) -> str:
     columns = {"Shifted test": "test", "Worst group": "test, worst group"}
     columns |= {"Familiar": "familiar", "leaving early": "familiar, early"}
     rows = []
@@ -106,18 +96,9 @@ def photo_rows(recorded: Recorded) -> list[dict[str, str]]:
         for row, (label, way) in enumerate(ways.items()):
             cells = {c: recorded.cell(f"{name}, {way}", figure) for c, figure in columns.items()}
             rows.append({"Photos": "" if row else title, "Last layers": label} | cells)
-    return rows
-
-
-def digit_rows(recorded: Recorded, title: str) -> list[dict[str, str]]:
-    columns = {"Unbiased test": "test", "Best exit": "test, best exit"}
-    columns |= {"Familiar: accuracy": "familiar", "leaving early": "familiar, early"}
-    columns |= {"points lost": "familiar, cost"}
-    return [
-        {"": LOSS} | {c: recorded.cell(f"{title}, {LOSS}", each) for c, each in columns.items()}
-    ]
+    return markdown_table(rows)
 
 
 if __name__ == "__main__":
-    folders = ("styles", "imagenet20", "waterbirds", "scenes", "cifar", "trashnet")
-    command(__doc__, "shift", run, table, Path("runs/reproduce"), folders)
+    folders = ("bar", "styles", "imagenet20", "waterbirds", "scenes", "cifar", "trashnet")
+    command(__doc__, "shift", run, table, Path("runs/shift"), folders)

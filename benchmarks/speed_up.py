@@ -16,7 +16,7 @@ from cascades import picture
 from cascades.jobs import JOBS, Case
 from common import DOCS, RESULTS, cpu_name, fill_marked, markdown_table, write_results
 
-PAGE = DOCS / "speed.md"
+PAGES = DOCS / "speed.md", DOCS.parent / "README.md"
 ONE_POINT = 0.01 + 1e-4  # the results are rounded
 Figures = dict[str, Any]
 
@@ -24,11 +24,11 @@ Figures = dict[str, Any]
 def recorded() -> dict[tuple[str, str], Figures]:
     """By the job's title and the case's name."""
     files = {job.title: RESULTS / f"speed_up_{name}.json" for name, job in JOBS.items()}
+    jobs = {title: json.loads(f.read_text())["results"] for title, f in files.items() if f.exists()}
     return {
-        (title, name): figures
-        for title, file in files.items()
-        if file.exists()
-        for name, figures in json.loads(file.read_text())["results"]["cases"].items()
+        (title, name): figures | {"cpu": job["cpu"]}
+        for title, job in jobs.items()
+        for name, figures in job["cases"].items()
     }
 
 
@@ -46,9 +46,14 @@ def misses(case: Case, figures: Figures) -> list[str]:
 
 
 def table(kind: str) -> str:
-    row = {"speeds": _speed_row, "steps": _step_row}[kind]
+    row = {"headline": _headline_row, "speeds": _speed_row, "steps": _step_row}[kind]
     cases = recorded().items()
     return markdown_table([{"Model": title, "Case": name, **row(x)} for (title, name), x in cases])
+
+
+def _headline_row(figures: Figures) -> dict[str, str]:
+    row = _speed_row(figures)
+    return {"Over float": row["Float"], "Over int8": row["int8"], "Points lost": row["Points lost"]}
 
 
 def _speed_row(figures: Figures) -> dict[str, str]:
@@ -65,6 +70,7 @@ def _step_row(figures: Figures) -> dict[str, str]:
     return {
         "Steps, and the photos that each answers": "<br>".join(steps),
         "Minutes to make": f"{figures['minutes']:.1f}",
+        "CPU": figures["cpu"],
     }
 
 
@@ -75,7 +81,8 @@ def main(name: str, folder: str | None = None) -> None:
 
         cases = contest(JOBS[name], Path(folder), Path("runs/speed_up", name))
         write_results(f"speed_up_{name}", {"cpu": cpu_name(), "cases": cases})
-    PAGE.write_text(fill_marked(PAGE.read_text("utf-8"), table, "cascade "), "utf-8")
+    for page in PAGES:
+        page.write_text(fill_marked(page.read_text("utf-8"), table, "cascade "), "utf-8")
     picture.draw(recorded(), DOCS / "cascades.png")
     print(table("speeds"), table("steps"), sep="\n")
     missed = {case: misses(JOBS[name].cases[case], figures) for case, figures in cases.items()}

@@ -4,8 +4,8 @@ import json
 from functools import partial
 
 import lwbc
-import promise
 import pytest
+import risk_control
 import shift
 import speed_up
 import two_lines
@@ -21,11 +21,16 @@ def test_the_docs_show_the_recorded_runs(name, script, tmp_path):
     assert fill_marked(page, table, name) == page
 
 
-def test_the_speed_page_shows_the_recorded_cascades():
-    page = speed_up.PAGE.read_text("utf-8")
+@pytest.mark.parametrize("file", speed_up.PAGES, ids=lambda file: file.name)
+def test_the_docs_show_the_recorded_cascades(file):
+    page = file.read_text("utf-8")
     assert "ResNet-18, TrashNet" in page
     assert fill_marked(page, speed_up.table, "cascade ") == page
-    assert promise.table(json.loads((RESULTS / "promise.json").read_bytes())["results"]) in page
+
+
+def test_the_speed_page_shows_the_recorded_draws():
+    draws = json.loads((RESULTS / "risk_control.json").read_bytes())["results"]
+    assert risk_control.table(draws) in (DOCS / "speed.md").read_text("utf-8")
 
 
 def test_the_accuracy_page_shows_the_recorded_loops():

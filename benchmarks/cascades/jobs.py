@@ -30,24 +30,26 @@ class Job:
     cases: dict[str, Case]
 
 
-def _two_lines(depth: int, data: Any, name: str, taught: float, **more: Case) -> Job:
+def _two_lines(depth: int, data: Any, name: str, distilled: float, **more: Case) -> Job:
     minutes = 3 if depth == 18 else 10
     cases = {
         "exits alone": Case(1.15, {"sizes": []}),
-        "untaught": Case(1.15),
-        f"taught {minutes} min": Case(taught, {"teach_minutes": minutes}),
+        "default": Case(1.15),
+        f"{minutes} min of distillation": Case(distilled, {"teach_minutes": minutes}),
     }
     weights = f"resnet{depth}.a1_in1k"
     return Job(f"ResNet-{depth}, {name}", weights, models.fine_tuned, data, cases | more)
 
 
 _OPENVINO = {"runtimes": ["openvino"]}
-_TAUGHT_IN_OPENVINO = {
-    "taught 3 min, OpenVINO": Case(2, {"teach_minutes": 3} | _OPENVINO, baseline="OpenVINO int8")
+_DISTILLED_IN_OPENVINO = {
+    "3 min of distillation, OpenVINO": Case(
+        2, {"teach_minutes": 3} | _OPENVINO, baseline="OpenVINO int8"
+    )
 }
 _TRANSFORMER = models.with_fitted_layer, photos.trashnet, {"OpenVINO": Case(3, _OPENVINO)}
 JOBS = {
-    "resnet18_trashnet": _two_lines(18, photos.trashnet, "TrashNet", 2.2, **_TAUGHT_IN_OPENVINO),
+    "resnet18_trashnet": _two_lines(18, photos.trashnet, "TrashNet", 2.2, **_DISTILLED_IN_OPENVINO),
     "resnet18_waterbirds": _two_lines(18, photos.waterbirds, "Waterbirds", 2.2),
     "resnet18_intel": _two_lines(18, photos.intel, "Intel scenes", 1.3),
     "resnet50_trashnet": _two_lines(50, photos.trashnet, "TrashNet", 2.2),

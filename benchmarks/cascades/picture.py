@@ -12,7 +12,7 @@ def draw(cases: dict[tuple[str, str], Any], file: Path) -> None:
     axes = figure.subplots()
     speeds = [test["int8"]["ms"] / test["cascade"]["ms"] for test in shown.values()]
     gains = [test["cascade"]["accuracy"] - test["original"]["accuracy"] for test in shown.values()]
-    colors = ["tab:red" if name.startswith("taught") else "tab:blue" for _, name in shown]
+    colors = ["tab:red" if "distillation" in name else "tab:blue" for _, name in shown]
     bars = axes.barh([": ".join(key) for key in shown], speeds, color=colors)
     labels = [f"{x:.2f}x, {100 * gain:+.1f} points" for x, gain in zip(speeds, gains, strict=True)]
     axes.bar_label(bars, labels, padding=4, fontsize=9)

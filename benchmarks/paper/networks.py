@@ -3,7 +3,6 @@
 import math
 from functools import partial
 
-import timm
 import torch
 from torch import nn
 
@@ -19,16 +18,6 @@ _ONE_EXIT = ["layer3", "layer4"]
 
 def build_network(experiment: Experiment, scale: Scale, classes: int, size: int) -> nn.Module:
     name, plain = experiment.network, experiment.plain
-    if (
-        name.removeprefix("occam_") == "test_byobnet"
-    ):  # timm's, with a different block in each stage
-        backbone = timm.create_model("test_byobnet", num_classes=classes)
-        example = torch.empty(1, 3, size, size)
-        return (
-            backbone
-            if plain
-            else occamnets.wrap(backbone, example_input=example, keep_head=False, min_head_width=16)
-        )
     if "resnet" not in name:
         return build_plain(f"occam_{name}", classes)[0] if plain else PRESETS[name](classes)
     if scale.name != "paper" and experiment.data == "bar":

@@ -71,12 +71,12 @@ def markdown(table: Table, scale: Scale, runs: Runs) -> str:
 
 
 def with_current_tables(page: str, folder: Path) -> str:
-    """Fills the space between `<!-- TABLE SCALE -->` and `<!-- end -->`."""
+    """Fills the space between `<!-- paper TABLE SCALE -->` and `<!-- end -->`."""
 
     def table(name: str, scale: str) -> str:
         return markdown(TABLES[name], SCALES[scale], read_runs(folder, SCALES[scale]))
 
-    return fill_marked(page, table)
+    return fill_marked(page, table, "paper ")
 
 
 def _measured(cell: Cell, scale: Scale, runs: Runs) -> str | None:

@@ -127,11 +127,6 @@ class Job:
         with writing(self.folder) as draft:
             _RESULT.write(draft, result)
 
-    def trained_model(self, classes: int) -> nn.Module:
-        model = build_network(self.experiment, self.scale, classes, self.recipe.size)
-        model.load_state_dict(read_checkpoint(self.folder)["trainer"]["model"])
-        return model.eval()
-
     def _network(self, task: Task) -> nn.Module:
         torch.manual_seed(self.seed)
         model = build_network(self.experiment, self.scale, len(task.classes), self.recipe.size)
