@@ -19,6 +19,7 @@ from tests.released import COMMANDS, RELEASES, TRAINING
 from tests.serve.patterns import patterns
 
 BATCH = images(6, 32)
+OTHER_CPU = {"rtol": 1e-4, "atol": 1e-4}  # a3e7392 itself is off by 3e-5 on a CPU without AVX-512
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -157,7 +158,7 @@ def test_cascades_and_linear_heads_give_what_they_gave(tuned):
     for name, pickled in saved["models"].items():
         opened = occamnets.load(folder / name)
         for model in (pickled, opened):
-            assert_close(model(batch), saved["outputs"][name], rtol=1e-4, atol=1e-4)
+            assert_close(model(batch), saved["outputs"][name], **OTHER_CPU)
     report = occamnets.Cascade.load(folder / "cascade").report
     assert report == saved["models"]["cascade"].report
     how = "on average" if folder.name == "c1da7d2" else "with 90% confidence"
@@ -172,7 +173,8 @@ def test_a_refit_loads_strictly_and_its_results_can_be_read(tuned):
         debias.refit(model, [(batch, torch.arange(8) % 3)], strength=0)
     model.load_state_dict(saved["state"])
     expected, results = saved["outputs"]["linear-heads"], saved["results"]
-    assert_close(model(batch), expected)
+    assert_close(model(batch), expected, **OTHER_CPU)
+    assert all(model.state_dict()[key].equal(value) for key, value in saved["state"].items())
     answers = results["Refitted"].answer(results["FrozenFeatures"])
     assert answers.classes[:8].equal(expected.argmax(dim=1))
     assert "points lost" in str(results["OperatingPoint"])
