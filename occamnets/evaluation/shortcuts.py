@@ -26,7 +26,6 @@ _LEVELS = list(_HEADLINES)
 # A value is tied to a class if its share of the class exceeds its share of the rest by this much.
 _LEAST_LEAD = 0.2
 _NAMED_TIES = 4
-_UNNAMED = "a style of its own"
 _FEWEST_TO_NAME, _SHARE_TO_NAME = 5, 0.6  # of a found style's images, that must share a group
 
 
@@ -252,8 +251,8 @@ class Verdict:
                 everywhere = column.count(known) / len(column)
                 share = count / inside.total()
                 if count >= _FEWEST_TO_NAME and share >= max(_SHARE_TO_NAME, everywhere + 0.2):
-                    return f"a style that is {share:.0%} {name} “{known}”"
-        return _UNNAMED
+                    return f"a style that goes with {name} “{known}”"
+        return "a distinctive style"
 
     def to_dict(self) -> dict[str, Any]:
         results = list(map(asdict, self.results))
@@ -263,7 +262,7 @@ class Verdict:
         ties, named = result.suspects or result.strong_ties, []
         for tie in ties[:_NAMED_TIES]:
             what = self.describe(result.cue, tie.value)
-            named.append(f"{tie.share:.0%} of “{tie.label}”" + f" has {what}" * (what != _UNNAMED))
+            named.append(f"{tie.share:.0%} of “{tie.label}” images have {what}")
         named += [f"and {len(ties) - _NAMED_TIES:,} more"] * (len(ties) > _NAMED_TIES)
         if result.cue is not None:
             return f"In training, {'; '.join(named)}."
@@ -271,7 +270,7 @@ class Verdict:
         return (
             "The model's shallow layers see colour and texture, but hardly objects. Yet they "
             f"recognise {told:,} of the {len(result.ties):,} classes in training by their "
-            f"style{', such as' if len(ties) < told else ':'} {'; '.join(named)}."
+            f"style{'. For example,' if len(ties) < told else ':'} {'; '.join(named)}."
         )
 
 

@@ -136,7 +136,7 @@ def test_with_groups_the_page_opens_with_the_ties_and_the_next_command(birds, mo
     assert said.startswith("A shortcut is likely.")
     text = " ".join(Page(birds / "run/report.html").text.partition("On test.csv")[2].split())
     opening, _, rest = text.partition("Each class and its usual group")
-    assert "of “gull” has group “blue”" in opening
+    assert "of “gull” images have group “blue”" in opening
     assert "occamnets train train.csv --model run --method refit --out run-refit" in opening
     assert "0% (0 of 6) of those scored are right too few to trust Taken for crow (6)." in rest
     assert rest.partition("Scores")[0].count("gull, taken for crow") == 12  # in both classes' rows

@@ -25,7 +25,10 @@ def test_the_verdict_names_the_ties_and_what_is_mistaken_for_what():
     verdict = birds(gull_land_crow=15, gull_land_gull=5, crow_sea_gull=8, crow_sea_crow=2)
     assert verdict.headline == "A shortcut is likely"
     ties, scores, _ = verdict.paragraphs()
-    assert ties == "In training, 90% of “crow” has place “land”; 95% of “gull” has place “sea”."
+    assert ties == (
+        "In training, 90% of “crow” images have place “land”; "
+        "95% of “gull” images have place “sea”."
+    )
     assert "98% (98 of 100)" in scores
     assert "23% (7 of 30)" in scores
     _, gull = verdict.results[0].ties
@@ -110,7 +113,7 @@ def test_the_verdict_counts_every_tied_class_though_it_names_only_the_suspects()
     labels, styles, answers = cases(a_a_a=40, b_b_b=40, c_c_c=40, a_b_b=30, c_a_c=30, c_b_c=60)
     cue = Cue(None, styles, {name: {name: 300} for name in "abc"}, tied="abc")
     text = Verdict([cue], labels, answers).paragraphs()[0]
-    assert "3 of the 3 classes in training by their style, such as 100% of “a”" in text
+    assert "3 of the 3 classes in training by their style. For example, 100% of “a”" in text
     assert "“c”" not in text
 
 
@@ -132,8 +135,10 @@ def test_a_found_group_is_called_after_the_datas_own_if_they_match():
     counts = {"gull": {"gull": 95, "crow": 5}, "crow": {"crow": 9, "gull": 1}}
     styles = Cue(None, answers, counts, tied=counts)
     verdict = Verdict([styles], labels, answers, columns={"place": places})
-    assert "95% of “gull” has a style that is 100% place “sea”" in verdict.paragraphs()[0]
+    named = "95% of “gull” images have a style that goes with place “sea”"
+    assert named in verdict.paragraphs()[0]
     assert "can be legitimate" in verdict.paragraphs()[2]
     assert (
-        "style: 90% of “crow”; 95% of “gull”." in Verdict([styles], labels, answers).paragraphs()[0]
+        "style: 90% of “crow” images have a distinctive style; 95% of “gull”"
+        in Verdict([styles], labels, answers).paragraphs()[0]
     )
