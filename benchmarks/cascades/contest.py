@@ -26,9 +26,10 @@ def contest(job: Job, folder: Path, out: Path) -> dict[str, Any]:
     out.parent.mkdir(parents=True, exist_ok=True)
     splits = job.data(folder)
     model, cascades, results = job.train(job.weights, splits, out.with_suffix(".pt")), {}, {}
+    classes = [str(label) for label in range(splits.classes)]
     for name, case in job.cases.items():
         cascades[name], results[name] = _speed_up(model, splits, case)
-        cascades[name].save(out / name)
+        cascades[name].save(out / name, classes=classes, preprocessing=splits.preprocessing)
         print(f"{cascades[name].report}\n", flush=True)
 
     routers = {"original": cascades[name].original(), **cascades}

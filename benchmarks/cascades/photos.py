@@ -13,6 +13,8 @@ from torch.utils.data import Dataset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import normalize, pil_to_tensor
 
+from occamnets import Preprocessing
+
 TRAINING_PHOTOS, TEST_PHOTOS = 2400, 2400
 Files = Sequence[tuple[str | Path, int]]
 
@@ -37,6 +39,7 @@ class Splits(NamedTuple):
     calibration: Dataset[tuple[Tensor, int]]
     test: Dataset[tuple[Tensor, int]]
     classes: int
+    preprocessing: Preprocessing  # that `Photos` applies, for the server
 
 
 def trashnet(folder: Path) -> Splits:
@@ -66,4 +69,5 @@ def _shuffled(items: list) -> list:
 
 def _splits(*parts: Files, size: int) -> Splits:
     classes = 1 + max(label for _, label in parts[0])
-    return Splits(*(Photos(files, size) for files in parts), classes)
+    preprocessing = Preprocessing(size, crop_share=1, interpolation="bicubic", fit="squash")
+    return Splits(*(Photos(files, size) for files in parts), classes, preprocessing)
