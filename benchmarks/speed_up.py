@@ -26,10 +26,15 @@ def recorded() -> dict[tuple[str, str], Figures]:
     files = {job.title: RESULTS / f"speed_up_{name}.json" for name, job in JOBS.items()}
     jobs = {title: json.loads(f.read_text())["results"] for title, f in files.items() if f.exists()}
     return {
-        (title, name): figures | {"cpu": job["cpu"]}
+        (title, name): figures
         for title, job in jobs.items()
         for name, figures in job["cases"].items()
     }
+
+
+def headline() -> dict[tuple[str, str], Figures]:
+    """The cases that the README shows, which leave the image sizes to `speed_up`."""
+    return {key: figures for key, figures in recorded().items() if key[1] != "exits alone"}
 
 
 def speedup(figures: Figures, baseline: str) -> float:
@@ -47,17 +52,17 @@ def misses(case: Case, figures: Figures) -> list[str]:
 
 def table(kind: str) -> str:
     row = {"headline": _headline_row, "speeds": _speed_row, "steps": _step_row}[kind]
-    cases = recorded().items()
+    cases = (headline() if kind == "headline" else recorded()).items()
     return markdown_table([{"Model": title, "Case": name, **row(x)} for (title, name), x in cases])
 
 
 def _headline_row(figures: Figures) -> dict[str, str]:
     row = _speed_row(figures)
-    return {"Over float": row["Float"], "Over int8": row["int8"], "Points lost": row["Points lost"]}
+    return {key: row[key] for key in ("Over float", "Over int8", "Points lost", "int8 loses")}
 
 
 def _speed_row(figures: Figures) -> dict[str, str]:
-    baselines = {"Float": "original", "int8": "int8", "OpenVINO int8": "OpenVINO int8"}
+    baselines = {"Over float": "original", "Over int8": "int8", "Over OpenVINO": "OpenVINO int8"}
     return {title: f"{speedup(figures, name):.2f}x" for title, name in baselines.items()} | {
         "Accuracy": f"{figures['test']['cascade']['accuracy']:.1%}",
         "Points lost": f"{round(100 * loss(figures), 1) + 0:.1f}",
@@ -70,7 +75,6 @@ def _step_row(figures: Figures) -> dict[str, str]:
     return {
         "Steps, and the photos that each answers": "<br>".join(steps),
         "Minutes to make": f"{figures['minutes']:.1f}",
-        "CPU": figures["cpu"],
     }
 
 
@@ -83,7 +87,7 @@ def main(name: str, folder: str | None = None) -> None:
         write_results(f"speed_up_{name}", {"cpu": cpu_name(), "cases": cases})
     for page in PAGES:
         page.write_text(fill_marked(page.read_text("utf-8"), table, "cascade "), "utf-8")
-    picture.draw(recorded(), DOCS / "cascades.png")
+    picture.draw(headline(), DOCS / "cascades.png")
     print(table("speeds"), table("steps"), sep="\n")
     missed = {case: misses(JOBS[name].cases[case], figures) for case, figures in cases.items()}
     if missed := {case: what for case, what in missed.items() if what}:

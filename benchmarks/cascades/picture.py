@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 
 def draw(cases: dict[tuple[str, str], Any], file: Path) -> None:
-    shown = {key: case["test"] for key, case in cases.items() if key[1] != "exits alone"}
+    shown = {key: case["test"] for key, case in cases.items()}
     figure = Figure(figsize=(9, 1 + 0.28 * len(shown)), layout="constrained")
     axes = figure.subplots()
     speeds = [test["int8"]["ms"] / test["cascade"]["ms"] for test in shown.values()]
