@@ -1,4 +1,4 @@
-"""The README's picture: each cascade's speed over plain int8, on the test photos."""
+"""The README's picture: the speed of each cascade and of plain int8, on the test photos."""
 
 from pathlib import Path
 from typing import Any
@@ -7,16 +7,15 @@ from matplotlib.figure import Figure
 
 
 def draw(cases: dict[tuple[str, str], Any], file: Path) -> None:
-    shown = {key: case["test"] for key, case in cases.items()}
-    figure = Figure(figsize=(9, 1 + 0.28 * len(shown)), layout="constrained")
-    axes = figure.subplots()
-    speeds = [test["int8"]["ms"] / test["cascade"]["ms"] for test in shown.values()]
-    gains = [test["cascade"]["accuracy"] - test["original"]["accuracy"] for test in shown.values()]
-    colors = ["tab:red" if "distillation" in name else "tab:blue" for _, name in shown]
-    bars = axes.barh([": ".join(key) for key in shown], speeds, color=colors)
-    labels = [f"{x:.2f}x, {100 * gain:+.1f} points" for x, gain in zip(speeds, gains, strict=True)]
-    axes.bar_label(bars, labels, padding=4, fontsize=9)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlabel="Speed over plain int8 in ONNX Runtime", xlim=(0, 1.4 * max(speeds)))
+    def over_float(variant: str) -> list[float]:
+        return [x["test"]["original"]["ms"] / x["test"][variant]["ms"] for x in cases.values()]
+
+    figure = Figure(figsize=(9, 1.2 + 0.28 * len(cases)), layout="constrained")
+    axes, names = figure.subplots(), [": ".join(key) for key in cases]
+    axes.barh(names, over_float("cascade"), color="skyblue", label="Cascade")
+    axes.plot(over_float("int8"), names, "kD", markersize=5, label="Plain int8")
+    axes.set_xlabel("Speed over the plain float model")
+    axes.xaxis.set_major_formatter("{x:g}x")
     axes.invert_yaxis()
+    axes.legend(loc="upper right", frameon=False)
     figure.savefig(file, dpi=100)
