@@ -219,8 +219,10 @@ def model_source(
     ] = None,
 ) -> Source:
     """Combine MODEL with the options for opening it, which every command that takes it has."""
-    given = locals() | {"mean": _per_channel(mean, "--mean"), "std": _per_channel(std, "--std")}
-    return Source(given.pop("source"), **given | {"exits": comma_separated(exits)})
+    given: dict[str, Any] = dict(locals())
+    given |= {"mean": _per_channel(mean, "--mean"), "std": _per_channel(std, "--std")}
+    given["exits"] = comma_separated(exits)
+    return Source(given.pop("source"), **given)
 
 
 def _per_channel(text: str | None, option: str) -> tuple[float, ...] | None:

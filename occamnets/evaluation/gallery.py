@@ -9,6 +9,7 @@ import matplotlib
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from occamnets._common.answers import class_logits
 from occamnets._common.probe import evaluating, logits_of, placement
@@ -118,11 +119,12 @@ def _map_by_gradient(model: nn.Module, site: Site, image: Tensor, answer: int) -
     """
     kept: list[Tensor] = []
 
-    def keep(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        kept.append(output.detach().requires_grad_())
+    def keep(features: Tensor) -> Tensor:
+        kept.append(features.detach().requires_grad_())
         return kept[0].clone()  # a later layer may work in place
 
-    with model.get_submodule(site.endpoint.name).register_forward_hook(keep):
+    module = model.get_submodule(site.endpoint.name)
+    with module.register_forward_hook(lambda _, __, output: tree_map_only(Tensor, keep, output)):
         (gradient,) = torch.autograd.grad(class_logits(logits_of(model(image)))[0, answer], kept)
     products = feature_map(gradient * kept[0].detach(), site.layouts, image.shape[2:])
     return products.sum(dim=1) if products.any() else None

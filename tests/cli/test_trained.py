@@ -242,7 +242,7 @@ def test_class_names_come_from_a_file_imagenet_or_the_photos(tmp_path):
 
 @pytest.mark.parametrize("labels", [["Zebra", "ant"], ["grade10", "grade2"]])
 def test_labels_that_timm_and_imagefolder_sort_differently(labels):
-    with pytest.raises(ValueError, match=r"part at class 0.* --classes FILE"):
+    with pytest.raises(ValueError, match=r"differ from class 0 on.* --classes FILE"):
         names_from_labels(2, labels)
 
 

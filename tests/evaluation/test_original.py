@@ -57,10 +57,16 @@ def test_it_shows_what_a_cascade_loses_on_images_unlike_its_own(runtime, tmp_pat
     assert f"3.00x as fast as its original, and changes {hard - 1} answer" in str(scores)
     rows = {row[0]: row[1:3] for row in scores.tables()["original"].rows}
     assert rows["ms/image"] == ("3.00", "1.00")
-    assert scores.tables()["exits"].header[0] == "step"
+    assert "exits" not in scores.tables()  # it has a single step
     assert rows["class b"] == tuple(f"{each.class_accuracy['b']:.1%}" for each in (plain, scores))
     assert plain.original is None
     assert fast.audit.images == 0
+
+
+def test_a_cascades_scores_are_listed_by_step():
+    scores = evaluate(sped_up(hard_share=0.3, precisions=["float32"]), [(IMAGES, LABELS)])
+    table = scores.tables()["exits"]
+    assert (table.header[0], [row[0] for row in table.rows]) == ("step", ["0", "1"])
 
 
 def test_the_command_says_when_it_is_plain_int8_and_works_without_the_original(tmp_path):

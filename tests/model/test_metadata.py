@@ -153,7 +153,7 @@ def test_to_the_hub_and_back(model, hub, tmp_path):
     (cascade := occamnets.load(CASCADE)).push_to_hub("me/fast")
     assert_close(occamnets.Cascade.from_pretrained("me/fast", **hub)(BATCH), cascade(BATCH))
     assert str(cascade.report) in cascade.generate_model_card().text
-    with pytest.raises(ValueError, match="holds a Cascade"):
+    with pytest.raises(ValueError, match="holds a model of type Cascade"):
         occamnets.OccamNet.from_pretrained("me/fast", **hub)
 
 

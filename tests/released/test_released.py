@@ -162,7 +162,7 @@ def test_cascades_and_linear_heads_give_what_they_gave(tuned):
     report = occamnets.Cascade.load(folder / "cascade").report
     assert report == saved["models"]["cascade"].report
     how = "on average" if folder.name == "c1da7d2" else "with 90% confidence"
-    assert f"lose at most 5 point(s), {how}" in str(report)
+    assert f"lose at most 5 point(s) of accuracy, {how}" in " ".join(str(report).split())
 
 
 def test_a_refit_loads_strictly_and_its_results_can_be_read(tuned):

@@ -133,7 +133,7 @@ def test_images_that_only_fitted_can_still_refuse():
 
 @pytest.mark.parametrize(("targets", "needed"), [({}, 269), ({"confidence": 0.95}, 377)])
 def test_a_perfect_pass_is_taken_from_the_stated_number_of_images(targets, needed):
-    assert f"at least {needed}," in RiskTarget(**targets).too_few(needed - 1)
+    assert f"at least {needed} (" in RiskTarget(**targets).too_few(needed - 1)
     assert choose(perfect(needed), **targets)[0] == 0
     assert (choose(perfect(needed - 1), **targets) == NEVER).all()
 

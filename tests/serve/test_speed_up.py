@@ -54,8 +54,8 @@ def test_the_report_is_what_the_cascade_does(fast, tmp_path):
     assert report.speedup == pytest.approx(1 / (0.125 + 0.5 * late))
     assert (report.original.accuracy, report.cascade.accuracy, report.loss) == (1, 1, 0)
     assert report.loss_interval == pytest.approx((-0.0113, 0.0113), abs=1e-4)
-    for text in ("plain int8   int8 at 32 px", "On 336 held-out images", "90% confidence", "Twice"):
-        assert text in str(report)
+    for text in ("plain int8 int8 at 32 px", "On 336 held-out images", "90% confidence", "Twice"):
+        assert text in " ".join(str(report).split())
     assert f"{report.speedup / 2:.2f}x as fast as plain int8." in report.verdict
     labels = [text.get_text() for text in report.plot(tmp_path / "plot.png").legends[0].texts]
     assert {"original: 1.0x", "plain int8: 2.0x", "best single: 2.0x"} < set(labels)
@@ -149,7 +149,7 @@ def test_too_few_images_leave_the_model_as_it_is():
         assert len(in_torch(PatternNet(), IMAGES.split(32), confidence=0.99).steps) == 1
     sure = in_torch(PatternNet(), IMAGES.split(32), max_accuracy_drop=0.05, confidence=0.95)
     assert len(sure.steps) == 2
-    assert "with 95% confidence" in str(sure.report)
+    assert "with 95% confidence" in " ".join(str(sure.report).split())
 
 
 def test_labels_that_are_not_the_models_classes_are_questioned():
