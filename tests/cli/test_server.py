@@ -88,9 +88,11 @@ class Served(NamedTuple):
 @pytest.fixture(scope="module")
 def server(photos, tmp_path_factory):
     folder, cascade = tmp_path_factory.mktemp("served"), occamnets.load(RELEASED / "cascade")
+    # With equal channels, a grey photo would tie the classes, and rounding would order them.
+    std = [0.2, 0.25, 0.3]
     cascade.metadata = {
         "classes": [f"class {number}" for number in range(cascade.num_classes)],
-        "preprocessing": {"size": 32, "mean": [0.5] * 3, "std": [0.25] * 3, "flatten": True},
+        "preprocessing": {"size": 32, "mean": [0.5] * 3, "std": std, "flatten": True},
     }
     cascade.save(folder / "fast")
     command = [sys.executable, "-m", "occamnets", "serve", "fast", "--port=0", "--workers=2"]
