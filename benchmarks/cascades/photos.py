@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.datasets import ImageFolder
-from torchvision.transforms.functional import normalize, pil_to_tensor
 
 from occamnets import Preprocessing
 
@@ -22,16 +20,16 @@ Files = Sequence[tuple[str | Path, int]]
 class Photos(Dataset[tuple[Tensor, int]]):
     """Squashed to a square once, and kept in memory."""
 
-    def __init__(self, files: Files, size: int) -> None:
-        images = (Image.open(file).convert("RGB").resize((size, size)) for file, _ in files)
-        self.pixels, self.labels = [*map(pil_to_tensor, images)], [label for _, label in files]
+    def __init__(self, files: Files, preprocessing: Preprocessing) -> None:
+        self.preprocessing, size = preprocessing, preprocessing.size
+        self.images = [Image.open(file).convert("RGB").resize((size, size)) for file, _ in files]
+        self.labels = [label for _, label in files]
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, i: int) -> tuple[Tensor, int]:
-        image = normalize(self.pixels[i] / 255, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
-        return image, self.labels[i]
+        return self.preprocessing(self.images[i]), self.labels[i]
 
 
 class Splits(NamedTuple):
@@ -39,7 +37,7 @@ class Splits(NamedTuple):
     calibration: Dataset[tuple[Tensor, int]]
     test: Dataset[tuple[Tensor, int]]
     classes: int
-    preprocessing: Preprocessing  # that `Photos` applies, for the server
+    preprocessing: Preprocessing
 
 
 def trashnet(folder: Path) -> Splits:
@@ -70,4 +68,4 @@ def _shuffled(items: list) -> list:
 def _splits(*parts: Files, size: int) -> Splits:
     classes = 1 + max(label for _, label in parts[0])
     preprocessing = Preprocessing(size, crop_share=1, interpolation="bicubic", fit="squash")
-    return Splits(*(Photos(files, size) for files in parts), classes, preprocessing)
+    return Splits(*(Photos(files, preprocessing) for files in parts), classes, preprocessing)
