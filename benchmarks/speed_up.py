@@ -24,11 +24,11 @@ Figures = dict[str, Any]
 def recorded() -> dict[tuple[str, str], Figures]:
     """By the job's title and the case's name."""
     files = {job.title: RESULTS / f"speed_up_{name}.json" for name, job in JOBS.items()}
-    jobs = {title: json.loads(f.read_text())["results"] for title, f in files.items() if f.exists()}
     return {
         (title, name): figures
-        for title, job in jobs.items()
-        for name, figures in job["cases"].items()
+        for title, file in files.items()
+        if file.exists()
+        for name, figures in json.loads(file.read_text())["results"]["cases"].items()
     }
 
 
