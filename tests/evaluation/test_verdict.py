@@ -139,6 +139,6 @@ def test_a_found_group_is_called_after_the_datas_own_if_they_match():
     assert named in verdict.paragraphs()[0]
     assert "can be legitimate" in verdict.paragraphs()[2]
     assert (
-        "style: 90% of “crow” images have a distinctive style; 95% of “gull”"
-        in Verdict([styles], labels, answers).paragraphs()[0]
-    )
+        "style: 90% of “crow” images have a distinctive style; "
+        "95% of “gull” images have a distinctive style."
+    ) in Verdict([styles], labels, answers).paragraphs()[0]

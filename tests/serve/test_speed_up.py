@@ -54,7 +54,8 @@ def test_the_report_is_what_the_cascade_does(fast, tmp_path):
     assert report.speedup == pytest.approx(1 / (0.125 + 0.5 * late))
     assert (report.original.accuracy, report.cascade.accuracy, report.loss) == (1, 1, 0)
     assert report.loss_interval == pytest.approx((-0.0113, 0.0113), abs=1e-4)
-    for text in ("plain int8 int8 at 32 px", "On 336 held-out images", "90% confidence", "Twice"):
+    assert "plain int8   int8 at 32 px" in str(report)
+    for text in ("On 336 held-out images", "90% confidence", "Twice"):
         assert text in " ".join(str(report).split())
     assert f"{report.speedup / 2:.2f}x as fast as plain int8." in report.verdict
     labels = [text.get_text() for text in report.plot(tmp_path / "plot.png").legends[0].texts]
